@@ -1,0 +1,509 @@
+"""Every private torch or Lightning name that the package uses, and every version probe.
+
+Checked against the source of torch 2.11, 2.13 and 2.16 and of Lightning 2.6.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.plugins.precision.utils import _DtypeContextManager
+from lightning.fabric.utilities.distributed import _init_dist_connection
+from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.core.saving import _load_state
+from lightning.fabric.utilities.data import _set_sampler_epoch
+from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler, OptState
+from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
+from torch.distributed._composable_state import _module_state_mapping
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, TrainingState
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.nn.modules.batchnorm import _NormBase
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torchmetrics import Metric
+
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
+
+RunningStatsNorm = _NormBase
+StorageInfo = _StorageInfo
+default_dtype: Callable[[torch.dtype], AbstractContextManager[None]] = _DtypeContextManager
+init_process_group = _init_dist_connection
+random_state = _collect_rng_states
+set_random_state = _set_rng_states
+set_sampler_epoch = _set_sampler_epoch
+instantiate_from_checkpoint = _load_state
+without_dispatch_modes = _disable_current_modes
+foreach_copy = torch._foreach_copy_
+foreach_lerp = torch._foreach_lerp_
+foreach_mul = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+
+
+def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Send calls of one object's method through ``wrapper(original, ...)``, in place of any earlier wrapper."""
+    current = getattr(owner, name)
+    original = current.args[0] if isinstance(current, _Wrapped) else current
+    setattr(owner, name, _Wrapped(wrapper, original))
+
+
+class _Wrapped(functools.partial):
+    pass
+
+
+# Tensors and modules
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor, outside autograd and without the cost of ``to_local``."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def distributed(part: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
+    """Like ``DTensor.from_local``, which would move an offloaded part to the GPU."""
+    meta = TensorMeta(torch.Size(shape), torch.empty(tuple(shape), device="meta").stride(), part.dtype)
+    return DTensor(part, DTensorSpec(mesh, tuple(placements), tensor_meta=meta), requires_grad=False)  # type: ignore[call-arg, arg-type]
+
+
+def support_fused_sgd() -> None:
+    """DTensor has a rule for fused Adam but none for fused SGD, which is just as elementwise."""
+
+    def on_parts(operator: Any, args: Any, kwargs: Any) -> None:
+        args, kwargs = tree_map_only(DTensor, local, (args, kwargs))
+        operator(*args, **kwargs)
+
+    for operator in (torch.ops.aten._fused_sgd_.default, torch.ops.aten._fused_sgd_.tensor_lr):
+        DTensor._op_dispatcher._custom_op_handlers.setdefault(operator, on_parts)
+
+
+def revision(tensor: Tensor) -> tuple[int, int]:
+    """A value that changes when the tensor is replaced or edited in place, except through ``.data``."""
+    return tensor._version, tensor.data_ptr()
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Tells meta tensors apart too, whose data pointers are all zero."""
+    return tensor.untyped_storage()._cdata
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    return [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+@contextmanager
+def around_inits_that_skip_meta(wrapper: Callable[..., Tensor]) -> Iterator[None]:
+    originals = {
+        name: getattr(nn.init, name) for name in ("_no_grad_trunc_normal_", "orthogonal_", "dirac_", "sparse_")
+    }
+    for name in originals:
+        around(nn.init, name, wrapper)
+    try:
+        yield
+    finally:
+        for name, original in originals.items():
+            setattr(nn.init, name, original)
+
+
+def metric_defaults(module: nn.Module) -> list[dict[str, Any]]:
+    return [module._defaults] if isinstance(module, Metric) else []
+
+
+def move_metrics(root: nn.Module, device: torch.device) -> None:
+    """Move the metrics' state, but not a network inside one, which is sharded like any other."""
+    for metric in [module for module in root.modules() if isinstance(module, Metric)]:
+        modules, metric._modules = metric._modules, {}
+        metric.to(device)
+        metric._modules = modules
+
+
+def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Unlike ``named_children``, lists a module again under its second name."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def plain_class(module: nn.Module) -> type:
+    """The class that the module had before ``fully_shard`` replaced it."""
+    return type(module).__mro__[2] if isinstance(module, FSDPModule) else type(module)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's live table of parameters. Unlike ``named_parameters``, it can be written to."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def persistent_buffer_names(module: nn.Module) -> list[str]:
+    skipped = module._non_persistent_buffers_set
+    return [name for name, buffer in module._buffers.items() if buffer is not None and name not in skipped]
+
+
+def run_policy_object(policy: Any, root: nn.Module) -> dict[nn.Module, dict[str, Any]] | None:
+    """What a ``ModuleWrapPolicy`` or ``CustomPolicy`` selects, or None for any other object."""
+    return policy._run_policy(root, set(), {}) if hasattr(policy, "_run_policy") else None
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def set_timeout(group: dist.ProcessGroup, timeout: Any) -> None:
+    dist.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+# FSDP2
+
+
+class ShardedParameter:
+    """One parameter of a unit: the shard that the optimizer sees and the gathered copy that autograd sees."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+        # Up to 2.13, a gradient in another dtype than its parameter has a slot of its own.
+        self._has_slot = hasattr(inner, "unsharded_accumulated_grad")
+
+    @property
+    def shard(self) -> nn.Parameter:
+        return self._inner.sharded_param
+
+    @property
+    def gathered(self) -> nn.Parameter | None:
+        """None until the unit is first gathered. Its storage is empty while the unit is sharded."""
+        return getattr(self._inner, "_unsharded_param", None)
+
+    def has_gathered_grad(self) -> bool:
+        if self._has_slot and self._inner.unsharded_accumulated_grad is not None:
+            return True
+        return self.gathered is not None and self.gathered.grad is not None
+
+    def take_gathered_grad(self) -> Tensor | None:
+        if (gathered := self.gathered) is None:
+            return None
+        grad, gathered.grad = gathered.grad, None
+        if self._has_slot and (earlier := self._inner.unsharded_accumulated_grad) is not None:
+            self._inner.unsharded_accumulated_grad = None
+            return earlier if grad is None else earlier.add_(grad)
+        return grad
+
+    def put_gathered_grad(self, grad: Tensor) -> None:
+        if self._has_slot:
+            self._inner.unsharded_accumulated_grad = grad
+        else:
+            self._inner.unsharded_param.grad_dtype = grad.dtype
+            self._inner.unsharded_param.grad = grad
+
+
+class Unit:
+    """A module that ``fully_shard`` was applied to. Only the root may be without parameters of its own."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        assert isinstance(module, FSDPModule)
+        self.module: Any = module
+        self.name = name
+        self._state: Any = module._get_fsdp_state()
+        self._group: Any = self._state._fsdp_param_group
+        self.params = [ShardedParameter(inner) for inner in self._group.fsdp_params] if self._group else []
+        self._mesh_info = self._group.mesh_info if self._group else None
+
+    @property
+    def mesh(self) -> DeviceMesh | None:
+        return self._mesh_info.mesh if self._mesh_info else None
+
+    @property
+    def reduce_dtype(self) -> torch.dtype | None:
+        return self._state._mp_policy.reduce_dtype or self._state._mp_policy.param_dtype
+
+    @property
+    def is_gathered(self) -> bool:
+        return self._group is None or self._group.is_unsharded
+
+    @property
+    def in_backward(self) -> bool:
+        """Whether the running backward has entered this unit and not yet left it."""
+        return self._group._training_state == TrainingState.PRE_BACKWARD
+
+    @property
+    def in_forward(self) -> bool:
+        return self._state._training_state == TrainingState.FORWARD
+
+    @property
+    def is_idle(self) -> bool:
+        return self._state._training_state == TrainingState.IDLE
+
+    def become_root(self) -> None:
+        """Initialize the tree and take the root's hooks off its ``forward``: `enter` and `leave` replace them."""
+        self._state._lazy_init()
+        self._state._pre_forward_hook_handle.remove()
+        self._state._post_forward_hook_handle.remove()
+
+    def enter(self) -> None:
+        self._state._pre_forward(self.module, (), {})
+
+    def leave(self, output: Any) -> Any:
+        return self._state._post_forward(self.module, (), output)
+
+    def gather_before_backward_of(self, tensors: list[Tensor]) -> None:
+        self._state._register_pre_backward_hook(tensors)
+
+    def reshard(self) -> None:
+        """Free the gathered weights, and those of a prefetch that nothing used, which would go stale."""
+        if self._group:
+            self._group.wait_for_unshard()
+            self._group._to_sharded()
+
+    def before_gather(self, callback: Callable[[], None]) -> None:
+        def unshard(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            if not self._group.is_unsharded and self._group._all_gather_result is None:
+                callback()
+            original(*args, **kwargs)
+
+        if self._group:
+            around(self._group, "unshard", unshard)
+
+    def join_gather(self) -> None:
+        """Take part in an all-gather that another rank needs, and end up as before."""
+        group = self._group
+        group.wait_for_unshard()
+        was_gathered = group.is_unsharded
+        group._to_sharded()
+        # An idle group gathers on the current stream, behind any kernel that still reads the old copy.
+        with group.use_training_state(TrainingState.IDLE):
+            type(group).unshard(group)
+            group.wait_for_unshard()
+        if not was_gathered:
+            group._to_sharded()
+
+    def around_reduce(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
+        """Call ``wrapper(reduce)`` wherever FSDP2 would reduce this unit's gradients."""
+        if self._group:
+            around(self._group, "post_backward", lambda original, *_: wrapper(original))
+
+    def time_replica_reduce(self, start: Callable[[], None], stop: Callable[[], None]) -> None:
+        """Call ``start`` after each reduce-scatter and ``stop`` after each all-reduce, on their streams."""
+        comm = self._group._reduce_scatter_comm
+
+        class Timed:
+            allocate = comm.allocate
+
+            def __call__(self, *args: Any, **kwargs: Any) -> Any:
+                work = comm(*args, **kwargs)
+                start()
+                return work
+
+        if self._group._all_reduce_hook is None:
+            self.module.set_custom_reduce_scatter(Timed())
+            self.module.set_all_reduce_hook(lambda _: stop())
+
+    @contextmanager
+    def within_replica(self) -> Iterator[None]:
+        """Reduce over the shard axis alone, into ``.grad``.
+
+        ``set_requires_all_reduce(False)`` hides the sum in a flat buffer instead, which ``zero_grad`` does not clear
+        and whose layout, up to torch 2.13, breaks when micro-batches use different parameters.
+        """
+        mesh = self._group.mesh_info.mesh
+        self._group.mesh_info = _shard_axis(mesh)
+        try:
+            yield
+        finally:
+            self._group.mesh_info = self._mesh_info
+
+    @property
+    def reduced_event(self) -> Any:
+        """The event, on FSDP2's own stream, after which the last reduce's gradients may be read."""
+        return self._group._post_reduce_event
+
+    def refresh_dtypes(self) -> None:
+        """FSDP2 notes the dtypes of the trainable parameters once, so it misses those that thaw later."""
+        self._group._init_mp_dtypes()
+
+    def forget_pass(self) -> None:
+        """On the root: drop what an unfinished forward or backward left, as ``reset_iter_state`` does from 2.13."""
+        if hasattr(self.module, "reset_iter_state"):
+            self.module.reset_iter_state()
+            return
+        context = self._state._state_ctx
+        context.iter_forward_root, context.post_backward_final_callback_queued = None, False
+        self._state._comm_ctx.post_forward_order.clear()
+        for state in context.all_states:
+            state._training_state = TrainingState.IDLE
+            if group := state._fsdp_param_group:
+                group._training_state = TrainingState.IDLE
+                group.finalize_backward()
+                group._to_sharded()
+
+
+@functools.cache
+def _shard_axis_of(mesh: DeviceMesh, _identity: int) -> FSDPMeshInfo:
+    return FSDPMeshInfo(mesh, shard_mesh_dim=mesh.ndim - 1)
+
+
+def _shard_axis(mesh: DeviceMesh) -> FSDPMeshInfo:
+    return _shard_axis_of(mesh, id(mesh))  # Equal meshes may hold different process groups.
+
+
+def _is_fsdp_hook(hook: Any) -> bool:
+    return (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp")
+
+
+def detach_fsdp_hooks(root: nn.Module) -> Callable[[], None]:
+    """Let the tree run as a plain module. Returns the function that puts FSDP2's hooks back, in their order."""
+    saved = []
+    for module in root.modules():
+        for hooks in (module._forward_pre_hooks, module._forward_hooks, module._load_state_dict_post_hooks):
+            for key, hook in list(hooks.items()):
+                if _is_fsdp_hook(hook):
+                    saved.append((hooks, key, hook))
+                    hooks[key] = _no_hook
+
+    def restore() -> None:
+        for hooks, key, hook in saved:
+            hooks[key] = hook
+
+    return restore
+
+
+def _no_hook(*_: Any) -> None:
+    return None
+
+
+def remove_fsdp(root: nn.Module) -> None:
+    """Undo ``fully_shard``, apart from the parameters, which the caller replaces."""
+    detach_fsdp_hooks(root)
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            module.__class__ = plain_class(module)
+            _module_state_mapping.pop(module, None)
+            for key in (STATE_KEY, REGISTRY_KEY):
+                vars(module).pop(key, None)
+
+
+# Loss scaling
+
+
+def share_overflow(scaler: GradScaler, combine: Callable[[Tensor], None]) -> None:
+    """Make the scaler check local shards, then pass its overflow flag through ``combine``."""
+
+    def unscale(original: Callable[..., Any], optimizer: Optimizer, scale: Tensor, found: Tensor, half: bool) -> Any:
+        holders = []
+        for group in optimizer.param_groups:
+            for grad in (local(param.grad) for param in group["params"] if param.grad is not None):
+                holders.append(grad.detach())
+                holders[-1].grad = grad
+        flags = original(SimpleNamespace(param_groups=[{"params": holders}]), scale, found, half)
+        found = sum((flag.to(found.device) for flag in flags.values()), found)
+        combine(found)
+        return {found.device: found}
+
+    around(scaler, "_unscale_grads_", unscale)
+
+
+def is_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
+    return scaler._per_optimizer_states[id(optimizer)]["stage"] is not OptState.READY
+
+
+# Lightning
+
+
+def extend_trainer(strategy_class: type, precision_class: type, find_last: Callable[[Trainer], str | None]) -> None:
+    """Change two decisions that the Trainer takes before it calls any hook. Other strategies are not affected.
+
+    It builds ``FSDPPrecision``, which has no ``64-true``. And its search for ``ckpt_path="last"`` fails on URLs and
+    cannot tell a finished checkpoint from an unfinished one.
+    """
+    choose_precision = _AcceleratorConnector._check_and_init_precision
+    parse_path = _CheckpointConnector._parse_ckpt_path
+
+    def precision(connector: Any) -> Any:
+        if isinstance(connector.strategy, strategy_class) and connector._precision_plugin_flag is None:
+            return precision_class(connector._precision_flag)
+        return choose_precision(connector)
+
+    def path(connector: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
+        if ckpt_path == "last" and isinstance(connector.trainer.strategy, strategy_class):
+            return find_last(connector.trainer)
+        return parse_path(connector, state_fn, ckpt_path, *args, **kwargs)
+
+    _AcceleratorConnector._check_and_init_precision = precision  # type: ignore[assignment, method-assign]
+    _CheckpointConnector._parse_ckpt_path = path  # type: ignore[assignment, method-assign]
+
+
+def checkpoint_folder(callback: ModelCheckpoint, trainer: Trainer) -> str:
+    return str(callback._ModelCheckpoint__resolve_ckpt_dir(trainer))  # type: ignore[attr-defined]
+
+
+def replace_linking(callback: ModelCheckpoint, link: Callable[[str, str], None]) -> None:
+    around(callback, "_link_checkpoint", lambda _, trainer, target, path: link(target, path))
+
+
+def requeue_path(trainer: Trainer) -> str:
+    return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+
+
+def replace_signal_handlers(trainer: Trainer, on_sigterm: Callable[[], None], on_requeue: Callable[[], None]) -> None:
+    """Lightning's handlers run collectives at whatever point the signal arrives."""
+    around(trainer._signal_connector, "_sigterm_notifier_fn", lambda *_: on_sigterm())
+    around(trainer._signal_connector, "_slurm_sigusr_handler_fn", lambda *_: on_requeue())
+
+
+def mark_sigterm(trainer: Trainer) -> None:
+    trainer._signal_connector.received_sigterm = True
+
+
+def replace_sigterm_broadcast(trainer: Trainer, before_fetch: Callable[[], None]) -> None:
+    """Lightning broadcasts a device tensor before each batch and reads it back, which stalls the host."""
+    around(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda _: before_fetch())
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    return trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate()
+
+
+def epoch_data_is_used_up(trainer: Trainer) -> bool:
+    return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def validation_follows(trainer: Trainer) -> bool:
+    fetcher = trainer.fit_loop._data_fetcher
+    return fetcher is not None and trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher)
+
+
+def train_loaders(trainer: Trainer) -> list[Any]:
+    loader = trainer.fit_loop._combined_loader
+    return loader.flattened if loader else []
+
+
+def reads_ahead(trainer: Trainer) -> bool:
+    """Lightning fetches one batch early from a loader without a length, to know which batch is the last."""
+    return bool(getattr(trainer.fit_loop._data_fetcher, "batches", None))
+
+
+def validation_loaders(trainer: Trainer) -> list[Any]:
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    trainer.validating = True
+    loop.setup_data()
+    trainer.training = True
+    return loop._combined_loader.flattened if loop._combined_loader else []

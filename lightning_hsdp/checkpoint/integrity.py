@@ -1,0 +1,160 @@
+"""The format version, checksums, and the seal that carries both at the end of a file.
+
+Pickle and zip readers ignore bytes after their own data, so a sealed file still opens with torch alone.
+"""
+
+import json
+import pickle
+import re
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import IO, Any
+
+import torch
+
+from lightning_hsdp.checkpoint.location import Location
+
+FORMAT = 1
+_OPENING, _CLOSING = b"\n<lightning-hsdp>", b"</lightning-hsdp>\n"
+_BLOCK = 2**24
+_READ = 2**22
+
+Digest = dict[str, Any]
+Progress = Callable[[int], object]
+
+
+class DamagedCheckpointError(ValueError):
+    pass
+
+
+class UnsafeCheckpointError(pickle.UnpicklingError):
+    pass
+
+
+def damaged(file: Location, reason: str) -> DamagedCheckpointError:
+    return DamagedCheckpointError(f"The checkpoint file {file} is damaged or incomplete: {reason}.")
+
+
+def check_format(version: object, location: Location) -> None:
+    if not isinstance(version, int) or version > FORMAT:
+        raise ValueError(
+            f"The checkpoint {location} has format {version}, but this lightning-hsdp reads formats up to {FORMAT}."
+            " Upgrade lightning-hsdp."
+        )
+
+
+class Summing:
+    """Passes writes on to a file and keeps a CRC-32 of each block, so that ranks can share the checking."""
+
+    def __init__(self, file: IO[bytes], expected_size: int = 0) -> None:
+        self._file = file
+        # Zip readers search only the last 64 kB for their index, which bounds the seal's length.
+        self._block = max(_BLOCK, expected_size // 1024)
+        self._sums: list[int] = []
+        self._error: Exception | None = None
+        self.size = 0
+
+    def write(self, data: Any) -> int:
+        rest = view = memoryview(data).cast("B")
+        while rest:
+            if self.size % self._block == 0:
+                self._sums.append(0)
+            length = min(len(rest), self._block - self.size % self._block, _READ)
+            self._sums[-1] = zlib.crc32(rest[:length], self._sums[-1])
+            try:
+                self._file.write(rest[:length])
+            except Exception as error:
+                self._error = self._error or error
+                raise
+            self.size, rest = self.size + length, rest[length:]
+        return len(view)
+
+    def flush(self) -> None:
+        pass
+
+    def save(self, value: object) -> None:
+        """``torch.save``, which would report a full disk as an unexpected position in a zip file."""
+        try:
+            torch.save(value, self)  # type: ignore[arg-type]
+        except Exception as error:
+            raise (self._error or error) from None
+
+    def digest(self) -> Digest:
+        return {"size": self.size, "block": self._block, "crc32": list(self._sums)}
+
+    def seal(self, **details: Any) -> None:
+        text = json.dumps({"format": FORMAT, "self": self.digest(), **details}).encode()
+        self._file.write(_OPENING + text + b"%08x" % zlib.crc32(text) + _CLOSING)
+
+
+def read_seal(file: Location, search: int) -> dict[str, Any] | None:
+    """The seal in the last ``search`` bytes, or None for a file that another tool wrote."""
+    size = file.size()
+    with file.open() as stream:
+        stream.seek(max(size - search, 0))
+        tail = stream.read()
+    start = tail.rfind(_OPENING)
+    if start < 0 and not tail.endswith(_CLOSING):
+        return None
+    text, checksum = tail[start + len(_OPENING) : -len(_CLOSING) - 8], tail[-len(_CLOSING) - 8 : -len(_CLOSING)]
+    if start < 0 or not tail.endswith(_CLOSING) or checksum != b"%08x" % zlib.crc32(text):
+        raise damaged(file, "its closing record is cut off or altered")
+    seal = json.loads(text)
+    check_format(seal["format"], file)
+    if size - len(tail) + start != seal["self"]["size"]:
+        raise damaged(file, "its length is not the one that was written")
+    return seal
+
+
+@dataclass
+class Block:
+    """A stretch of a file, and the checksum that it must have."""
+
+    file: Location
+    start: int
+    size: int
+    crc32: int
+    # What the user calls the file, where `file` is a local copy.
+    shown_as: Location | None = None
+
+    def verify(self, progress: Progress) -> None:
+        checksum = 0
+        with self.file.open() as stream:
+            stream.seek(self.start)
+            for done in range(0, self.size, _READ):
+                data = stream.read(min(_READ, self.size - done))
+                checksum = zlib.crc32(data, checksum)
+                progress(len(data))
+        if checksum != self.crc32:
+            reason = f"bytes {self.start} to {self.start + self.size} do not match their checksum"
+            raise damaged(self.shown_as or self.file, reason)
+
+
+def blocks(file: Location, digest: Digest) -> list[Block]:
+    starts = range(0, digest["size"], digest["block"])
+    return [
+        Block(file, start, min(digest["block"], digest["size"] - start), checksum)
+        for start, checksum in zip(starts, digest["crc32"], strict=True)
+    ]
+
+
+def refusal(file: Location, name: str) -> UnsafeCheckpointError:
+    return UnsafeCheckpointError(
+        f"The checkpoint file {file} refers to `{name}`, which could run code when it is loaded."
+        f" If you trust the file, allow it with `torch.serialization.add_safe_globals([{name}])`, or pass `weights_only=False`."
+    )
+
+
+def load(source: Any, file: Location, weights_only: bool | None, **kwargs: Any) -> Any:
+    """``torch.load`` to the host, with errors that name the file."""
+    try:
+        return torch.load(source, map_location="cpu", weights_only=weights_only, **kwargs)
+    except (ImportError, AttributeError, MemoryError):
+        raise  # The file may be fine, and a class that it needs missing.
+    except Exception as error:
+        if found := re.search(r"GLOBAL (\S+)|but got <class '([^']+)'>", str(error)):
+            raise refusal(file, found[1] or found[2]) from error
+        raise DamagedCheckpointError(
+            f"The file {file} is damaged or is not a checkpoint: torch cannot read it."
+        ) from error

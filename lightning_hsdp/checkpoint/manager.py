@@ -1,0 +1,178 @@
+"""What goes into a running job's checkpoints, and how it comes back."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from lightning_hsdp import _compat
+from lightning_hsdp._compat import local
+from lightning_hsdp.checkpoint import optimizers, reading
+from lightning_hsdp.checkpoint.integrity import FORMAT
+from lightning_hsdp.checkpoint.layout import SECTION, rewrite
+from lightning_hsdp.checkpoint.resume import Resume
+from lightning_hsdp.checkpoint.saver import Saver
+from lightning_hsdp.mesh import Topology, host_ranks
+from lightning_hsdp.model import ShardedModel
+from lightning_hsdp.sharding import huggingface
+from lightning_hsdp.sharding.slots import plain_name
+from lightning_hsdp.tensors import with_part
+
+
+def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> OrderedDict[str, Any]:
+    result = OrderedDict((rename(key), value) for key, value in state.items())
+    result._metadata = getattr(state, "_metadata", None) or OrderedDict()  # type: ignore[attr-defined]
+    return result
+
+
+class Checkpoints:
+    def __init__(self, trainer: Trainer, topology: Topology, sharded: bool, in_background: bool) -> None:
+        self._trainer, self._topology, self._sharded, self._async = trainer, topology, sharded, in_background
+        self.saver = Saver(topology.world, host_ranks("checkpoint", topology.timeout))
+        self.resume = Resume(trainer, topology.device)
+        self._own: dict[str, Any] | None = None
+        self._running = True
+        for callback in trainer.checkpoint_callbacks:
+            if isinstance(callback, ModelCheckpoint):
+                _compat.replace_linking(callback, lambda source, path: self.saver.link(source, path, self._background))
+                _compat.around(callback, "file_exists", self._file_exists)
+
+    @property
+    def _background(self) -> bool:
+        """Outside a run, nothing would wait for the save or report its failure."""
+        return self._async and self._running and self._trainer.state.status == TrainerStatus.RUNNING
+
+    def _file_exists(self, _: Any, path: str, trainer: Trainer) -> bool:
+        return trainer.strategy.reduce_boolean_decision(
+            trainer.is_global_zero and self.saver.will_exist(path), all=False
+        )
+
+    def close(self) -> None:
+        self._running = False
+        self.saver.wait()
+
+    def state_dict(self, module: LightningModule) -> dict[str, Any]:
+        model = ShardedModel.of(module)
+        if model is not None and model.scope.suspended:
+            raise RuntimeError("A checkpoint cannot be saved inside `strategy.unsharded()`. Save it after the block.")
+        if model is not None:
+            model.scope.reshard()
+        return _renamed(module.state_dict(), plain_name)
+
+    def save(self, checkpoint: dict[str, Any], path: str) -> None:
+        model = ShardedModel.of(self._trainer.lightning_module)
+        if model is None:
+            rank_zero_warn(f"{path} was not saved, because the model has not been set up.")
+            return
+        own: dict[str, Any] = {}
+        section = {
+            "format": FORMAT,
+            "mesh": [self._topology.replicas, self._topology.shards],
+            "optimizer_params": [optimizers.parameter_names(o, model.names) for o in self._trainer.optimizers],
+            "models": huggingface.describe(model.module),
+            "own": own,
+        }
+        if "optimizer_states" in checkpoint:  # Not `save_weights_only`.
+            own.update(self.resume.own_state(checkpoint))
+            if model.sync is not None:
+                section["replica_sync"] = {"kind": type(model.sync).__name__, **model.sync.shared_state()}
+                own["replica_sync"] = model.sync.own_state()
+            if model.replicas_differ and self._topology.mesh.get_local_rank(0) > 0:
+                own["replica"] = {key: checkpoint[key] for key in ("state_dict", "optimizer_states")}
+            if model.gradients.in_window:
+                rank_zero_warn(
+                    "This checkpoint is saved between two optimizer steps, so a run resumed from it lacks the gradients accumulated so far."
+                    " Make `val_check_interval` a multiple of `accumulate_grad_batches`."
+                )
+        self.saver.save(
+            {**checkpoint, SECTION: section}, self._topology.world.first(path), self._sharded, self._background
+        )
+
+    def remove(self, path: str) -> None:
+        self.saver.remove(path, self._background)
+
+    def load(self, path: str, weights_only: bool | None, mesh: DeviceMesh) -> dict[str, Any]:
+        """Verify and read. No weight changes here."""
+        world = self._topology.world
+        fitting = self._trainer.state.fn == TrainerFn.FITTING
+        self.saver.wait()
+        with reading.opened(world.first(path), weights_only, world) as stored:
+            reading.verify(stored, world)
+            checkpoint = world.together(
+                lambda: reading.checked(stored.load(mesh, world.rank, fitting), stored.location)
+            )
+        section = checkpoint.get(SECTION, {})
+        if fitting and "mesh" in section and "optimizer_states" in checkpoint:
+            saved_ranks = section["mesh"][0] * section["mesh"][1]
+            own = section["ranks"].get(world.rank) if saved_ranks == world.size else None
+            self.resume.load(checkpoint, own, saved_ranks)
+            self._own = own if section["mesh"] == list(self._topology.mesh.shape) else None
+        return checkpoint
+
+    def load_weights(self, state: Mapping[str, Any], strict: bool, model: ShardedModel) -> None:
+        module, device = model.module, self._topology.device
+        model.scope.reshard()
+        live = {plain_name(key): key for key in module.state_dict()}
+        state = _renamed(state, lambda key: live.get(plain_name(key), key))
+        for key, value in state.items():  # Extra state and metrics take the very tensor that they are given.
+            if isinstance(value, Tensor) and not isinstance(value, DTensor) and plain_name(key) not in model.params:
+                state[key] = value.clone()
+        module.load_state_dict(state, strict=strict)
+        _compat.move_metrics(module, device)
+
+    def load_optimizers(self, checkpoint: Mapping[str, Any], live: list[Optimizer], model: ShardedModel) -> None:
+        section, saved = checkpoint.get(SECTION, {}), checkpoint["optimizer_states"]
+        if len(saved) != len(live):
+            raise ValueError(
+                f"The checkpoint has {len(saved)} optimizers, but `configure_optimizers` gives {len(live)}."
+            )
+        own = self._load_replica_sync(section, model)
+        if "replica" in own:
+            saved = self._load_own_replica(own["replica"], live, model)
+        names = section.get("optimizer_params") or [None] * len(saved)
+        for optimizer, state, saved_names in zip(live, saved, names, strict=False):
+            optimizers.load_state(optimizer, state, saved_names, model.names)
+
+    def _load_replica_sync(self, section: dict[str, Any], model: ShardedModel) -> dict[str, Any]:
+        """Returns this rank's own state, if it applies to this run."""
+        shared, own = section.get("replica_sync"), self._own
+        self._own = None
+        if shared is None:
+            return {}
+        if model.sync is None or type(model.sync).__name__ != shared["kind"]:
+            rank_zero_warn(
+                "The checkpoint's `replica_sync` state does not apply to this run and was reset."
+                " Every replica starts from replica 0's weights and optimizer state."
+            )
+            return {}
+        if reset := model.sync.load_state(shared, own["replica_sync"] if own else None):
+            rank_zero_warn(f"The checkpoint was saved on a {' x '.join(map(str, section['mesh']))} mesh. {reset}")
+        return own or {}
+
+    @staticmethod
+    def _load_own_replica(replica: dict[str, Any], live: list[Optimizer], model: ShardedModel) -> list[dict[str, Any]]:
+        """Under DiLoCo the checkpoint proper is replica 0's. The others saved their parts as they held them."""
+        with torch.no_grad():
+            for key, tensor in model.module.state_dict().items():
+                if isinstance(part := replica["state_dict"].get(plain_name(key)), Tensor):
+                    local(tensor).copy_(part)
+
+        def as_shards(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            params = optimizers.parameters(optimizer)
+
+            def lay_out(path: Any, value: Any) -> Any:
+                is_part = isinstance(value, Tensor) and value.shape == local(params[path[0]]).shape
+                return with_part(params[path[0]], value) if is_part else value
+
+            return {**saved, "state": rewrite(saved["state"], lay_out)}
+
+        return list(map(as_shards, live, replica["optimizer_states"]))

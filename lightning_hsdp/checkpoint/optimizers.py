@@ -1,0 +1,102 @@
+"""Giving each parameter the optimizer state that was saved for it."""
+
+from typing import Any
+
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from lightning_hsdp._compat import local
+from lightning_hsdp.checkpoint.layout import rewrite
+from lightning_hsdp.sharding.slots import listed, plain_name
+from lightning_hsdp.tensors import conform, with_part
+
+
+def parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def parameter_names(optimizer: Optimizer, names: dict[int, str]) -> list[str]:
+    return [names.get(id(param), f"outside_the_model_{index}") for index, param in enumerate(parameters(optimizer))]
+
+
+def load_state(
+    optimizer: Optimizer, saved: dict[str, Any], saved_names: list[str] | None, names: dict[int, str]
+) -> None:
+    """``names`` are all of the model's parameters, in its own order."""
+    params, own_names = parameters(optimizer), parameter_names(optimizer, names)
+    ids = [index for group in saved["param_groups"] for index in group["params"]]
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    if sizes != (saved_sizes := [len(group["params"]) for group in saved["param_groups"]]):
+        raise ValueError(
+            f"The optimizer must have the checkpoint's parameter groups, whose sizes are {saved_sizes}, but has {sizes}."
+            " To change the optimizer, load only the weights."
+        )
+    if saved_names is not None and sorted(map(plain_name, saved_names)) == sorted(own_names):
+        by_name = dict(zip(map(plain_name, saved_names), ids, strict=True))
+        ids = [by_name[name] for name in own_names]
+    elif saved_names is None:
+        ids = _guess_numbering(saved, ids, params, names)
+
+    if misfits := [
+        name for name, p, i in zip(own_names, params, ids, strict=True) if not _fits(saved["state"].get(i), p)
+    ]:
+        raise ValueError(f"The checkpoint's optimizer state does not have the shape of: {listed(misfits)}.")
+    state = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
+    for index, (param, saved_id) in enumerate(zip(params, ids, strict=True)):
+        if saved_id in saved["state"]:
+            state[index] = _laid_out(saved["state"][saved_id], param)
+    positions = iter(range(len(params)))
+    groups = [
+        {**group, "params": [next(positions) for _ in range(size)]}
+        for group, size in zip(saved["param_groups"], sizes, strict=True)
+    ]
+    optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})
+
+
+def _laid_out(state: Any, param: Tensor) -> Any:
+    def copy(_: Any, value: Any) -> Any:
+        """The optimizer would go on using the very tensor, which may be mapped from the file."""
+        if not isinstance(value, Tensor):
+            return value
+        if value.shape == param.shape:
+            value = conform(value, param)
+        device = local(param).device if isinstance(value, DTensor) else value.device
+        return with_part(value, local(value).to(device, copy=True))
+
+    return rewrite(state, copy)
+
+
+def _fits(state: Any, param: Tensor) -> bool:
+    """Whether the moments that torch's optimizers keep could be this parameter's."""
+    keys = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
+    moments = [state[key] for key in keys if isinstance(state, dict) and isinstance(state.get(key), Tensor)]
+    return all(moment.shape == param.shape for moment in moments)
+
+
+def _guess_numbering(saved: dict[str, Any], ids: list[int], params: list[Tensor], names: dict[int, str]) -> list[int]:
+    """Ordinary files number parameters in the optimizer's order, but those of Lightning's sharded strategies in the model's."""
+    position = {param_id: index for index, param_id in enumerate(names)}
+    in_model_order = [position.get(id(param), -1) for param in params]
+    if in_model_order == ids or sorted(in_model_order) != sorted(ids):
+        return ids
+    if ids != list(range(len(ids))):
+        return in_model_order
+    fitting = [
+        numbering
+        for numbering in (ids, in_model_order)
+        if all(_fits(saved["state"].get(index), param) for index, param in zip(numbering, params, strict=True))
+    ]
+    if len(fitting) == 1 or not saved["state"]:
+        return (fitting or [ids])[0]
+    # An optimizer creates its state in its own order, and renumbering keeps that order.
+    order = [key for key in saved["state"] if isinstance(key, int)]
+    if order != sorted(order) and order == [index for index in in_model_order if index in saved["state"]]:
+        return in_model_order
+    rank_zero_warn(
+        "The checkpoint does not name the optimizer's parameters, and the optimizer lists them in another order than the model."
+        " They are read in the optimizer's order, which is right for DDP and single-device files."
+        " For a full file of `FSDPStrategy` it is wrong: list each group's parameters in the model's order instead."
+    )
+    return ids

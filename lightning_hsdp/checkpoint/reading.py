@@ -1,0 +1,101 @@
+"""Opening any checkpoint, in one process or on every rank, and finding the last one."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_hsdp import _compat
+from lightning_hsdp.checkpoint import commit, integrity
+from lightning_hsdp.checkpoint.full import File
+from lightning_hsdp.checkpoint.layout import SECTION
+from lightning_hsdp.checkpoint.location import Location
+from lightning_hsdp.checkpoint.sharded import Folder
+from lightning_hsdp.ranks import Ranks
+
+ModuleT = TypeVar("ModuleT", bound=LightningModule)
+Stored = File | Folder
+
+
+@contextmanager
+def opened(path: str | os.PathLike[str], weights_only: bool | None, ranks: Ranks) -> Iterator[Stored]:
+    location = Location.of(path)
+
+    def is_folder() -> bool:
+        if not location.exists():
+            where = f" on rank {ranks.rank}" if ranks.size > 1 else ""
+            raise FileNotFoundError(
+                f"There is no checkpoint at {location}{where}. Check the path, and that every node sees it."
+            )
+        return (location / commit.INDEX).is_file() or not location.is_file()
+
+    ranks.on_first(lambda: commit.recover(location.parent))
+    with ExitStack() as cleanup:
+        if ranks.first(ranks.together(is_folder)):
+            yield ranks.together(lambda: Folder(location, weights_only))
+        else:
+            yield File(location, weights_only, ranks, cleanup)
+
+
+def verify(stored: Stored, ranks: Ranks, progress: integrity.Progress = lambda _: None) -> None:
+    """The ranks take turns with the blocks, so the checkpoint is read once in all."""
+
+    def check() -> None:
+        for block in stored.blocks()[ranks.rank :: ranks.size]:
+            block.verify(progress)
+
+    ranks.together(check)
+
+
+def checked(checkpoint: dict[str, Any], location: Location) -> dict[str, Any]:
+    integrity.check_format(checkpoint.get(SECTION, {}).get("format", 0), location)
+    return checkpoint
+
+
+def read_checkpoint(path: str | os.PathLike[str], weights_only: bool | None = None) -> dict[str, Any]:
+    """Any checkpoint, full or sharded, as an ordinary Lightning checkpoint dict on the host. Needs no GPU or group.
+
+    ``weights_only`` is as in ``torch.load``: by default, no file of the checkpoint can run code.
+    """
+    with opened(path, weights_only, Ranks()) as stored:
+        verify(stored, Ranks())
+        return checked(stored.load(None, None, optimizers=True), stored.location)
+
+
+def load_from_checkpoint(
+    cls: type[ModuleT],
+    path: str | os.PathLike[str],
+    strict: bool | None = None,
+    weights_only: bool | None = None,
+    **hyperparameters: Any,
+) -> ModuleT:
+    """Like ``cls.load_from_checkpoint(path)``, which cannot read a sharded checkpoint."""
+    with opened(path, weights_only, Ranks()) as stored:
+        verify(stored, Ranks())
+        checkpoint = checked(stored.load(None, 0, optimizers=False), stored.location)
+    return _compat.instantiate_from_checkpoint(cls, checkpoint, strict=strict, **hyperparameters)  # type: ignore[return-value]
+
+
+def find_last(trainer: Trainer) -> str | None:
+    """What ``ckpt_path="last"`` means: the most recently committed of the callbacks' last checkpoints."""
+    candidates = []
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, OnExceptionCheckpoint):
+            candidates.append(Location.of(callback.ckpt_path))
+        elif isinstance(callback, ModelCheckpoint):
+            folder = Location.of(_compat.checkpoint_folder(callback, trainer))
+            pattern = f"{re.escape(callback.CHECKPOINT_NAME_LAST)}.*{re.escape(callback.FILE_EXTENSION)}"
+            candidates += [folder / name for name in commit.names_in(folder) if re.fullmatch(pattern, name)]
+    times = {location: commit.committed_at(location) for location in candidates}
+    if complete := [location for location in candidates if times[location] is not None]:
+        return str(max(complete, key=times.__getitem__))  # type: ignore[arg-type]
+    rank_zero_warn(
+        '`ckpt_path="last"` is set, but there is no last checkpoint, so none is loaded.'
+        " `ModelCheckpoint(save_last=True)` writes one."
+    )
+    return None

@@ -1,0 +1,110 @@
+"""Each rank's random state and place in its data, so that a resumed run goes on as the unbroken one would have."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from torch.utils.data import DataLoader
+
+from lightning_hsdp import _compat
+
+
+def _random_state(device: torch.device) -> dict[str, Any]:
+    """In types that ``weights_only`` accepts. Only this rank's GPU is asked, so that no other gets a context."""
+    state = _compat.random_state(include_cuda=False)
+    kind, keys, *rest = state["numpy"]
+    state["numpy"] = (kind, keys.tolist(), *rest)
+    if device.type != "cpu":
+        state["device"] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    _compat.set_random_state({**state, "torch": state["torch"].clone()})
+    if device.type != "cpu" and "device" in state:
+        torch.get_device_module(device).set_rng_state(state["device"].clone(), device)
+
+
+def _fit_loop_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
+
+
+class Resume:
+    def __init__(self, trainer: Trainer, device: torch.device) -> None:
+        self._trainer, self._device = trainer, device
+        self._loaded: dict[str, Any] | None = None
+        self._before_read_ahead: list[Any] | None = None
+        self._validated = True
+        _compat.around(trainer.fit_loop.epoch_loop, "on_run_start", self._start_epoch)
+
+    def _datamodule_key(self) -> str:
+        return type(self._trainer.datamodule).__qualname__  # type: ignore[attr-defined]
+
+    def own_state(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        trainer = self._trainer
+        loaders = _fit_loop_state(checkpoint).get("combined_loader")
+        return {
+            "random": _random_state(self._device),
+            "loaders": self._before_read_ahead if loaders and _compat.reads_ahead(trainer) else loaders,
+            "datamodule": checkpoint.get(self._datamodule_key()),
+            "epoch_over": _compat.epoch_data_is_used_up(trainer),
+            "validation_due": not self._validated and trainer.training and _compat.validation_follows(trainer),
+        }
+
+    def load(self, checkpoint: dict[str, Any], own: dict[str, Any] | None, saved_ranks: int) -> None:
+        """Put this rank's state where Lightning will find it. ``own`` is None if the number of ranks has changed."""
+        loop = _fit_loop_state(checkpoint)
+        if own is None:
+            had_position = loop.pop("combined_loader", None)
+            rank_zero_warn(
+                f"The checkpoint holds state for each of {saved_ranks} ranks, which cannot be mapped onto {self._trainer.world_size}."
+                " Weights, optimizers, schedulers and counters are restored, but random generators are not."
+                + " The data loaders start their epoch from its beginning."
+                * bool(had_position)
+            )
+            return
+        if own["loaders"]:
+            loop["combined_loader"] = copy.deepcopy(own["loaders"])
+        if own["datamodule"] is not None and self._datamodule_key() in checkpoint:
+            checkpoint[self._datamodule_key()] = own["datamodule"]
+        self._loaded = own
+
+    def prepare_loader(self, loader: object) -> None:
+        """Lightning starts the first iterator before it tells the sampler the epoch."""
+        if self._trainer.training:
+            _compat.set_sampler_epoch(loader, self._trainer.fit_loop.epoch_progress.current.processed)
+
+    def on_train_start(self) -> None:
+        if self._loaded and self._loaded["epoch_over"]:
+            self._restore_random_state()
+
+    def _start_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
+        if self._loaded and self._loaded["epoch_over"] and not _compat.epoch_data_is_used_up(self._trainer):
+            # The unbroken run starts its iterator here, which draws a seed. Lightning would use the one from set-up.
+            self._loaded = None
+            iter(fetcher)
+        original(fetcher)
+
+    def before_fetch(self) -> None:
+        if self._loaded:
+            self._restore_random_state()
+            self._loaded = None
+        if _compat.reads_ahead(self._trainer):
+            loaders = [loader for loader in _compat.train_loaders(self._trainer) if hasattr(loader, "load_state_dict")]
+            self._before_read_ahead = [copy.deepcopy(loader.state_dict()) for loader in loaders]
+        self._validated = False
+
+    def on_validation(self) -> None:
+        self._validated = True
+
+    def _restore_random_state(self) -> None:
+        assert self._loaded is not None
+        # Lightning skips a validation that was due right after the save. Its loaders would each have drawn a seed.
+        loaders = _compat.validation_loaders(self._trainer) if self._loaded["validation_due"] else []
+        _set_random_state(self._loaded["random"], self._device)
+        for loader in loaders:
+            if isinstance(loader, DataLoader) and loader.generator is None:
+                torch.empty((), dtype=torch.int64).random_()

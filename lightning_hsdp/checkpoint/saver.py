@@ -1,0 +1,91 @@
+"""Running saves, links and removals in the order that they were asked for, at once or in the background."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from lightning_hsdp.checkpoint import commit, full, sharded
+from lightning_hsdp.checkpoint.location import Location
+from lightning_hsdp.checkpoint.snapshot import HostBuffers, take_snapshot
+from lightning_hsdp.ranks import Ranks
+
+
+class Saver:
+    """Every rank makes the same calls. ``world`` belongs to the calling thread and ``writers`` to the saves."""
+
+    def __init__(self, world: Ranks, writers: Ranks) -> None:
+        self._world, self._writers = world, writers
+        self._pool = ThreadPoolExecutor(1, "hsdp-checkpoint")
+        self._buffers = HostBuffers()
+        # What is queued: the job, its path, and whether the path will exist after it.
+        self._queue: list[tuple[Future[None], Location, bool]] = []
+        self._error: BaseException | None = None
+        self._latest: Location | None = None
+        self._latest_step: object = None
+
+    def save(self, checkpoint: dict[str, Any], path: str, is_sharded: bool, background: bool) -> None:
+        target, step = Location.of(path), checkpoint.get("global_step")
+        snapshot = self._world.together(lambda: take_snapshot(checkpoint, self._world.rank, spread=is_sharded))
+        if background:
+            again = step == self._latest_step and self.busy
+            snapshot.parts = self._world.together(lambda: self._buffers.hold(snapshot.parts, again, self._drain))
+        self._latest, self._latest_step = target, step
+        self._submit(
+            lambda: (sharded if is_sharded else full).save(snapshot, target, self._writers), target, background
+        )
+
+    def link(self, source: str, path: str, background: bool) -> None:
+        target = Location.of(path)
+        self._submit(
+            lambda: self._writers.on_first(lambda: commit.link(Location.of(source), target)), target, background
+        )
+
+    def remove(self, path: str, background: bool) -> None:
+        target, successor = Location.of(path), self._latest
+        self._submit(
+            lambda: self._writers.on_first(lambda: commit.remove(target, successor)), target, background, False
+        )
+
+    def _submit(self, work: Callable[[], None], target: Location, background: bool, exists: bool = True) -> None:
+        if not background:
+            self.wait()
+            work()
+            return
+
+        def job() -> None:
+            # After a failed save, a removal would take the only checkpoint that there is.
+            if self._error is None:
+                try:
+                    work()
+                except BaseException as error:
+                    self._error = error
+
+        self._queue = [entry for entry in self._queue if not entry[0].done()]
+        self._queue.append((self._pool.submit(job), target, exists))
+
+    def will_exist(self, path: str) -> bool:
+        location = Location.of(path)
+        for future, target, exists in reversed(self._queue):
+            if target == location and not future.done():
+                return exists
+        return commit.is_complete(location) or (location.is_local and location.exists())
+
+    @property
+    def busy(self) -> bool:
+        return any(not future.done() for future, _, _ in self._queue)
+
+    @property
+    def failed(self) -> bool:
+        return self._error is not None
+
+    def _drain(self) -> None:
+        for future, _, _ in self._queue:
+            future.result()
+        self._queue.clear()
+
+    def wait(self) -> None:
+        """Finish what is queued, and raise its error if it had one."""
+        self._drain()
+        error, self._error = self._error, None
+        if error is not None:
+            raise error

@@ -1,0 +1,1 @@
+"""The `lightning-hsdp` command, one file a subcommand."""

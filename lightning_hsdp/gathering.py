@@ -1,0 +1,59 @@
+"""Letting the ranks of a shard group need different units at different times.
+
+An all-gather takes every rank of the group. Training keeps them in lockstep, but evaluation does not: one rank has
+fewer batches, another generates more tokens, a callback samples on rank 0 alone. So outside training a rank first says
+which unit it wants, and the others join that gather. A rank that wants nothing more keeps joining, in `settle`, until
+no rank does. The talking is done on the host, between the ranks of one node.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from lightning_hsdp._compat import Unit
+from lightning_hsdp.ranks import Ranks
+
+_NOTHING = -1
+
+
+class Gathering:
+    def __init__(self, units: list[Unit], peers: Ranks, in_lockstep: Callable[[], bool]) -> None:
+        self._units, self._peers, self._in_lockstep = units, peers, in_lockstep
+        self._asked = self._diverged = False
+        if peers.size > 1:
+            for index, unit in enumerate(units):
+                unit.before_gather(partial(self._before_gather, index))
+
+    def _before_gather(self, index: int) -> None:
+        if self._in_lockstep():
+            self.settle_if_asked()
+        else:
+            self._asked = True
+            self._serve_until(index)
+
+    def _serve_until(self, wanted: int) -> None:
+        # The latest unit goes first, so that a rank that is behind catches up with those that started a new forward.
+        while True:
+            try:
+                latest, earliest = self._peers.maximum([wanted, -wanted])
+            except RuntimeError as error:
+                raise RuntimeError(
+                    "Running a sharded model takes every rank of its shard group, but one has left or does not answer."
+                    " After `fit`, call the model on every rank, inside `with trainer.strategy.unsharded():` if they may do different things."
+                ) from error
+            self._diverged |= latest != -earliest
+            if latest == wanted:
+                return
+            self._units[latest].join_gather()
+
+    def settle(self) -> None:
+        """Join the others' gathers until all have arrived here. Must come before any other collective."""
+        self._serve_until(_NOTHING)
+        if self._diverged:  # Lockstep relies on every rank having the same units gathered.
+            for unit in self._units:
+                if unit.is_idle:
+                    unit.reshard()
+        self._asked = self._diverged = False
+
+    def settle_if_asked(self) -> None:
+        if self._asked:
+            self.settle()

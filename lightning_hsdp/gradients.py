@@ -1,0 +1,196 @@
+"""When gradients are reduced and over which ranks.
+
+A backward inside an accumulation window reduces over the shard axis only, into ``.grad``. The last one adds that sum
+to its own gradients before the reduce-scatter, so torch's all-reduce carries both across the link at once.
+
+Every unit that a backward enters reduces all its trainable parameters, with zeros for those that this rank did not
+use, so ranks never disagree on a collective's size. A gradient that no rank contributed to is dropped afterwards.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn
+
+from lightning_hsdp._compat import ShardedParameter, Unit, local
+from lightning_hsdp.mesh import Topology
+from lightning_hsdp.options import ShardingOptions
+from lightning_hsdp.replica_sync.base import ReplicaSync
+from lightning_hsdp.scope import DIFFERENT_UNITS, Scope
+from lightning_hsdp.sharding.slots import listed
+from lightning_hsdp.tensors import for_each_dtype, own_box
+
+
+class Gradients:
+    def __init__(
+        self,
+        scope: Scope,
+        replicated: list[nn.Parameter],
+        names: dict[int, str],
+        topology: Topology,
+        options: ShardingOptions,
+        sync: ReplicaSync | None,
+    ) -> None:
+        self._scope, self._replicated, self._names = scope, replicated, names
+        self._topology, self._options, self._sync = topology, options, sync
+        self._params = [param.shard for unit in scope.units for param in unit.params] + replicated
+        self._alone = sync is not None and sync.replicas_train_alone
+        self.peers = topology.shard_peers if self._alone else topology.world
+        self.deferred = False
+        self.on_reduce: Callable[[], None] = lambda: None
+        self._unfinished = False
+        self._warned = options.find_unused_parameters
+        # By id: gradients that have not crossed the link yet, and those that hold only zeros that we made up.
+        self._local: set[int] = set()
+        self._made_up: set[int] = set()
+        self._trainable: dict[Unit, list[bool]] = {}
+        for index, unit in enumerate(scope.units):
+            unit.around_reduce(partial(self._reduce, unit, index))
+
+    @property
+    def in_window(self) -> bool:
+        return self._unfinished
+
+    def reset(self) -> None:
+        """Forget a window that will never end."""
+        self.discard()
+        for param in self._params if self._unfinished else ():
+            param.grad = None
+        self._local.clear()
+        self._made_up.clear()
+        self._unfinished = self.deferred = False
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        before, self.deferred = self.deferred, True
+        try:
+            yield
+        finally:
+            self.deferred = before
+
+    def backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
+        if self._options.accumulate_unsharded:
+            root = self._scope.root.module
+            root.set_requires_gradient_sync(not self.deferred)
+            root.set_reshard_after_backward(self._options.reshard_after_forward or not self.deferred)
+        order = self._scope.call_order
+        with self._scope.backward(loss) as loss:
+            run(loss)
+        self._unfinished = True
+        if not self.deferred:
+            self._finish(order)
+
+    def complete(self) -> None:
+        """Before an optimizer step: finish what a deferred backward, or one that bypassed the strategy, left."""
+        if self._unfinished or any(param.has_gathered_grad() for param in self._scope.root.params):
+            before, self.deferred = self.deferred, False
+            self.backward(torch.zeros((), device=self._topology.device, requires_grad=True), Tensor.backward)
+            self.deferred = before
+
+    def discard(self, shards: Iterable[Tensor] | None = None) -> None:
+        """Drop sums that ``accumulate_unsharded`` keeps where ``zero_grad`` does not look."""
+        ids = None if shards is None else set(map(id, shards))
+        for unit in self._scope.units:
+            for param in unit.params:
+                if ids is None or id(param.shard) in ids:
+                    param.take_gathered_grad()
+
+    @torch.no_grad()
+    def _reduce(self, unit: Unit, index: int, reduce: Callable[[], None]) -> None:
+        trainable = [param.shard.requires_grad for param in unit.params]
+        if self._trainable.get(unit) != trainable:
+            self._trainable[unit] = trainable
+            unit.refresh_dtypes()
+        used = [param.has_gathered_grad() for param in unit.params]
+        if self.deferred and self._options.accumulate_unsharded:
+            return reduce() if unit.params[0].gathered is not None else None
+        # A unit that ran twice gets here twice, and the first time no gradient is complete.
+        entered = self._scope.in_backward and unit.in_backward and self._scope.calls[index] <= 1
+        if not (any(used) or (entered and any(trainable))):
+            return reduce()
+
+        self._unfinished = True
+        crosses = not self.deferred and self._sync is None
+        reduced = [p for p, in_use, trains in zip(unit.params, used, trainable, strict=True) if in_use or trains]
+        shards = [param.shard for param in reduced]
+        if self._sync is not None:
+            self._sync.wait_for(shards)
+        for param in reduced:
+            self._note_use(param.shard, param.has_gathered_grad())
+        carried = {id(s) for s in shards if crosses and id(s) in self._local and s.grad is not None}
+        if carried or not all(param.has_gathered_grad() for param in reduced):
+            for param in reduced:
+                self._fill(param, unit.reduce_dtype or param.shard.dtype, id(param.shard) in carried)
+        if crosses:
+            self.on_reduce()
+        with nullcontext() if crosses else unit.within_replica():
+            reduce()
+        if self.deferred and self._topology.replicas > 1:
+            self._local.update(map(id, shards))
+            return None
+        self._local.difference_update(map(id, shards))
+        if self._sync is not None:
+            self._sync.start(shards, unit.reduced_event)
+        return None
+
+    def _note_use(self, param: Tensor, used: bool) -> None:
+        if used:
+            self._made_up.discard(id(param))
+        elif param.grad is None:
+            self._made_up.add(id(param))
+
+    def _fill(self, param: ShardedParameter, dtype: torch.dtype, carry: bool) -> None:
+        shard, grad = param.shard, param.take_gathered_grad()
+        grad = torch.zeros(shard.shape, dtype=dtype, device=self._topology.device) if grad is None else grad.to(dtype)
+        if carry:
+            # The reduce-scatter will divide by the shard size. Freeing the old sum is safe on CUDA: its memory goes
+            # back to a stream of FSDP2's that waits for this one before it next writes.
+            assert shard.grad is not None
+            grad[own_box(shard)].add_(local(shard.grad).to(grad.device), alpha=self._topology.shards)
+            shard.grad = None
+        param.put_gathered_grad(grad)
+
+    @torch.no_grad()
+    def _finish(self, order: int) -> None:
+        topology = self._topology
+        # Units that had gradients earlier in the window, but none in this backward.
+        if left := [param for param in self._params if id(param) in self._local and param.grad is not None]:
+            if self._sync is not None:
+                self._sync.start(left, None)
+            else:
+                self._average(left, topology.replicate_group)
+        if self._sync is not None:
+            self._sync.finish()
+
+        real = [param.grad is not None and id(param) not in self._made_up for param in self._params]
+        highest, lowest, *real_anywhere = self.peers.maximum([order, -order, *real])
+        if highest != -lowest:
+            raise RuntimeError(f"The ranks called different units in this step. {DIFFERENT_UNITS}")
+        needed = {id(param) for param, is_real in zip(self._params, real_anywhere, strict=True) if is_real}
+        whole = [param for param in self._replicated if id(param) in needed]
+        for param in whole:
+            param.grad = torch.zeros_like(param) if param.grad is None else param.grad
+        self._average(whole, topology.shard_group if self._alone else dist.group.WORLD)
+
+        unused = [param for param in self._params if param.grad is not None and id(param) not in needed]
+        for param in unused:
+            param.grad = None
+        if unused and not self._warned:
+            self._warned = True
+            rank_zero_warn(
+                f"These parameters got no gradient on any rank, and still cost traffic: {listed([self._names[id(param)] for param in unused])}."
+                " If that is intended, freeze them or pass `find_unused_parameters=True`."
+            )
+        self._local.clear()
+        self._made_up.clear()
+        self._unfinished = False
+
+    def _average(self, params: list[nn.Parameter], group: dist.ProcessGroup | None) -> None:
+        size = dist.get_world_size(group)
+        if size > 1:
+            grads = [local(param.grad) for param in params if param.grad is not None]
+            for_each_dtype(grads, self._topology.device, lambda flat: dist.all_reduce(flat.div_(size), group=group))

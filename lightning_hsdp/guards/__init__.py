@@ -1,0 +1,1 @@
+"""What keeps a disagreement, a failure or a signal on one rank from hanging the others."""

@@ -1,0 +1,62 @@
+"""The arguments that only ``FSDPStrategy`` and FSDP1 have."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins import CheckpointIO, TorchCheckpointIO
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_hsdp import options
+
+
+def note_fixed_behavior(use_orig_params: bool, sync_module_states: bool, limit_all_gathers: bool) -> None:
+    """All three are always true here, and code that asked for False runs unchanged."""
+    for argument, value, fact in (
+        ("use_orig_params", use_orig_params, "parameters always keep their names and shapes"),
+        ("sync_module_states", sync_module_states, "every rank always starts from rank 0's weights"),
+        ("limit_all_gathers", limit_all_gathers, "FSDP2 always bounds the gathers in flight, without stalling"),
+    ):
+        if not options.flag(argument, value):
+            rank_zero_warn(f"`{argument}=False` has no effect: {fact}. Leave it out.")
+
+
+def checkpointing_policy(policy: Any, activation_checkpointing: Any) -> options.Policy:
+    if activation_checkpointing in (None, False):
+        return options.policy("activation_checkpointing_policy", policy)
+    if policy is not None:
+        raise ValueError(
+            "`activation_checkpointing` is the old name of `activation_checkpointing_policy`. Give only one."
+        )
+    return (
+        "auto"
+        if activation_checkpointing is True
+        else options.policy("activation_checkpointing", activation_checkpointing)
+    )
+
+
+def ignored(ignored_modules: Any, ignored_states: Any) -> list[Any] | None:
+    """Modules, parameters, and regular expressions that match whole module names."""
+    found: list[Any] = []
+    for argument, value in (("ignored_modules", ignored_modules), ("ignored_states", ignored_states)):
+        for item in [value] if isinstance(value, str | torch.nn.Module) else value or ():
+            if not isinstance(item, str | torch.nn.Module | torch.nn.Parameter):
+                raise ValueError(
+                    f"`{argument}` must hold modules, parameters or patterns of module names, but holds {item!r}."
+                )
+            found.append(options.pattern(argument, item) if isinstance(item, str) else item)
+    return found or None
+
+
+def refuse_device_id(device_id: object) -> None:
+    if device_id is not None:
+        raise ValueError(
+            f"`device_id` must be left out, but is {device_id!r}. Choose GPUs with `Trainer(devices=[...])`."
+        )
+
+
+def refuse_checkpoint_io(plugin: CheckpointIO | None) -> None:
+    if plugin is not None and type(plugin) is not TorchCheckpointIO:
+        raise ValueError(
+            f"The strategy writes its own checkpoints, so a {type(plugin).__name__} would have no effect."
+            " Use `async_save=True` to save in the background, and a URL such as s3://... for remote storage."
+        )

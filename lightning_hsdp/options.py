@@ -1,0 +1,195 @@
+"""The spellings that users write, turned into plain typed values."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from enum import Enum
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import nn
+from torch.distributed.fsdp import CPUOffload, CPUOffloadPolicy, MixedPrecision, MixedPrecisionPolicy, OffloadPolicy
+from torch.distributed.fsdp.wrap import CustomPolicy, ModuleWrapPolicy
+
+Policy = (
+    int
+    | str
+    | list[str]
+    | type[nn.Module]
+    | set[type[nn.Module]]
+    | Sequence[type[nn.Module]]
+    | ModuleWrapPolicy
+    | CustomPolicy
+    | Callable[..., bool]
+    | None
+)
+
+SHARDING = {1: "FULL_SHARD", 2: "SHARD_GRAD_OP", 3: "NO_SHARD", 4: "HYBRID_SHARD", 5: "HYBRID_SHARD_ZERO2"}
+PREFETCH = {1: "BACKWARD_PRE", 2: "BACKWARD_POST", 3: "NO_PREFETCH"}
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+
+
+@dataclass(frozen=True)
+class Dtypes:
+    """What weights are gathered in and gradients are reduced in. None follows the weights' own dtype."""
+
+    param: torch.dtype | None = None
+    reduce: torch.dtype | None = None
+    output: torch.dtype | None = None
+
+
+@dataclass(frozen=True)
+class ShardingOptions:
+    """Everything that decides how a model is sharded. A second Trainer with equal options reuses the shards."""
+
+    reshard_after_forward: bool = True
+    wrap_policy: Policy = "auto"
+    checkpointing_policy: Policy = None
+    cpu_offload: bool = False
+    dtypes: Dtypes = Dtypes()
+    stored_dtype: torch.dtype | None = None
+    backward_prefetch: bool = True
+    forward_prefetch: bool = False
+    accumulate_unsharded: bool = False
+    find_unused_parameters: bool = False
+    replica_sync: Any = None
+    ignored: Any = None
+    syncs_layers: bool = False
+
+
+def _spelling(value: object) -> str:
+    return str(value.name if isinstance(value, Enum) else value).strip().lstrip("_").upper()
+
+
+def choice(argument: str, value: object, names: Mapping[int, str]) -> str:
+    """One of ``names``, from a name in any case, an enum member or a number."""
+    text = _spelling(value)
+    name = names.get(int(text)) if text.isdecimal() else text
+    if name not in names.values():
+        valid = ", ".join(f"{name} ({number})" for number, name in names.items())
+        raise ValueError(f"`{argument}` must be one of {valid}, but is {value!r}.")
+    return str(name)
+
+
+def sharding_strategy(value: object) -> str:
+    return choice("sharding_strategy", value, SHARDING)
+
+
+def backward_prefetch(value: object) -> bool:
+    name = "NO_PREFETCH" if value is None else choice("backward_prefetch", value, PREFETCH)
+    if name == "BACKWARD_POST":
+        rank_zero_warn(
+            "`backward_prefetch='BACKWARD_POST'` has no FSDP2 form, so backward runs without prefetch."
+            " Use 'BACKWARD_PRE' for speed, or 'NO_PREFETCH' to silence this."
+        )
+    return name == "BACKWARD_PRE"
+
+
+def state_dict_type(value: object) -> str:
+    text = _spelling(value).removesuffix("_STATE_DICT")
+    if text not in ("FULL", "1", "SHARDED", "3"):
+        raise ValueError(f"`state_dict_type` must be 'full' (1) or 'sharded' (3), but is {value!r}.")
+    return "full" if text in ("FULL", "1") else "sharded"
+
+
+def flag(argument: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"`{argument}` must be True or False, but is {value!r}.")
+    return value
+
+
+def count(argument: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise ValueError(f"`{argument}` must be a whole number of at least 1, but is {value!r}. Use 1 or more.")
+    return value
+
+
+def cpu_offload(value: object) -> bool:
+    if isinstance(value, CPUOffload):
+        return bool(value.offload_params)
+    if isinstance(value, OffloadPolicy):
+        return isinstance(value, CPUOffloadPolicy)
+    return value is not None and flag("cpu_offload", value)
+
+
+def pattern(argument: str, value: str) -> str:
+    try:
+        re.compile(value)
+    except re.error as error:
+        raise ValueError(f"`{argument}` must be a regular expression, but {value!r} is not: {error}.") from None
+    return value
+
+
+def pretrained(value: object) -> dict[str, str] | None:
+    """Sources by the name of the submodule that they are for."""
+    sources = {"": value} if isinstance(value, str | os.PathLike) else value
+    if sources is None:
+        return None
+    if not isinstance(sources, Mapping) or not all(isinstance(s, str | os.PathLike) for s in sources.values()):
+        raise ValueError(
+            f"`pretrained` must be a path or model name, or a mapping from submodules to those, but is {value!r}."
+        )
+    return {name: os.fspath(source) for name, source in sources.items()}
+
+
+def timeout(value: object) -> timedelta | None:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    result = timedelta(seconds=value) if is_number else value  # type: ignore[arg-type]
+    if result is not None and not (isinstance(result, timedelta) and result > timedelta(0)):
+        raise ValueError(f"`timeout` must be a positive timedelta or number of seconds, but is {value!r}.")
+    return result
+
+
+def dtype(argument: str, value: object) -> torch.dtype | None:
+    if value is None:
+        return None
+    name = str(value).strip().lower().removeprefix("torch.")
+    name = _DTYPES.get(name, name)
+    if name not in _DTYPES.values():
+        raise ValueError(f"`{argument}` must be one of {', '.join(_DTYPES.values())}, but is {value!r}.")
+    return getattr(torch, name)
+
+
+def mixed_precision(value: object) -> Dtypes | None:
+    if value is None:
+        return None
+    keys = ("param_dtype", "reduce_dtype", "output_dtype", "buffer_dtype")
+    if isinstance(value, MixedPrecision | MixedPrecisionPolicy):
+        value = {key: getattr(value, key, None) for key in keys}
+    if not isinstance(value, Mapping) or not set(value) <= set(keys):
+        raise ValueError(
+            f"`mixed_precision` must be torch's MixedPrecision or MixedPrecisionPolicy, or a mapping with keys among {', '.join(keys)}, but is {value!r}."
+        )
+    param, reduce, output, buffer = (dtype(f"mixed_precision.{key}", value.get(key)) for key in keys)
+    if buffer not in (None, torch.float32):
+        rank_zero_warn("`mixed_precision.buffer_dtype` has no FSDP2 form, so buffers keep their own dtype.")
+    # Both of torch's classes document that gradients are reduced in `param_dtype` unless told otherwise.
+    return Dtypes(param, reduce or param, output)
+
+
+def policy(argument: str, value: Any) -> Policy:
+    """None, "auto", a parameter count, a torch policy, or a list of classes and class names."""
+    if isinstance(value, str):
+        text = value.strip()
+        if text.lower() == "auto":
+            return "auto"
+        value = int(text) if text.lstrip("-").isdecimal() else [name.strip() for name in text.split(",")]
+    if isinstance(value, type):
+        value = [value]
+    if isinstance(value, int) and not isinstance(value, bool):
+        return count(argument, value)
+    if isinstance(value, list | tuple | set | frozenset):
+        if value and all(_names_a_class(item) for item in value):
+            return sorted(value, key=str)
+    elif value is None or isinstance(value, CustomPolicy) or (callable(value) and not isinstance(value, nn.Module)):
+        return value
+    raise ValueError(
+        f"`{argument}` must be 'auto', None, module classes or their names, a minimum parameter count or a torch FSDP policy, but is {value!r}."
+    )
+
+
+def _names_a_class(item: object) -> bool:
+    return bool(item) if isinstance(item, str) else isinstance(item, type) and issubclass(item, nn.Module)

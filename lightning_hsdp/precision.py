@@ -1,0 +1,190 @@
+"""Dtypes, loss scaling and gradient clipping on shards."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningModule
+from lightning.pytorch.plugins import DoublePrecision, FSDPPrecision, HalfPrecision, MixedPrecision, Precision
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_hsdp import _compat
+from lightning_hsdp._compat import local
+from lightning_hsdp.mesh import Topology
+from lightning_hsdp.options import Dtypes
+
+HALF = (torch.bfloat16, torch.float16)
+_STORED = {"32-true": None, "64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
+_MIXED = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+class HSDPPrecision(Precision):
+    """The strategy's precision plugin. ``Trainer(precision=...)`` makes one; build your own to pass a scaler."""
+
+    topology: Topology
+
+    def __init__(self, precision: str = "32-true", scaler: GradScaler | None = None) -> None:
+        if precision not in _STORED | _MIXED:
+            raise ValueError(f"`precision` must be one of {', '.join(_STORED | _MIXED)}, but is {precision!r}.")
+        if scaler is not None and precision != "16-mixed":
+            raise ValueError(f"`scaler` needs `precision='16-mixed'`, but the precision is {precision!r}.")
+        self.precision = precision  # type: ignore[assignment]
+        self.scaler = scaler
+        self.stored_dtype = _STORED.get(precision)
+        mixed = _MIXED.get(precision)
+        self.dtypes = Dtypes(mixed, torch.float32) if mixed else Dtypes(reduce=self.stored_dtype)
+        self.grad_norm: Tensor | None = None
+        self.replicas_differ = False
+        self._device_type = "cpu"
+        # Manual clipping comes before the step, and the norm from before it clipped is the one to keep.
+        self._clipped: Optimizer | None = None
+
+    @classmethod
+    def replacing(cls, plugin: Precision) -> "HSDPPrecision":
+        if isinstance(plugin, HSDPPrecision):
+            return plugin
+        if type(plugin) not in (Precision, FSDPPrecision, MixedPrecision, HalfPrecision, DoublePrecision):
+            raise TypeError(
+                f"The precision plugin must be one of Lightning's plain ones or derive from `HSDPPrecision`, but is a {type(plugin).__name__}."
+            )
+        # `FSDPPrecision` makes its own scaler, for FSDP1 on CUDA.
+        return cls(plugin.precision, plugin.scaler if isinstance(plugin, MixedPrecision) else None)
+
+    def attach(self, topology: Topology, dtypes: Dtypes | None) -> None:
+        self.topology, self._device_type = topology, topology.device.type
+        self.dtypes = dtypes or self.dtypes
+        if self.precision == "16-mixed":
+            self.scaler = self.scaler or GradScaler(self._device_type)
+            _compat.share_overflow(self.scaler, lambda found: dist.all_reduce(found, dist.ReduceOp.MAX))
+
+    @override
+    def tensor_init_context(self) -> AbstractContextManager[None]:
+        return _compat.default_dtype(self.stored_dtype) if self.stored_dtype else nullcontext()
+
+    @override
+    def module_init_context(self) -> AbstractContextManager[None]:
+        return self.tensor_init_context()
+
+    @override
+    def forward_context(self) -> AbstractContextManager[Any]:  # type: ignore[override]
+        dtype = self.dtypes.param if self.dtypes.param in HALF else _MIXED.get(self.precision)
+        if dtype is None or dtype == self.stored_dtype:
+            return self.tensor_init_context()
+        # The cache would keep casts of weights that FSDP2 has since freed or the optimizer has changed.
+        return torch.autocast(self._device_type, dtype, cache_enabled=False)
+
+    @override
+    def convert_input(self, data: Any) -> Any:
+        if self.stored_dtype is None:
+            return data
+        return apply_to_collection(data, Tensor, lambda t: t.to(self.stored_dtype) if t.is_floating_point() else t)
+
+    @override
+    def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
+        return super().pre_backward(self.scaler.scale(tensor) if self.scaler else tensor, module)
+
+    def loss_scale(self) -> Tensor | None:
+        """As a device tensor: ``get_scale`` would make the host wait."""
+        return self.scaler.scale(torch.ones((), device=self.topology.device)) if self.scaler else None
+
+    @override
+    def optimizer_step(  # type: ignore[override]
+        self, optimizer: Optimizer, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
+    ) -> Any:
+        def measured_closure() -> Any:
+            result = closure()
+            # Also for fused optimizers, which could unscale by themselves, so that hooks and clipping see true values.
+            if self.scaler and not _compat.is_unscaled(self.scaler, optimizer):
+                self.scaler.unscale_(optimizer)
+            if optimizer is not self._clipped:
+                self._measure(optimizer)
+            return result
+
+        if self.scaler is None:
+            result = super().optimizer_step(optimizer, model, measured_closure, **kwargs)
+        else:
+            self.loss_scale()  # Starts a scaler that has not seen a loss yet.
+            self._wrap_closure(model, optimizer, measured_closure)
+            result = self.scaler.step(optimizer, **kwargs)
+            self.scaler.update()
+        self._clipped = None
+        return result
+
+    @override
+    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: int | float) -> None:
+        self._clipped = optimizer = getattr(optimizer, "optimizer", optimizer)
+        factor = (clip_val / (self._measure(optimizer) + 1e-6)).clamp(max=1.0)
+        for grads in _by_kind(_grads(optimizer)):
+            _compat.foreach_mul(grads, factor.to(grads[0].device))
+
+    @override
+    def clip_grad_by_value(self, optimizer: Optimizer, clip_val: int | float) -> None:
+        optimizer = getattr(optimizer, "optimizer", optimizer)
+        scale = self._pending_scale(optimizer)
+        for grad in map(local, _grads(optimizer)):
+            if scale is None:
+                grad.clamp_(-clip_val, clip_val)
+            else:  # An overflow must stay one, or the scaler would not see it.
+                bound = clip_val * scale.to(grad.device)
+                grad.copy_(torch.where(grad.isfinite(), grad.clamp(-bound, bound), grad))
+
+    def _pending_scale(self, optimizer: Optimizer) -> Tensor | None:
+        return self.loss_scale() if self.scaler and not _compat.is_unscaled(self.scaler, optimizer) else None
+
+    def _measure(self, optimizer: Optimizer) -> Tensor:
+        """The norm of this replica's whole gradient. Replicas hold the same one, so only the shard axis is summed."""
+        grads, device = _grads(optimizer), self.topology.device
+        squares = _sum_of_squares([grad for grad in grads if isinstance(grad, DTensor)], device)
+        if self.topology.shards > 1:
+            dist.all_reduce(squares, group=self.topology.shard_group)
+        squares += _sum_of_squares([grad for grad in grads if not isinstance(grad, DTensor)], device)
+        norm = squares.sqrt().to(torch.float64 if self.stored_dtype == torch.float64 else torch.float32)
+        if (scale := self._pending_scale(optimizer)) is not None:
+            norm /= scale
+        self.grad_norm = norm
+        if self.replicas_differ:
+            self.grad_norm = norm / self.topology.replicas
+            dist.all_reduce(self.grad_norm, group=self.topology.replicate_group)
+        return norm
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return self.scaler.state_dict() if self.scaler else {}
+
+    @override
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.scaler:  # Under the name that DDP looks for.
+            checkpoint["MixedPrecision"] = checkpoint.pop(type(self).__qualname__)
+
+    @override
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.scaler and (state := checkpoint.get("MixedPrecision") or checkpoint.get("FSDPPrecision")):
+            self.scaler.load_state_dict(state)
+
+
+def _grads(optimizer: Optimizer) -> list[Tensor]:
+    return [param.grad for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
+
+
+def _by_kind(grads: list[Tensor]) -> Iterable[list[Tensor]]:
+    """Local parts, in lists that foreach kernels take on their fast path."""
+    kinds: dict[Any, list[Tensor]] = {}
+    for part in map(local, grads):
+        if part.numel():
+            kinds.setdefault((part.device, part.dtype), []).append(part)
+    return kinds.values()
+
+
+def _sum_of_squares(grads: list[Tensor], device: torch.device) -> Tensor:
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    for parts in _by_kind(grads):
+        norms = _compat.foreach_norm(parts, 2, torch.promote_types(parts[0].dtype, torch.float32))
+        total += torch.stack(norms).double().square().sum().to(device)
+    return total

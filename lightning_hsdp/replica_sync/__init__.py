@@ -1,0 +1,1 @@
+"""Our own ways for replicas to agree across a slow link."""

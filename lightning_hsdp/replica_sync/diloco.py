@@ -1,0 +1,127 @@
+"""DiLoCo: replicas train alone, and now and then take one outer step on their averaged change."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from lightning_hsdp import options
+from lightning_hsdp._compat import local
+from lightning_hsdp.mesh import Topology
+from lightning_hsdp.replica_sync.base import ReplicaSync
+from lightning_hsdp.replica_sync.wire import WIRES, Averager, wire_name
+from lightning_hsdp.tensors import conform, with_part
+
+# Elements averaged at once, which bounds the memory that a round needs.
+_BUCKET = 2**24
+
+
+@dataclass(frozen=True)
+class DiLoCo:
+    """Let replicas train alone, and every ``every`` optimizer steps apply a Nesterov step to their averaged change.
+
+    Args:
+        every: Optimizer steps in a round.
+        outer_lr: The outer step's learning rate. 1 with no momentum is plain averaging of the weights.
+        outer_momentum: The outer step's Nesterov momentum.
+        wire: How the change crosses the link: "fp32", "bf16" or "int8".
+    """
+
+    every: int = 50
+    outer_lr: float = 0.7
+    outer_momentum: float = 0.6
+    wire: str = "fp32"
+
+    def __post_init__(self) -> None:
+        options.count("every", self.every)
+        if not isinstance(self.outer_lr, int | float) or not 0 < self.outer_lr < float("inf"):
+            raise ValueError(f"`outer_lr` must be a number above 0, but is {self.outer_lr!r}.")
+        if not isinstance(self.outer_momentum, int | float) or not 0 <= self.outer_momentum < 1:
+            raise ValueError(f"`outer_momentum` must be at least 0 and below 1, but is {self.outer_momentum!r}.")
+        object.__setattr__(self, "wire", wire_name("wire", self.wire))
+
+
+class Rounds(ReplicaSync):
+    replicas_train_alone = True
+
+    def __init__(self, settings: DiLoCo, topology: Topology, params: dict[str, Any]) -> None:
+        self._settings, self._params = settings, params
+        self._names = {id(param): name for name, param in params.items()}
+        self._group: dist.ProcessGroup = topology.replicate_group
+        self._averager = Averager(WIRES[settings.wire], self._group, topology.device)
+        self._exact = Averager(WIRES["fp32"], self._group, topology.device)
+        self._steps = 0
+        # The weights at the start of the round, for the parameters that have trained in it.
+        self._anchors: dict[str, Tensor] = {}
+        self._momenta: dict[str, Tensor] = {}
+
+    @property
+    def between_rounds(self) -> bool:
+        return self._steps > 0
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        for group in optimizer.param_groups:
+            for param in group["params"]:
+                name = self._names.get(id(param))
+                if name is not None and name not in self._anchors and param.requires_grad:
+                    wide = torch.promote_types(param.dtype, torch.float32)
+                    self._anchors[name] = local(param).detach().to(wide, copy=True)
+
+    def after_step(self) -> None:
+        self._steps += 1
+        if self._steps >= self._settings.every:
+            self._end_round(self._settings.outer_lr, self._settings.outer_momentum)
+
+    def on_train_end(self) -> None:
+        """The momentum was built on whole rounds, so a last, shorter one ends in a plain average."""
+        if self.between_rounds:
+            self._end_round(1.0, 0.0)
+
+    @torch.no_grad()
+    def _end_round(self, lr: float, momentum: float) -> None:
+        for names, averager in self._buckets():
+            changes = {name: self._anchors[name] - local(self._params[name]) for name in names}
+            averager.average(changes)
+            for name, change in changes.items():
+                if momentum:
+                    velocity = self._momenta.setdefault(name, torch.zeros_like(change))
+                    change.add_(velocity.mul_(momentum).add_(change), alpha=momentum)
+                local(self._params[name]).copy_(self._anchors.pop(name).sub_(change, alpha=lr))
+        self._steps = 0
+
+    def _buckets(self) -> list[tuple[list[str], Averager]]:
+        """Whole parameters go exactly and apart: rounding them along with a shard would differ from shard to shard."""
+        names = sorted(self._anchors)
+        buckets = [([name for name in names if not isinstance(self._params[name], DTensor)], self._exact)]
+        filled = _BUCKET
+        for name in (name for name in names if isinstance(self._params[name], DTensor)):
+            if filled >= _BUCKET:
+                buckets.append(([], self._averager))
+                filled = 0
+            buckets[-1][0].append(name)
+            filled += self._anchors[name].numel()
+        return buckets
+
+    def shared_state(self) -> dict[str, Any]:
+        def laid_out(parts: dict[str, Tensor]) -> dict[str, Tensor]:
+            return {name: with_part(self._params[name], part) for name, part in parts.items()}
+
+        return {"steps": self._steps, "anchors": laid_out(self._anchors), "momenta": laid_out(self._momenta)}
+
+    def own_state(self) -> dict[str, Any]:
+        return {"residuals": self._averager.residuals}
+
+    def load_state(self, shared: dict[str, Any], own: dict[str, Any] | None) -> str | None:
+        def parts(saved: dict[str, Tensor]) -> dict[str, Tensor]:
+            known = {name: self._params[name] for name in sorted(saved) if name in self._params}
+            return {n: local(conform(saved[n], p)).to(local(p).device, copy=True) for n, p in known.items()}
+
+        self._steps, self._anchors, self._momenta = shared["steps"], parts(shared["anchors"]), parts(shared["momenta"])
+        self._averager.load(own["residuals"] if own else {}, self._params)
+        if own is None:
+            return "Every replica starts from replica 0's weights and optimizer state, and error-feedback residuals were reset. The round's starting point and the outer momentum were kept."
+        return None

@@ -1,0 +1,142 @@
+"""Encodings for the slow link, and averaging a flat tensor over the replicas with one of them."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_hsdp._compat import local
+from lightning_hsdp.tensors import flattened
+
+# One float32 scale for this many int8 values adds 1.6% to the bytes.
+BLOCK = 256
+
+
+class Wire:
+    """Sends values as they are. An encoding overrides `encode` and `decode`."""
+
+    name = "fp32"
+    # Whether what an encoding rounds away is carried over into the next exchange.
+    feeds_error_back = False
+
+    def average(self, flat: Tensor, group: dist.ProcessGroup, error: Tensor | None) -> None:
+        """Average in place, to the same bits on every replica. ``error`` receives what was rounded away."""
+        dist.all_reduce(flat.div_(group.size()), group=group)
+
+
+class _Encoded(Wire):
+    def encode(self, rows: Tensor) -> Tensor:
+        """Rows of float32 whose length is a multiple of `BLOCK`, as rows of bytes."""
+        raise NotImplementedError
+
+    def decode(self, payload: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def average(self, flat: Tensor, group: dist.ProcessGroup, error: Tensor | None) -> None:
+        replicas, length = group.size(), flat.numel()
+        # Two replicas can swap everything at once for the same bytes, which saves a round trip and a rounding.
+        chunks = replicas if replicas > 2 else 1
+        rows = torch.nn.functional.pad(flat.float(), (0, -length % (chunks * BLOCK))).view(chunks, -1)
+        payload = self.encode(rows)
+        if chunks == 1:
+            received = _all_gather(payload, group)
+        else:
+            received = torch.empty_like(payload)
+            dist.all_to_all_single(received, payload, group=group)
+        decoded = self.decode(received)
+        mean = decoded[:1] + decoded[1:2]
+        for row in decoded[2:]:
+            mean += row
+        mean /= replicas
+        if error is not None:
+            rows -= decoded[group.rank()] if chunks == 1 else self.decode(payload)
+        if chunks > 1:
+            exact, mean = mean, self.decode(_all_gather(self.encode(mean), group))
+            if error is not None:  # Only this replica knows its chunk's second error, so it carries all of it.
+                rows[group.rank()].add_(exact[0] - mean[group.rank()], alpha=replicas)
+        if error is not None:
+            error.copy_(rows.view(-1)[:length])
+        flat.copy_(mean.view(-1)[:length])
+
+
+def _all_gather(row: Tensor, group: dist.ProcessGroup) -> Tensor:
+    rows = row.new_empty(group.size(), row.numel())
+    dist.all_gather(list(rows), row.view(-1), group=group)
+    return rows
+
+
+class BFloat16(_Encoded):
+    name = "bf16"
+
+    def encode(self, rows: Tensor) -> Tensor:
+        return rows.bfloat16().view(torch.uint8)
+
+    def decode(self, payload: Tensor) -> Tensor:
+        return payload.view(torch.bfloat16).float()
+
+
+class Int8(_Encoded):
+    """A row's values, then its scales. An infinity or NaN makes its scale, and so its block, non-finite."""
+
+    name = "int8"
+    feeds_error_back = True
+
+    def encode(self, rows: Tensor) -> Tensor:
+        blocks = rows.view(len(rows), -1, BLOCK)
+        largest = torch.maximum(blocks.amax(-1, keepdim=True), -blocks.amin(-1, keepdim=True))
+        scales = (largest / 127).clamp_(min=torch.finfo(torch.float32).tiny)
+        values = (blocks / scales).round_().to(torch.int8)
+        return torch.cat([values.flatten(1).view(torch.uint8), scales.flatten(1).view(torch.uint8)], dim=1)
+
+    def decode(self, payload: Tensor) -> Tensor:
+        length = payload.shape[1] // (BLOCK + 4) * BLOCK
+        values = payload[:, :length].view(torch.int8).float().view(len(payload), -1, BLOCK)
+        return values.mul_(payload[:, length:].view(torch.float32).unsqueeze(-1)).flatten(1)
+
+
+WIRES = {wire.name: wire for wire in (Wire(), BFloat16(), Int8())}
+
+
+def wire_name(argument: str, value: object, also: str = "") -> str:
+    name = str(value).strip().lower()
+    if name not in WIRES:
+        raise ValueError(f"`{argument}` must be one of {', '.join(map(repr, WIRES))}{also}, but is {value!r}.")
+    return name
+
+
+class Averager:
+    """Averages named tensors over the replicas, and keeps the error feedback of each."""
+
+    def __init__(self, wire: Wire, group: dist.ProcessGroup, device: torch.device) -> None:
+        self._wire, self._group, self._device = wire, group, device
+        self.residuals: dict[str, Tensor] = {}
+
+    @torch.no_grad()
+    def average(self, tensors: dict[str, Tensor], scale: Tensor | None = None) -> None:
+        """Residuals are kept without the loss ``scale``, which changes from step to step."""
+        parts = {name: local(tensor) for name, tensor in tensors.items() if local(tensor).numel()}
+        if not parts:
+            return
+        with flattened(list(parts.values()), self._device) as flat:
+            wide = flat.to(torch.promote_types(flat.dtype, torch.float32))
+            if self._wire.feeds_error_back:
+                self._average_with_feedback(wide, parts, scale)
+            else:
+                self._wire.average(wide, self._group, None)
+            flat.copy_(wide)
+
+    def _average_with_feedback(self, flat: Tensor, parts: dict[str, Tensor], scale: Tensor | None) -> None:
+        for name, part in parts.items():
+            if name not in self.residuals:
+                self.residuals[name] = torch.zeros_like(part, dtype=torch.float32)
+        with flattened([self.residuals[name] for name in parts], self._device) as error:
+            flat += error if scale is None else error * scale
+            self._wire.average(flat, self._group, error)
+            if scale is not None:
+                error /= scale
+            # An overflow skips one step. Left in here, it would return in every later one.
+            error.nan_to_num_(0.0, 0.0, 0.0)
+
+    def load(self, residuals: dict[str, Tensor], params: dict[str, Any]) -> None:
+        self.residuals = {n: r.to(local(params[n]).device, copy=True) for n, r in residuals.items() if n in params}

@@ -1,0 +1,1 @@
+"""Turning a plain module into a sharded one."""

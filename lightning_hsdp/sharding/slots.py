@@ -1,0 +1,77 @@
+"""Each tensor of a model, with every place that holds it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_hsdp import _compat
+
+
+@dataclass(eq=False)
+class Slot:
+    """A parameter or buffer. A tied one has several holders, and stays tied when it is replaced."""
+
+    is_parameter: bool
+    names: list[str] = field(default_factory=list)
+    holders: list[tuple[nn.Module, str]] = field(default_factory=list)
+    # For each holder, the modules from the root down to it.
+    paths: list[tuple[nn.Module, ...]] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def module(self) -> nn.Module:
+        return self.holders[0][0]
+
+    @property
+    def tensor(self) -> Tensor:
+        return self._table(self.module)[self.holders[0][1]]
+
+    def put(self, tensor: Tensor) -> None:
+        """Install a tensor. A plain one becomes a parameter like the one that it replaces."""
+        if self.is_parameter and not isinstance(tensor, nn.Parameter):
+            tensor = nn.Parameter(tensor, self.tensor.requires_grad)
+        for module, attribute in self.holders:
+            self._table(module)[attribute] = tensor
+            if isinstance(module, nn.RNNBase):  # Its `__setattr__` keeps a second list of the weights.
+                setattr(module, attribute, tensor)
+
+    def _table(self, module: nn.Module) -> dict[str, Any]:
+        return _compat.own_parameters(module) if self.is_parameter else _compat.own_buffers(module)
+
+
+def walk(module: nn.Module, prefix: str = "", above: tuple[nn.Module, ...] = ()) -> Iterator[tuple[str, tuple]]:
+    """Every route from the root to a module, as its key prefix and the modules on the way."""
+    path = (*above, module)
+    yield prefix, path
+    for name, child in _compat.children(module):
+        if child not in path:
+            yield from walk(child, f"{prefix}{name}.", path)
+
+
+def slots_of(root: nn.Module) -> list[Slot]:
+    found: dict[int, Slot] = {}
+    for prefix, path in walk(root):
+        module = path[-1]
+        for is_parameter, table in ((True, _compat.own_parameters(module)), (False, _compat.own_buffers(module))):
+            for attribute, tensor in table.items():
+                if tensor is not None:
+                    slot = found.setdefault(id(tensor), Slot(is_parameter))
+                    slot.names.append(prefix + attribute)
+                    slot.holders.append((module, attribute))
+                    slot.paths.append(path)
+    return list(found.values())
+
+
+def plain_name(name: str) -> str:
+    """A name without the parts that ``torch.compile`` and torch's checkpoint wrapper add."""
+    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+
+
+def listed(names: list[str], limit: int = 12) -> str:
+    """For messages."""
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")

@@ -1,0 +1,94 @@
+"""Which part of a whole tensor a rank holds, and moving between the part and the whole."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from lightning_hsdp._compat import distributed, foreach_copy, local
+
+Box = tuple[slice, ...]
+
+
+def chunk(length: int, parts: int, index: int) -> slice:
+    """``torch.chunk``'s split, which FSDP2 uses: 5 rows over 4 ranks are 2, 2, 1 and 0."""
+    step = -(-length // parts)
+    return slice(min(index * step, length), min((index + 1) * step, length))
+
+
+def box_of(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]) -> Box:
+    box = [slice(0, length) for length in shape]
+    for axis, placement in enumerate(placements):
+        if type(placement) is Shard:
+            outer = box[placement.dim]
+            inner = chunk(outer.stop - outer.start, mesh.size(axis), mesh.get_local_rank(axis))
+            box[placement.dim] = slice(outer.start + inner.start, outer.start + inner.stop)
+        elif not placement.is_replicate():
+            raise ValueError(f"A distributed tensor must be sharded or replicated, but one is placed as {placement}.")
+    return tuple(box)
+
+
+def own_box(tensor: Tensor) -> Box:
+    if isinstance(tensor, DTensor):
+        return box_of(tensor.shape, tensor.device_mesh, tensor.placements)
+    return tuple(slice(0, length) for length in tensor.shape)
+
+
+def box_shape(box: Box) -> tuple[int, ...]:
+    return tuple(side.stop - side.start for side in box)
+
+
+def sharded_along(mesh: DeviceMesh, dim: int | None, shape: Sequence[int], read: Callable[[Box], Tensor]) -> DTensor:
+    """A tensor split along ``dim`` over the mesh's last axis, as parameters are. ``read`` gives this rank's part."""
+    placements: list[Placement] = [*[Replicate()] * (mesh.ndim - 1), Replicate() if dim is None else Shard(dim)]
+    return distributed(read(box_of(shape, mesh, placements)), mesh, placements, shape)
+
+
+def with_part(like: Tensor, part: Tensor) -> Tensor:
+    """A tensor that is laid out like another, with ``part`` as this rank's share."""
+    return distributed(part, like.device_mesh, like.placements, like.shape) if isinstance(like, DTensor) else part
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """The full tensor. Gathering one is a collective, and runs on the mesh's device even if the parts are offloaded."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    return with_part(tensor, local(tensor).detach().to(tensor.device_mesh.device_type)).full_tensor()  # type: ignore[attr-defined]
+
+
+def conform(value: Tensor, like: Tensor) -> Tensor:
+    """``value`` laid out like ``like``. A plain value is sliced, so only that part of a mapped file is ever read."""
+    if isinstance(value, DTensor) and isinstance(like, DTensor) and _split(value) == _split(like):
+        return with_part(like, local(value))
+    value = whole(value)
+    return with_part(like, value[own_box(like)]) if isinstance(like, DTensor) else value
+
+
+def _split(tensor: DTensor) -> list[tuple[int, Placement]]:
+    pairs = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return [(size, placement) for size, placement in pairs if size > 1 and not placement.is_replicate()]
+
+
+@contextmanager
+def flattened(tensors: list[Tensor], device: torch.device) -> Iterator[Tensor]:
+    """The tensors as one flat tensor on ``device``, whose values are written back afterwards."""
+    flat = torch.cat([tensor.reshape(-1) for tensor in tensors]).to(device)
+    yield flat
+    pieces = flat.to(tensors[0].device).split([tensor.numel() for tensor in tensors])
+    foreach_copy(tensors, [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)])
+
+
+def for_each_dtype(tensors: list[Tensor], device: torch.device, collective: Callable[[Tensor], object]) -> None:
+    """Run an in-place collective once for all the tensors of a dtype."""
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        with torch.no_grad(), flattened([tensor.data for tensor in tensors if tensor.dtype == dtype], device) as flat:
+            if flat.numel():
+                collective(flat)
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A contiguous tensor's memory. Every backend can send bytes, but not every dtype."""
+    return tensor.detach().reshape(-1).view(torch.uint8) if tensor.numel() else tensor.new_empty(0, dtype=torch.uint8)

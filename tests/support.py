@@ -1,0 +1,201 @@
+"""A small model, its data, and one plain process to compare with."""
+
+import os
+from collections import Counter
+from contextlib import contextmanager
+
+import lightning as L
+import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_hsdp import HSDPStrategy
+from lightning_hsdp.tensors import whole
+
+# Neither size is a multiple of 2 or 4, so shards are uneven.
+VOCAB, WIDTH, BATCH = 11, 7, 12
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
+
+
+def rank():
+    return int(os.environ.get("RANK", 0))
+
+
+def world():
+    return int(os.environ.get("TEST_WORLD", 1))
+
+
+class Block(nn.Module):
+    def __init__(self, width=WIDTH, dropout=0.0):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+        self.drop = nn.Dropout(dropout)
+
+    def forward(self, x):
+        return x + self.drop(self.down(torch.tanh(self.up(self.norm(x)))))
+
+
+class Net(L.LightningModule):
+    def __init__(
+        self, seed=0, tied=False, scalar=False, unused=False, dropout=0.0, width=WIDTH, optimizer="sgd", **settings
+    ):
+        super().__init__()
+        if seed is not None:
+            torch.manual_seed(seed)
+        self.embed = nn.Embedding(VOCAB, width)
+        self.blocks = nn.ModuleList(Block(width, dropout) for _ in range(3))
+        self.head = nn.Linear(width, VOCAB)
+        if tied:
+            self.head.weight = self.embed.weight
+        self.temperature = nn.Parameter(torch.tensor(0.8)) if scalar else 1.0
+        self.spare = nn.Linear(width, 3) if unused else None
+        self.optimizer_name, self.settings = optimizer, settings
+
+    def features(self, x):
+        x = self.embed(x)
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+    def forward(self, x):
+        return self.head(self.features(x)) * self.temperature
+
+    def loss(self, batch):
+        return F.cross_entropy(self(batch[0]), batch[1])
+
+    def training_step(self, batch, index):
+        return self.loss(batch)
+
+    def validation_step(self, batch, index):
+        self.log("loss", self.loss(batch), sync_dist=True, batch_size=len(batch[0]))
+
+    test_step = validation_step
+
+    def predict_step(self, batch, index):
+        return self(batch[0])
+
+    def configure_optimizers(self):
+        if self.optimizer_name == "sgd":
+            return torch.optim.SGD(
+                self.parameters(), **{"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01, **self.settings}
+            )
+        matrices, rest = ([p for p in self.parameters() if (p.ndim > 1) == big] for big in (True, False))
+        optimizer = torch.optim.AdamW(
+            [{"params": matrices}, {"params": rest, "weight_decay": 0}], 0.01, **self.settings
+        )
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+def batches(count=4, part=None, parts=None):
+    """This rank's rows of the same global batches, whatever the number of ranks."""
+    part, parts = (rank(), world()) if part is None else (part, parts)
+    tokens = torch.randint(VOCAB, (count, 2, BATCH), generator=torch.Generator().manual_seed(1))
+    return [(x.chunk(parts)[part], y.chunk(parts)[part]) for x, y in tokens]
+
+
+def loader(data):
+    return torch.utils.data.DataLoader(data, batch_size=None)
+
+
+def placement(device):
+    """Arguments for a strategy. With fewer GPUs than ranks, the ranks share them over gloo."""
+    per_node = world() // int(os.environ.get("TEST_NODES", 1))
+    if device == "cpu":
+        return {"parallel_devices": [torch.device("cpu")] * per_node}
+    gpus, first = torch.cuda.device_count(), rank() - rank() % per_node
+    devices = [torch.device("cuda", (first + index) % gpus) for index in range(per_node)]
+    return {"parallel_devices": devices, "process_group_backend": "nccl" if gpus >= world() else "gloo"}
+
+
+def trainer_for(strategy, **arguments):
+    defaults = {
+        **QUIET,
+        "max_epochs": 1,
+        "enable_checkpointing": "callbacks" in arguments,
+        "use_distributed_sampler": False,
+    }
+    return L.Trainer(strategy=strategy, num_nodes=int(os.environ.get("TEST_NODES", 1)), **{**defaults, **arguments})
+
+
+def hsdp(device, shard_size=None, options=None, **arguments):
+    shard_size = shard_size or min(2, world())
+    return trainer_for(HSDPStrategy(shard_size, **placement(device), **(options or {})), **arguments)
+
+
+def ddp(device, **arguments):
+    return trainer_for(DDPStrategy(find_unused_parameters=True, **placement(device)), **arguments)
+
+
+def single(device, **arguments):
+    return L.Trainer(
+        accelerator=device, devices=1, **{**QUIET, "max_epochs": 1, "enable_checkpointing": False, **arguments}
+    )
+
+
+def weights(model):
+    return {name: whole(tensor).detach().cpu().clone() for name, tensor in model.state_dict().items()}
+
+
+def moments(trainer):
+    state = trainer.optimizers[0].state_dict()["state"]
+    return {f"{i}.{key}": whole(value).cpu().clone() for i in sorted(state) for key, value in state[i].items()}
+
+
+def fit(trainer, model, count=4, **arguments):
+    trainer.fit(model, loader(batches(count)), **arguments)
+    return weights(model)
+
+
+def alone(device, model, count=4, **arguments):
+    """What one plain process makes of the global batches."""
+    single(device, **arguments).fit(model, loader(batches(count, 0, 1)))
+    return weights(model)
+
+
+def assert_close(actual, expected, atol=1e-5):
+    torch.testing.assert_close(actual, expected, atol=atol, rtol=0)
+
+
+def assert_equal(actual, expected):
+    assert_close(actual, expected, atol=0)
+
+
+class Traffic(TorchDispatchMode):
+    """Watches the real collectives go by, as (kind, ranks of the group, bytes, dtype)."""
+
+    def __init__(self):
+        super().__init__()
+        self.log = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kind = next(
+            (k for k in ("allreduce", "allgather", "reduce_scatter", "alltoall", "broadcast") if k in str(func)), None
+        )
+        if func.namespace == "c10d" and kind:
+            group = next(dist.ProcessGroup.unbox(a) for a in args if isinstance(a, torch.ScriptObject))
+            tensor = next(t for t in torch.utils._pytree.tree_leaves(args) if isinstance(t, torch.Tensor))
+            self.log.append((kind, tuple(dist.get_process_group_ranks(group)), tensor.nbytes, tensor.dtype))
+        return func(*args, **(kwargs or {}))
+
+    def counts(self):
+        """Collectives on model data, which leaves out the norm's single number."""
+        return Counter(kind for kind, _, size, _ in self.log if size > 8)
+
+
+@contextmanager
+def traffic_of_steps(trainer):
+    traffic = Traffic()
+
+    class Watch(L.Callback):
+        def on_train_start(self, *_):
+            traffic.__enter__()
+
+        def on_train_epoch_end(self, *_):
+            traffic.__exit__(None, None, None)
+
+    trainer.callbacks.insert(0, Watch())
+    yield traffic
