@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.precision.utils import _DtypeContextManager
-from lightning.fabric.utilities.distributed import _init_dist_connection
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper, _init_dist_connection
 from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -21,6 +21,7 @@ from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed._composable_state import _module_state_mapping
@@ -36,7 +37,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torchmetrics import Metric
 
-__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
+__all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 RunningStatsNorm = _NormBase
 StorageInfo = _StorageInfo
@@ -137,9 +138,9 @@ def move_metrics(root: nn.Module, device: torch.device) -> None:
         metric._modules = modules
 
 
-def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Unlike ``named_children``, lists a module again under its second name."""
-    return [(name, child) for name, child in module._modules.items() if child is not None]
+def own_modules(module: nn.Module) -> dict[str, Any]:
+    """The live table of children. Unlike ``named_children``, it lists a module again under its second name."""
+    return module._modules
 
 
 def plain_class(module: nn.Module) -> type:
@@ -301,21 +302,29 @@ class Unit:
         if self._group:
             around(self._group, "post_backward", lambda original, *_: wrapper(original))
 
-    def time_replica_reduce(self, start: Callable[[], None], stop: Callable[[], None]) -> None:
-        """Call ``start`` after each reduce-scatter and ``stop`` after each all-reduce, on their streams."""
-        comm = self._group._reduce_scatter_comm
+    def time_waits(self, peers: Any, replicas: Any) -> None:
+        """Run two stopwatches: one while the unit waits to be gathered, one from reduce-scatter to all-reduce's end."""
+        if self._group is None or isinstance(self._group.wait_for_unshard, _Wrapped):
+            return
+        comm, gather = self._group._reduce_scatter_comm, self._group.unshard
 
-        class Timed:
+        def timed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+            with peers.running():
+                original(*args, **kwargs)
+
+        class Marked:
             allocate = comm.allocate
 
             def __call__(self, *args: Any, **kwargs: Any) -> Any:
                 work = comm(*args, **kwargs)
-                start()
+                replicas.start()
                 return work
 
-        if self._group._all_reduce_hook is None:
-            self.module.set_custom_reduce_scatter(Timed())
-            self.module.set_all_reduce_hook(lambda _: stop())
+        self._group.unshard = functools.partial(timed, gather)
+        around(self._group, "wait_for_unshard", timed)
+        if self._group._is_hsdp and self._group._all_reduce_hook is None:
+            self.module.set_custom_reduce_scatter(Marked())
+            self.module.set_all_reduce_hook(lambda _: replicas.stop())
 
     @contextmanager
     def within_replica(self) -> Iterator[None]:
@@ -478,6 +487,11 @@ def replace_sigterm_broadcast(trainer: Trainer, before_fetch: Callable[[], None]
     around(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda _: before_fetch())
 
 
+def around_end_of_batches(loop: Any, wrapper: Callable[..., Any]) -> None:
+    """The first thing that an evaluation loop does after a loader's last batch, before it computes any metric."""
+    around(loop, "_store_dataloader_outputs" if hasattr(loop, "_store_dataloader_outputs") else "on_run_end", wrapper)
+
+
 def is_accumulating(trainer: Trainer) -> bool:
     return trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate()
 
@@ -493,7 +507,20 @@ def validation_follows(trainer: Trainer) -> bool:
 
 def train_loaders(trainer: Trainer) -> list[Any]:
     loader = trainer.fit_loop._combined_loader
-    return loader.flattened if loader else []
+    return loader.flattened if loader is not None else []
+
+
+def samplers(loader: Any) -> list[Any]:
+    """A loader's samplers, including one that Lightning has wrapped to split it between ranks."""
+    found = [getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)]
+    return found + [sampler.dataset._sampler for sampler in found if isinstance(sampler, DistributedSamplerWrapper)]
+
+
+def around_wrapped_sampler(loader: Any, wrapper: Callable[[Callable[[], None]], None]) -> None:
+    """Lightning's wrapper lists the whole order of the sampler inside, anew for every iterator."""
+    for sampler in samplers(loader):
+        if isinstance(sampler, DistributedSamplerWrapper):
+            around(sampler.dataset, "reset", wrapper)
 
 
 def reads_ahead(trainer: Trainer) -> bool:
@@ -506,4 +533,4 @@ def validation_loaders(trainer: Trainer) -> list[Any]:
     trainer.validating = True
     loop.setup_data()
     trainer.training = True
-    return loop._combined_loader.flattened if loop._combined_loader else []
+    return loop._combined_loader.flattened if loop._combined_loader is not None else []

@@ -22,6 +22,7 @@ from lightning_hsdp.options import ShardingOptions
 from lightning_hsdp.replica_sync.base import ReplicaSync
 from lightning_hsdp.scope import DIFFERENT_UNITS, Scope
 from lightning_hsdp.sharding.slots import listed
+from lightning_hsdp.stopwatch import Stopwatch
 from lightning_hsdp.tensors import for_each_dtype, own_box
 
 
@@ -41,7 +42,8 @@ class Gradients:
         self._alone = sync is not None and sync.replicas_train_alone
         self.peers = topology.shard_peers if self._alone else topology.world
         self.deferred = False
-        self.on_reduce: Callable[[], None] = lambda: None
+        # Time spent on other replicas, and on any other rank.
+        self.replica_wait, self.peer_wait = Stopwatch(topology.device), Stopwatch(topology.device)
         self._unfinished = False
         self._warned = options.find_unused_parameters
         # By id: gradients that have not crossed the link yet, and those that hold only zeros that we made up.
@@ -125,9 +127,9 @@ class Gradients:
         if carried or not all(param.has_gathered_grad() for param in reduced):
             for param in reduced:
                 self._fill(param, unit.reduce_dtype or param.shard.dtype, id(param.shard) in carried)
-        if crosses:
-            self.on_reduce()
-        with nullcontext() if crosses else unit.within_replica():
+        if crosses and self._topology.replicas > 1:
+            self.replica_wait.start()  # Started again after the reduce-scatter, if there is one.
+        with self.peer_wait.running(), nullcontext() if crosses else unit.within_replica():
             reduce()
         if self.deferred and self._topology.replicas > 1:
             self._local.update(map(id, shards))
@@ -164,7 +166,10 @@ class Gradients:
             else:
                 self._average(left, topology.replicate_group)
         if self._sync is not None:
-            self._sync.finish()
+            self.replica_wait.start()
+            with self.peer_wait.running():
+                self._sync.finish()
+            self.replica_wait.stop()
 
         real = [param.grad is not None and id(param) not in self._made_up for param in self._params]
         highest, lowest, *real_anywhere = self.peers.maximum([order, -order, *real])

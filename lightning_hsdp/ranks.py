@@ -1,6 +1,7 @@
 """Talking between ranks on the host, over gloo, so that no GPU has to wait."""
 
 import pickle
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import timedelta
@@ -20,6 +21,8 @@ class Ranks:
         self.group = group
         self.rank = group.rank() if group is not None else 0
         self.size = group.size() if group is not None else 1
+        # Seconds spent in `maximum`, which is where ranks meet.
+        self.waited = 0.0
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -44,6 +47,7 @@ class Ranks:
 
     def maximum(self, values: list[int]) -> list[int]:
         """The elementwise maximum. It takes log2(size) hops, where gloo's ring would take two for each rank."""
+        started = time.perf_counter()
         mine = torch.tensor(values, dtype=torch.int64, device="cpu")
         theirs = torch.empty_like(mine)
         distance, tag = 1, 2 + len(values)  # Gloo aborts the process if a message has another length than expected.
@@ -53,6 +57,7 @@ class Ranks:
             receiving.wait()
             torch.maximum(mine, theirs, out=mine)
             distance *= 2
+        self.waited += time.perf_counter() - started
         return mine.tolist()
 
     def send(self, tensor: Tensor, rank: int, tag: int = 0) -> Any:

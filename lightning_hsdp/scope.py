@@ -117,7 +117,9 @@ class Scope:
             if gathered.requires_grad != required_grad:  # Frozen or thawed through the module.
                 shard.requires_grad_(gathered.requires_grad)
             changed = _compat.revision(gathered) != revision
-            if not changed and self.training and self._steps <= _CAREFUL_STEPS:  # Edits of `.data` leave no trace.
+            if (
+                not changed and self._in_lockstep() and self._steps <= _CAREFUL_STEPS
+            ):  # Edits of `.data` leave no trace.
                 expected = local(shard).detach().to(gathered.device, gathered.dtype)
                 changed = not gathered.detach()[own_box(shard)].allclose(expected, 0, 0, equal_nan=True)
             if changed:

@@ -104,7 +104,8 @@ class Steps:
             result = self._precision.optimizer_step(optimizer, model.module, closure_then_reshard, **kwargs)
         model.scope.reshard()  # A hook may have run a forward, and its gathered weights are now out of date.
         if model.sync is not None:
-            model.sync.after_step()
+            with model.gradients.peer_wait.running(), model.gradients.replica_wait.running():
+                model.sync.after_step()
         if model.module.automatic_optimization:
             model.buffers.share()
         return result

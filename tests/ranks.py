@@ -1,5 +1,6 @@
 """Running a function on real ranks, forked from a server that has already imported torch."""
 
+import faulthandler
 import io
 import multiprocessing
 import os
@@ -28,10 +29,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _main(payload, rank, world, nodes, port, environment, cwd, folder):
+def _main(payload, rank, world, nodes, port, environment, cwd, folder, deadline):
     log = os.open(f"{folder}/{rank}.log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    faulthandler.dump_traceback_later(deadline - 3)
     os.chdir(cwd)
     per_node = world // nodes
     os.environ.clear()
@@ -57,16 +59,16 @@ class Job:
     def __init__(self, codes, logs, results):
         self.codes, self.logs, self.results = codes, logs, results
 
-    def __str__(self):
+    def __repr__(self):
         return "\n".join(
             f"--- rank {rank}, exit {self.codes[rank]} ---\n{log[-5000:]}" for rank, log in enumerate(self.logs)
         )
 
 
-def launch(body, world=4, nodes=1, deadline=120):
+def launch(body, world=4, nodes=1, deadline=90):
     """Run ``body()`` on each rank, and return however they ended. Missing the deadline fails the test."""
     with tempfile.TemporaryDirectory() as folder:
-        common = (world, nodes, free_port(), dict(os.environ), os.getcwd(), folder)
+        common = (world, nodes, free_port(), dict(os.environ), os.getcwd(), folder, deadline)
         processes = [_context.Process(target=_main, args=(cloudpickle.dumps(body), r, *common)) for r in range(world)]
         for process in processes:
             process.start()
@@ -86,14 +88,14 @@ def launch(body, world=4, nodes=1, deadline=120):
     return job
 
 
-def run(body, world=4, nodes=1, deadline=120):
+def run(body, world=4, nodes=1, deadline=90):
     """Each rank's result. All ranks must succeed."""
     job = launch(body, world, nodes, deadline)
     assert not any(job.codes), str(job)
     return job.results
 
 
-def command(*args, deadline=180, check=True, **environment):
+def command(*args, deadline=120, check=True, **environment):
     """Run Python with the arguments, as a user would, and end everything that it started."""
     env = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **environment}
     arguments = [sys.executable, *map(str, args)]
@@ -102,6 +104,11 @@ def command(*args, deadline=180, check=True, **environment):
         try:
             output, _ = process.communicate(timeout=deadline)
         finally:
+            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(
+                    process.pid, signal.SIGTERM
+                )  # Lets torchrun end its workers, which have sessions of their own.
+                process.wait(40)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
     assert not check or process.returncode == 0, output[-6000:]

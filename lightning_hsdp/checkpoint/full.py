@@ -6,6 +6,7 @@ import socket
 import struct
 import tempfile
 import zipfile
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,7 +14,9 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from lightning_hsdp._compat import tree_leaves
 from lightning_hsdp.checkpoint import commit, integrity
+from lightning_hsdp.checkpoint.integrity import Progress, silently
 from lightning_hsdp.checkpoint.layout import SECTION, Items, Path, item_key, put_together, rewrite
 from lightning_hsdp.checkpoint.location import Location
 from lightning_hsdp.checkpoint.snapshot import Entry, Manifest, Snapshot, from_bytes, merge
@@ -58,17 +61,12 @@ def _receive(snapshot: Snapshot, manifests: list[Manifest], items: Items, ranks:
                 place.copy_(buffer)
 
 
-def write(checkpoint: dict[str, Any], target: Location) -> None:
-    sizes: list[int] = []
-    rewrite(checkpoint, lambda _, value: sizes.append(value.nbytes) or value if _is_dense(value) else value)  # type: ignore[func-returns-value]
+def write(checkpoint: dict[str, Any], target: Location, progress: Progress = silently) -> None:
+    size = sum(leaf.numel() * leaf.itemsize for leaf in tree_leaves(checkpoint) if isinstance(leaf, Tensor))
     with commit.replacing(target, sharded=False) as new, new.create() as file:
-        stream = integrity.Summing(file, sum(sizes))
+        stream = integrity.Summing(file, size, progress)
         stream.save(checkpoint)
         stream.seal()
-
-
-def _is_dense(value: object) -> bool:
-    return isinstance(value, Tensor) and value.layout == torch.strided
 
 
 class File:
@@ -97,11 +95,13 @@ class File:
             raise ValueError(f"The file {self.location} is not a Lightning checkpoint: it has no `state_dict`.")
         return checkpoint
 
-    def weights(self, names: list[str]) -> dict[str, Tensor]:
+    def weights(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
         state = self.outline()["state_dict"]
-        return {name: state[name] for name in names}
+        return ((name, state[name]) for name in names)
 
-    def load(self, mesh: DeviceMesh | None, rank: int | None, optimizers: bool) -> dict[str, Any]:
+    def load(
+        self, mesh: DeviceMesh | None, rank: int | None, optimizers: bool, progress: Progress = silently
+    ) -> dict[str, Any]:
         """Weights stay whole. Other tensors that were sharded, such as a callback's, become shards again."""
         checkpoint = self.outline()
         section = checkpoint.get(SECTION, {})

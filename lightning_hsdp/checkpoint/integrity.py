@@ -24,6 +24,10 @@ Digest = dict[str, Any]
 Progress = Callable[[int], object]
 
 
+def silently(size: int) -> None:
+    """The `Progress` of callers that show none."""
+
+
 class DamagedCheckpointError(ValueError):
     pass
 
@@ -47,8 +51,8 @@ def check_format(version: object, location: Location) -> None:
 class Summing:
     """Passes writes on to a file and keeps a CRC-32 of each block, so that ranks can share the checking."""
 
-    def __init__(self, file: IO[bytes], expected_size: int = 0) -> None:
-        self._file = file
+    def __init__(self, file: IO[bytes], expected_size: int = 0, progress: Progress = silently) -> None:
+        self._file, self._progress = file, progress
         # Zip readers search only the last 64 kB for their index, which bounds the seal's length.
         self._block = max(_BLOCK, expected_size // 1024)
         self._sums: list[int] = []
@@ -68,6 +72,7 @@ class Summing:
                 self._error = self._error or error
                 raise
             self.size, rest = self.size + length, rest[length:]
+        self._progress(len(view))
         return len(view)
 
     def flush(self) -> None:

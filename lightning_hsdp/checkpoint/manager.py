@@ -139,8 +139,9 @@ class Checkpoints:
         if "replica" in own:
             saved = self._load_own_replica(own["replica"], live, model)
         names = section.get("optimizer_params") or [None] * len(saved)
+        by_fsdp1 = any("_fsdp_wrapped_module" in key for key in getattr(checkpoint["state_dict"], "_metadata", ()))
         for optimizer, state, saved_names in zip(live, saved, names, strict=False):
-            optimizers.load_state(optimizer, state, saved_names, model.names)
+            optimizers.load_state(optimizer, state, saved_names, model.names, by_fsdp1)
 
     def _load_replica_sync(self, section: dict[str, Any], model: ShardedModel) -> dict[str, Any]:
         """Returns this rank's own state, if it applies to this run."""

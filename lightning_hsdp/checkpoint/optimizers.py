@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -22,7 +21,7 @@ def parameter_names(optimizer: Optimizer, names: dict[int, str]) -> list[str]:
 
 
 def load_state(
-    optimizer: Optimizer, saved: dict[str, Any], saved_names: list[str] | None, names: dict[int, str]
+    optimizer: Optimizer, saved: dict[str, Any], saved_names: list[str] | None, names: dict[int, str], by_fsdp1: bool
 ) -> None:
     """``names`` are all of the model's parameters, in its own order."""
     params, own_names = parameters(optimizer), parameter_names(optimizer, names)
@@ -37,7 +36,7 @@ def load_state(
         by_name = dict(zip(map(plain_name, saved_names), ids, strict=True))
         ids = [by_name[name] for name in own_names]
     elif saved_names is None:
-        ids = _guess_numbering(saved, ids, params, names)
+        ids = _numbering(saved, ids, params, names, by_fsdp1)
 
     if misfits := [
         name for name, p, i in zip(own_names, params, ids, strict=True) if not _fits(saved["state"].get(i), p)
@@ -75,28 +74,15 @@ def _fits(state: Any, param: Tensor) -> bool:
     return all(moment.shape == param.shape for moment in moments)
 
 
-def _guess_numbering(saved: dict[str, Any], ids: list[int], params: list[Tensor], names: dict[int, str]) -> list[int]:
-    """Ordinary files number parameters in the optimizer's order, but those of Lightning's sharded strategies in the model's."""
+def _numbering(
+    saved: dict[str, Any], ids: list[int], params: list[Tensor], names: dict[int, str], by_fsdp1: bool
+) -> list[int]:
+    """Ordinary files number parameters in the optimizer's order, but Lightning's sharded strategies in the model's."""
     position = {param_id: index for index, param_id in enumerate(names)}
     in_model_order = [position.get(id(param), -1) for param in params]
-    if in_model_order == ids or sorted(in_model_order) != sorted(ids):
-        return ids
-    if ids != list(range(len(ids))):
-        return in_model_order
-    fitting = [
-        numbering
-        for numbering in (ids, in_model_order)
-        if all(_fits(saved["state"].get(index), param) for index, param in zip(numbering, params, strict=True))
-    ]
-    if len(fitting) == 1 or not saved["state"]:
-        return (fitting or [ids])[0]
-    # An optimizer creates its state in its own order, and renumbering keeps that order.
+    # `ModelParallelStrategy` leaves no mark, but keeps the state in the optimizer's order after renumbering it.
     order = [key for key in saved["state"] if isinstance(key, int)]
-    if order != sorted(order) and order == [index for index in in_model_order if index in saved["state"]]:
+    renumbered = order != sorted(order) and order == [index for index in in_model_order if index in saved["state"]]
+    if sorted(in_model_order) == sorted(ids) and (by_fsdp1 or renumbered or ids != list(range(len(ids)))):
         return in_model_order
-    rank_zero_warn(
-        "The checkpoint does not name the optimizer's parameters, and the optimizer lists them in another order than the model."
-        " They are read in the optimizer's order, which is right for DDP and single-device files."
-        " For a full file of `FSDPStrategy` it is wrong: list each group's parameters in the model's order instead."
-    )
     return ids

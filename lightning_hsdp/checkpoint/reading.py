@@ -42,7 +42,7 @@ def opened(path: str | os.PathLike[str], weights_only: bool | None, ranks: Ranks
             yield File(location, weights_only, ranks, cleanup)
 
 
-def verify(stored: Stored, ranks: Ranks, progress: integrity.Progress = lambda _: None) -> None:
+def verify(stored: Stored, ranks: Ranks, progress: integrity.Progress = integrity.silently) -> None:
     """The ranks take turns with the blocks, so the checkpoint is read once in all."""
 
     def check() -> None:

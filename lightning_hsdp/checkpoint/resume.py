@@ -28,6 +28,13 @@ def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
         torch.get_device_module(device).set_rng_state(state["device"].clone(), device)
 
 
+def _generators(loaders: list[Any]) -> list[torch.Generator]:
+    """The loaders' and samplers' own generators, which no ``state_dict`` holds from one epoch to the next."""
+    owners = [owner for loader in loaders for owner in (loader, *_compat.samplers(loader))]
+    found = [getattr(owner, "generator", None) for owner in owners]
+    return [generator for generator in dict.fromkeys(found) if isinstance(generator, torch.Generator)]
+
+
 def _fit_loop_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
 
@@ -38,6 +45,9 @@ class Resume:
         self._loaded: dict[str, Any] | None = None
         self._before_read_ahead: list[Any] | None = None
         self._validated = True
+        self._prepared_in = -1
+        # For each sampler that Lightning has wrapped: the random state from which it drew this epoch's order.
+        self._orders: list[dict[str, Any] | None] = []
         _compat.around(trainer.fit_loop.epoch_loop, "on_run_start", self._start_epoch)
 
     def _datamodule_key(self) -> str:
@@ -47,10 +57,12 @@ class Resume:
         trainer = self._trainer
         loaders = _fit_loop_state(checkpoint).get("combined_loader")
         return {
-            "random": _random_state(self._device),
+            "random": self._capture(_compat.train_loaders(trainer)),
+            "orders": self._orders,
             "loaders": self._before_read_ahead if loaders and _compat.reads_ahead(trainer) else loaders,
             "datamodule": checkpoint.get(self._datamodule_key()),
             "epoch_over": _compat.epoch_data_is_used_up(trainer),
+            "next_epoch": trainer.fit_loop.epoch_progress.total.started,
             "validation_due": not self._validated and trainer.training and _compat.validation_follows(trainer),
         }
 
@@ -73,20 +85,55 @@ class Resume:
         self._loaded = own
 
     def prepare_loader(self, loader: object) -> None:
-        """Lightning starts the first iterator before it tells the sampler the epoch."""
-        if self._trainer.training:
-            _compat.set_sampler_epoch(loader, self._trainer.fit_loop.epoch_progress.current.processed)
+        if not self._trainer.training:
+            return
+        # Lightning starts the first iterator before it tells the sampler the epoch.
+        _compat.set_sampler_epoch(loader, self._trainer.fit_loop.epoch_progress.current.processed)
+        if self._trainer.fit_loop.epoch_progress.current.processed != self._prepared_in:
+            self._prepared_in, self._orders = self._trainer.fit_loop.epoch_progress.current.processed, []
+        index = len(self._orders)
+        self._orders.append(None)
+
+        def draw_order(original: Callable[[], None]) -> None:
+            saved = self._loaded["orders"] if self._loaded and not self._loaded["epoch_over"] else []
+            if index < len(saved) and saved[index]:
+                self._apply(saved[index], [loader])
+            self._orders[index] = self._capture([loader])
+            original()
+
+        _compat.around_wrapped_sampler(loader, draw_order)
+
+    def _capture(self, loaders: list[Any]) -> dict[str, Any]:
+        return {**_random_state(self._device), "generators": [g.get_state() for g in _generators(loaders)]}
+
+    def _apply(self, state: dict[str, Any], loaders: list[Any]) -> None:
+        _set_random_state(state, self._device)
+        for generator, saved in zip(_generators(loaders), state["generators"], strict=False):
+            generator.set_state(saved.clone())
 
     def on_train_start(self) -> None:
         if self._loaded and self._loaded["epoch_over"]:
             self._restore_random_state()
 
     def _start_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
-        if self._loaded and self._loaded["epoch_over"] and not _compat.epoch_data_is_used_up(self._trainer):
-            # The unbroken run starts its iterator here, which draws a seed. Lightning would use the one from set-up.
-            self._loaded = None
-            iter(fetcher)
+        trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
+        if not (self._loaded and self._loaded["epoch_over"] and trainer.current_epoch >= self._loaded["next_epoch"]):
+            return original(fetcher)
+        # The unbroken run starts its iterator here, which draws a seed. Lightning may keep the one from set-up and,
+        # if the loader has no length, the finished epoch's batch count.
+        loaders = _compat.train_loaders(trainer)
+        before = self._capture(loaders)
+        loop.batch_progress.reset_on_run()
+        # With `max_steps`, it also counts the finished epoch a second time, which would shift every later shuffle.
+        progress = trainer.fit_loop.epoch_progress
+        progress.total.processed, progress.current.processed = progress.total.completed, progress.current.completed
+        for loader in loaders:
+            _compat.set_sampler_epoch(loader, progress.current.processed)
         original(fetcher)
+        self._apply(before, loaders)
+        iter(fetcher)
+        self._loaded = {"random": self._capture(loaders), "orders": [], "epoch_over": False, "validation_due": False}
+        return None
 
     def before_fetch(self) -> None:
         if self._loaded:
@@ -104,7 +151,7 @@ class Resume:
         assert self._loaded is not None
         # Lightning skips a validation that was due right after the save. Its loaders would each have drawn a seed.
         loaders = _compat.validation_loaders(self._trainer) if self._loaded["validation_due"] else []
-        _set_random_state(self._loaded["random"], self._device)
+        self._apply(self._loaded["random"], _compat.train_loaders(self._trainer))
         for loader in loaders:
             if isinstance(loader, DataLoader) and loader.generator is None:
                 torch.empty((), dtype=torch.int64).random_()

@@ -8,6 +8,7 @@ import io
 import math
 import time
 import uuid
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from lightning_hsdp.checkpoint import commit, index, integrity
 from lightning_hsdp.checkpoint.commit import INDEX, META
 from lightning_hsdp.checkpoint.index import Item, Piece
+from lightning_hsdp.checkpoint.integrity import Progress, silently
 from lightning_hsdp.checkpoint.layout import SECTION, Path, key_of, put_together
 from lightning_hsdp.checkpoint.location import Location
 from lightning_hsdp.checkpoint.snapshot import Entry, Manifest, Snapshot, merge
@@ -134,7 +136,7 @@ class Folder:
         self.seal = integrity.read_seal(file, 2**40)
         if self.seal:
             for block in integrity.blocks(file, self.seal["self"]):
-                block.verify(lambda _: None)
+                block.verify(silently)
         with file.open() as stream:
             self._items = index.parse(stream.read(), file, weights_only)
         staged = location / _staged_meta(self.seal["id"]) if self.seal else None
@@ -164,11 +166,13 @@ class Folder:
         }
         return put_together(empty, self._read_meta())
 
-    def weights(self, names: list[str]) -> dict[str, Tensor]:
+    def weights(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
         paths = {path[1]: path for path in self._items if path[0] in ("model", "state_dict")}
-        return {name: self._read(paths[name]) for name in names}
+        return ((name, self._read(paths[name])) for name in names)
 
-    def load(self, mesh: DeviceMesh | None, rank: int | None, optimizers: bool) -> dict[str, Any]:
+    def load(
+        self, mesh: DeviceMesh | None, rank: int | None, optimizers: bool, progress: Progress = silently
+    ) -> dict[str, Any]:
         """With a mesh, tensors that were sharded come as this rank's shards."""
         meta = self._read_meta()
         sharded = meta.get(SECTION, {}).get("sharded")
@@ -176,20 +180,15 @@ class Folder:
             sharded = {key_of(path): 0 for path, item in self._items.items() if item.shape and len(item.pieces) > 1}
         items = {}
         for path, item in self._items.items():
-            if (path[0] == "hsdp_ranks" and rank not in (None, int(path[1]))) or (
-                path[0].startswith("optimizer_") and not optimizers
-            ):
+            of_other_rank = path[0] == "hsdp_ranks" and rank not in (None, int(path[1]))
+            if of_other_rank or (path[0].startswith("optimizer_") and not optimizers):
                 continue
             if mesh is not None and key_of(path) in sharded:
                 items[path] = sharded_along(mesh, sharded[key_of(path)], item.shape, partial(self._read, path))
             else:
                 items[path] = self._read(path)
-            self.progress(sum(piece.length for piece in item.pieces))
+            progress(sum(piece.length for piece in item.pieces))
         return put_together(items, meta)
-
-    @staticmethod
-    def progress(size: int) -> None:
-        """Replaced by whoever wants to show a bar."""
 
     def _read_meta(self) -> dict[str, Any]:
         with self._meta.open() as stream:

@@ -36,7 +36,7 @@ class Guards:
         _compat.around(fit, "on_advance_end", self._end_epoch)
         for loop in (fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             _compat.around(loop, "run", self._evaluate)
-            _compat.around(loop, "on_run_end", self._end_evaluation)
+            _compat.around_end_of_batches(loop, self._end_evaluation)
 
     @property
     def _model(self) -> ShardedModel | None:

@@ -1,12 +1,12 @@
 """Adding the cause and the cure to errors that torch words in its own terms."""
 
 _HINTS = {
-    ("DTensor",): (
+    ("DTensor", "data is not allocated"): (
         "With HSDPStrategy, a unit's weights are whole only while that unit's `forward` runs. Elsewhere they are shards, as are their gradients."
         " To read them, use `with trainer.strategy.unsharded():`. To use them in a loss, choose an `auto_wrap_policy` that leaves them in the root, or None."
         " For the gradient norm, use `trainer.strategy.grad_norm`."
     ),
-    ("setStorage", "storage of size 0", "data is not allocated"): (
+    ("setStorage", "storage of size 0"): (
         "With HSDPStrategy, a unit's weights are freed after its forward and its backward, and something still uses them, such as a backward of a backward."
         " Choose an `auto_wrap_policy` that leaves those modules in the root, or None."
     ),

@@ -17,6 +17,11 @@ class ReplicaSync:
     # What 16-mixed has multiplied the running backward's gradients by.
     loss_scale: Tensor | None = None
 
+    @property
+    def between_rounds(self) -> bool:
+        """Whether they differ right now."""
+        return False
+
     def start(self, params: list[nn.Parameter], ready: Any) -> None:
         """These gradients are final. On CUDA they may be read after the event ``ready``, if there is one."""
 

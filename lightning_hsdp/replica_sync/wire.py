@@ -17,6 +17,7 @@ class Wire:
     """Sends values as they are. An encoding overrides `encode` and `decode`."""
 
     name = "fp32"
+    bytes_per_value = 4.0
     # Whether what an encoding rounds away is carried over into the next exchange.
     feeds_error_back = False
 
@@ -68,6 +69,7 @@ def _all_gather(row: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 class BFloat16(_Encoded):
     name = "bf16"
+    bytes_per_value = 2.0
 
     def encode(self, rows: Tensor) -> Tensor:
         return rows.bfloat16().view(torch.uint8)
@@ -80,6 +82,7 @@ class Int8(_Encoded):
     """A row's values, then its scales. An infinity or NaN makes its scale, and so its block, non-finite."""
 
     name = "int8"
+    bytes_per_value = 1 + 4 / BLOCK
     feeds_error_back = True
 
     def encode(self, rows: Tensor) -> Tensor:

@@ -110,14 +110,21 @@ def match_keys(model: nn.Module, names: set[str], keys: list[str]) -> dict[str, 
     return sources
 
 
-def describe(root: nn.Module) -> dict[str, dict[str, str]]:
+def _tied_names(model: Any) -> list[str]:
+    """The keys that ``from_pretrained`` fills by tying them to another."""
+    params = dict(model.named_parameters(remove_duplicate=False))
+    ties = getattr(model, "all_tied_weights_keys", {}).items()
+    return [name for name, source in ties if name in params and params[name] is params.get(source)]
+
+
+def describe(root: nn.Module) -> dict[str, dict[str, Any]]:
     """For each model in the tree, by its key prefix, the config files that an export of it needs."""
     files = {}
     for name, model in outermost(root, lambda module: is_model(module) or is_peft_model(module)).items():
         if is_model(model):
             config = copy.deepcopy(model.config)
             config.architectures = [plain_class(model).__name__]
-            texts = {"config.json": config.to_json_string()}
+            texts = {"config.json": config.to_json_string(), "tied": _tied_names(model)}
             if model.can_generate():
                 texts["generation_config.json"] = model.generation_config.to_json_string()
         else:

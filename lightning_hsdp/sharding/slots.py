@@ -48,8 +48,8 @@ def walk(module: nn.Module, prefix: str = "", above: tuple[nn.Module, ...] = ())
     """Every route from the root to a module, as its key prefix and the modules on the way."""
     path = (*above, module)
     yield prefix, path
-    for name, child in _compat.children(module):
-        if child not in path:
+    for name, child in _compat.own_modules(module).items():
+        if child is not None and child not in path:
             yield from walk(child, f"{prefix}{name}.", path)
 
 

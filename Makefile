@@ -1,0 +1,60 @@
+# Every target sets up what it needs. `make test PYTEST_ARGS="-k resume"` passes arguments on.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+DEMO := $(BIN)/python -m examples.gpt
+DEMO_ARGS := --config configs/laptop.yaml --trainer.enable_progress_bar=false $(if $(TEXT),--data.file="$(TEXT)")
+
+.PHONY: setup demo lint test test-cuda test-versions test-newest test-package bench
+
+setup: $(VENV)/.ready
+
+$(VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+# TEXT=path trains on your own file.
+demo: setup
+	rm -rf runs/laptop
+	$(DEMO) fit $(DEMO_ARGS) --trainer.max_epochs=1
+	$(DEMO) fit $(DEMO_ARGS) --ckpt_path=last --trainer.devices=2 --data.batch_size=16
+	$(DEMO) predict $(DEMO_ARGS) --ckpt_path=last --trainer.devices=1 --trainer.strategy.shard_size=1
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: setup
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# With fewer GPUs than a test has ranks, the ranks share them over gloo.
+test-cuda:
+	$(MAKE) setup VENV=.venv-cuda TORCH=torch
+	.venv-cuda/bin/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	.venv-cuda/bin/python -m pytest -m cuda $(PYTEST_ARGS)
+
+# $(1) names the environment and $(2) is the torch to put in it.
+define test_with
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-$(1)
+	$(BIN)/uv pip install --quiet --python .venv-$(1) --upgrade-package torch "$(2)" --editable ".[dev]"
+	.venv-$(1)/bin/python -m pytest $(3) $(PYTEST_ARGS)
+endef
+
+test-versions: test
+	$(call test_with,oldest,torch==2.11.*)
+	$(call test_with,newest,torch)
+
+test-newest: setup
+	$(call test_with,newest,torch,-m quick)
+
+test-package: setup
+	TORCH="$(TORCH)" PYTHON="$(abspath $(BIN))/python" .ci/test-package
+
+# Needs root, for the network namespaces. SUITES="step accumulate" runs only those.
+bench: setup
+	command -v tc >/dev/null || { apt-get update && apt-get install --yes iproute2; }
+	$(BIN)/python -m benchmarks.link $(SUITES)

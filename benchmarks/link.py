@@ -1,0 +1,251 @@
+"""Step time, link bytes and memory across a slow link, beside DDP, FSDPStrategy and hand-written FSDP2.
+
+python -m benchmarks.link [suite ...]                    two namespaces on this machine; needs root
+torchrun ... -m benchmarks.link --device cuda [suite]    a real cluster, on whatever link it has
+"""
+
+import argparse
+import os
+import statistics
+import sys
+import time
+from dataclasses import dataclass, field
+
+import lightning as L
+import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies import DDPStrategy
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from benchmarks import measure, network
+from benchmarks.stock import StockFSDP
+from examples.gpt import GPT, Block
+from lightning_hsdp import DiLoCo, HSDPStrategy, create_device_mesh
+from lightning_hsdp.guards.guards import Guards
+
+ZERO2 = "HYBRID_SHARD_ZERO2"
+STOCK, BY_HAND = "FSDPStrategy, hybrid ZERO2", "hand-written FSDP2"
+
+
+@dataclass
+class Row:
+    name: str
+    strategy: object  # Makes a strategy, or is the arguments of the hand-written loop.
+    targets: dict = field(default_factory=dict)
+    steps: int | None = None
+
+
+def ours(**options):
+    return lambda: HSDPStrategy(**options)
+
+
+def stock(kind):
+    return lambda: StockFSDP(
+        measure.layout() if "HYBRID" in kind else None, sharding_strategy=kind, auto_wrap_policy={Block}
+    )
+
+
+def default_rows():
+    return [
+        Row("DDP", DDPStrategy),
+        Row("FSDPStrategy, full", stock("FULL_SHARD")),
+        Row("FSDPStrategy, hybrid", stock("HYBRID_SHARD")),
+        Row(STOCK, stock("_HYBRID_SHARD_ZERO2")),
+        Row(BY_HAND, {"reshard": True}),
+        Row("HSDPStrategy", ours(), {"against": BY_HAND, "link": 1.02}),
+        Row(f"{BY_HAND}, ZERO2", {"reshard": False}),
+        Row("HSDPStrategy, ZERO2", ours(sharding_strategy=ZERO2), {"against": f"{BY_HAND}, ZERO2", "link": 1.02}),
+    ]
+
+
+def sync_rows(targets):
+    goals = {
+        "fp32": {"speed": 1.15, "link": 1.02},
+        "bf16": {"speed": 1.35, "link": 0.51},
+        "int8": {"speed": 1.5, "link": 0.27},
+    }
+    return [
+        Row(f'`"{wire}"`', ours(sharding_strategy=ZERO2, replica_sync=wire), goal if targets else {})
+        for wire, goal in goals.items()
+    ]
+
+
+def suites():
+    """Each is its rows, micro-batches, precision, and how many compute times a float32 gradient takes on the link."""
+    base = Row(STOCK, stock("_HYBRID_SHARD_ZERO2"))
+    plain = Row("HSDPStrategy, ZERO2", ours(sharding_strategy=ZERO2))
+    unsharded = Row(
+        "`accumulate_unsharded=True`",
+        ours(sharding_strategy=ZERO2, accumulate_unsharded=True),
+        {"speed": 1.0, "link": 1.02},
+    )
+    diloco = ours(sharding_strategy=ZERO2, replica_sync=DiLoCo(every=50))
+    few = Row(STOCK, base.strategy, steps=2)
+    return {
+        "step": (default_rows() + sync_rows(True), 1, "32-true", 1),
+        "accumulate": ([*default_rows(), unsharded], 4, "32-true", 1),
+        "diloco": ([few, Row("`DiLoCo(every=50)`", diloco, {"speed": 6, "link": 0.021}, 50)], 1, "32-true", 10),
+        "unlimited": ([base, plain, *sync_rows(False), Row("`DiLoCo(every=50)`", diloco, steps=50)], 1, "32-true", 0),
+        "mixed": ([base, plain, *sync_rows(False)], 1, "bf16-mixed", 1),
+        "mixed-accumulate": ([base, Row(unsharded.name, unsharded.strategy)], 4, "bf16-mixed", 1),
+        "mixed-diloco": ([few, Row("`DiLoCo(every=50)`", diloco, steps=50)], 1, "bf16-mixed", 10),
+    }
+
+
+class Clock(L.Callback):
+    """Marks the end of each optimizer step. The link is slowed once the weights have been broadcast."""
+
+    def __init__(self, device, rate, micro_batches):
+        self.device, self.rate, self.micro_batches = device, rate, micro_batches
+        self.marks = []
+
+    def on_train_start(self, *_):
+        network.set_rate(self.rate)
+        dist.barrier()
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        if (index + 1) % self.micro_batches == 0:
+            torch.get_device_module(self.device).synchronize()
+            self.marks.append((time.perf_counter(), network.bytes_sent() or 0))
+
+    def on_train_end(self, *_):
+        dist.barrier()
+        network.set_rate(None)
+
+
+class Bench:
+    def __init__(self, arguments):
+        self.arguments, self.device = arguments, arguments.device
+        self.mesh = create_device_mesh(measure.layout()[1], device_type=self.device)
+        self.model_bytes = 4 * sum(param.numel() for param in self.model().parameters())
+
+    def model(self):
+        torch.manual_seed(0)
+        return GPT(
+            self.arguments.layers, self.arguments.width, self.arguments.width // 64, self.arguments.context, 1e-4
+        )
+
+    def train(self, strategy, steps, micro_batches, precision, rate):
+        """Seconds and link bytes of each step but the first."""
+        shape = (self.arguments.batch, self.arguments.context + 1)
+        batches = [(torch.randint(256, shape),) for _ in range((steps + 1) * micro_batches)]
+        clock = Clock(self.device, rate, micro_batches)
+        if isinstance(strategy, dict):
+            self.by_hand(batches, clock, precision, **strategy)
+        else:
+            trainer = measure.quiet_trainer(
+                self.device,
+                strategy(),
+                max_epochs=1,
+                callbacks=[clock],
+                precision=precision,
+                accumulate_grad_batches=micro_batches,
+                use_distributed_sampler=False,
+            )
+            trainer.fit(self.model(), torch.utils.data.DataLoader(batches, batch_size=None))
+        (start, sent_before), (end, sent) = clock.marks[0], clock.marks[-1]
+        return statistics.mean(measure.from_all_ranks((end - start) / steps)), (sent - sent_before) / steps
+
+    def by_hand(self, batches, clock, precision, reshard=None):
+        """A plain loop. With ``reshard=None`` nothing is sharded or sent, which gives the compute floor."""
+        model, mixed = self.model().to(self.device), precision == "bf16-mixed"
+        if reshard is not None:
+            policy = MixedPrecisionPolicy(torch.bfloat16 if mixed else None, torch.float32)
+            for block in model.blocks:
+                fully_shard(block, mesh=self.mesh, reshard_after_forward=reshard, mp_policy=policy)
+            fully_shard(model, mesh=self.mesh, mp_policy=policy)
+        optimizer = model.configure_optimizers()
+        clock.on_train_start()
+        for index, (tokens,) in enumerate(batches):
+            last = (index + 1) % clock.micro_batches == 0
+            if reshard is not None:
+                model.set_requires_all_reduce(last)
+            with torch.autocast(self.device, torch.bfloat16, enabled=mixed):
+                loss = model.loss((tokens.to(self.device),))
+            (loss / clock.micro_batches).backward()
+            if last:
+                optimizer.step()
+                optimizer.zero_grad()
+            clock.on_train_batch_end(None, None, None, None, index)
+        clock.on_train_end()
+
+    def suite(self, name, rows, micro_batches, precision, slowness):
+        steps = max(self.arguments.steps // micro_batches, 2)
+
+        def floor():
+            return self.train({}, steps, micro_batches, precision, None)[0]
+
+        floor()
+        rate = self.model_bytes / (slowness * statistics.median(floor() for _ in range(3))) if slowness else None
+        floors, samples = [], {row.name: [] for row in rows}
+        rounds = self.arguments.rounds if not any(row.steps for row in rows) else max(self.arguments.rounds // 2, 1)
+        for turn in range(rounds):
+            floors.append(floor())
+            for row in rows[:: -1 if turn % 2 else 1]:
+                samples[row.name].append(self.train(row.strategy, row.steps or steps, micro_batches, precision, rate))
+        seconds = {name: statistics.median(s for s, _ in found) for name, found in samples.items()}
+        lines = []
+        for row in rows:
+            goals, mine = row.targets, seconds[row.name]
+            sent = statistics.median(b for _, b in samples[row.name]) / self.model_bytes
+            peak = measure.peak_tensor_bytes(
+                self.device, lambda row=row: self.train(row.strategy, 1, micro_batches, precision, None)
+            )
+            lines.append([
+                row.name,
+                f"{mine / statistics.median(floors):.2f}",
+                measure.verdict(seconds[STOCK] / mine, at_least=goals.get("speed")),
+                measure.verdict(mine / seconds[goals["against"]], 1.05) if "against" in goals else "",
+                measure.verdict(sent, goals.get("link"), digits=3) if network.is_ours() else "",
+                f"{peak / 1e6:.0f}",
+            ])  # fmt: skip
+        link = f"{8 * rate / 1e6:.0f} Mbit/s" if rate and network.is_ours() else "not limited"
+        measure.table(
+            f"{name}: {precision}, {micro_batches} micro-batches, model {self.model_bytes / 1e6:.0f} MB, floor {statistics.median(floors):.2f} s, link {link}",
+            ["", "Step / floor", "Speed-up over stock ZERO2", "Step / hand-written", "Link, model sizes", "Peak MB"],
+            lines,
+        )
+
+    def guards(self):
+        """Steps with and without the ranks' meeting before each batch, alternating within one run."""
+        meet, lengths, previous = Guards.start_batch, {True: [], False: []}, [None]
+
+        def sometimes(guards, index):
+            now = time.perf_counter()
+            if index > 2:
+                lengths[(index - 1) // 2 % 2 == 0].append(now - previous[0])
+            previous[0] = now
+            if index // 2 % 2 == 0:
+                meet(guards, index)
+
+        rate = self.model_bytes / self.train({}, 5, 1, "32-true", None)[0]
+        Guards.start_batch = sometimes
+        self.train(ours(), 20 * self.arguments.rounds, 1, "32-true", rate)
+        Guards.start_batch = meet
+        guarded, bare = (statistics.mean(measure.from_all_ranks(statistics.mean(lengths[on]))) for on in (True, False))
+        measure.table("guards", ["Step with guards / without"], [[measure.verdict(guarded / bare, 1.01, digits=3)]])
+
+
+def main():
+    names = [*suites(), "guards"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(names)} (default: all)")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    for name, default in {"layers": 12, "width": 256, "context": 64, "batch": 8, "steps": 4, "rounds": 4}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(names):
+        parser.error(f"no such suite: {', '.join(unknown)}")
+    if "RANK" not in os.environ:
+        if arguments.device != "cpu":
+            parser.error("start it under torchrun to use GPUs")
+        return network.run_on_two_hosts("benchmarks.link", sys.argv[1:])
+    measure.start(arguments.device)
+    bench = Bench(arguments)
+    for name in arguments.suites or names:
+        bench.guards() if name == "guards" else bench.suite(name, *suites()[name])
+    dist.barrier()
+
+
+if __name__ == "__main__":
+    main()

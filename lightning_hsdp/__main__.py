@@ -1,0 +1,3 @@
+from lightning_hsdp.cli.main import main
+
+raise SystemExit(main())

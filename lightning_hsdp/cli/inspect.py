@@ -1,0 +1,64 @@
+"""Show a checkpoint's step, mesh and sizes."""
+
+import argparse
+import json
+from typing import Any
+
+from torch import Tensor
+
+from lightning_hsdp._compat import tree_leaves
+from lightning_hsdp.checkpoint.layout import SECTION
+from lightning_hsdp.checkpoint.reading import checked
+from lightning_hsdp.checkpoint.sharded import Folder
+from lightning_hsdp.cli.common import add_checkpoint, open_checkpoint, plain, size_text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_checkpoint(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON, with every tensor of the model")
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.numel() * leaf.itemsize for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))
+
+
+def run(arguments: argparse.Namespace) -> None:
+    with open_checkpoint(arguments) as stored:
+        stored.blocks()  # Finds missing and truncated files without reading them.
+        checkpoint = checked(stored.outline(), stored.location)
+        on_disk = sum(file.size() for file in stored.files)
+    section = checkpoint.get(SECTION, {})
+    weights = {str(key): value for key, value in checkpoint["state_dict"].items() if isinstance(value, Tensor)}
+    facts = {
+        "path": str(stored.location),
+        "type": "sharded" if isinstance(stored, Folder) else "full",
+        "format": section.get("format"),
+        "step": checkpoint.get("global_step"),
+        "epoch": checkpoint.get("epoch"),
+        "mesh": dict(zip(("replicate", "shard"), section["mesh"], strict=True)) if "mesh" in section else None,
+        "elements": sum(tensor.numel() for tensor in weights.values()),
+        "model_bytes": _bytes(weights),
+        "optimizer_bytes": [_bytes(optimizer.get("state")) for optimizer in checkpoint.get("optimizer_states", [])],
+        "files": len(stored.files),
+        "disk_bytes": on_disk,
+        "tensors": {
+            key: {"shape": list(t.shape), "dtype": str(t.dtype).removeprefix("torch.")} for key, t in weights.items()
+        },
+    }
+    print(json.dumps(facts, indent=2, default=str) if arguments.json else _text(facts, weights))
+
+
+def _text(facts: dict[str, Any], weights: dict[str, Tensor]) -> str:
+    written = f"format {facts['format']}" if facts["format"] else "written by another strategy"
+    rows = {
+        "Checkpoint": f"{facts['path']} ({facts['type']}, {written})",
+        "Step": f"{facts['step']} (epoch {facts['epoch']})",
+        "Mesh": "{replicate} x {shard} (replicate x shard)".format(**facts["mesh"])
+        if facts["mesh"]
+        else "not recorded",
+        "Model": f"{facts['elements']:,} elements in {len(weights)} tensors, {size_text(facts['model_bytes'])}",
+        "Key prefixes": ", ".join(dict.fromkeys(key.partition(".")[0] for key in weights)),
+        "Optimizers": ", ".join(map(size_text, facts["optimizer_bytes"])) or "none",
+        "On disk": f"{size_text(facts['disk_bytes'])} in {facts['files']} file{'s' * (facts['files'] > 1)}",
+    }
+    return "\n".join(f"{title:<14}{plain(value)}" for title, value in rows.items())

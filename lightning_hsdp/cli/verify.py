@@ -1,0 +1,18 @@
+"""Check that a checkpoint is whole and can be loaded."""
+
+import argparse
+
+from lightning_hsdp.checkpoint.reading import checked
+from lightning_hsdp.cli.common import add_checkpoint, open_checkpoint, plain, size_text, verify_with_bar
+
+add_arguments = add_checkpoint
+
+
+def run(arguments: argparse.Namespace) -> None:
+    with open_checkpoint(arguments) as stored:
+        size = verify_with_bar(stored)
+        checked(stored.outline(), stored.location)
+    extent = (
+        f"{size_text(size)} match their checksums" if size else "it has no checksums, so only its structure was checked"
+    )
+    print(f"OK: {plain(stored.location)}: {extent}.")

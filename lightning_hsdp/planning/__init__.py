@@ -1,0 +1,1 @@
+"""Estimating a run's memory and traffic before launching it, without allocating its weights."""

@@ -1,0 +1,94 @@
+"""Measuring a step's activations by running it on fake tensors, which have shapes but no memory."""
+
+import inspect
+import warnings
+import weakref
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from lightning_hsdp import _compat
+from lightning_hsdp.sharding import huggingface
+from lightning_hsdp.sharding.hooks import checkpoint_activations
+from lightning_hsdp.sharding.slots import slots_of
+
+
+@dataclass(frozen=True)
+class Activations:
+    """Bytes at the peaks of forward and of backward. Weights and their gradients are not counted."""
+
+    forward: int = 0
+    backward: int = 0
+    method: str = ""
+
+
+class _Meter(_compat.TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._live: dict[int, int] = {}
+        self._total = self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        inputs = {_compat.storage_id(leaf) for leaf in _compat.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
+        for leaf in _compat.tree_leaves(result):
+            if isinstance(leaf, Tensor) and (key := _compat.storage_id(leaf)) not in inputs and key not in self._live:
+                self._live[key] = leaf.untyped_storage().nbytes()
+                self._total += self._live[key]
+                weakref.finalize(leaf.untyped_storage(), self._free, key)
+        self.peak = max(self.peak, self._total)
+        return result
+
+    def _free(self, key: int) -> None:
+        self._total -= self._live.pop(key)
+
+
+def measure(
+    model: nn.Module, shape: tuple[int, ...], dtype: torch.dtype | None, checkpointed: list[nn.Module]
+) -> Activations:
+    """This uses the model up: its tensors are replaced by fake ones, in the dtype that a step would gather."""
+    with _compat.FakeTensorMode(allow_non_fake_inputs=True), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for slot in slots_of(model):
+            cast = dtype and slot.is_parameter and not isinstance(slot.module, _compat.RunningStatsNorm)
+            slot.put(torch.empty(slot.tensor.shape, dtype=dtype if cast else slot.tensor.dtype, device="cpu"))
+            if slot.tensor.requires_grad:
+                slot.tensor.register_post_accumulate_grad_hook(lambda param: setattr(param, "grad", None))
+        for module in checkpointed:
+            checkpoint_activations(module)
+        half = dtype in (torch.bfloat16, torch.float16)
+        with _Meter() as meter:
+            with torch.autocast("cpu", dtype, cache_enabled=False) if half else nullcontext():
+                loss, method = _loss(model.train(), shape, None if half else dtype)
+            forward, meter.peak = meter.peak, 0
+            loss.backward()
+    return Activations(forward, meter.peak, method)
+
+
+def _loss(model: Any, shape: tuple[int, ...], dtype: torch.dtype | None) -> tuple[Tensor, str]:
+    first = next(module for module in model.modules() if list(module.parameters(recurse=False)))
+    inner = list(huggingface.outermost(model, huggingface.is_model).values())
+    takes_tokens = inner[0].main_input_name == "input_ids" if inner else isinstance(first, nn.Embedding)
+    batch = torch.zeros(shape, dtype=torch.long if takes_tokens else dtype)
+    if inner:
+        accepted = inspect.signature(inner[0].forward).parameters
+        arguments = {inner[0].main_input_name: batch, **({"use_cache": False} if "use_cache" in accepted else {})}
+        if (
+            "labels" in accepted
+            and takes_tokens
+            and not type(inner[0]).__name__.endswith(("SequenceClassification", "Choice"))
+        ):
+            return inner[0](**arguments, labels=batch).loss, "the transformers model with its own loss"
+        output = inner[0](**arguments)
+    else:
+        if isinstance(model, LightningModule):
+            with suppress(Exception):  # The batch that a step expects can only be guessed.
+                loss: Any = model.training_step((batch, batch), 0)
+                return (loss["loss"] if isinstance(loss, dict) else loss).mean(), "`training_step`"
+        output = model(batch)
+    outputs = [leaf for leaf in _compat.tree_leaves(output) if isinstance(leaf, Tensor) and leaf.requires_grad]
+    return outputs[0].mean(), "`forward` alone, without the loss"

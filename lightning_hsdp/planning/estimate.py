@@ -1,0 +1,136 @@
+"""The arithmetic of a plan: bytes held by a rank and sent by a node, for one shard size."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from lightning_hsdp.options import ShardingOptions
+from lightning_hsdp.planning.activations import Activations
+from lightning_hsdp.replica_sync.diloco import DiLoCo
+from lightning_hsdp.replica_sync.wire import WIRES
+from lightning_hsdp.sharding.units import Layout
+
+
+@dataclass(frozen=True)
+class Weight:
+    shape: tuple[int, ...]
+    # Bytes of one element: in the shards, when gathered, and when its gradient is reduced (0 if it is frozen).
+    stored: int
+    gathered: int
+    reduced: int
+    sharded: bool
+
+    def share(self, shards: int) -> int:
+        """Elements on one rank, with padding."""
+        return math.ceil(self.shape[0] / shards) * math.prod(self.shape[1:]) if self.sharded else math.prod(self.shape)
+
+
+def weights_by_unit(layout: Layout, options: ShardingOptions) -> list[list[Weight]]:
+    """The root comes last."""
+
+    def weight(tensor: torch.Tensor, sharded: bool) -> Weight:
+        stored = options.stored_dtype if options.stored_dtype and tensor.is_floating_point() else tensor.dtype
+        reduced = options.dtypes.reduce or torch.promote_types(stored, torch.float32)
+        gathered = options.dtypes.param or stored
+        return Weight(
+            tuple(tensor.shape), stored.itemsize, gathered.itemsize, reduced.itemsize * tensor.requires_grad, sharded
+        )
+
+    return [
+        [weight(s.tensor, s.is_parameter and s not in layout.replicated) for s in slots]
+        for slots in layout.units.values()
+    ]
+
+
+@dataclass(frozen=True)
+class Run:
+    units: list[list[Weight]]
+    options: ShardingOptions
+    nodes: int
+    per_node: int
+    micro_batches: int
+    optimizer_states: int
+    activations: Activations
+    # Gloo copies what NCCL sends in place, and does a reduce-scatter as an all-reduce.
+    gloo: bool
+
+    def _sizes(self, shards: int) -> tuple[list[int], list[int], list[int]]:
+        """For each unit, in bytes: its gathered weights, their gradients, and the input of its reduce-scatter."""
+        padded = [[(w, w.share(shards) * shards) for w in unit if w.sharded] for unit in self.units]
+        return (
+            [sum(n * w.gathered for w, n in unit) for unit in padded],
+            [sum(n * w.gathered for w, n in unit if w.reduced) for unit in padded],
+            [sum(n * w.reduced for w, n in unit) for unit in padded],
+        )
+
+    def memory(self, shards: int) -> dict[str, int]:
+        """What a rank holds. ``peak`` is less than the sum, because the last three are not largest at once."""
+        options, weights = self.options, [weight for unit in self.units for weight in unit]
+        trained = [weight for weight in weights if weight.reduced]
+        params = sum(w.share(shards) * w.stored for w in weights)
+        grads = sum(w.share(shards) * w.stored for w in trained)
+        optimizer = grads * self.optimizer_states
+        if self.nodes * self.per_node > shards:
+            optimizer += _sync_copies(options.replica_sync) * 4 * sum(w.share(shards) for w in trained)
+        if options.cpu_offload:
+            params = grads = optimizer = 0
+
+        (*inner, root), (*inner_grads, root_grad), (*inner_sums, root_sum) = self._sizes(shards)
+        unit, unit_grad, unit_sum = (max(sizes, default=0) for sizes in (inner, inner_grads, inner_sums))
+        accumulating = self.micro_batches > 1
+        kept = sum(inner_sums) + root_sum if accumulating and options.accumulate_unsharded else 0
+        held = root + (unit if options.reshard_after_forward else sum(inner))
+        copies = (2 if self.gloo else 1) * (shards > 1)  # Of a collective's buffer, beside its destination.
+        spare = max(copies, 1)
+        still_held = sum(inner) if kept and not options.reshard_after_forward else unit
+        # Lightning frees the last step's gradients only after this step's forward.
+        phases = [
+            grads + kept + held + copies * unit + self.activations.forward,
+            grads + kept + root * (1 + copies),
+            (kept or grads * accumulating) + held + copies * unit + unit_grad + unit_sum + self.activations.backward,
+            max(grads, kept) + root + root_grad + still_held + unit_grad + spare * unit_sum,
+            max(grads, kept) + max(root + root_grad, root_grad + root_sum, spare * root_sum),
+        ]
+        return {
+            "parameters": params,
+            "gradients": max(grads, kept),
+            "optimizer": optimizer,
+            "gathered": max(held + copies * unit + unit_grad + unit_sum, root_grad + root_sum),
+            "activations": max(self.activations.forward, self.activations.backward),
+            "peak": params + optimizer + max(phases),
+        }
+
+    def traffic(self, shards: int) -> dict[str, int]:
+        """Bytes that one node's ranks send in an optimizer step, to each other and to other nodes, over rings."""
+        options, replicas = self.options, self.nodes * self.per_node // shards
+        gathered, _, sums = self._sizes(shards)
+        once = options.accumulate_unsharded
+        gathers = sum(gathered) + (sum(gathered[:-1]) if options.reshard_after_forward else 0)
+        gathers *= 1 if once and not options.reshard_after_forward else self.micro_batches
+        scatters = sum(sums) * (1 if once else self.micro_batches) * (2 if self.gloo else 1)
+        within_group = (shards - 1) / shards * (gathers + scatters)
+
+        sync = options.replica_sync
+        wire = WIRES[sync.wire if isinstance(sync, DiLoCo) else sync] if sync else None
+        trained = [weight for unit in self.units for weight in unit if weight.reduced]
+        share = sum(w.share(shards) * (wire.bytes_per_value if wire else w.reduced) for w in trained)
+        across_groups = 2 * (replicas - 1) / replicas * share / (sync.every if isinstance(sync, DiLoCo) else 1)
+
+        # A ring leaves a node once, however many of its ranks are there.
+        between = across_groups * min(shards, self.per_node) + within_group * (self.per_node % shards > 0)
+        if wire and wire.name != "fp32" and replicas > 2 and shards < self.per_node:  # Half goes all-to-all.
+            local_replicas = self.per_node // shards
+            between += across_groups / 2 * (self.per_node * (replicas - local_replicas) / (replicas - 1) - shards)
+        between *= self.nodes > 1
+        return {
+            "inside_node": round(self.per_node * (within_group + across_groups) - between),
+            "between_nodes": round(between),
+        }
+
+
+def _sync_copies(sync: str | DiLoCo | None) -> int:
+    """Float32 copies of a rank's trainable shards that a ``replica_sync`` mode keeps."""
+    if isinstance(sync, DiLoCo):
+        return 1 + bool(sync.outer_momentum) + WIRES[sync.wire].feeds_error_back
+    return int(sync is not None and WIRES[sync].feeds_error_back)

@@ -1,0 +1,117 @@
+"""Checkpoints move between us, Lightning's other strategies, torch's own tools and our earlier releases."""
+
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from lightning.fabric.utilities.load import _load_distributed_checkpoint
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.utilities.consolidate_checkpoint import _format_checkpoint
+from torch.distributed.fsdp import fully_shard
+
+from benchmarks.stock import StockFSDP
+from lightning_hsdp import read_checkpoint
+from tests.ranks import run
+from tests.support import Block, Net, alone, assert_close, assert_equal, ddp, fit, hsdp, placement, trainer_for
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+class Grouped(Net):
+    """Same-shaped parameters in another order than the model's, which is where numberings get mixed up."""
+
+    def __init__(self, seed=0, groups=2):
+        super().__init__(seed)
+        self.groups = groups
+
+    def configure_optimizers(self):
+        late, early = (
+            [*self.head.parameters(), *self.blocks[2].parameters()],
+            [*self.blocks[1].parameters(), *self.blocks[0].parameters(), *self.embed.parameters()],
+        )
+        if self.groups == 1:
+            return torch.optim.Adam(late + early, 0.01)
+        return torch.optim.Adam([{"params": late, "lr": 0.02}, {"params": early}], 0.01)
+
+    def configure_model(self):
+        if isinstance(self.trainer.strategy, ModelParallelStrategy):
+            for module in (self.embed, *self.blocks, self.head):
+                fully_shard(module, mesh=self.device_mesh["data_parallel"])
+
+
+def stock_fsdp(kind, **arguments):
+    strategy = StockFSDP(auto_wrap_policy={Block}, state_dict_type=kind, **placement("cpu"))
+    return trainer_for(strategy, **arguments)
+
+
+def model_parallel(kind, **arguments):
+    strategy = ModelParallelStrategy(2, 1, save_distributed_checkpoint=kind == "sharded")
+    return trainer_for(strategy, accelerator="cpu", devices=2, **arguments)
+
+
+WRITERS = {
+    "ddp": lambda **arguments: ddp("cpu", **arguments),
+    "model parallel, full": lambda **arguments: model_parallel("full", **arguments),
+    "model parallel, sharded": lambda **arguments: model_parallel("sharded", **arguments),
+    "fsdp, full": lambda **arguments: stock_fsdp("full", **arguments),
+    "fsdp, sharded": lambda **arguments: stock_fsdp("sharded", **arguments),
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_training_resumes_from_other_strategies(writer):
+    def body():
+        results = []
+        for groups in (2, 1):
+            fit(WRITERS[writer](callbacks=[ModelCheckpoint(".", str(groups))]), Grouped(0, groups))
+            results.append(fit(hsdp("cpu", max_epochs=2), Grouped(1, groups), ckpt_path=f"{groups}.ckpt"))
+        return results
+
+    assert_close(run(body, 2)[0], [alone("cpu", Grouped(0, groups), max_epochs=2) for groups in (2, 1)])
+
+
+def test_a_single_device_file_resumes_here_and_our_file_under_ddp():
+    alone("cpu", Grouped(), callbacks=[ModelCheckpoint(".", "single")], enable_checkpointing=True)
+
+    def body():
+        fit(hsdp("cpu", max_epochs=2, callbacks=[ModelCheckpoint(".", "ours")]), Grouped(1), ckpt_path="single.ckpt")
+        return fit(ddp("cpu", max_epochs=3), Grouped(2), ckpt_path="ours.ckpt")
+
+    assert_close(run(body, 2)[0], alone("cpu", Grouped(), max_epochs=3))
+
+
+@pytest.mark.quick
+def test_torch_and_lightning_read_our_folders():
+    options = {"state_dict_type": "sharded"}
+    trained = run(lambda: fit(hsdp("cpu", 2, options, callbacks=[ModelCheckpoint(".", "ours")]), Net(tied=True)), 2)[0]
+    state = {"model": Net(1).state_dict()}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        dcp.load(state, checkpoint_id="ours.ckpt")
+        consolidated = _format_checkpoint(_load_distributed_checkpoint(Path("ours.ckpt")))
+    assert_equal(dict(state["model"]), trained)
+    assert_equal(consolidated["state_dict"], trained)
+    assert consolidated["global_step"] == 4
+
+
+def write_fixture(kind):
+    """How the fixtures were made, on four ranks."""
+    callbacks = [ModelCheckpoint(".", kind)]
+    callbacks[0].state_dict = dict  # It would record an absolute path.
+    fit(hsdp("cpu", 2, {"state_dict_type": kind}, callbacks=callbacks), Net(tied=True, scalar=True, optimizer="adamw"))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*/*.ckpt")), ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_checkpoints_of_format_1_resume_whichever_torch_wrote_them(path):
+    def make(seed=0):
+        return Net(seed, tied=True, scalar=True, optimizer="adamw")
+
+    checkpoint = read_checkpoint(path)
+    assert (checkpoint["hsdp"]["format"], checkpoint["hsdp"]["mesh"], checkpoint["global_step"]) == (1, [2, 2], 4)
+    assert_close(dict(checkpoint["state_dict"]), alone("cpu", make()))
+    resumed = run(lambda: fit(hsdp("cpu", max_epochs=2), make(1), ckpt_path=path), 2)[0]
+    assert_close(resumed, alone("cpu", make(), max_epochs=2))

@@ -1,0 +1,89 @@
+import json
+
+import pytest
+import transformers
+import yaml
+
+from lightning_hsdp import HSDPStrategy
+from lightning_hsdp._compat import local
+from lightning_hsdp.cli.main import main
+from tests.ranks import ROOT, run
+from tests.support import Net, fit, hsdp, traffic_of_steps
+
+
+@pytest.fixture
+def plan(capsys):
+    def make(*arguments):
+        assert main(["plan", *map(str, arguments), "--json"]) == 0, capsys.readouterr().err
+        found = json.loads(capsys.readouterr().out)
+        return {**found, "options": {row["shard_size"]: row for row in found["options"]}}
+
+    return make
+
+
+def test_state_and_traffic_are_what_a_run_holds_and_sends(plan):
+    def body():
+        trainer, model = (
+            hsdp("cpu", precision="bf16-mixed", accumulate_grad_batches=2),
+            Net(tied=True, optimizer="adamw"),
+        )
+        with traffic_of_steps(trainer) as traffic:
+            fit(trainer, model, 2)
+        sent = {kind: sum(size for k, _, size, _ in traffic.log if k == kind and size > 8) for kind in traffic.counts()}
+        return sum(local(param).nbytes for param in model.parameters()), sent
+
+    held, sent = run(body, nodes=2)[0]
+    cluster = ("--nodes=2", "--devices=2", "--memory=1GB", "--link=8kbit", "--precision=bf16", "--accumulate=2")
+    row = plan("tests.support:Net", "--init-args={tied: true}", *cluster)["options"][2]
+    assert [row["memory"][part] for part in ("parameters", "gradients", "optimizer")] == [held, held, 2 * held]
+    # In a group of two, each rank sends half of a gather's output, one reduce-scatter output, and its all-reduce input.
+    assert row["traffic"] == {
+        "inside_node": sent["allgather"] + 2 * sent["reduce_scatter"],
+        "between_nodes": 2 * sent["allreduce"],
+    }
+    assert row["link_seconds"] == row["traffic"]["between_nodes"] / 1000
+
+
+def test_a_70b_model_is_planned_without_its_weights(plan):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+    transformers.LlamaConfig(**sizes, num_hidden_layers=80, vocab_size=128256).save_pretrained("llama")
+    found = plan("llama/config.json", "--nodes=64", "--devices=8", "--memory=80 GB", "--precision=bf16-mixed")
+    assert (found["parameters"], found["units"]) == (70_553_706_496, 81)
+    assert [size for size, row in found["options"].items() if row["fits"]] == [32, 64, 128, 256, 512]
+    assert found["recommended"] == 32
+    assert any("Activations are LEFT OUT" in note for note in found["notes"])
+
+
+def test_a_config_supplies_the_cluster_and_gets_yaml_back(plan):
+    arguments = (
+        ROOT / "configs/multi_node.yaml",
+        "--model-class=examples.gpt.GPT",
+        "--init-args={layers: 4}",
+        "--memory=40GB",
+    )
+    found = plan(*arguments, "--batch-shape=8,257", "--replica-sync=int8")
+    trainer = yaml.safe_load(found["yaml"])["trainer"]
+    strategy = HSDPStrategy(**trainer["strategy"]["init_args"])
+    assert (trainer["num_nodes"], strategy._mesh_request.shard_size, strategy.options.replica_sync) == (2, 8, "int8")
+    full, doubled, recomputed = (
+        other["options"][8]["memory"]["activations"]
+        for other in (
+            found,
+            plan(*arguments, "--batch-shape=16x257"),
+            plan(*arguments, "--batch-shape=8,257", "--activation-checkpointing"),
+        )
+    )
+    assert 0 < recomputed < 0.6 * full and doubled > 1.7 * full
+
+
+def test_bad_input_is_explained(capsys):
+    for arguments, message in [
+        ([str(ROOT / "configs/laptop.yaml")], "--model-class"),
+        (["tests.support:Net"], "`--devices` must be a whole number"),
+        (["tests.support:Net", "--devices=2", "--precision=8"], "`precision` must be one of"),
+        (["./no/such/model", "--devices=2"], "must be a YAML file, an import path or a Hugging Face config"),
+    ]:
+        assert main(["plan", *arguments, "--memory=1GB"]) == 1
+        assert message in capsys.readouterr().err
+    assert main(["plan", "tests.support.Net", "--devices=2", "--memory=1kB"]) == 0
+    assert "Nothing fits" in capsys.readouterr().out

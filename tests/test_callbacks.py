@@ -1,0 +1,96 @@
+import time
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import Logger
+
+from lightning_hsdp import read_checkpoint
+from lightning_hsdp._compat import local
+from lightning_hsdp.callbacks import EMA, Monitor
+from tests.ranks import run
+from tests.support import Net, alone, assert_close, batches, fit, hsdp, loader, rank, weights
+
+
+def test_ema_is_used_in_validation_and_resumes_on_another_mesh(device, kind):
+    class History(L.Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            history.append(weights(module))
+
+    def body():
+        def train(shard_size, epochs, path):
+            callbacks = [EMA(0.75), ModelCheckpoint(".", "{epoch}", save_top_k=-1)]
+            trainer, model = (
+                hsdp(device, shard_size, {"state_dict_type": kind}, max_epochs=epochs, callbacks=callbacks),
+                Net(scalar=True),
+            )
+            trainer.fit(model, loader(batches(3)), loader(batches(1)), ckpt_path=path)
+            return weights(model), trainer.callback_metrics["loss"].cpu()
+
+        train(2, 1, None)
+        return train(4, 2, "epoch=0.ckpt")
+
+    history = []
+    trained = alone(device, Net(scalar=True), 3, max_epochs=2, callbacks=[History()])
+    average = history[0]
+    for later in history[1:]:
+        average = {name: 0.75 * average[name] + 0.25 * later[name] for name in average}
+    model = Net(scalar=True)
+    model.load_state_dict(average)
+    assert_close(run(body)[0], (average, model.loss(batches(1, 0, 1)[0])))
+    assert_close(dict(read_checkpoint("epoch=1.ckpt")["state_dict"]), trained)
+
+
+class Memory(Logger):
+    name = version = "memory"
+
+    def __init__(self):
+        super().__init__()
+        self.rows = []
+
+    def log_hyperparams(self, *_):
+        pass
+
+    def log_metrics(self, metrics, step):
+        self.rows.append({**metrics, "step": step})
+
+
+@pytest.mark.parametrize("mode", [None, "bf16"])
+def test_the_monitor_logs_and_finds_the_slow_rank(device, mode):
+    class Slow(Net):
+        def training_step(self, batch, index):
+            time.sleep(0.5 * (rank() == 3))
+            return self.loss(batch)
+
+    def body():
+        trainer = hsdp(
+            device,
+            2,
+            {"replica_sync": mode},
+            logger=Memory(),
+            callbacks=[Monitor(log_every=2)],
+            enable_checkpointing=False,
+        )
+        fit(trainer, Slow())
+        return trainer.logger.rows, trainer.strategy.grad_norm.item()
+
+    (first, last), norm = run(body)[0]
+    assert (first["step"], last["step"], last["hsdp/slowest_rank"], last["hsdp/grad_norm"]) == (2, 4, 3, norm)
+    assert last["hsdp/step_time"] > max(0.5, last["hsdp/replica_wait"]) and last["hsdp/replica_wait"] > 0
+    assert last["hsdp/peak_memory"] > 0
+
+
+def test_the_monitor_names_a_parameter_that_differs_by_one_bit(device):
+    class Drifting(Net):
+        def on_train_batch_start(self, batch, index):
+            if index == 2 and rank() == 3:
+                local(self.spare.weight).data.view(torch.int32)[0, 0] ^= 1
+
+    def body():
+        trainer = hsdp(device, callbacks=[Monitor(check_every=2)], enable_checkpointing=False)
+        with pytest.raises(RuntimeError, match=r"agree: `spare.weight` on rank 3 differs from rank 1's\. "):
+            fit(trainer, Drifting(unused=True, scalar=True), 6)
+        return trainer.global_step
+
+    assert run(body) == [4] * 4

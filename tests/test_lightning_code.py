@@ -1,0 +1,294 @@
+"""Ordinary Lightning code runs unchanged, or fails with its cause and cure."""
+
+import copy
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint, ModelSummary, TQDMProgressBar
+from lightning.pytorch.utilities import grad_norm
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp.wrap import wrap
+from torchmetrics.classification import MulticlassAccuracy
+
+from tests.ranks import launch, run
+from tests.support import (
+    Block,
+    Net,
+    alone,
+    assert_close,
+    assert_equal,
+    batches,
+    fit,
+    hsdp,
+    loader,
+    rank,
+    single,
+    weights,
+)
+
+
+class Measured(Net):
+    def __init__(self):
+        super().__init__(tied=True, optimizer="adamw")
+        self.accuracy = MulticlassAccuracy(11, average="micro")
+        self.example_input_array = torch.zeros(2, dtype=torch.long)
+
+    def validation_step(self, batch, index):
+        super().validation_step(batch, index)
+        self.accuracy.update(self.head(self.features(batch[0])), batch[1])
+        self.log("accuracy", self.accuracy)
+
+    test_step = validation_step
+
+
+@pytest.mark.quick
+def test_all_entry_points_in_any_order_and_from_further_trainers(device):
+    def story(first, second, third, data):
+        model = Measured()
+        scores = [first.test(model, data, verbose=False)]
+        first.fit(model, data, data)
+        scores.append(first.validate(model, data, verbose=False))
+        second.fit(model, data, data)
+        model.head = nn.Linear(7, 11)
+        nn.init.constant_(model.head.weight, 0.1), nn.init.zeros_(model.head.bias)
+        third.fit(model, data, data)
+        scores.append(second.test(model, data, verbose=False))
+        return scores, weights(model), [logits[:1].cpu() for logits in first.predict(model, data)]
+
+    def body():
+        shown = {
+            "callbacks": [ModelSummary(-1), TQDMProgressBar()],
+            "enable_progress_bar": True,
+            "enable_checkpointing": False,
+        }
+        trainers = hsdp(device, 2, num_sanity_val_steps=1, **shown), hsdp(device, 2), hsdp(device, 4)
+        return story(*trainers, loader(batches()))
+
+    job = launch(body)
+    assert not any(job.codes), job
+    assert "833 " in job.logs[0] and "[2, 11]" in job.logs[0] and "Epoch 0: 100%" in job.logs[0], job
+    assert_close(job.results[0], story(single(device), single(device), single(device), loader(batches(4, 0, 1))))
+
+
+class Late(Net):
+    def __init__(self, shard=lambda block, module: block):
+        super().__init__(seed=0)
+        self.blocks, self.shard = None, shard
+
+    def configure_model(self):
+        if self.blocks is None:
+            torch.manual_seed(1)
+            self.blocks = nn.ModuleList([self.shard(Block(), self), Block()])
+
+
+@pytest.mark.quick
+def test_models_built_or_sharded_in_configure_model(device):
+    def by_hand(mesh_of):
+        return Late(lambda block, module: fully_shard(block, mesh=mesh_of(module.trainer.strategy.device_mesh)))
+
+    def body():
+        models = [
+            (2, Late()),
+            (2, Late(lambda block, _: wrap(block))),
+            (2, by_hand(lambda m: m)),
+            (4, by_hand(lambda m: m)),
+        ]
+        results = [fit(hsdp(device, size, gradient_clip_val=0.3), model) for size, model in models]
+        assert [isinstance(model.blocks[1], FSDPModule) for _, model in models] == [True, False, False, False]
+        with pytest.raises(ValueError, match=r"`blocks.0.norm.weight` was sharded by hand.*strategy.device_mesh\)"):
+            fit(hsdp(device), by_hand(lambda mesh: mesh["shard"]))
+        return results
+
+    assert_close(run(body)[0], [alone(device, Late(), gradient_clip_val=0.3)] * 4)
+
+
+def test_unsharded_gives_whole_weights_and_keeps_edits(device):
+    def body():
+        trainer, model = hsdp(device, precision="bf16-mixed"), Net(tied=True)
+        trained = fit(trainer, model)
+        tokens = torch.arange(5, device=trainer.strategy.root_device)
+        with trainer.strategy.unsharded(), torch.no_grad():
+            assert_equal({name: value.cpu() for name, value in model.state_dict().items()}, trained)
+            logits = [model(tokens).cpu() for _ in range(1 + rank())][-1]
+            model.blocks[0].up.weight.mul_(2)
+        assert_equal(weights(model), {**trained, "blocks.0.up.weight": 2 * trained["blocks.0.up.weight"]})
+        with trainer.strategy.unsharded(), pytest.raises(RuntimeError, match="Gradients cannot reach"):
+            model(tokens).sum().backward()
+        assert not fit(hsdp(device, precision="bf16-mixed"), model)["head.bias"].equal(trained["head.bias"])
+        return trained, logits
+
+    trained, logits = run(body, 2)[0]
+    plain = Net(tied=True)
+    plain.load_state_dict(trained)
+    assert_close(logits, plain(torch.arange(5)))
+
+
+def test_modules_can_be_called_from_hooks_even_on_one_rank(device):
+    class Sample(L.Callback):
+        def on_fit_start(self, trainer, module):
+            self.seen = []
+
+        def on_train_start(self, trainer, module):
+            self.seen.append(module.blocks[1](torch.ones(1, 7, device=module.device)).cpu())  # A unit before the root.
+
+        def on_train_batch_end(self, trainer, module, *_):
+            if trainer.is_global_zero:
+                with torch.no_grad():
+                    self.seen.append(module(torch.arange(3, device=module.device)).cpu())
+
+    def body():
+        results = []
+        for options in ({}, {"sharding_strategy": "HYBRID_SHARD_ZERO2", "forward_prefetch": True}):
+            results.append(
+                (
+                    fit(hsdp(device, 2, options, callbacks=[sample := Sample()], enable_checkpointing=False), Net()),
+                    sample.seen,
+                )
+            )
+        return results
+
+    expected = alone(device, Net(), callbacks=[sample := Sample()])
+    assert_close(run(body)[0], [(expected, sample.seen)] * 2)
+
+
+class Thaw(BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze([module.embed, module.blocks])
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group([module.embed, module.blocks[1]], optimizer, initial_denom_lr=2)
+        if epoch > 1:  # On resuming, Lightning restores the groups but leaves their parameters frozen.
+            self.make_trainable([module.embed, module.blocks[1]])
+
+
+class HeadFirst(Net):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.head.parameters(), 0.1, 0.9)
+
+
+def test_base_finetuning_thaws_and_resumes(device, kind):
+    def body():
+        def train(path):
+            callbacks = [Thaw(), ModelCheckpoint("run", "{epoch}", save_top_k=-1)]
+            return fit(
+                hsdp(device, 2, {"state_dict_type": kind}, max_epochs=3, callbacks=callbacks),
+                HeadFirst(),
+                2,
+                ckpt_path=path,
+            )
+
+        return train(None), train("run/epoch=1.ckpt")
+
+    unbroken, resumed = run(body, 2)[0]
+    assert_equal(resumed, unbroken)
+    assert_close(unbroken, alone(device, HeadFirst(), 2, max_epochs=3, callbacks=[Thaw()]))
+
+
+def test_compiled_models_train_and_save_plain_names(device):
+    def body():
+        whole, by_block = Net(), Net()
+        trainer = hsdp(device)
+        trainer.fit(torch.compile(whole, backend="aot_eager"), loader(batches()))
+        by_block.blocks = nn.ModuleList(torch.compile(block, backend="aot_eager") for block in by_block.blocks)
+        fit(hsdp(device, 2, {"auto_wrap_policy": Block}, callbacks=[ModelCheckpoint(".", "compiled")]), by_block)
+        hsdp(device).validate(by_block, loader(batches(1)), ckpt_path="compiled.ckpt", verbose=False)
+        return weights(whole)
+
+    expected = alone(device, Net())
+    assert_close(run(body, 2)[0], expected)
+    assert_close(dict(torch.load("compiled.ckpt")["state_dict"]), expected)
+
+
+def test_a_model_trains_on_after_an_exception_in_forward(device):
+    def body():
+        model = Net()
+        handle = model.blocks[1].up.register_forward_hook(lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            fit(hsdp(device), model)
+        handle.remove()
+        return fit(hsdp(device), model)
+
+    assert_close(run(body, 2)[0], alone(device, Net()))
+
+
+def patched(**methods):
+    return type("Patched", (Net,), methods)()
+
+
+def test_what_cannot_work_on_shards_says_why():
+    def edits(self, batch, index):
+        self.head.weight.data.mul_(0.5)
+        return self.loss(batch)
+
+    def stale():
+        params = list((model := Net()).parameters())
+        model.configure_optimizers = lambda: torch.optim.SGD(params, 0.1)
+        return model
+
+    cases = [
+        (
+            lambda: patched(training_step=lambda self, b, i: (self.embed(b[0]) @ self.blocks[0].up.weight.T).sum()),
+            {},
+            "leaves them in the root",
+        ),
+        (lambda: patched(training_step=edits), {}, "`head.weight` was changed in place"),
+        (
+            lambda: patched(training_step=lambda self, b, i: self.blocks[rank()](self.embed(b[0])).sum()),
+            {},
+            "rank 0: calls `blocks.0`; rank 1: calls `blocks.1`",
+        ),
+        (lambda: patched(on_train_start=lambda self: copy.deepcopy(self.blocks)), {}, "callbacks.EMA"),
+        (
+            lambda: patched(on_before_optimizer_step=lambda self, _: self.log_dict(grad_norm(self, 2))),
+            {},
+            "strategy.grad_norm",
+        ),
+        (lambda: patched(configure_optimizers=lambda self: torch.optim.LBFGS(self.parameters())), {}, "LBFGS"),
+        (stale, {}, "from before the model was sharded.*embed.weight"),
+        (lambda: Net(width=7 + rank()), {}, "rank 1's differs from rank 0's in: blocks.0.down.bias"),
+        (
+            lambda: patched(configure_model=lambda self: setattr(self, "lazy", nn.LazyLinear(3))),
+            {},
+            "are lazy: lazy.weight",
+        ),
+        (
+            Net,
+            {"auto_wrap_policy": "Blokc"},
+            "'Blokc' matches none. The model has these classes: Block, Dropout, Embedding",
+        ),
+        (Net, {"activation_checkpointing_policy": 10**6}, "`activation_checkpointing_policy` must match"),
+    ]
+
+    def body():
+        for make, options, message in cases:
+            with pytest.raises(Exception, match=message):
+                fit(hsdp("cpu", 2, options), make(), 1)
+
+    run(body, 2)
+
+
+def test_ranks_that_later_call_different_units_are_caught():
+    def step(self, batch, index):
+        return self.blocks[rank() if index > 4 else 0](self.embed(batch[0])).sum()
+
+    def body():
+        with pytest.raises(RuntimeError, match="called different units"):
+            fit(hsdp("cpu"), patched(training_step=step), 6)
+
+    run(body, 2)
+
+
+def test_sync_batchnorm_survives_teardown(gpu):
+    def body():
+        trainer, model = hsdp(gpu, sync_batchnorm=True), Net()
+        model.blocks[1].norm = nn.BatchNorm1d(7)
+        fit(trainer, model)
+        trainer.validate(model, loader(batches()), verbose=False)
+        return weights(model)
+
+    model = Net()
+    model.blocks[1].norm = nn.BatchNorm1d(7)
+    assert_close(run(body, 2)[0], alone(gpu, model))

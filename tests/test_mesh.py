@@ -1,0 +1,139 @@
+import random
+import time
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from lightning_hsdp import HSDPStrategy, create_device_mesh
+from lightning_hsdp.mesh import adjacent_grid, divisors, mesh_shape
+from lightning_hsdp.ranks import name_ranks
+from lightning_hsdp.tensors import chunk
+from tests.ranks import run
+from tests.support import Net, alone, assert_close, fit, hsdp, placement, rank, trainer_for
+
+
+def test_either_size_implies_the_other():
+    generator = random.Random(0)
+    for _ in range(200):
+        nodes, per_node = generator.randint(1, 12), generator.randint(1, 8)
+        world = nodes * per_node
+        shards = generator.choice(divisors(world))
+        shape = (world // shards, shards)
+        assert mesh_shape(world, per_node, shards, None) == mesh_shape(world, per_node, None, shape[0]) == shape
+        assert mesh_shape(world, per_node, None, None) == (nodes, per_node)
+        assert mesh_shape(world, per_node, None, None, "FULL_SHARD") == (1, world)
+        assert mesh_shape(world, per_node, None, None, "NO_SHARD") == (world, 1)
+        assert [member for row in adjacent_grid(*shape) for member in row] == list(range(world))
+
+
+def test_chunks_are_torchs():
+    for length in range(1, 20):
+        for parts in range(1, 9):
+            expected = [piece.tolist() for piece in torch.arange(length).chunk(parts)]
+            ours = [list(range(length))[chunk(length, parts, index)] for index in range(parts)]
+            assert ours == expected + [[]] * (parts - len(expected))
+
+
+def test_ranks_are_named_in_runs():
+    assert (name_ranks([3]), name_ranks([5, 0, 2, 1])) == ("rank 3", "ranks 0-2, 5")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ((3, None), r"`shard_size` must divide the world size \(8\), but is 3. Use 1, 2, 4 or 8."),
+        ((None, 16), "`replicate_size` must divide"),
+        ((2, 2), r"must be the world size \(8\), but is 2 x 2"),
+        ((4, None, "FULL_SHARD"), "needs `shard_size=8` and `replicate_size=1`, but they are 4 and 2"),
+        ((None, 4, "NO_SHARD"), "needs `shard_size=1`"),
+    ],
+)
+def test_impossible_sizes_are_explained(sizes, message):
+    with pytest.raises(ValueError, match=message):
+        mesh_shape(8, 4, *sizes)
+
+
+def test_each_node_is_a_shard_group_by_default_and_more_gets_a_warning(device):
+    def body():
+        found = []
+        for shard_size in (None, 4):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                fit(trainer := trainer_for(HSDPStrategy(shard_size, **placement(device))), Net(), 1)
+            mesh = trainer.strategy.device_mesh
+            found.append(
+                (mesh.mesh.tolist(), mesh.mesh_dim_names, any("spans hosts" in str(w.message) for w in caught))
+            )
+        return found
+
+    axes = ("replicate", "shard")
+    assert run(body, nodes=2)[0] == [([[0, 1], [2, 3]], axes, False), ([[0, 1, 2, 3]], axes, True)]
+
+
+@pytest.mark.quick
+def test_users_meshes_and_groups_are_used(device):
+    def strided():
+        shard, replicate = (dist.new_subgroups_by_enumeration(rows)[0] for rows in ([[0, 2], [1, 3]], [[0, 1], [2, 3]]))
+        return shard, replicate
+
+    def body():
+        def train(**arguments):
+            trainer = trainer_for(HSDPStrategy(**arguments, **placement(device)))
+            return fit(trainer, Net(rank()), 2), trainer.strategy.device_mesh.mesh.tolist()
+
+        results = [train(process_group=strided), train(device_mesh=lambda: init_device_mesh(device, (2, 2)))]
+        results.append(train(device_mesh=create_device_mesh(replicate_size=4, device_type=device)))
+        for arguments, message in [
+            ({"device_mesh": DeviceMesh(device, [[1, 0], [3, 2]])}, "ascending rows"),
+            ({"device_mesh": init_device_mesh(device, (4,))}, "must be a 2-D"),
+            (
+                {"device_mesh": init_device_mesh(device, (2, 2), mesh_dim_names=("shard", "replicate"))},
+                "replicate axis first",
+            ),
+            ({"process_group": strided, "shard_size": 4}, "`shard_size` must agree with `process_group`"),
+            ({"process_group": strided()[:1] * 2}, "must lay all 4 ranks out"),
+            ({"shard_size": 3}, "must divide the world size"),
+            ({"shard_size": 2 if rank() else 4}, "rank 0: 1 x 4; ranks 1-3: 2 x 2"),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                train(**arguments)
+        return results
+
+    weights, grids = zip(*run(body)[0], strict=True)
+    assert grids == ([[0, 2], [1, 3]], [[0, 1], [2, 3]], [[0], [1], [2], [3]])
+    assert_close(list(weights), [alone(device, Net(), 2)] * 3)
+
+
+def test_plain_torch_code_gets_the_same_mesh():
+    def body():
+        return [create_device_mesh(*sizes, device_type="cpu").mesh.tolist() for sizes in ((2,), (None, 4), ())]
+
+    assert run(body)[3] == [[[0, 1], [2, 3]], [[0], [1], [2], [3]], [[0, 1, 2, 3]]]
+
+
+def test_a_mesh_of_512_ranks():
+    def body():
+        dist.init_process_group("fake", store=FakeStore(), rank=21, world_size=512)
+        mesh = create_device_mesh(8, device_type="cpu")
+        return [dist.get_process_group_ranks(mesh.get_group(axis)) for axis in ("shard", "replicate")]
+
+    assert run(body, 1)[0] == [list(range(16, 24)), list(range(5, 512, 8))]
+
+
+def test_the_timeout_holds_on_both_axes():
+    def body():
+        fit(trainer := hsdp("cpu", 2, {"timeout": 5}), Net(), 1)
+        if rank() in (0, 3):  # Whichever axis they use, their partners never come.
+            start = time.monotonic()
+            with pytest.raises(RuntimeError, match="Timed out"):
+                dist.all_reduce(
+                    torch.ones(1), group=trainer.strategy.device_mesh.get_group("shard" if rank() else "replicate")
+                )
+            return time.monotonic() - start
+        time.sleep(7)
+
+    assert [seconds is not None for seconds in run(body, deadline=60)] == [True, False, False, True]
