@@ -21,7 +21,6 @@ from benchmarks import measure, network
 from benchmarks.stock import StockFSDP
 from examples.gpt import GPT, Block
 from lightning_hsdp import DiLoCo, HSDPStrategy, create_device_mesh
-from lightning_hsdp.guards.guards import Guards
 
 ZERO2 = "HYBRID_SHARD_ZERO2"
 STOCK, BY_HAND = "FSDPStrategy, hybrid ZERO2", "hand-written FSDP2"
@@ -80,7 +79,7 @@ def suites():
         {"speed": 1.0, "link": 1.02},
     )
     diloco = ours(sharding_strategy=ZERO2, replica_sync=DiLoCo(every=50))
-    few = Row(STOCK, base.strategy, steps=2)
+    few = Row(STOCK, base.strategy, steps=1)
     return {
         "step": (default_rows() + sync_rows(True), 1, "32-true", 1),
         "accumulate": ([*default_rows(), unsharded], 4, "32-true", 1),
@@ -127,7 +126,7 @@ class Bench:
 
     def train(self, strategy, steps, micro_batches, precision, rate):
         """Seconds and link bytes of each step but the first."""
-        shape = (self.arguments.batch, self.arguments.context + 1)
+        shape = (self.arguments.batch // micro_batches, self.arguments.context + 1)
         batches = [(torch.randint(256, shape),) for _ in range((steps + 1) * micro_batches)]
         clock = Clock(self.device, rate, micro_batches)
         if isinstance(strategy, dict):
@@ -170,7 +169,7 @@ class Bench:
         clock.on_train_end()
 
     def suite(self, name, rows, micro_batches, precision, slowness):
-        steps = max(self.arguments.steps // micro_batches, 2)
+        steps = self.arguments.steps
 
         def floor():
             return self.train({}, steps, micro_batches, precision, None)[0]
@@ -178,10 +177,14 @@ class Bench:
         floor()
         rate = self.model_bytes / (slowness * statistics.median(floor() for _ in range(3))) if slowness else None
         floors, samples = [], {row.name: [] for row in rows}
-        rounds = self.arguments.rounds if not any(row.steps for row in rows) else max(self.arguments.rounds // 2, 1)
+        rounds = self.arguments.rounds
         for turn in range(rounds):
+            if dist.get_rank() == 0:
+                print(f"{name}: round {turn + 1} of {rounds}", file=sys.stderr, flush=True)
             floors.append(floor())
             for row in rows[:: -1 if turn % 2 else 1]:
+                if turn and (row.steps or 0) > rounds * steps:  # One whole DiLoCo round is enough.
+                    continue
                 samples[row.name].append(self.train(row.strategy, row.steps or steps, micro_batches, precision, rate))
         seconds = {name: statistics.median(s for s, _ in found) for name, found in samples.items()}
         lines = []
@@ -207,23 +210,20 @@ class Bench:
         )
 
     def guards(self):
-        """Steps with and without the ranks' meeting before each batch, alternating within one run."""
-        meet, lengths, previous = Guards.start_batch, {True: [], False: []}, [None]
-
-        def sometimes(guards, index):
-            now = time.perf_counter()
-            if index > 2:
-                lengths[(index - 1) // 2 % 2 == 0].append(now - previous[0])
-            previous[0] = now
-            if index // 2 % 2 == 0:
-                meet(guards, index)
-
-        rate = self.model_bytes / self.train({}, 5, 1, "32-true", None)[0]
-        Guards.start_batch = sometimes
-        self.train(ours(), 20 * self.arguments.rounds, 1, "32-true", rate)
-        Guards.start_batch = meet
-        guarded, bare = (statistics.mean(measure.from_all_ranks(statistics.mean(lengths[on]))) for on in (True, False))
-        measure.table("guards", ["Step with guards / without"], [[measure.verdict(guarded / bare, 1.01, digits=3)]])
+        """The guards' two exchanges in a step are too short to show in step times, so they are timed on their own."""
+        strategy, repeats = HSDPStrategy(), 200
+        rate = self.model_bytes / self.train({}, self.arguments.steps, 1, "32-true", None)[0]
+        step = self.train(lambda: strategy, self.arguments.steps, 1, "32-true", rate)[0]
+        flags = [0] * len(list(self.model().parameters()))
+        network.set_rate(rate)
+        start = time.perf_counter()
+        for index in range(repeats):
+            strategy.on_train_batch_start(None, index)
+            strategy.topology.world.maximum(flags)
+        cost = (time.perf_counter() - start) / repeats
+        network.set_rate(None)
+        row = [f"{1000 * cost:.1f}", f"{1000 * step:.0f}", measure.verdict(100 * cost / step, 1)]
+        measure.table("guards", ["Guards, ms", "Step, ms", "% of a step"], [row])
 
 
 def main():
@@ -231,7 +231,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(names)} (default: all)")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    for name, default in {"layers": 12, "width": 256, "context": 64, "batch": 8, "steps": 4, "rounds": 4}.items():
+    for name, default in {"layers": 6, "width": 128, "context": 64, "batch": 32, "steps": 4, "rounds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(names):

@@ -90,7 +90,7 @@ def loading():
                 transformers.LlamaForCausalLM(config).save_pretrained(own)
             model, strategy = Loaded(config), HSDPStrategy(4, pretrained=measure.from_all_ranks(own)[0])
             trainer = measure.quiet_trainer("cpu", strategy, limit_predict_batches=0)
-            peak = measure.peak_tensor_bytes("cpu", lambda: trainer.predict(model, [0]))  # noqa: B023
+            peak = measure.peak_tensor_bytes("cpu", lambda: trainer.predict(model, [0]))
         share = sum(local(param).nbytes for param in model.parameters())
         unit = max(sum(4 * param.shard.numel() for param in unit.params) for unit in ShardedModel.of(model).units)
         sizes = (4 * sum(param.numel() for param in model.parameters()), share, unit, peak)
@@ -124,7 +124,7 @@ def plan():
         arguments = {"precision": precision, "accumulate_grad_batches": micro_batches, "callbacks": [clock]}
         peak = measure.peak_tensor_bytes(
             "cpu", lambda: fit(GPT(**sizes), HSDPStrategy(shards, **options), batches, **arguments)
-        )  # noqa: B023
+        )
         sent = (clock.marks[-1][1] - clock.marks[0][1]) / 2
         cluster = [
             "--nodes=2",

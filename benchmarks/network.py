@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 
 DEVICE = "link0"
 ADDRESSES = ("192.0.2.1", "192.0.2.2")  # Reserved for examples, and routed nowhere outside the namespaces.
+# Like CUDA's caching allocator, glibc then reuses freed memory and does not fault it in anew on every step.
+_KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**30)}
 
 
 def _run(*arguments):
@@ -59,6 +61,8 @@ def run_on_two_hosts(module, arguments, per_host=2, deadline=3600):
                 env = {
                     **os.environ,
                     "OMP_NUM_THREADS": "1",
+                    "TORCH_CPP_LOG_LEVEL": "ERROR",
+                    **_KEEP_MEMORY,
                     **{key: str(value) for key, value in (place | link).items()},
                 }
                 ranks.append(
@@ -87,7 +91,7 @@ def is_ours():
 def set_rate(bytes_per_second):
     """Limit what this host sends. None lifts the limit."""
     if is_ours() and os.environ["LOCAL_RANK"] == "0":
-        limit = ["tbf", "rate", f"{int(8 * (bytes_per_second or 0))}bit", "burst", "128kb", "limit", "64mb"]
+        limit = ["tbf", "rate", f"{int(8 * (bytes_per_second or 0))}bit", "burst", "32kb", "limit", "64mb"]
         _run(
             "tc",
             "qdisc",

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.precision.utils import _DtypeContextManager
+from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper, _init_dist_connection
 from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.core.saving import _load_state
-from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from torch import Tensor, nn
@@ -76,18 +76,43 @@ def local(tensor: Tensor) -> Tensor:
 def distributed(part: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
     """Like ``DTensor.from_local``, which would move an offloaded part to the GPU."""
     meta = TensorMeta(torch.Size(shape), torch.empty(tuple(shape), device="meta").stride(), part.dtype)
-    return DTensor(part, DTensorSpec(mesh, tuple(placements), tensor_meta=meta), requires_grad=False)  # type: ignore[call-arg, arg-type]
+    return DTensor(part, DTensorSpec(mesh, tuple(placements), tensor_meta=meta), requires_grad=False)
 
 
-def support_fused_sgd() -> None:
-    """DTensor has a rule for fused Adam but none for fused SGD, which is just as elementwise."""
+@contextmanager
+def fused_optimizers_on_parts() -> Iterator[None]:
+    """Hand this rank's parts straight to the fused kernels, which are elementwise.
+
+    DTensor has no rule for fused SGD, and applying its rule for fused Adam takes longer than the kernel.
+    """
 
     def on_parts(operator: Any, args: Any, kwargs: Any) -> None:
-        args, kwargs = tree_map_only(DTensor, local, (args, kwargs))
-        operator(*args, **kwargs)
+        operator(*([local(tensor) for tensor in arg] if isinstance(arg, list) else arg for arg in args), **kwargs)
 
-    for operator in (torch.ops.aten._fused_sgd_.default, torch.ops.aten._fused_sgd_.tensor_lr):
-        DTensor._op_dispatcher._custom_op_handlers.setdefault(operator, on_parts)
+    dispatcher: Any = DTensor._op_dispatcher
+    packets = (getattr(torch.ops.aten, f"_fused_{name}_") for name in ("sgd", "adam", "adamw", "adagrad"))
+    added = {op for packet in packets for op in (packet.default, packet.tensor_lr)} - set(
+        dispatcher._custom_op_handlers
+    )
+    dispatcher._custom_op_handlers.update(dict.fromkeys(added, on_parts))
+    try:
+        yield
+    finally:
+        for operator in added:
+            del dispatcher._custom_op_handlers[operator]
+
+
+def refuse_partial_item(message: str) -> None:
+    """``item`` on a sum of shards gives one rank's share. Finishing the sum would hang a ``print`` on rank 0."""
+
+    def item(operator: Any, args: Any, kwargs: Any) -> Any:
+        axes = zip(args[0].device_mesh.shape, args[0].placements, strict=True)
+        if any(size > 1 and placement.is_partial() for size, placement in axes):
+            raise RuntimeError(message)
+        return operator(local(args[0]))
+
+    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
+    handlers.setdefault(torch.ops.aten._local_scalar_dense.default, item)
 
 
 def revision(tensor: Tensor) -> tuple[int, int]:
@@ -134,6 +159,7 @@ def move_metrics(root: nn.Module, device: torch.device) -> None:
     """Move the metrics' state, but not a network inside one, which is sharded like any other."""
     for metric in [module for module in root.modules() if isinstance(module, Metric)]:
         modules, metric._modules = metric._modules, {}
+        metric._device = device  # It may still say meta.
         metric.to(device)
         metric._modules = modules
 
@@ -220,7 +246,7 @@ class ShardedParameter:
 class Unit:
     """A module that ``fully_shard`` was applied to. Only the root may be without parameters of its own."""
 
-    def __init__(self, module: nn.Module, name: str) -> None:
+    def __init__(self, module: Any, name: str) -> None:
         assert isinstance(module, FSDPModule)
         self.module: Any = module
         self.name = name
@@ -513,7 +539,9 @@ def train_loaders(trainer: Trainer) -> list[Any]:
 def samplers(loader: Any) -> list[Any]:
     """A loader's samplers, including one that Lightning has wrapped to split it between ranks."""
     found = [getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)]
-    return found + [sampler.dataset._sampler for sampler in found if isinstance(sampler, DistributedSamplerWrapper)]
+    return found + [
+        vars(sampler.dataset)["_sampler"] for sampler in found if isinstance(sampler, DistributedSamplerWrapper)
+    ]
 
 
 def around_wrapped_sampler(loader: Any, wrapper: Callable[[Callable[[], None]], None]) -> None:

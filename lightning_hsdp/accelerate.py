@@ -86,7 +86,7 @@ def _compose(path: Path) -> yaml.Node | None:
         depth = 0
         for event in yaml.parse(text, yaml.SafeLoader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
+            if depth > MAX_DEPTH and event.start_mark:
                 raise ValueError(f"{path}, line {event.start_mark.line + 1}: nesting must be at most {MAX_DEPTH} deep.")
         return yaml.compose(text, yaml.SafeLoader)
     except yaml.YAMLError as error:
@@ -182,12 +182,12 @@ class _Translation:
         replicas = self.take("dp_replicate_size", _size, 1)
         shards = self.take("dp_shard_size", _size, 1)
 
-        name = self.take("sharding_strategy", _one_of(options.SHARDING), None)
+        name = self.take("sharding_strategy", _one_of(options.SHARDING), "")
         reshards = None
         if setting := self.left.pop("reshard_after_forward", None):
             if setting.text.lower() in _BOOLEANS:
                 reshards = setting.read(_boolean)
-            elif name in (None, named := setting.read(_one_of(options.SHARDING))):
+            elif name in ("", named := setting.read(_one_of(options.SHARDING))):
                 name = named
             else:
                 raise setting.refuse(f"the sharding strategy is {name}")

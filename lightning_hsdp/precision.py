@@ -73,7 +73,7 @@ class HSDPPrecision(Precision):
         return self.tensor_init_context()
 
     @override
-    def forward_context(self) -> AbstractContextManager[Any]:  # type: ignore[override]
+    def forward_context(self) -> AbstractContextManager[Any]:
         dtype = self.dtypes.param if self.dtypes.param in HALF else _MIXED.get(self.precision)
         if dtype is None or dtype == self.stored_dtype:
             return self.tensor_init_context()

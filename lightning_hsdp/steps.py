@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_hsdp import _compat
 from lightning_hsdp.checkpoint.optimizers import parameters
+from lightning_hsdp.guards.hints import PARTIAL_ITEM
 from lightning_hsdp.model import ShardedModel
 from lightning_hsdp.precision import HSDPPrecision
 from lightning_hsdp.sharding.apply import REPLACED
@@ -23,6 +24,7 @@ class Steps:
         self.model, self._precision = model, precision
         model.scope.autocast = precision.forward_context
         precision.replicas_differ = model.replicas_differ
+        _compat.refuse_partial_item(PARTIAL_ITEM)
 
     def connect(self, optimizers: list[Optimizer]) -> None:
         if stale := [getattr(p, REPLACED) for o in optimizers for p in parameters(o) if hasattr(p, REPLACED)]:
@@ -33,8 +35,6 @@ class Steps:
         for optimizer in optimizers:
             if isinstance(optimizer, torch.optim.LBFGS):
                 raise ValueError("LBFGS needs the whole gradient as one vector, so it cannot run on shards. Use DDP.")
-            if isinstance(optimizer, torch.optim.SGD):
-                _compat.support_fused_sgd()
             if self.model.options.accumulate_unsharded:
                 _compat.around(optimizer, "zero_grad", self._zero_optimizer_grad(optimizer))
         if not self.model.module.automatic_optimization:
@@ -88,7 +88,7 @@ class Steps:
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
         model = self.model
-        with ExitStack() as updating:
+        with _compat.fused_optimizers_on_parts(), ExitStack() as updating:
 
             def closure_then_reshard() -> Any:
                 updating.close()

@@ -31,7 +31,7 @@ from tests.support import (
 
 class Measured(Net):
     def __init__(self):
-        super().__init__(tied=True, optimizer="adamw")
+        super().__init__(tied=True)
         self.accuracy = MulticlassAccuracy(11, average="micro")
         self.example_input_array = torch.zeros(2, dtype=torch.long)
 
@@ -68,7 +68,8 @@ def test_all_entry_points_in_any_order_and_from_further_trainers(device):
 
     job = launch(body)
     assert not any(job.codes), job
-    assert "833 " in job.logs[0] and "[2, 11]" in job.logs[0] and "Epoch 0: 100%" in job.logs[0], job
+    for text in ("781 ", "[2, 11]", "Epoch 0: 100%"):
+        assert text in job.logs[0]
     assert_close(job.results[0], story(single(device), single(device), single(device), loader(batches(4, 0, 1))))
 
 
@@ -247,6 +248,7 @@ def test_what_cannot_work_on_shards_says_why():
             "strategy.grad_norm",
         ),
         (lambda: patched(configure_optimizers=lambda self: torch.optim.LBFGS(self.parameters())), {}, "LBFGS"),
+        (lambda: patched(on_after_backward=lambda self: self.head.bias.grad.norm().item()), {}, "this rank's share"),
         (stale, {}, "from before the model was sharded.*embed.weight"),
         (lambda: Net(width=7 + rank()), {}, "rank 1's differs from rank 0's in: blocks.0.down.bias"),
         (

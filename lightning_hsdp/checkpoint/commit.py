@@ -136,7 +136,7 @@ def remove(target: Location, successor: Location | None) -> None:
     elif os.path.lexists(target.path):
         for sibling in (target.parent / name for name in target.parent.names() if name.startswith("last")):
             if successor not in (None, target) and sibling.is_link() and os.readlink(sibling.path) == target.name:
-                link(successor, sibling)  # type: ignore[arg-type]
+                link(successor, sibling)
         with _claimed(target, wait=True):
             _tidy(target)
             target.move_to(_staged(target, "new"))

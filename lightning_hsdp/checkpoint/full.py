@@ -110,7 +110,11 @@ class File:
 
         def reshard(path: Path, value: Any) -> Any:
             if isinstance(value, Tensor) and (key := item_key(path, section)) in section["sharded"]:
-                return sharded_along(mesh, section["sharded"][key], value.shape, value.__getitem__)
+                # Lightning deep-copies callback state, and a copy of a view takes all of the storage behind it.
+                copy = path[0] != "optimizer_states"
+                return sharded_along(
+                    mesh, section["sharded"][key], value.shape, lambda box: value[box].to("cpu", copy=copy)
+                )
             return value
 
         return rewrite(checkpoint, reshard)

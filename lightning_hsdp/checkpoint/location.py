@@ -23,9 +23,10 @@ class Location:
     def of(cls, text: str | os.PathLike[str]) -> "Location":
         text = os.fspath(text)
         if "://" in text:
-            fs, text = url_to_fs(text)
+            fs, inner = url_to_fs(text)
             if not isinstance(fs, LocalFileSystem):
-                return cls(text.rstrip("/"), fs)
+                return cls(inner.rstrip("/"), fs)
+            text = inner
         return cls(os.path.abspath(os.path.expanduser(text)))
 
     def __str__(self) -> str:

@@ -42,6 +42,7 @@ def _fit_loop_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
 class Resume:
     def __init__(self, trainer: Trainer, device: torch.device) -> None:
         self._trainer, self._device = trainer, device
+        self._epochs: Any = trainer.fit_loop.epoch_progress
         self._loaded: dict[str, Any] | None = None
         self._before_read_ahead: list[Any] | None = None
         self._validated = True
@@ -62,7 +63,7 @@ class Resume:
             "loaders": self._before_read_ahead if loaders and _compat.reads_ahead(trainer) else loaders,
             "datamodule": checkpoint.get(self._datamodule_key()),
             "epoch_over": _compat.epoch_data_is_used_up(trainer),
-            "next_epoch": trainer.fit_loop.epoch_progress.total.started,
+            "next_epoch": self._epochs.total.started,
             "validation_due": not self._validated and trainer.training and _compat.validation_follows(trainer),
         }
 
@@ -88,9 +89,9 @@ class Resume:
         if not self._trainer.training:
             return
         # Lightning starts the first iterator before it tells the sampler the epoch.
-        _compat.set_sampler_epoch(loader, self._trainer.fit_loop.epoch_progress.current.processed)
-        if self._trainer.fit_loop.epoch_progress.current.processed != self._prepared_in:
-            self._prepared_in, self._orders = self._trainer.fit_loop.epoch_progress.current.processed, []
+        _compat.set_sampler_epoch(loader, self._epochs.current.processed)
+        if self._epochs.current.processed != self._prepared_in:
+            self._prepared_in, self._orders = self._epochs.current.processed, []
         index = len(self._orders)
         self._orders.append(None)
 
@@ -125,7 +126,7 @@ class Resume:
         before = self._capture(loaders)
         loop.batch_progress.reset_on_run()
         # With `max_steps`, it also counts the finished epoch a second time, which would shift every later shuffle.
-        progress = trainer.fit_loop.epoch_progress
+        progress = self._epochs
         progress.total.processed, progress.current.processed = progress.total.completed, progress.current.completed
         for loader in loaders:
             _compat.set_sampler_epoch(loader, progress.current.processed)

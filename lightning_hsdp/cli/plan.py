@@ -118,9 +118,12 @@ def make_plan(arguments: argparse.Namespace) -> dict[str, Any]:
         sizes = {"shard_size": shards, "replicate_size": nodes * devices // shards}
         rows.append({**sizes, "memory": memory, "traffic": traffic, "link_seconds": seconds, "fits": fits})
 
-    # Inside a node if it fits there, then the least traffic.
+    # The least traffic inside a node. If only wider groups fit, their bytes differ little, and the smallest has fewest hops.
     fitting = [row for row in rows if row["fits"]]
-    best = min(fitting, key=lambda r: (devices % r["shard_size"] > 0, *reversed(r["traffic"].values())), default=None)
+    inside = [row for row in fitting if devices % row["shard_size"] == 0]
+    best = (
+        min(inside, key=lambda row: tuple(reversed(row["traffic"].values()))) if inside else next(iter(fitting), None)
+    )
     trainer = {
         "num_nodes": nodes,
         "devices": devices,

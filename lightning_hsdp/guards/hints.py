@@ -1,6 +1,15 @@
 """Adding the cause and the cure to errors that torch words in its own terms."""
 
+PARTIAL_ITEM = (
+    "`item()` on a sum or norm of a sharded tensor would give only this rank's share."
+    " Call `.full_tensor().item()` on every rank. For the gradient norm, use `trainer.strategy.grad_norm`."
+)
+
 _HINTS = {
+    ("Sharding propagation failed", "sharding strategy registered"): (
+        "With HSDPStrategy, parameters and gradients are DTensors outside `forward`, and torch cannot run this operation on one."
+        " If it comes from the optimizer, use an elementwise one such as AdamW or SGD."
+    ),
     ("DTensor", "data is not allocated"): (
         "With HSDPStrategy, a unit's weights are whole only while that unit's `forward` runs. Elsewhere they are shards, as are their gradients."
         " To read them, use `with trainer.strategy.unsharded():`. To use them in a loss, choose an `auto_wrap_policy` that leaves them in the root, or None."

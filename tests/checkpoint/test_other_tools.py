@@ -100,7 +100,7 @@ def test_torch_and_lightning_read_our_folders():
 def write_fixture(kind):
     """How the fixtures were made, on four ranks."""
     callbacks = [ModelCheckpoint(".", kind)]
-    callbacks[0].state_dict = dict  # It would record an absolute path.
+    callbacks[0].state_dict = lambda: {}  # It would record an absolute path.
     fit(hsdp("cpu", 2, {"state_dict_type": kind}, callbacks=callbacks), Net(tied=True, scalar=True, optimizer="adamw"))
 
 

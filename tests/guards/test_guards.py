@@ -67,7 +67,7 @@ def test_uneven_evaluation_counts_every_sample_once(device):
             totals = [trainer.callback_metrics["total"].item(), trainer.test(model, data, verbose=False)[0]["total"]]
             found.append((totals, torch.cat(trainer.predict(model, data)).cpu()))
         predicted = hsdp(device, use_distributed_sampler=True).predict(
-            model, torch.utils.data.DataLoader([(n,) for n in range(3)])
+            model, torch.utils.data.DataLoader([(n,) for n in range(5)])
         )
         return found, sum(map(len, predicted or []))
 
@@ -77,7 +77,7 @@ def test_uneven_evaluation_counts_every_sample_once(device):
     total = sum(logits.sum().item() for logits in expected)
     for (found, _), logits in zip(results, expected, strict=True):
         assert_close(found, [([total, total], logits)] * 2, atol=1e-4)
-    assert [count for _, count in results] == [1, 1, 1, 0]
+    assert [count for _, count in results] == [2, 1, 1, 1]
 
 
 @pytest.mark.parametrize("hook", ["on_train_batch_end", "training_step", "after fit"])

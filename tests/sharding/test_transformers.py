@@ -23,7 +23,7 @@ ARCHITECTURES = {
         T.GPT2Config(**SMALL, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, bos_token_id=0, eos_token_id=0),
     ),
     "bert": (T.BertForMaskedLM, T.BertConfig(**SMALL, **STILL)),
-    "vit": (T.ViTForImageClassification, T.ViTConfig(**SMALL, **STILL, image_size=8, patch_size=4)),
+    "vit": (T.ViTForImageClassification, T.ViTConfig(**SMALL, **STILL, image_size=32, patch_size=16)),
     "t5": (
         T.T5ForConditionalGeneration,
         T.T5Config(
@@ -86,7 +86,7 @@ def data(name, part=None, parts=None):
     generator = torch.Generator().manual_seed(0)
     tokens, pixels = (
         torch.randint(1, 37, (3, 8, 5), generator=generator),
-        torch.randn(3, 8, 3, 8, 8, generator=generator),
+        torch.randn(3, 8, 3, 32, 32, generator=generator),
     )
     if name in ("vit", "resnet"):
         whole = [{"pixel_values": x, "labels": y[:, 0] % 2} for x, y in zip(pixels, tokens, strict=True)]
