@@ -191,23 +191,29 @@ class Bench:
         for row in rows:
             goals, mine = row.targets, seconds[row.name]
             sent = statistics.median(b for _, b in samples[row.name]) / self.model_bytes
-            peak = measure.peak_tensor_bytes(
-                self.device, lambda row=row: self.train(row.strategy, 1, micro_batches, precision, None)
-            )
             lines.append([
                 row.name,
                 f"{mine / statistics.median(floors):.2f}",
                 measure.verdict(seconds[STOCK] / mine, at_least=goals.get("speed")),
                 measure.verdict(mine / seconds[goals["against"]], 1.05) if "against" in goals else "",
                 measure.verdict(sent, goals.get("link"), digits=3) if network.is_ours() else "",
-                f"{peak / 1e6:.0f}",
             ])  # fmt: skip
         link = f"{8 * rate / 1e6:.0f} Mbit/s" if rate and network.is_ours() else "not limited"
         measure.table(
             f"{name}: {precision}, {micro_batches} micro-batches, model {self.model_bytes / 1e6:.0f} MB, floor {statistics.median(floors):.2f} s, link {link}",
-            ["", "Step / floor", "Speed-up over stock ZERO2", "Step / hand-written", "Link, model sizes", "Peak MB"],
+            ["", "Step / floor", "Speed-up over stock ZERO2", "Step / hand-written", "Link, model sizes"],
             lines,
         )
+
+    def memory(self):
+        """With a model four times as wide and a batch of one, so that activations do not hide the differences."""
+        bench = Bench(argparse.Namespace(**{**vars(self.arguments), "width": 4 * self.arguments.width, "batch": 1}))
+        diloco = Row("`DiLoCo`", ours(sharding_strategy=ZERO2, replica_sync=DiLoCo(every=1)))
+        lines = []
+        for row in [*default_rows(), *sync_rows(False), diloco]:
+            peak = measure.peak_tensor_bytes(self.device, lambda: bench.train(row.strategy, 1, 1, "32-true", None))
+            lines.append([row.name, f"{peak / 1e6:.0f}", f"{peak / bench.model_bytes:.2f}"])
+        measure.table(f"memory: model {bench.model_bytes / 1e6:.0f} MB", ["", "Peak MB", "Model sizes"], lines)
 
     def guards(self):
         """The guards' two exchanges in a step are too short to show in step times, so they are timed on their own."""
@@ -227,7 +233,7 @@ class Bench:
 
 
 def main():
-    names = [*suites(), "guards"]
+    names = [*suites(), "memory", "guards"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(names)} (default: all)")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
@@ -243,7 +249,7 @@ def main():
     measure.start(arguments.device)
     bench = Bench(arguments)
     for name in arguments.suites or names:
-        bench.guards() if name == "guards" else bench.suite(name, *suites()[name])
+        bench.suite(name, *suites()[name]) if name in suites() else getattr(bench, name)()
     dist.barrier()
 
 

@@ -6,11 +6,14 @@ import os
 import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import lightning as L
 import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
+
+from lightning_hsdp.replica_sync import overlapped
 
 
 def run_ranks(module, ranks, arguments=()):
@@ -29,6 +32,7 @@ def run_ranks(module, ranks, arguments=()):
 
 def start(device):
     warnings.simplefilter("ignore")
+    os.environ["KINETO_LOG_LEVEL"] = "6"
     for name in ("lightning.pytorch", "lightning.fabric", "torch.distributed"):
         logging.getLogger(name).setLevel(logging.ERROR)
     if device == "cuda":
@@ -68,8 +72,9 @@ def peak_tensor_bytes(device, work):
         torch.cuda.reset_peak_memory_stats()
         work()
         return max(from_all_ranks(torch.cuda.max_memory_allocated() - before))
-    every_thread = torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, experimental_config=every_thread) as profiler:
+    # The profiler sees no thread of ours but this one, so `replica_sync` does its work here.
+    inline = mock.patch.object(overlapped._Thread, "run", lambda _, exchange, *__: exchange())
+    with inline, profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         work()
         gc.collect()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]

@@ -494,6 +494,13 @@ def replace_linking(callback: ModelCheckpoint, link: Callable[[str, str], None])
     around(callback, "_link_checkpoint", lambda _, trainer, target, path: link(target, path))
 
 
+def mark_step_saved(trainer: Trainer) -> None:
+    """After a resume, ``ModelCheckpoint`` would save the same step again, in the middle of the next accumulation."""
+    for callback in trainer.checkpoint_callbacks:
+        if isinstance(callback, ModelCheckpoint) and callback._every_n_train_steps:
+            callback._last_global_step_saved = trainer.global_step
+
+
 def requeue_path(trainer: Trainer) -> str:
     return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
 

@@ -23,7 +23,7 @@ from lightning_hsdp.replica_sync.base import ReplicaSync
 from lightning_hsdp.scope import DIFFERENT_UNITS, Scope
 from lightning_hsdp.sharding.slots import listed
 from lightning_hsdp.stopwatch import Stopwatch
-from lightning_hsdp.tensors import for_each_dtype, own_box
+from lightning_hsdp.tensors import mean_over, own_box
 
 
 class Gradients:
@@ -195,7 +195,4 @@ class Gradients:
         self._unfinished = False
 
     def _average(self, params: list[nn.Parameter], group: dist.ProcessGroup | None) -> None:
-        size = dist.get_world_size(group)
-        if size > 1:
-            grads = [local(param.grad) for param in params if param.grad is not None]
-            for_each_dtype(grads, self._topology.device, lambda flat: dist.all_reduce(flat.div_(size), group=group))
+        mean_over(group, [local(param.grad) for param in params if param.grad is not None], self._topology.device)

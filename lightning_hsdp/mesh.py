@@ -228,7 +228,9 @@ def _group_pair(argument: str, given: Any, device_type: str) -> GroupPair:
             return given[0], given[1]
         raise ValueError(f"`process_group` must be a (shard group, replicate group) pair, but is {given!r}.")
     if not isinstance(given, DeviceMesh) or given.ndim != 2 or given.device_type != device_type:
-        raise ValueError(f"`device_mesh` must be a 2-D (replicate, shard) mesh on {device_type!r}, but is {given!r}.")
+        raise ValueError(
+            f"`device_mesh` must be a 2-D (replicate, shard) mesh on {device_type!r}, but is {given!r}. Use `shard_size` instead."
+        )
     if "shard" in (given.mesh_dim_names or ("",))[0]:
         raise ValueError(f"`device_mesh` must have its replicate axis first, but its axes are {given.mesh_dim_names}.")
     return given.get_group(1), given.get_group(0)

@@ -79,6 +79,8 @@ class ShardedModel:
         """Reuse the module's shards if they fit this run. If not, make it whole and shard it again."""
         options = replace(options, syncs_layers=layer_sync is not None)
         if model := cls.of(module):
+            if model.scope.suspended:
+                raise RuntimeError("A Trainer cannot run inside `strategy.unsharded()`. Call it after the block.")
             model.scope.reshard()
             same_place = topology.mesh.get_all_groups() == model.topology.mesh.get_all_groups()
             if same_place and options == model.options and set(map(id, module.parameters())) == set(model.names):

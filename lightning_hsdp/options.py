@@ -157,6 +157,10 @@ def mixed_precision(value: object) -> Dtypes | None:
     if value is None:
         return None
     keys = ("param_dtype", "reduce_dtype", "output_dtype", "buffer_dtype")
+    if getattr(value, "keep_low_precision_grads", False):
+        rank_zero_warn(
+            "`mixed_precision.keep_low_precision_grads` has no FSDP2 form: gradients have their weights' dtype."
+        )
     if isinstance(value, MixedPrecision | MixedPrecisionPolicy):
         value = {key: getattr(value, key, None) for key in keys}
     if not isinstance(value, Mapping) or not set(value) <= set(keys):

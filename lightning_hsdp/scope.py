@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lightning_hsdp import _compat
-from lightning_hsdp._compat import Unit, local
+from lightning_hsdp._compat import ShardedParameter, Unit, local
 from lightning_hsdp.gathering import Gathering
 from lightning_hsdp.mesh import Topology
 from lightning_hsdp.ranks import who_says_what
@@ -54,6 +54,9 @@ class Scope:
             after = torch.compiler.disable(partial(self._after_call))
             handles.append(module.register_forward_pre_hook(before, prepend=True))
             handles.append(module.register_forward_hook(after, always_call=True))
+            if module in indices:  # Before FSDP2's own hook, which frees the weights.
+                check = torch.compiler.disable(partial(self._check_unit, self.units[indices[module]]))
+                handles.append(module.register_forward_hook(check, prepend=True))
         return handles
 
     def _in_lockstep(self) -> bool:
@@ -100,31 +103,38 @@ class Scope:
         if not self._entered:
             return output
         self._entered = False
-        edited = self._edited_copies() if self.root.is_gathered else []
+        edited = self._edited_in_root() if self.root.is_gathered else []
         output = self.root.leave(output)
-        if edited:
-            raise RuntimeError(
-                f"`{edited[0]}` was changed in place during a forward, where it is a gathered copy, so the change would be lost."
-                " Change weights in a hook such as `on_train_batch_end`, or after `optimizer.step()`."
-            )
+        self._refuse(edited)
         return output
 
-    def _edited_copies(self) -> list[str]:
+    def _edited_in_root(self) -> list[ShardedParameter]:
         edited = []
         for param, (required_grad, revision) in zip(self.root.params, self._as_gathered, strict=True):
-            gathered, shard = param.gathered, param.shard
-            assert gathered is not None
-            if gathered.requires_grad != required_grad:  # Frozen or thawed through the module.
-                shard.requires_grad_(gathered.requires_grad)
-            changed = _compat.revision(gathered) != revision
-            if (
-                not changed and self._in_lockstep() and self._steps <= _CAREFUL_STEPS
-            ):  # Edits of `.data` leave no trace.
-                expected = local(shard).detach().to(gathered.device, gathered.dtype)
-                changed = not gathered.detach()[own_box(shard)].allclose(expected, 0, 0, equal_nan=True)
-            if changed:
-                edited.append(self._names[id(shard)])
+            assert param.gathered is not None
+            if param.gathered.requires_grad != required_grad:  # Frozen or thawed through the module.
+                param.shard.requires_grad_(param.gathered.requires_grad)
+            if _compat.revision(param.gathered) != revision or self._differs(param):
+                edited.append(param)
         return edited
+
+    def _check_unit(self, unit: Unit, *_: Any) -> None:
+        if not self.suspended and not self.in_backward and self._steps <= _CAREFUL_STEPS:
+            self._refuse(list(filter(self._differs, unit.params)))
+
+    def _differs(self, param: ShardedParameter) -> bool:
+        """Compares values, since an edit of ``.data`` leaves no other trace."""
+        if param.gathered is None or self._steps > _CAREFUL_STEPS or not self._in_lockstep():
+            return False
+        expected = local(param.shard).detach().to(param.gathered.device, param.gathered.dtype)
+        return not param.gathered.detach()[own_box(param.shard)].allclose(expected, 0, 0, equal_nan=True)
+
+    def _refuse(self, edited: list[ShardedParameter]) -> None:
+        if edited:
+            raise RuntimeError(
+                f"`{self._names[id(edited[0].shard)]}` was changed in place during a forward, where it is a gathered copy, so the change would be lost."
+                " Change weights in a hook such as `on_train_batch_end`, or after `optimizer.step()`."
+            )
 
     @contextmanager
     def step(self, training: bool) -> Iterator[None]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
@@ -87,6 +88,11 @@ def for_each_dtype(tensors: list[Tensor], device: torch.device, collective: Call
         with torch.no_grad(), flattened([tensor.data for tensor in tensors if tensor.dtype == dtype], device) as flat:
             if flat.numel():
                 collective(flat)
+
+
+def mean_over(group: dist.ProcessGroup | None, tensors: list[Tensor], device: torch.device) -> None:
+    if (size := dist.get_world_size(group)) > 1:
+        for_each_dtype(tensors, device, lambda flat: dist.all_reduce(flat.div_(size), group=group))
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

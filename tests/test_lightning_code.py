@@ -224,6 +224,10 @@ def test_what_cannot_work_on_shards_says_why():
         self.head.weight.data.mul_(0.5)
         return self.loss(batch)
 
+    def edits_inside():
+        (model := Net()).blocks[1].up.register_forward_pre_hook(lambda up, _: up.weight.data.mul_(0.5).sum() and None)
+        return model
+
     def stale():
         params = list((model := Net()).parameters())
         model.configure_optimizers = lambda: torch.optim.SGD(params, 0.1)
@@ -249,6 +253,7 @@ def test_what_cannot_work_on_shards_says_why():
         ),
         (lambda: patched(configure_optimizers=lambda self: torch.optim.LBFGS(self.parameters())), {}, "LBFGS"),
         (lambda: patched(on_after_backward=lambda self: self.head.bias.grad.norm().item()), {}, "this rank's share"),
+        (edits_inside, {}, "`blocks.1.up.weight` was changed in place"),
         (stale, {}, "from before the model was sharded.*embed.weight"),
         (lambda: Net(width=7 + rank()), {}, "rank 1's differs from rank 0's in: blocks.0.down.bias"),
         (
@@ -270,6 +275,20 @@ def test_what_cannot_work_on_shards_says_why():
                 fit(hsdp("cpu", 2, options), make(), 1)
 
     run(body, 2)
+
+
+def test_a_gradient_penalty_works_in_the_root(device):
+    def step(self, batch, index):
+        x = self.embed(batch[0])
+        (slope,) = torch.autograd.grad(self.blocks[1](self.blocks[0](x)).square().sum(), x, create_graph=True)
+        return self.loss(batch) + 0.01 * slope.square().mean()
+
+    def body():
+        with pytest.raises(RuntimeError, match="backward of a backward"):
+            fit(hsdp(device), patched(training_step=step))
+        return fit(hsdp(device, 2, {"auto_wrap_policy": None}), patched(training_step=step))
+
+    assert_close(run(body, 2)[0], alone(device, patched(training_step=step)))
 
 
 def test_ranks_that_later_call_different_units_are_caught():

@@ -9,8 +9,9 @@ from typing_extensions import override
 
 from lightning_hsdp import options
 from lightning_hsdp._compat import foreach_lerp, local
+from lightning_hsdp.model import ShardedModel
 from lightning_hsdp.sharding.slots import plain_name
-from lightning_hsdp.tensors import conform, with_part
+from lightning_hsdp.tensors import conform, mean_over, with_part
 
 
 class EMA(Callback):
@@ -76,8 +77,13 @@ class EMA(Callback):
 
     @override
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for part, average in self._pairs(pl_module).values() if self.keep_average else ():
+        if not self.keep_average:
+            return
+        model = ShardedModel.of(pl_module)
+        for part, average in self._pairs(pl_module).values():
             part.copy_(average)
+            if model is not None and model.replicas_differ:  # Under DiLoCo, each replica has an average of its own.
+                mean_over(model.topology.replicate_group, [part], model.topology.device)
 
     @override
     def state_dict(self) -> dict[str, Any]:

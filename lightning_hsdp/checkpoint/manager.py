@@ -147,6 +147,8 @@ class Checkpoints:
         """Returns this rank's own state, if it applies to this run."""
         shared, own = section.get("replica_sync"), self._own
         self._own = None
+        if model.sync is not None:  # The model may have trained before.
+            model.sync.load_state({}, None)
         if shared is None:
             return {}
         if model.sync is None or type(model.sync).__name__ != shared["kind"]:

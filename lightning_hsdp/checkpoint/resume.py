@@ -113,6 +113,8 @@ class Resume:
             generator.set_state(saved.clone())
 
     def on_train_start(self) -> None:
+        if self._trainer.ckpt_path is not None:
+            _compat.mark_step_saved(self._trainer)
         if self._loaded and self._loaded["epoch_over"]:
             self._restore_random_state()
 

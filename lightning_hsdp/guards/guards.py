@@ -16,7 +16,8 @@ from lightning_hsdp.guards.preemption import Preemption
 from lightning_hsdp.model import ShardedModel
 from lightning_hsdp.ranks import Ranks, name_ranks, who_says_what
 
-SAVING = "`save_checkpoint`"
+SAVING, LOADING = "`save_checkpoint`", "loading a checkpoint"
+_SAME_PATH = "Every rank must find the checkpoint, so keep it on storage that all nodes share."
 _SAVE_ON_ALL = (
     "Each rank holds a part of the model, so call `save_checkpoint` on every rank, not under `is_global_zero`."
 )
@@ -69,7 +70,7 @@ class Guards:
             raise RuntimeError(f"Other ranks have left or do not answer. {_SAVE_ON_ALL}") from error
         if highest != -lowest:
             places = self._world.gather(place)
-            advice = _SAVE_ON_ALL if SAVING in places else _SAME_BATCHES
+            advice = _SAVE_ON_ALL if SAVING in places else _SAME_PATH if LOADING in places else _SAME_BATCHES
             raise RuntimeError(f"The ranks are at different points ({who_says_what(places)}). {advice}")
         if save_failed:
             self._checkpoints.saver.wait()

@@ -49,5 +49,5 @@ class ReplicaSync:
         return {}
 
     def load_state(self, shared: dict[str, Any], own: dict[str, Any] | None) -> str | None:
-        """``own`` is None on another mesh. Returns what was reset, if anything, to tell the user."""
+        """``own`` is None on another mesh, and ``shared`` empty to start afresh. Returns what was reset, if anything."""
         return None

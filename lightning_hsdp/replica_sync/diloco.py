@@ -120,7 +120,8 @@ class Rounds(ReplicaSync):
             known = {name: self._params[name] for name in sorted(saved) if name in self._params}
             return {n: local(conform(saved[n], p)).to(local(p).device, copy=True) for n, p in known.items()}
 
-        self._steps, self._anchors, self._momenta = shared["steps"], parts(shared["anchors"]), parts(shared["momenta"])
+        self._steps = shared.get("steps", 0)
+        self._anchors, self._momenta = parts(shared.get("anchors", {})), parts(shared.get("momenta", {}))
         self._averager.load(own["residuals"] if own else {}, self._params)
         if own is None:
             return "Every replica starts from replica 0's weights and optimizer state, and error-feedback residuals were reset. The round's starting point and the outer momentum were kept."

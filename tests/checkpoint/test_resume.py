@@ -89,6 +89,16 @@ def test_resuming_from_any_moment_is_bit_equal(moment):
     run(body, 2)
 
 
+def test_a_resumed_run_does_not_save_again_between_two_steps():
+    def body():
+        for steps in (1, 2):
+            callbacks = [ModelCheckpoint("run", "{step}", every_n_train_steps=1, save_top_k=-1, save_last=True)]
+            fit(hsdp("cpu", max_steps=steps, accumulate_grad_batches=2, callbacks=callbacks), Net(), ckpt_path="last")
+
+    run(body, 2)
+    assert sorted(path.name for path in Path("run").iterdir()) == ["last.ckpt", "step=1.ckpt", "step=2.ckpt"]
+
+
 def test_saving_does_not_change_the_run(device, kind):
     def body():
         options = {"state_dict_type": kind, "async_save": True}
