@@ -135,7 +135,7 @@ def main():
         with tempfile.TemporaryDirectory(dir=arguments.folder) as own:
             callback, model = Measure(measure.from_all_ranks(own)[0], arguments.rounds), Stack(megabytes)
             measure.quiet_trainer("cpu", HSDPStrategy(2), max_steps=1, callbacks=[callback]).fit(
-                model, [torch.ones(1, 1024)]
+                model, torch.utils.data.DataLoader(torch.ones(4, 1024))
             )
         state, t = 12 * sum(param.numel() for param in model.parameters()), callback.times
         ratios = (

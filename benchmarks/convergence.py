@@ -87,7 +87,7 @@ def main():
     parser.add_argument("--modes", nargs="+", default=["bf16", "int8", "DiLoCo", CONTROL])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--plot")
-    for name, default in {"steps": 1000, "layers": 2, "width": 64, "batch": 8}.items():
+    for name, default in {"steps": 600, "layers": 2, "width": 64, "batch": 8}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments = parser.parse_args()
     if "RANK" not in os.environ:

@@ -1,6 +1,7 @@
 """What the benchmarks share: starting ranks, quiet Trainers, peak memory and tables."""
 
 import gc
+import itertools
 import logging
 import os
 import subprocess
@@ -64,8 +65,11 @@ def from_all_ranks(value):
     return values
 
 
-def peak_tensor_bytes(device, work):
-    """The most bytes of tensors alive at once while ``work`` runs, beyond those alive before, on the fullest rank."""
+def peak_tensor_bytes(device, work, mapped_file=None):
+    """The most bytes of tensors alive at once while ``work`` runs, beyond those alive before, on the fullest rank.
+
+    The profiler reports mapping a file as an allocation of its size, so `mapped_file` gives a size to leave out.
+    """
     gc.collect()
     if device == "cuda":
         before = torch.cuda.memory_allocated()
@@ -77,12 +81,32 @@ def peak_tensor_bytes(device, work):
     with inline, profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         work()
         gc.collect()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    held = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held)
-    return max(from_all_ranks(peak))
+    changes = _allocations(profiler.profiler.kineto_results.experimental_event_tree())
+    return max(from_all_ranks(max(itertools.accumulate(size for size in changes if abs(size) != mapped_file))))
+
+
+def _allocations(tree):
+    """Sizes in order, negative for a free.
+
+    The profiler misses the odd free on one of gloo's threads. Such a buffer shows when its memory is handed out again,
+    and is taken as freed right away.
+    """
+    events = []
+    while tree:
+        tree += (event := tree.pop()).children
+        if event.name == "[memory]":
+            events.append((event.start_time_ns, event.extra_fields.ptr, event.extra_fields.alloc_size))
+    changes, live = [], {}
+    for _, start, size in sorted(events):
+        if size < 0:
+            live.pop(start, None)
+        elif size > 2**16:
+            for other in [other for other, (end, _) in live.items() if other < start + size and start < end]:
+                _, index = live.pop(other)
+                changes[index].append(-changes[index][0])
+            live[start] = start + size, len(changes)
+        changes.append([size])
+    return itertools.chain.from_iterable(changes)
 
 
 def _status(field):

@@ -13,6 +13,7 @@ import tempfile
 import time
 from contextlib import redirect_stdout
 
+import huggingface_hub
 import lightning as L
 import torch
 import torch.distributed as dist
@@ -42,6 +43,8 @@ def bert():
     """Two steps, so that the second runs beside Adam's state."""
     batches = [{"input_ids": torch.randint(1000, (8, 96)), "labels": torch.zeros(8, dtype=torch.long)}] * 2
 
+    mapped = os.path.getsize(huggingface_hub.hf_hub_download(BERT, "model.safetensors"))
+
     def with_ddp():
         model = Paraphrases()
         model.model = transformers.AutoModelForSequenceClassification.from_pretrained(BERT).train()
@@ -49,7 +52,7 @@ def bert():
             param.data = param.data.clone()
         fit(model, DDPStrategy(), batches, precision="bf16-mixed")
 
-    base = measure.peak_tensor_bytes("cpu", with_ddp)
+    base = measure.peak_tensor_bytes("cpu", with_ddp, mapped)
     rows = [["DDP", f"{base / 1e6:.0f}", "1.00"]]
     for name, bound, options in [
         ("`shard_size=2`", 0.59, {"shard_size": 2}),
@@ -64,6 +67,7 @@ def bert():
         peak = measure.peak_tensor_bytes(
             "cpu",
             lambda o=options: fit(Paraphrases(), HSDPStrategy(pretrained=BERT, **o), batches, precision="bf16-mixed"),
+            mapped,
         )
         rows.append([name, f"{peak / 1e6:.0f}", measure.verdict(peak / base, bound)])
     measure.table("BERT-base, bf16-mixed, AdamW, 8 x 96 tokens a rank", ["", "Peak MB", "Over DDP"], rows)
@@ -88,9 +92,12 @@ def loading():
         with tempfile.TemporaryDirectory() as own:
             if dist.get_rank() == 0:
                 transformers.LlamaForCausalLM(config).save_pretrained(own)
-            model, strategy = Loaded(config), HSDPStrategy(4, pretrained=measure.from_all_ranks(own)[0])
+            folder = measure.from_all_ranks(own)[0]
+            model, strategy = Loaded(config), HSDPStrategy(4, pretrained=folder)
             trainer = measure.quiet_trainer("cpu", strategy, limit_predict_batches=0)
-            peak = measure.peak_tensor_bytes("cpu", lambda: trainer.predict(model, [0]))
+            peak = measure.peak_tensor_bytes(
+                "cpu", lambda: trainer.predict(model, [0]), os.path.getsize(f"{folder}/model.safetensors")
+            )
         share = sum(local(param).nbytes for param in model.parameters())
         unit = max(sum(4 * param.shard.numel() for param in unit.params) for unit in ShardedModel.of(model).units)
         sizes = (4 * sum(param.numel() for param in model.parameters()), share, unit, peak)
@@ -180,7 +187,8 @@ def main():
     chosen = parser.parse_args().parts
     if "RANK" not in os.environ:
         if "bert" in chosen:  # The namespaces reach no network, so the files are fetched first.
-            transformers.AutoModel.from_pretrained(BERT)
+            transformers.AutoConfig.from_pretrained(BERT)
+            huggingface_hub.snapshot_download(BERT, allow_patterns="model*.safetensors")
         if "plan" in chosen:
             plan_70b()
         os.environ["HF_HUB_OFFLINE"] = "1"

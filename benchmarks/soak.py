@@ -100,7 +100,7 @@ def main():
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.soak", "torch._dynamo"])
+    context.set_forkserver_preload(["lightning_hsdp", "torch._dynamo"])
     modes, rows = list(itertools.product(("full", "sharded"), (False, True), (True, "link"))), []
     for index, settings in enumerate(modes):
         share, mid_save, lost, previous = len(range(index, kills, len(modes))), 0, 0, 0

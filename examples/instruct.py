@@ -60,6 +60,9 @@ def parse_messages(line: bytes) -> list[dict[str, str]]:
         raise ValueError("expected a JSON object")
     pair = [{"role": "user", "content": record.get("prompt")}, {"role": "assistant", "content": record.get("response")}]
     messages = record.get("messages", pair)
+    for message in messages if isinstance(messages, list) else ():
+        if isinstance(message, dict):
+            message["role"] = str(message.get("role")).strip().lower()
     if not isinstance(messages, list) or not all(
         isinstance(m, dict) and m.get("role") in ("system", "user", "assistant") and isinstance(m.get("content"), str)
         for m in messages

@@ -80,23 +80,30 @@ class Run:
         unit, unit_grad, unit_sum = (max(sizes, default=0) for sizes in (inner, inner_grads, inner_sums))
         accumulating = self.micro_batches > 1
         kept = sum(inner_sums) + root_sum if accumulating and options.accumulate_unsharded else 0
-        held = root + (unit if options.reshard_after_forward else sum(inner))
-        copies = (2 if self.gloo else 1) * (shards > 1)  # Of a collective's buffer, beside its destination.
-        spare = max(copies, 1)
-        still_held = sum(inner) if kept and not options.reshard_after_forward else unit
-        # Lightning frees the last step's gradients only after this step's forward.
+        idle = root + (0 if options.reshard_after_forward else sum(inner) - unit)
+        # A gather has a buffer beside its destination, and gloo copies the buffer of every collective once more.
+        buffer, copy = unit * (shards > 1), self.gloo and shards > 1
+        prefetched = buffer * options.reshard_after_forward
+        exchanging = _exchange_copies(options.replica_sync) * unit_sum // shards
+        # In backward: one unit at work, the next being gathered, and the last one's reduce-scatter input.
+        working = (
+            prefetched
+            + unit_sum
+            + max(unit + max(unit_grad, prefetched * copy), unit_sum * copy + unit_sum // shards, exchanging)
+        )
+        late = max(kept, grads if accumulating else grads - unit_sum // shards)
         phases = [
-            grads + kept + held + copies * unit + self.activations.forward,
-            grads + kept + root * (1 + copies),
-            (kept or grads * accumulating) + held + copies * unit + unit_grad + unit_sum + self.activations.backward,
-            max(grads, kept) + root + root_grad + still_held + unit_grad + spare * unit_sum,
-            max(grads, kept) + max(root + root_grad, root_grad + root_sum, spare * root_sum),
+            # Lightning frees the last step's gradients only after this step's forward.
+            grads + kept + idle + unit + 2 * buffer + self.activations.forward,
+            (kept or grads * accumulating) + idle + working + self.activations.backward,
+            late + (idle if kept else root) + root_grad + working,
+            max(grads, kept) + max(root + root_grad, root_grad + root_sum, root_sum * (1 + copy)),
         ]
         return {
             "parameters": params,
             "gradients": max(grads, kept),
             "optimizer": optimizer,
-            "gathered": max(held + copies * unit + unit_grad + unit_sum, root_grad + root_sum),
+            "gathered": max(idle + working, root_grad + root_sum),
             "activations": max(self.activations.forward, self.activations.backward),
             "peak": params + optimizer + max(phases),
         }
@@ -127,6 +134,11 @@ class Run:
             "inside_node": round(self.per_node * (within_group + across_groups) - between),
             "between_nodes": round(between),
         }
+
+
+def _exchange_copies(sync: str | DiLoCo | None) -> int:
+    """Temporary float32 copies of one unit's gradient shard, while it crosses the link."""
+    return 0 if not isinstance(sync, str) else 1 if sync == "fp32" else 6
 
 
 def _sync_copies(sync: str | DiLoCo | None) -> int:
