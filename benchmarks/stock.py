@@ -1,9 +1,16 @@
 """Lightning's own sharded strategies, with their CUDA assumptions lifted so that they also run on CPU."""
 
+from unittest import mock
+
 import torch
 from lightning.pytorch.strategies import FSDPStrategy
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
+from torch.distributed.fsdp import (
+    FullOptimStateDictConfig,
+    FullStateDictConfig,
+    FullyShardedDataParallel,
+    StateDictType,
+)
 
 
 class StockFSDP(FSDPStrategy):
@@ -30,12 +37,23 @@ class StockFSDP(FSDPStrategy):
             **self.kwargs,
         )
 
+    def _on_host_without_offload(self, method, *args):
+        """Offloading full state from CPU to CPU copies nothing, and leaves it pointing at memory that is reused."""
+        if self.root_device.type != "cpu":
+            return method(*args)
+
+        def context(module, **_):
+            configs = FullStateDictConfig(), FullOptimStateDictConfig(offload_to_cpu=False)
+            return FullyShardedDataParallel.state_dict_type(module, StateDictType.FULL_STATE_DICT, *configs)
+
+        with mock.patch("lightning.pytorch.strategies.fsdp._get_full_state_dict_context", context):
+            return method(*args)
+
     def lightning_module_state_dict(self):
-        """Offloading a full state dict from CPU to CPU frees the memory that it points to."""
-        if self.root_device.type != "cpu" or self._state_dict_type != "full":
-            return super().lightning_module_state_dict()
-        with FullyShardedDataParallel.state_dict_type(self.model, StateDictType.FULL_STATE_DICT):
-            return self.model.state_dict()
+        return self._on_host_without_offload(super().lightning_module_state_dict)
+
+    def optimizer_state(self, optimizer):
+        return self._on_host_without_offload(super().optimizer_state, optimizer)
 
     def training_step(self, *args, **kwargs):
         """Its precision plugin autocasts on CUDA only."""

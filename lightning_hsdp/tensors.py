@@ -1,5 +1,6 @@
 """Which part of a whole tensor a rank holds, and moving between the part and the whole."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -20,12 +21,18 @@ def chunk(length: int, parts: int, index: int) -> slice:
     return slice(min(index * step, length), min((index + 1) * step, length))
 
 
+@functools.cache
+def place_in(mesh: DeviceMesh) -> tuple[list[tuple[int, int]], bool]:
+    """The size and this rank's index for each axis, and whether rank 0 is in the mesh. A mesh is slow to say."""
+    return [(mesh.size(axis), mesh.get_local_rank(axis)) for axis in range(mesh.ndim)], 0 in mesh.mesh
+
+
 def box_of(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]) -> Box:
     box = [slice(0, length) for length in shape]
     for axis, placement in enumerate(placements):
         if type(placement) is Shard:
             outer = box[placement.dim]
-            inner = chunk(outer.stop - outer.start, mesh.size(axis), mesh.get_local_rank(axis))
+            inner = chunk(outer.stop - outer.start, *place_in(mesh)[0][axis])
             box[placement.dim] = slice(outer.start + inner.start, outer.start + inner.stop)
         elif not placement.is_replicate():
             raise ValueError(f"A distributed tensor must be sharded or replicated, but one is placed as {placement}.")

@@ -284,7 +284,7 @@ def test_a_gradient_penalty_works_in_the_root(device):
         return self.loss(batch) + 0.01 * slope.square().mean()
 
     def body():
-        with pytest.raises(RuntimeError, match="backward of a backward"):
+        with pytest.raises(RuntimeError, match="backward of a backward .* unit `blocks.1`"):
             fit(hsdp(device), patched(training_step=step))
         return fit(hsdp(device, 2, {"auto_wrap_policy": None}), patched(training_step=step))
 

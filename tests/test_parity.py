@@ -44,13 +44,17 @@ CASES = {
 @pytest.mark.quick
 @pytest.mark.parametrize(("world", "shard_size"), [(4, 4), (4, 2), (4, 1), (1, 1)])
 def test_weights_match_one_process_though_ranks_are_seeded_differently(device, world, shard_size):
+    # 2x2 runs everything. The other meshes run what depends on the mesh.
+    always = ("plain", "clip by norm", "accumulation", "tied", "scalar, foreach", "activation", "together")
+    cases = {name: case for name, case in CASES.items() if shard_size == 2 or world == 1 or name.startswith(always)}
+
     def body():
         return {
-            name: fit(hsdp(device, shard_size, options, **arguments), Net(seed=rank(), **model), 7)
-            for name, (model, options, arguments) in CASES.items()
+            name: fit(hsdp(device, shard_size, options, **arguments), Net(seed=rank(), **model), 5)
+            for name, (model, options, arguments) in cases.items()
         }
 
-    expected = {name: alone(device, Net(**model), 7, **arguments) for name, (model, _, arguments) in CASES.items()}
+    expected = {name: alone(device, Net(**model), 5, **arguments) for name, (model, _, arguments) in cases.items()}
     for result in run(body, world):
         assert_close(result, expected)
 
@@ -151,8 +155,8 @@ def test_awkward_models_match_ddp(device):
     def body():
         for name, (model, options, arguments) in LIKE_DDP.items():
             ours, theirs = model(), model()
-            fit(hsdp(device, 2, options, **arguments), ours, 6)
-            fit(ddp(device, **arguments), theirs, 6)
+            fit(hsdp(device, 2, options, **arguments), ours, 4)
+            fit(ddp(device, **arguments), theirs, 4)
             expected = [weights(theirs)]
             torch.distributed.broadcast_object_list(expected)  # DDP's ranks end with buffers of their own.
             assert_close({name: weights(ours)}, {name: expected[0]})

@@ -16,7 +16,7 @@ _HINTS = {
         " For the gradient norm, use `trainer.strategy.grad_norm`."
     ),
     ("setStorage", "storage of size 0"): (
-        "With HSDPStrategy, a unit's weights are freed after its forward and its backward, and something still uses them, such as a backward of a backward."
+        "With HSDPStrategy, a unit's weights are freed after its forward and its backward, and something still uses them."
         " Choose an `auto_wrap_policy` that leaves those modules in the root, or None."
     ),
     ("FSDP does not support deepcopy",): (

@@ -137,8 +137,11 @@ class Run:
 
 
 def _exchange_copies(sync: str | DiLoCo | None) -> int:
-    """Temporary float32 copies of one unit's gradient shard, while it crosses the link."""
-    return 0 if not isinstance(sync, str) else 1 if sync == "fp32" else 6
+    """Temporary float32 copies of one unit's gradient shard, while it crosses the link.
+
+    An encoding holds the gradient, its flat and padded copies, the error, two decoded rows, their mean and the payloads.
+    """
+    return 0 if not isinstance(sync, str) else 1 if sync == "fp32" else 8
 
 
 def _sync_copies(sync: str | DiLoCo | None) -> int:

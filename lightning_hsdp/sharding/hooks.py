@@ -50,11 +50,21 @@ def guard_outputs(unit: _compat.Unit) -> RemovableHandle:
     It does not look inside objects such as a ``Distribution``, and an in-place edit of a view drops the view's hooks.
     """
 
+    def refuse_second_order(grad: Tensor) -> None:
+        if torch.is_grad_enabled():  # The graph being built would read the weights after they are freed.
+            raise RuntimeError(
+                f"A backward of a backward (`create_graph=True`) cannot pass through the unit `{unit.name}`."
+                " Choose an `auto_wrap_policy` that leaves it in the root, or None."
+            )
+
     @torch.compiler.disable
     def hook(module: nn.Module, args: Any, output: Any) -> Any:
         if not torch.is_grad_enabled() or not unit.in_forward:
             return None
         leaves = _compat.tree_leaves(output)
+        for leaf in leaves:
+            if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+                leaf.register_hook(refuse_second_order)
         if hidden := [t for leaf in leaves if not isinstance(leaf, Tensor) for t in _tensors_within(leaf, set())]:
             unit.gather_before_backward_of([tensor for tensor in hidden if tensor.requires_grad])
         if any(isinstance(leaf, Tensor) and _is_live_view(leaf) for leaf in leaves):

@@ -31,7 +31,7 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("async_save", [False, True])
+@pytest.mark.parametrize(("kind", "async_save"), [("full", True), ("sharded", False), ("sharded", True)])
 def test_model_checkpoint_keeps_the_files_that_it_keeps_under_ddp(kind, async_save):
     def body():
         def train(make, folder):

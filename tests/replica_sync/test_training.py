@@ -152,7 +152,9 @@ def test_diloco_matches_a_simulation_and_ends_in_agreement(device, world, shard_
     assert_close(results[0][1], expected, atol=5e-3)
 
 
-@pytest.mark.parametrize("mode", ["int8", DiLoCo(3, wire="int8")], ids=["int8", "diloco"])
+@pytest.mark.parametrize(
+    ("mode", "kind"), [("int8", "sharded"), (DiLoCo(3, wire="int8"), "full"), (DiLoCo(3), "sharded")], ids=str
+)
 def test_resuming_is_bit_equal_and_another_mesh_says_what_it_reset(device, kind, mode):
     class Own(L.Callback):
         def on_train_batch_end(self, trainer, module, *_):
