@@ -12,8 +12,8 @@ setup: $(VENV)/.ready
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet "$(TORCH)" uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".[dev]"
 	touch $@
 
 # TEXT=path trains on your own file.

@@ -210,7 +210,7 @@ class ShardedParameter:
     def __init__(self, inner: Any) -> None:
         self._inner = inner
         # Up to 2.13, a gradient in another dtype than its parameter has a slot of its own.
-        self._has_slot = hasattr(inner, "unsharded_accumulated_grad")
+        self._has_slot = "unsharded_accumulated_grad" in vars(inner)
 
     @property
     def shard(self) -> nn.Parameter:
