@@ -13,7 +13,7 @@ setup: $(VENV)/.ready
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)" uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".[dev]"
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable ".[dev]"
 	touch $@
 
 # TEXT=path trains on your own file.
@@ -40,8 +40,8 @@ test-cuda:
 # $(1) names the environment and $(2) is the torch to put in it.
 define test_with
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-$(1)
-	$(BIN)/uv pip install --quiet --python .venv-$(1) --upgrade-package torch "$(2)" --editable ".[dev]"
-	.venv-$(1)/bin/python -m pytest -n 2 $(3) $(PYTEST_ARGS)
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-$(1) --upgrade-package torch "$(2)" --editable ".[dev]"
+	.venv-$(1)/bin/python -m pytest $(3) $(PYTEST_ARGS)
 endef
 
 test-versions: test

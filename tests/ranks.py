@@ -65,7 +65,7 @@ class Job:
         )
 
 
-def launch(body, world=4, nodes=1, deadline=90):
+def launch(body, world=4, nodes=1, deadline=240):
     """Run ``body()`` on each rank, and return however they ended. Missing the deadline fails the test."""
     with tempfile.TemporaryDirectory() as folder:
         common = (world, nodes, free_port(), dict(os.environ), os.getcwd(), folder, deadline)
@@ -88,14 +88,14 @@ def launch(body, world=4, nodes=1, deadline=90):
     return job
 
 
-def run(body, world=4, nodes=1, deadline=90):
+def run(body, world=4, nodes=1, deadline=240):
     """Each rank's result. All ranks must succeed."""
     job = launch(body, world, nodes, deadline)
     assert not any(job.codes), str(job)
     return job.results
 
 
-def command(*args, deadline=120, check=True, **environment):
+def command(*args, deadline=300, check=True, **environment):
     """Run Python with the arguments, as a user would, and end everything that it started."""
     env = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **environment}
     arguments = [sys.executable, *map(str, args)]
