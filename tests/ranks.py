@@ -3,6 +3,7 @@
 import faulthandler
 import io
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import signal
 import socket
@@ -14,6 +15,7 @@ import traceback
 from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest import mock
 
 import cloudpickle
 import torch
@@ -67,6 +69,9 @@ class Job:
 
 def launch(body, world=4, nodes=1, deadline=240):
     """Run ``body()`` on each rank, and return however they ended. Missing the deadline fails the test."""
+    # The server gets no `sys.path` from us, and skips a preload that it cannot import.
+    with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT)):
+        multiprocessing.forkserver.ensure_running()
     with tempfile.TemporaryDirectory() as folder:
         common = (world, nodes, free_port(), dict(os.environ), os.getcwd(), folder, deadline)
         processes = [_context.Process(target=_main, args=(cloudpickle.dumps(body), r, *common)) for r in range(world)]
@@ -105,9 +110,8 @@ def command(*args, deadline=300, check=True, **environment):
             output, _ = process.communicate(timeout=deadline)
         finally:
             with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(
-                    process.pid, signal.SIGTERM
-                )  # Lets torchrun end its workers, which have sessions of their own.
+                # Lets torchrun end its workers, which have sessions of their own.
+                os.killpg(process.pid, signal.SIGTERM)
                 process.wait(40)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
