@@ -64,7 +64,21 @@ def whole(tensor: Tensor) -> Tensor:
     """The full tensor. Gathering one is a collective, and runs on the mesh's device even if the parts are offloaded."""
     if not isinstance(tensor, DTensor):
         return tensor
-    return with_part(tensor, local(tensor).detach().to(tensor.device_mesh.device_type)).full_tensor()  # type: ignore[attr-defined]
+    mesh, split = tensor.device_mesh, _split(tensor)
+    part = local(tensor).detach().to(mesh.device_type)
+    if not split or not tensor.numel():
+        return part.reshape(tensor.shape)
+    if len(split) > 1 or type(placement := split[0][1]) is not Shard:
+        return with_part(tensor, part).full_tensor()  # type: ignore[attr-defined]
+    # `full_tensor` uses a coalesced gather, which gloo lacks on CUDA.
+    size, dim = split[0][0], placement.dim
+    axis = next(a for a, p in enumerate(tensor.placements) if p == placement and mesh.size(a) == size)
+    rows = part.movedim(dim, 0)
+    gathered = rows.new_empty(size, chunk(tensor.shape[dim], size, 0).stop, *rows.shape[1:])
+    padded = torch.zeros_like(gathered[0])
+    padded[: len(rows)] = rows
+    dist.all_gather(list(map(as_bytes, gathered)), as_bytes(padded), group=mesh.get_group(axis))
+    return gathered.flatten(0, 1)[: tensor.shape[dim]].movedim(0, dim).contiguous()
 
 
 def conform(value: Tensor, like: Tensor) -> Tensor:
@@ -105,3 +119,9 @@ def mean_over(group: dist.ProcessGroup | None, tensors: list[Tensor], device: to
 def as_bytes(tensor: Tensor) -> Tensor:
     """A contiguous tensor's memory. Every backend can send bytes, but not every dtype."""
     return tensor.detach().reshape(-1).view(torch.uint8) if tensor.numel() else tensor.new_empty(0, dtype=torch.uint8)
+
+
+def as_words(tensor: Tensor, word: torch.dtype = torch.int64) -> Tensor:
+    """A tensor's bits, in which a NaN equals itself. They are wide integers, which are quicker, if they line up."""
+    raw = as_bytes(tensor)
+    return raw if raw.numel() % word.itemsize or raw.storage_offset() % word.itemsize else raw.view(word)

@@ -15,6 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lightning_hsdp import HSDPStrategy
 from lightning_hsdp.tensors import whole
 
+torch.backends.cudnn.allow_tf32 = False
+
 # Neither size is a multiple of 2 or 4, so shards are uneven.
 VOCAB, WIDTH, BATCH = 11, 7, 12
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}

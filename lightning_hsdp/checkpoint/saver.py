@@ -28,7 +28,7 @@ class Saver:
         snapshot = self._world.together(lambda: take_snapshot(checkpoint, self._world.rank, spread=is_sharded))
         if background:
             again = step == self._latest_step and self.busy
-            snapshot.parts = self._world.together(lambda: self._buffers.hold(snapshot.parts, again, self._drain))
+            snapshot.parts = self._world.together(lambda: self._buffers.hold(snapshot.parts, again, self.drain))
         self._latest, self._latest_step = target, step
         self._submit(
             lambda: (sharded if is_sharded else full).save(snapshot, target, self._writers), target, background
@@ -78,14 +78,14 @@ class Saver:
     def failed(self) -> bool:
         return self._error is not None
 
-    def _drain(self) -> None:
+    def drain(self) -> None:
         for future, _, _ in self._queue:
             future.result()
         self._queue.clear()
 
     def wait(self) -> None:
         """Finish what is queued, and raise its error if it had one."""
-        self._drain()
+        self.drain()
         error, self._error = self._error, None
         if error is not None:
             raise error
