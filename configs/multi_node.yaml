@@ -20,4 +20,6 @@ trainer:
   callbacks:
     - class_path: ModelCheckpoint
       init_args: {dirpath: runs/multi_node, save_last: link}
+    - class_path: ModelCheckpoint  # within an epoch, and on SIGTERM
+      init_args: {dirpath: runs/multi_node/steps, save_last: link, every_n_train_steps: 500, save_on_exception: true}
     - class_path: lightning_hsdp.callbacks.Monitor

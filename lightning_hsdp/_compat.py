@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.precision.utils import _DtypeContextManager
-from lightning.fabric.utilities.data import _set_sampler_epoch
+from lightning.fabric.utilities.data import _auto_add_worker_init_fn, _set_sampler_epoch
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper, _init_dist_connection
 from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
 from lightning.pytorch import Trainer
@@ -45,6 +45,7 @@ default_dtype: Callable[[torch.dtype], AbstractContextManager[None]] = _DtypeCon
 init_process_group = _init_dist_connection
 random_state = _collect_rng_states
 set_random_state = _set_rng_states
+add_worker_seeding = _auto_add_worker_init_fn
 set_sampler_epoch = _set_sampler_epoch
 instantiate_from_checkpoint = _load_state
 without_dispatch_modes = _disable_current_modes
@@ -456,6 +457,11 @@ def share_overflow(scaler: GradScaler, combine: Callable[[Tensor], None]) -> Non
     around(scaler, "_unscale_grads_", unscale)
 
 
+def run_closure(precision: Any, module: nn.Module, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
+    """The closure, then the ``on_before_optimizer_step`` hooks and clipping."""
+    return precision._wrap_closure(module, optimizer, closure)
+
+
 def is_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
     return scaler._per_optimizer_states[id(optimizer)]["stage"] is not OptState.READY
 
@@ -486,6 +492,11 @@ def extend_trainer(strategy_class: type, precision_class: type, find_last: Calla
     _CheckpointConnector._parse_ckpt_path = path  # type: ignore[assignment, method-assign]
 
 
+def instantiate(parser: Any, config: Any) -> Any:
+    """jsonargparse 4.49 renamed the method."""
+    return (parser.instantiate if hasattr(parser, "instantiate") else parser.instantiate_classes)(config)
+
+
 def checkpoint_folder(callback: ModelCheckpoint, trainer: Trainer) -> str:
     return str(callback._ModelCheckpoint__resolve_ckpt_dir(trainer))  # type: ignore[attr-defined]
 
@@ -509,6 +520,16 @@ def replace_signal_handlers(trainer: Trainer, on_sigterm: Callable[[], None], on
     """Lightning's handlers run collectives at whatever point the signal arrives."""
     around(trainer._signal_connector, "_sigterm_notifier_fn", lambda *_: on_sigterm())
     around(trainer._signal_connector, "_slurm_sigusr_handler_fn", lambda *_: on_requeue())
+
+
+def after_teardown(trainer: Trainer, callback: Callable[[], None]) -> None:
+    """The Trainer's last act in a run, however that ends, is to put the earlier signal handlers back."""
+
+    def teardown(original: Callable[[], None]) -> None:
+        original()
+        callback()
+
+    around(trainer._signal_connector, "teardown", teardown)
 
 
 def mark_sigterm(trainer: Trainer) -> None:

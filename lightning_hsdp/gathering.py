@@ -36,6 +36,8 @@ class Gathering:
             try:
                 latest, earliest = self._peers.maximum([wanted, -wanted])
             except RuntimeError as error:
+                if wanted == _NOTHING:
+                    raise
                 raise RuntimeError(
                     "Running a sharded model takes every rank of its shard group, but one has left or does not answer."
                     " After `fit`, call the model on every rank, inside `with trainer.strategy.unsharded():` if they may do different things."

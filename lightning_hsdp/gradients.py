@@ -44,7 +44,8 @@ class Gradients:
         self.deferred = False
         # Time spent on other replicas, and on any other rank.
         self.replica_wait, self.peer_wait = Stopwatch(topology.device), Stopwatch(topology.device)
-        self._unfinished = False
+        # Whether there are gradients that have not been averaged over all ranks yet.
+        self.in_window = False
         self._warned = options.find_unused_parameters
         # By id: gradients that have not crossed the link yet, and those that hold only zeros that we made up.
         self._local: set[int] = set()
@@ -53,18 +54,14 @@ class Gradients:
         for index, unit in enumerate(scope.units):
             unit.around_reduce(partial(self._reduce, unit, index))
 
-    @property
-    def in_window(self) -> bool:
-        return self._unfinished
-
     def reset(self) -> None:
         """Forget a window that will never end."""
         self.discard()
-        for param in self._params if self._unfinished else ():
+        for param in self._params if self.in_window else ():
             param.grad = None
         self._local.clear()
         self._made_up.clear()
-        self._unfinished = self.deferred = False
+        self.in_window = self.deferred = False
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
@@ -82,13 +79,13 @@ class Gradients:
         order = self._scope.call_order
         with self._scope.backward(loss) as loss:
             run(loss)
-        self._unfinished = True
+        self.in_window = True
         if not self.deferred:
             self._finish(order)
 
     def complete(self) -> None:
         """Before an optimizer step: finish what a deferred backward, or one that bypassed the strategy, left."""
-        if self._unfinished or any(param.has_gathered_grad() for param in self._scope.root.params):
+        if self.in_window or any(param.has_gathered_grad() for param in self._scope.root.params):
             before, self.deferred = self.deferred, False
             self.backward(torch.zeros((), device=self._topology.device, requires_grad=True), Tensor.backward)
             self.deferred = before
@@ -115,7 +112,8 @@ class Gradients:
         if not (any(used) or (entered and any(trainable))):
             return reduce()
 
-        self._unfinished = True
+        self.in_window = True
+        self._scope.collectives += 1
         crosses = not self.deferred and self._sync is None
         reduced = [p for p, in_use, trains in zip(unit.params, used, trainable, strict=True) if in_use or trains]
         shards = [param.shard for param in reduced]
@@ -166,10 +164,8 @@ class Gradients:
             else:
                 self._average(left, topology.replicate_group)
         if self._sync is not None:
-            self.replica_wait.start()
-            with self.peer_wait.running():
+            with self.peer_wait.running(), self.replica_wait.running():
                 self._sync.finish()
-            self.replica_wait.stop()
 
         real = [param.grad is not None and id(param) not in self._made_up for param in self._params]
         highest, lowest, *real_anywhere = self.peers.maximum([order, -order, *real])
@@ -192,7 +188,7 @@ class Gradients:
             )
         self._local.clear()
         self._made_up.clear()
-        self._unfinished = False
+        self.in_window = False
 
     def _average(self, params: list[nn.Parameter], group: dist.ProcessGroup | None) -> None:
         mean_over(group, [local(param.grad) for param in params if param.grad is not None], self._topology.device)

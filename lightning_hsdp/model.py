@@ -24,7 +24,8 @@ from lightning_hsdp.ranks import name_ranks
 from lightning_hsdp.replica_sync.modes import build_sync
 from lightning_hsdp.scope import Scope
 from lightning_hsdp.sharding import hooks
-from lightning_hsdp.sharding.apply import Origins, make_whole, shard_model
+from lightning_hsdp.sharding.apply import make_whole, shard_model
+from lightning_hsdp.sharding.origins import Origins
 from lightning_hsdp.sharding.slots import plain_name, slots_of
 from lightning_hsdp.sharding.units import select
 from lightning_hsdp.tensors import own_box, whole
@@ -52,6 +53,8 @@ class ShardedModel:
         self.scope = Scope(self.units, topology, self.names, options.find_unused_parameters)
         self.gradients = Gradients(self.scope, self.replicated, self.names, topology, options, self.sync)
         self.replicas_differ = self.sync is not None and self.sync.replicas_train_alone
+        # While the weights are not fit to resume from, the reason. No checkpoint is saved on an exception then.
+        self.flaw: str | None = None
         self.buffers = Buffers(module, topology, self.replicas_differ)
 
         self.checkpointed = [unit.module for unit in self.units[1:]] if policy == "auto" else named
@@ -82,6 +85,7 @@ class ShardedModel:
             if model.scope.suspended:
                 raise RuntimeError("A Trainer cannot run inside `strategy.unsharded()`. Call it after the block.")
             model.scope.reshard()
+            model.flaw = None
             same_place = topology.mesh.get_all_groups() == model.topology.mesh.get_all_groups()
             if same_place and options == model.options and set(map(id, module.parameters())) == set(model.names):
                 return model

@@ -27,6 +27,7 @@ Policy = (
     | None
 )
 
+DEFAULT_TIMEOUT = timedelta(minutes=30)
 SHARDING = {1: "FULL_SHARD", 2: "SHARD_GRAD_OP", 3: "NO_SHARD", 4: "HYBRID_SHARD", 5: "HYBRID_SHARD_ZERO2"}
 PREFETCH = {1: "BACKWARD_PRE", 2: "BACKWARD_POST", 3: "NO_PREFETCH"}
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
@@ -39,6 +40,9 @@ class Dtypes:
     param: torch.dtype | None = None
     reduce: torch.dtype | None = None
     output: torch.dtype | None = None
+
+    def reduce_for(self, stored: torch.dtype) -> torch.dtype:
+        return self.reduce or torch.promote_types(stored, torch.float32)
 
 
 @dataclass(frozen=True)

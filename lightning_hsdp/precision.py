@@ -42,6 +42,8 @@ class HSDPPrecision(Precision):
         self.dtypes = Dtypes(mixed, torch.float32) if mixed else Dtypes(reduce=self.stored_dtype)
         self.grad_norm: Tensor | None = None
         self.replicas_differ = False
+        # Called between the last hook and the moment when the optimizer starts to change weights.
+        self.before_update: Callable[[], None] = _nothing
         self._device_type = "cpu"
         # Manual clipping comes before the step, and the norm from before it clipped is the one to keep.
         self._clipped: Optimizer | None = None
@@ -107,11 +109,17 @@ class HSDPPrecision(Precision):
                 self._measure(optimizer)
             return result
 
+        def up_to_update() -> Any:
+            result = _compat.run_closure(self, model, optimizer, measured_closure)
+            self.before_update()
+            return result
+
+        result: Any
         if self.scaler is None:
-            result = super().optimizer_step(optimizer, model, measured_closure, **kwargs)
+            result = optimizer.step(closure=up_to_update, **kwargs)
         else:
             self.loss_scale()  # Starts a scaler that has not seen a loss yet.
-            self._wrap_closure(model, optimizer, measured_closure)
+            up_to_update()
             result = self.scaler.step(optimizer, **kwargs)
             self.scaler.update()
         self._clipped = None
@@ -167,6 +175,10 @@ class HSDPPrecision(Precision):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self.scaler and (state := checkpoint.get("MixedPrecision") or checkpoint.get("FSDPPrecision")):
             self.scaler.load_state_dict(state)
+
+
+def _nothing() -> None:
+    pass
 
 
 def _grads(optimizer: Optimizer) -> list[Tensor]:

@@ -3,8 +3,6 @@
 import pickle
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -91,18 +89,6 @@ def _portable(error: Exception) -> Exception:
         return pickle.loads(pickle.dumps(error))
     except Exception:
         return RuntimeError(f"{type(error).__name__}: {error}")
-
-
-def disconnect(group: dist.ProcessGroup) -> None:
-    """Close this rank's gloo connections, so that ranks that wait for it fail at once.
-
-    Gloo has no call for that, but it closes all of a group's connections when a receive times out.
-    """
-    if dist.get_backend(group) != "gloo":
-        return
-    for peer in set(range(group.size())) - {group.rank()}:
-        with suppress(RuntimeError):
-            dist.irecv(torch.empty(1), group=group, group_src=peer, tag=1).wait(timedelta(milliseconds=1))  # type: ignore[union-attr]
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

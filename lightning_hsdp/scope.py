@@ -36,6 +36,10 @@ class Scope:
         self.gathering = Gathering(units, topology.shard_peers, self._in_lockstep)
         self.autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.in_step = self.training = self.in_backward = self.suspended = False
+        # Anywhere from a training step to its optimizer step, where other ranks may be inside a collective of FSDP2's.
+        self.in_training_batch = False
+        # Gathers and reductions that training has begun since the ranks last met.
+        self.collectives = 0
         # Since the last backward: how often each unit ran with gradients on, and a hash of their order.
         self.calls = [0] * len(units)
         self.call_order = 0
@@ -85,6 +89,7 @@ class Scope:
 
     def _check_next(self, index: int) -> None:
         """Gathering different units at once would hang, or silently mix their weights."""
+        self.collectives += 1
         if self._always_careful or self._steps <= _CAREFUL_STEPS:
             latest, earliest = self._world.maximum([index, -index])
             if latest != -earliest:
@@ -135,6 +140,14 @@ class Scope:
                 f"`{self._names[id(edited[0].shard)]}` was changed in place during a forward, where it is a gathered copy, so the change would be lost."
                 " Change weights in a hook such as `on_train_batch_end`, or after `optimizer.step()`."
             )
+
+    @contextmanager
+    def training_batch(self) -> Iterator[None]:
+        outer, self.in_training_batch = self.in_training_batch, True
+        try:
+            yield
+        finally:
+            self.in_training_batch = outer
 
     @contextmanager
     def step(self, training: bool) -> Iterator[None]:

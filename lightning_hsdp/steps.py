@@ -24,6 +24,7 @@ class Steps:
         self.model, self._precision = model, precision
         model.scope.autocast = precision.forward_context
         precision.replicas_differ = model.replicas_differ
+        precision.before_update = self._before_update
         _compat.refuse_partial_item(PARTIAL_ITEM)
 
     def connect(self, optimizers: list[Optimizer]) -> None:
@@ -69,7 +70,7 @@ class Steps:
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        with self.model.scope.step(training=True):
+        with self.model.scope.training_batch(), self.model.scope.step(training=True):
             yield
         if not self.model.module.automatic_optimization:
             self.model.scope.reshard()
@@ -80,19 +81,27 @@ class Steps:
 
     def backward(self, loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         model, precision = self.model, self._precision
-        loss = precision.pre_backward(loss, model.module)
-        if model.sync is not None:
-            model.sync.loss_scale = precision.loss_scale()
-        model.gradients.backward(loss, lambda root: precision.backward(root, model.module, optimizer, *args, **kwargs))
-        return precision.post_backward(loss, model.module)
+        with model.scope.training_batch():
+            loss = precision.pre_backward(loss, model.module)
+            if model.sync is not None:
+                model.sync.loss_scale = precision.loss_scale()
+            model.gradients.backward(
+                loss, lambda end: precision.backward(end, model.module, optimizer, *args, **kwargs)
+            )
+            return precision.post_backward(loss, model.module)
+
+    def _before_update(self) -> None:
+        self.model.flaw = "the exception came in the middle of an optimizer step, which left some weights updated"
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
         model = self.model
-        with _compat.fused_optimizers_on_parts(), ExitStack() as updating:
+        with model.scope.training_batch(), _compat.fused_optimizers_on_parts(), ExitStack() as updating:
 
             def closure_then_reshard() -> Any:
                 updating.close()
+                model.flaw = None
                 result = closure()
+                model.scope.collectives += 1  # The norm's.
                 model.gradients.complete()
                 model.scope.reshard()
                 if model.sync is not None:
@@ -106,6 +115,7 @@ class Steps:
         if model.sync is not None:
             with model.gradients.peer_wait.running(), model.gradients.replica_wait.running():
                 model.sync.after_step()
+        model.flaw = None
         if model.module.automatic_optimization:
             model.buffers.share()
         return result

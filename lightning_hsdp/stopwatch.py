@@ -35,14 +35,26 @@ class Stopwatch:
     @contextmanager
     def running(self) -> Iterator[None]:
         outermost = self._started is None
-        self.start() if outermost else None
+        if outermost:
+            self.start()
         yield
-        self.stop() if outermost else None
+        if outermost:
+            self.stop()
 
     def take(self) -> float:
-        """Seconds since the last call. This one does wait for the device."""
+        """Seconds since the last call in which any lap ran. This one does wait for the device."""
         laps, self._laps = self._laps, []
-        if self._device.type == "cpu":
-            return sum(end - start for start, end in laps)
-        torch.get_device_module(self._device).synchronize(self._device)
-        return sum(start.elapsed_time(end) for start, end in laps) / 1000
+        if self._device.type != "cpu" and laps:
+            torch.get_device_module(self._device).synchronize(self._device)
+            origin = laps[0][0]
+            laps = [(origin.elapsed_time(start) / 1000, origin.elapsed_time(end) / 1000) for start, end in laps]
+        return covered(laps)
+
+
+def covered(laps: list[tuple[float, float]]) -> float:
+    """The length of the laps' union. On CUDA, one unit's exchange is queued while the one before still runs."""
+    total, reached = 0.0, float("-inf")
+    for start, end in sorted(laps):
+        total += max(end - max(start, reached), 0.0)
+        reached = max(reached, end)
+    return total

@@ -1,14 +1,17 @@
+import os
+import random
 import time
 
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.loggers import Logger
 
 from lightning_hsdp import read_checkpoint
 from lightning_hsdp._compat import local
 from lightning_hsdp.callbacks import EMA, Monitor
+from lightning_hsdp.stopwatch import covered
 from tests.ranks import run
 from tests.support import Net, alone, assert_close, batches, fit, hsdp, loader, rank, weights
 
@@ -88,9 +91,17 @@ def test_the_monitor_names_a_parameter_that_differs_by_one_bit(device):
                 local(self.spare.weight).data.view(torch.int32)[0, 0] ^= 1
 
     def body():
-        trainer = hsdp(device, callbacks=[Monitor(check_every=2)], enable_checkpointing=False)
+        trainer = hsdp(device, callbacks=[Monitor(check_every=2), OnExceptionCheckpoint(".")])
         with pytest.raises(RuntimeError, match=r"agree: `spare.weight` on rank 3 differs from rank 1's\. "):
             fit(trainer, Drifting(unused=True, scalar=True), 6)
         return trainer.global_step
 
     assert run(body) == [4] * 4
+    assert not os.path.exists("on_exception.ckpt")
+
+
+def test_overlapping_laps_count_once():
+    generator = random.Random(0)
+    for _ in range(200):
+        laps = [sorted(generator.choices(range(30), k=2)) for _ in range(generator.randrange(6))]
+        assert covered(laps) == len({tick for start, end in laps for tick in range(start, end)})

@@ -4,7 +4,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
@@ -15,17 +14,15 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_hsdp import _compat
-from lightning_hsdp._compat import local
-from lightning_hsdp.checkpoint import optimizers, reading
+from lightning_hsdp.checkpoint import optimizers, reading, replicas
 from lightning_hsdp.checkpoint.integrity import FORMAT
-from lightning_hsdp.checkpoint.layout import SECTION, rewrite
+from lightning_hsdp.checkpoint.layout import SECTION
 from lightning_hsdp.checkpoint.resume import Resume
 from lightning_hsdp.checkpoint.saver import Saver
 from lightning_hsdp.mesh import Topology, host_ranks
 from lightning_hsdp.model import ShardedModel
 from lightning_hsdp.sharding import huggingface
 from lightning_hsdp.sharding.slots import plain_name
-from lightning_hsdp.tensors import with_part
 
 
 def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> OrderedDict[str, Any]:
@@ -41,9 +38,10 @@ class Checkpoints:
         self.resume = Resume(trainer, topology.device)
         self._own: dict[str, Any] | None = None
         self._running = True
+        self._refused = False
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, ModelCheckpoint):
-                _compat.replace_linking(callback, lambda source, path: self.saver.link(source, path, self._background))
+                _compat.replace_linking(callback, self._link)
                 _compat.around(callback, "file_exists", self._file_exists)
 
     @property
@@ -71,8 +69,9 @@ class Checkpoints:
     def save(self, checkpoint: dict[str, Any], path: str) -> None:
         model = ShardedModel.of(self._trainer.lightning_module)
         if model is None:
-            rank_zero_warn(f"{path} was not saved, because the model has not been set up.")
+            self.refuse(path, "the model has not been set up")
             return
+        self._refused = False
         own: dict[str, Any] = {}
         section = {
             "format": FORMAT,
@@ -83,11 +82,7 @@ class Checkpoints:
         }
         if "optimizer_states" in checkpoint:  # Not `save_weights_only`.
             own.update(self.resume.own_state(checkpoint))
-            if model.sync is not None:
-                section["replica_sync"] = {"kind": type(model.sync).__name__, **model.sync.shared_state()}
-                own["replica_sync"] = model.sync.own_state()
-            if model.replicas_differ and self._topology.mesh.get_local_rank(0) > 0:
-                own["replica"] = {key: checkpoint[key] for key in ("state_dict", "optimizer_states")}
+            replicas.add_state(section, checkpoint, model)
             if model.gradients.in_window:
                 rank_zero_warn(
                     "This checkpoint is saved between two optimizer steps, so a run resumed from it lacks the gradients accumulated so far."
@@ -97,8 +92,18 @@ class Checkpoints:
             {**checkpoint, SECTION: section}, self._topology.world.first(path), self._sharded, self._background
         )
 
+    def refuse(self, path: str, reason: str) -> None:
+        """``ModelCheckpoint`` goes on as if it had saved, so what it links and removes next is skipped too."""
+        self._refused = True
+        rank_zero_warn(f"{path} was not saved: {reason}.")
+
+    def _link(self, source: str, path: str) -> None:
+        if not self._refused:
+            self.saver.link(source, path, self._background)
+
     def remove(self, path: str) -> None:
-        self.saver.remove(path, self._background)
+        if not self._refused:
+            self.saver.remove(path, self._background)
 
     def load(self, path: str, weights_only: bool | None, mesh: DeviceMesh) -> dict[str, Any]:
         """Verify and read. No weight changes here."""
@@ -135,47 +140,9 @@ class Checkpoints:
             raise ValueError(
                 f"The checkpoint has {len(saved)} optimizers, but `configure_optimizers` gives {len(live)}."
             )
-        own = self._load_replica_sync(section, model)
-        if "replica" in own:
-            saved = self._load_own_replica(own["replica"], live, model)
+        own, self._own = self._own, None
+        saved = replicas.load_state(section, own, live, model) or saved
         names = section.get("optimizer_params") or [None] * len(saved)
         by_fsdp1 = any("_fsdp_wrapped_module" in key for key in getattr(checkpoint["state_dict"], "_metadata", ()))
         for optimizer, state, saved_names in zip(live, saved, names, strict=False):
             optimizers.load_state(optimizer, state, saved_names, model.names, by_fsdp1)
-
-    def _load_replica_sync(self, section: dict[str, Any], model: ShardedModel) -> dict[str, Any]:
-        """Returns this rank's own state, if it applies to this run."""
-        shared, own = section.get("replica_sync"), self._own
-        self._own = None
-        if model.sync is not None:  # The model may have trained before.
-            model.sync.load_state({}, None)
-        if shared is None:
-            return {}
-        if model.sync is None or type(model.sync).__name__ != shared["kind"]:
-            rank_zero_warn(
-                "The checkpoint's `replica_sync` state does not apply to this run and was reset."
-                " Every replica starts from replica 0's weights and optimizer state."
-            )
-            return {}
-        if reset := model.sync.load_state(shared, own["replica_sync"] if own else None):
-            rank_zero_warn(f"The checkpoint was saved on a {' x '.join(map(str, section['mesh']))} mesh. {reset}")
-        return own or {}
-
-    @staticmethod
-    def _load_own_replica(replica: dict[str, Any], live: list[Optimizer], model: ShardedModel) -> list[dict[str, Any]]:
-        """Under DiLoCo the checkpoint proper is replica 0's. The others saved their parts as they held them."""
-        with torch.no_grad():
-            for key, tensor in model.module.state_dict().items():
-                if isinstance(part := replica["state_dict"].get(plain_name(key)), Tensor):
-                    local(tensor).copy_(part)
-
-        def as_shards(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            params = optimizers.parameters(optimizer)
-
-            def lay_out(path: Any, value: Any) -> Any:
-                is_part = isinstance(value, Tensor) and value.shape == local(params[path[0]]).shape
-                return with_part(params[path[0]], value) if is_part else value
-
-            return {**saved, "state": rewrite(saved["state"], lay_out)}
-
-        return list(map(as_shards, live, replica["optimizer_states"]))

@@ -1,14 +1,11 @@
-"""Opening any checkpoint, in one process or on every rank, and finding the last one."""
+"""Opening any checkpoint, in one process or on every rank."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch import LightningModule
 
 from lightning_hsdp import _compat
 from lightning_hsdp.checkpoint import commit, integrity
@@ -79,23 +76,3 @@ def load_from_checkpoint(
         verify(stored, Ranks())
         checkpoint = checked(stored.load(None, 0, optimizers=False), stored.location)
     return _compat.instantiate_from_checkpoint(cls, checkpoint, strict=strict, **hyperparameters)  # type: ignore[return-value]
-
-
-def find_last(trainer: Trainer) -> str | None:
-    """What ``ckpt_path="last"`` means: the most recently committed of the callbacks' last checkpoints."""
-    candidates = []
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, OnExceptionCheckpoint):
-            candidates.append(Location.of(callback.ckpt_path))
-        elif isinstance(callback, ModelCheckpoint):
-            folder = Location.of(_compat.checkpoint_folder(callback, trainer))
-            pattern = f"{re.escape(callback.CHECKPOINT_NAME_LAST)}.*{re.escape(callback.FILE_EXTENSION)}"
-            candidates += [folder / name for name in commit.names_in(folder) if re.fullmatch(pattern, name)]
-    times = {location: commit.committed_at(location) for location in candidates}
-    if complete := [location for location in candidates if times[location] is not None]:
-        return str(max(complete, key=times.__getitem__))  # type: ignore[arg-type]
-    rank_zero_warn(
-        '`ckpt_path="last"` is set, but there is no last checkpoint, so none is loaded.'
-        " `ModelCheckpoint(save_last=True)` writes one."
-    )
-    return None

@@ -50,6 +50,7 @@ class Resume:
         # For each sampler that Lightning has wrapped: the random state from which it drew this epoch's order.
         self._orders: list[dict[str, Any] | None] = []
         _compat.around(trainer.fit_loop.epoch_loop, "on_run_start", self._start_epoch)
+        _compat.replace_sigterm_broadcast(trainer, self._before_fetch)
 
     def _datamodule_key(self) -> str:
         return type(self._trainer.datamodule).__qualname__  # type: ignore[attr-defined]
@@ -138,7 +139,7 @@ class Resume:
         self._loaded = {"random": self._capture(loaders), "orders": [], "epoch_over": False, "validation_due": False}
         return None
 
-    def before_fetch(self) -> None:
+    def _before_fetch(self) -> None:
         if self._loaded:
             self._restore_random_state()
             self._loaded = None

@@ -1,32 +1,14 @@
-"""Ranks that disagree, fail or are signalled end promptly, together, and with the cause."""
+"""Ranks that do different things finish, or end together with the cause."""
 
 import os
-import signal
-import time
-from pathlib import Path
 
-import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
-from lightning.pytorch.plugins.environments import SLURMEnvironment
-from lightning.pytorch.utilities.exceptions import SIGTERMException
-from torchdata.stateful_dataloader import StatefulDataLoader
 from torchmetrics import SumMetric
 
-from lightning_hsdp import read_checkpoint
-from lightning_hsdp.guards import failures, guards
-from tests.guards.restartable import restartable
-from tests.ranks import ROOT, command, free_port, launch, run
-from tests.support import Net, alone, assert_close, assert_equal, batches, fit, hsdp, loader, rank, weights
-
-
-def impatient():
-    failures._TOGETHER_WITHIN, failures._GRACE, guards._SAVE_IN_STEP_WITHIN = 2.0, 2.0, 1.0
-
-
-def assert_all_end_with(job, *texts):
-    assert all(job.codes) and all(text in log for log in job.logs for text in texts), job
+from tests.guards.patience import impatient
+from tests.ranks import launch, run
+from tests.support import Net, alone, assert_close, batches, fit, hsdp, loader, rank
 
 
 def test_uneven_training_batches_name_the_rank(device):
@@ -80,7 +62,26 @@ def test_uneven_evaluation_counts_every_sample_once(device):
     assert [count for _, count in results] == [2, 1, 1, 1]
 
 
-@pytest.mark.parametrize("hook", ["on_train_batch_end", "training_step", "after fit"])
+def test_batches_beyond_max_steps_may_be_uneven():
+    trained = run(lambda: fit(hsdp("cpu", max_steps=3), Net(), 3 + rank()), 2)[0]
+    assert_close(trained, alone("cpu", Net(), 3))
+
+
+def test_uneven_evaluation_that_cannot_finish_is_explained():
+    class Talking(Net):
+        def validation_step(self, batch, index):
+            self.log("loss", self.loss(batch), on_step=True, sync_dist=True)
+
+    def body():
+        with pytest.raises(RuntimeError, match="rank 0: the end of an evaluation loader; rank 1: a reduction"):
+            hsdp("cpu").validate(Talking(), loader(batches(1 + rank())))
+
+    run(body, 2, deadline=60)
+
+
+@pytest.mark.parametrize(
+    "hook", ["on_train_batch_end", "training_step", "on_before_backward", "validation_step", "after fit"]
+)
 def test_saving_on_one_rank_is_explained(hook):
     class Lonely(Net):
         def save(self, here):
@@ -94,9 +95,16 @@ def test_saving_on_one_rank_is_explained(hook):
             self.save("training_step")
             return self.loss(batch)
 
+        def on_before_backward(self, loss):
+            self.save("on_before_backward")
+
+        def validation_step(self, batch, index):
+            self.save("validation_step")
+            self.loss(batch)
+
     def body():
         impatient()
-        fit(hsdp("cpu"), model := Lonely())
+        fit(hsdp("cpu"), model := Lonely(), val_dataloaders=loader(batches(1)))
         model.save("after fit")
 
     job = launch(body, 2, deadline=60)
@@ -105,161 +113,3 @@ def test_saving_on_one_rank_is_explained(hook):
         "call `save_checkpoint` on every rank" in log for log in job.logs[:failed]
     ), job
     assert os.listdir() == []
-
-
-class Failing(Net):
-    def __init__(self, ranks, act=lambda: 1 / 0):
-        super().__init__()
-        self.ranks, self.act = ranks, act
-
-    def training_step(self, batch, index):
-        if index == 2 and rank() in self.ranks:
-            self.act()
-        return self.loss(batch)
-
-
-@pytest.mark.quick
-@pytest.mark.parametrize("culprit", [0, 3])
-def test_an_exception_on_one_rank_ends_all_with_its_cause(device, culprit):
-    def body():
-        impatient()
-        try:
-            fit(hsdp(device, callbacks=[OnExceptionCheckpoint(".")]), Failing([culprit]))
-        except ZeroDivisionError:
-            time.sleep(3)  # The others must not depend on this process ending.
-            raise
-
-    job = launch(body, deadline=60)
-    assert_all_end_with(job, "division by zero")
-    assert all(f"Rank {culprit} failed first" in log for number, log in enumerate(job.logs) if number != culprit), job
-    assert os.listdir() == []
-
-
-def test_an_exception_on_all_ranks_leaves_a_checkpoint(kind):
-    def body():
-        with pytest.raises(ZeroDivisionError):
-            fit(
-                hsdp("cpu", 2, {"state_dict_type": kind, "async_save": True}, callbacks=[OnExceptionCheckpoint(".")]),
-                Failing([0, 1]),
-            )
-
-    run(body, 2)
-    assert_close(dict(read_checkpoint("on_exception.ckpt")["state_dict"]), alone("cpu", Net(), limit_train_batches=2))
-
-
-def test_a_timeout_blames_the_rank_that_is_stuck():
-    def body():
-        impatient()
-        fit(hsdp("cpu", 2, {"timeout": 5}), Failing([2], lambda: time.sleep(600)))
-
-    job = launch(body, deadline=60)
-    assert_all_end_with(job, "because rank 2 did not take part")
-    assert "Rank 2 is stuck, and exits" in job.logs[2]
-
-
-class Signalled(L.Callback):
-    """Sends a signal to its own process, on one rank, from inside a hook."""
-
-    def __init__(self, number, culprit, hook, call):
-        self.calls = 0
-
-        def send(*_):
-            self.calls += 1
-            if self.calls == call and rank() == culprit:
-                os.kill(os.getpid(), number)
-
-        setattr(self, hook, send)
-
-
-def test_sigterm_to_any_rank_at_any_moment_stops_all_at_one_step(device):
-    cases = [
-        (0, "on_before_backward", 1, 1),
-        (3, "on_train_batch_end", 2, 2),
-        (1, "on_validation_batch_start", 1, 3),
-        (2, "on_train_epoch_start", 2, 4),
-    ]
-
-    def body():
-        for culprit, hook, call, step in cases:
-            trainer = hsdp(
-                device,
-                max_epochs=3,
-                accumulate_grad_batches=2,
-                callbacks=[Signalled(signal.SIGTERM, culprit, hook, call)],
-                enable_checkpointing=False,
-            )
-            with pytest.raises(SIGTERMException):
-                trainer.fit(Net(), loader(batches(6)), loader(batches(1)))
-            assert (trainer.global_step, trainer.fit_loop.epoch_loop.total_batch_idx + 1) == (step, 2 * step), hook
-
-    run(body)
-
-
-def test_a_requeue_saves_once_calls_scontrol_once_and_resumes(kind, monkeypatch):
-    Path("bin").mkdir()
-    Path("bin/scontrol").write_text('#!/bin/sh\necho "$@" $(ls -d hpc_ckpt_*) >> calls\n')
-    Path("bin/scontrol").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{Path('bin').absolute()}{os.pathsep}{os.environ['PATH']}")
-
-    def job(callbacks, seed=0, folder="."):
-        slurm = {
-            "JOB_ID": 77,
-            "JOB_NAME": "train",
-            "NTASKS": 2,
-            "NTASKS_PER_NODE": 2,
-            "NODEID": 0,
-            "PROCID": rank(),
-            "LOCALID": rank(),
-        }
-        os.environ.update({f"SLURM_{name}": str(value) for name, value in slurm.items()})
-        options = {"state_dict_type": kind, "async_save": True}
-        trainer = hsdp(
-            "cpu",
-            2,
-            options,
-            plugins=[SLURMEnvironment()],
-            callbacks=callbacks,
-            enable_checkpointing=False,
-            default_root_dir=folder,
-        )
-        trainer.fit(model := Net(seed + rank(), dropout=0.3), StatefulDataLoader(batches(6), batch_size=None))
-        return weights(model)
-
-    def first():
-        with pytest.raises(SIGTERMException):
-            job([Signalled(signal.SIGUSR1, 1, "on_after_backward", 2)])
-
-    run(first, 2)
-    assert Path("calls").read_text() == "requeue 77 hpc_ckpt_1.ckpt\n"
-    assert read_checkpoint("hpc_ckpt_1.ckpt")["global_step"] == 3
-    assert_equal(*run(lambda: (job([], 5), job([], 0, "elsewhere")), 2)[0])
-
-
-def test_torchrun_restarts_a_killed_job_from_its_last_checkpoint():
-    def torchrun(ranks, folder, *arguments):
-        launcher = [
-            "-m",
-            "torch.distributed.run",
-            f"--nproc-per-node={ranks}",
-            "--max-restarts=1",
-            "--monitor-interval=0.1",
-        ]
-        meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
-        return command(*launcher, *meeting, ROOT / "tests/guards/restartable.py", folder, *arguments)
-
-    assert "Restored all states" in torchrun(2, "broken", "die")
-    unbroken = run(lambda: restartable("unbroken"), 2)[0]
-    assert_equal(dict(read_checkpoint("broken/last.ckpt")["state_dict"]), unbroken)
-
-
-def test_a_restart_on_fewer_nodes_goes_on_from_the_last_checkpoint():
-    def train(epochs):
-        callbacks = [ModelCheckpoint("run", save_last=True)]
-        return fit(
-            hsdp("cpu", 2, {"state_dict_type": "sharded"}, max_epochs=epochs, callbacks=callbacks),
-            Net(),
-            ckpt_path="last",
-        )
-
-    run(lambda: train(1), 4, nodes=2)
-    assert_close(run(lambda: train(2), 2)[0], alone("cpu", Net(), max_epochs=2))

@@ -1,0 +1,48 @@
+"""What is noted about a model before it is sharded."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import nn
+from torch.distributed.fsdp.wrap import enable_wrap
+
+from lightning_hsdp.sharding.recording import Recording
+
+
+@dataclass
+class Origins:
+    """Where a model's first values and its hand-made units come from."""
+
+    param_init_fn: Callable[[nn.Module], None] | None = None
+    pretrained: dict[str, str] | None = None
+    recording: Recording = field(default_factory=Recording)
+    marked: list[nn.Module] = field(default_factory=list)
+    # Names that a checkpoint is about to set, which need no values from us.
+    restored: set[str] = field(default_factory=set)
+    _building: bool = False
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        """Around code that builds a model: record what it does on the meta device, and where it calls ``wrap``."""
+        if self._building:
+            yield
+            return
+        self._building = True
+        try:
+            with self.recording.running(), enable_wrap(wrapper_cls=self._mark):
+                yield
+        finally:
+            self._building = False
+
+    def used(self) -> None:
+        """Forget what was noted for the model that has just been set up."""
+        self.recording, self.marked, self.restored = Recording(), [], set()
+
+    def _mark(self, module: nn.Module, **overrides: Any) -> nn.Module:
+        if overrides:
+            rank_zero_warn(f"`wrap` makes the module a unit, but its options have no effect: {', '.join(overrides)}.")
+        self.marked.append(module)
+        return module

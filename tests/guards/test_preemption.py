@@ -1,0 +1,181 @@
+"""A signal to one rank stops all of them, and loses nothing."""
+
+import multiprocessing
+import os
+import signal
+import time
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from lightning_hsdp import read_checkpoint
+from tests.guards.patience import impatient
+from tests.ranks import run
+from tests.support import Net, alone, assert_close, assert_equal, batches, fit, hsdp, loader, rank, weights
+
+
+class Signalled(L.Callback):
+    """Sends a signal to its own process, on one rank, from inside a hook."""
+
+    def __init__(self, number, culprit, hook, call):
+        self.calls = 0
+
+        def send(*_, **__):
+            self.calls += 1
+            if self.calls == call and rank() == culprit:
+                os.kill(os.getpid(), number)
+
+        setattr(self, hook, send)
+
+
+def test_sigterm_to_any_rank_at_any_moment_stops_all_at_one_step(device):
+    cases = [
+        (0, "on_before_backward", 1, 1),
+        (3, "on_train_batch_end", 2, 2),
+        (1, "on_validation_batch_start", 1, 3),
+        (2, "on_train_epoch_start", 2, 4),
+    ]
+
+    def body():
+        for culprit, hook, call, step in cases:
+            trainer = hsdp(
+                device,
+                max_epochs=3,
+                accumulate_grad_batches=2,
+                callbacks=[Signalled(signal.SIGTERM, culprit, hook, call)],
+                enable_checkpointing=False,
+            )
+            with pytest.raises(SIGTERMException):
+                trainer.fit(Net(), loader(batches(6)), loader(batches(1)))
+            assert (trainer.global_step, trainer.fit_loop.epoch_loop.total_batch_idx + 1) == (step, 2 * step), hook
+
+    run(body)
+
+
+def test_sigterm_saves_a_checkpoint_though_a_rank_is_late():
+    class Late(L.Callback):
+        def on_exception(self, *_):
+            time.sleep(3 * (rank() == 0))
+
+    def body():
+        impatient()
+        callbacks = [Signalled(signal.SIGTERM, 1, "on_before_backward", 1), Late(), OnExceptionCheckpoint(".")]
+        with pytest.raises(SIGTERMException):
+            fit(hsdp("cpu", callbacks=callbacks), Net())
+
+    run(body, 2)
+    assert_close(dict(read_checkpoint("on_exception.ckpt")["state_dict"]), alone("cpu", Net(), 2))
+
+
+def test_sigterm_that_also_reaches_loader_workers_stops_at_a_step():
+    class Seeds(torch.utils.data.Dataset):
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return (*batches(8)[index], torch.initial_seed())
+
+    class Model(Net):
+        def on_after_backward(self):
+            if self.global_step == 1:
+                for pid in [os.getpid(), *(child.pid for child in multiprocessing.active_children())]:
+                    os.kill(pid, signal.SIGTERM)
+                time.sleep(0.5)
+
+        def on_train_batch_start(self, batch, index):
+            self.seed = batch[2]
+
+    def body():
+        L.seed_everything(0, workers=True)
+        data = torch.utils.data.DataLoader(
+            Seeds(), None, num_workers=1, multiprocessing_context="fork", persistent_workers=True
+        )
+        trainer, model = hsdp("cpu"), Model()
+        with pytest.raises(SIGTERMException):
+            trainer.fit(model, data)
+        for child in multiprocessing.active_children():  # As Python does at exit.
+            child.terminate()
+            child.join()
+        return trainer.global_step, model.seed
+
+    steps, seeds = zip(*run(body, 2, deadline=60), strict=True)
+    assert steps == (3, 3) and seeds[0] != seeds[1]  # Lightning's seeding of workers by rank still applies.
+
+
+def test_sigterm_stops_an_evaluation_also_if_it_came_at_the_end_of_fit():
+    class Counting(Net):
+        seen = 0
+
+        def on_test_batch_end(self, *_):
+            self.seen += 1
+
+    def body():
+        impatient()
+        late = Signalled(signal.SIGTERM, 1, "on_train_batch_end", 4)
+        fit(trainer := hsdp("cpu", callbacks=[late], enable_checkpointing=False), model := Counting())
+        with pytest.raises(SIGTERMException):
+            trainer.test(model, loader(batches(6)))
+        trainer.callbacks = [Signalled(signal.SIGTERM, 1, "on_test_batch_start", 3)]
+        with pytest.raises(SIGTERMException if rank() else RuntimeError, match=None if rank() else "1 .* SIGTERM"):
+            trainer.test(model, loader(batches(6)))
+        return model.seen
+
+    assert run(body, 2, deadline=60) == [2, 2]
+
+
+@pytest.fixture
+def slurm(monkeypatch):
+    """A function that trains as a SLURM task, with a stub `scontrol` that notes its calls."""
+    Path("bin").mkdir()
+    Path("bin/scontrol").write_text('#!/bin/sh\necho "$@" $(ls -d hpc_ckpt_*) >> calls\n')
+    Path("bin/scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path('bin').absolute()}{os.pathsep}{os.environ['PATH']}")
+
+    def job(callbacks=(), seed=0, folder=".", kind="full", **arguments):
+        task = {"JOB_ID": 77, "JOB_NAME": "train", "NTASKS": 2, "NTASKS_PER_NODE": 2, "NODEID": 0}
+        task.update(PROCID=rank(), LOCALID=rank())
+        os.environ.update({f"SLURM_{name}": str(value) for name, value in task.items()})
+        settings = {"plugins": [SLURMEnvironment()], "callbacks": list(callbacks), "default_root_dir": folder}
+        saves = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
+        trainer = hsdp("cpu", 2, {"state_dict_type": kind, "async_save": True}, enable_checkpointing=saves, **settings)
+        model = Net(seed + rank(), dropout=0.3)
+        trainer.fit(model, StatefulDataLoader(batches(6), batch_size=None), **arguments)
+        assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
+        return weights(model), trainer.ckpt_path and Path(trainer.ckpt_path).name
+
+    return job
+
+
+@pytest.mark.parametrize(
+    ("kind", "hook", "call", "step"), [("full", "setup", 1, 1), ("sharded", "on_after_backward", 2, 3)]
+)
+def test_a_requeue_saves_once_calls_scontrol_once_and_resumes(slurm, kind, hook, call, step):
+    def first():
+        with pytest.raises(SIGTERMException):
+            slurm([Signalled(signal.SIGUSR1, 1, hook, call)], kind=kind)
+
+    run(first, 2)
+    assert Path("calls").read_text() == "requeue 77 hpc_ckpt_1.ckpt\n"
+    assert read_checkpoint("hpc_ckpt_1.ckpt")["global_step"] == step
+    assert_equal(*run(lambda: (slurm(seed=5)[0], slurm(folder="elsewhere")[0]), 2)[0])
+
+
+def test_last_means_the_requeue_checkpoint_of_this_run_while_it_is_the_newest(slurm):
+    def train(name, *callbacks):
+        saving = ModelCheckpoint(name, save_last=True, every_n_train_steps=2)
+        return slurm([*callbacks, saving], kind="sharded", ckpt_path="last")
+
+    def body():
+        with pytest.raises(SIGTERMException):
+            train("run", Signalled(signal.SIGUSR1, 1, "on_after_backward", 2))
+        return train("other run"), train("run"), train("run")
+
+    (unbroken, fresh), (resumed, requeued), (_, later) = run(body, 2)[0]
+    assert (fresh, requeued) == (None, "hpc_ckpt_1.ckpt") and later.startswith("last")
+    assert_equal(resumed, unbroken)
