@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import FSDPStrategy, Strategy
 from torch import nn
 from torch.distributed import fsdp
 
-from lightning_hsdp import DiLoCo, HSDPStrategy
+from lightning_hsdp import DiLoCo, HSDPStrategy, _compat
 from lightning_hsdp._compat import local
 from lightning_hsdp.options import Dtypes
 from tests.ranks import run
@@ -41,7 +41,7 @@ def from_yaml(argument, text):
         f"strategy: {{class_path: lightning_hsdp.HSDPStrategy, init_args: {{{argument}: {text}}}}}"
     )
     saved = parser.dump(config, skip_none=False)  # As SaveConfigCallback writes it.
-    return parser.instantiate_classes(parser.parse_object(yaml.safe_load(saved))).strategy
+    return _compat.instantiate(parser, parser.parse_object(yaml.safe_load(saved))).strategy
 
 
 # The argument, Python spellings of one value, and YAML spellings of it.

@@ -1,9 +1,11 @@
 """Measuring a step's activations by running it on fake tensors, which have shapes but no memory."""
 
 import inspect
+import logging
 import warnings
 import weakref
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,12 +49,41 @@ class _Meter(_compat.TorchDispatchMode):
         self._total -= self._live.pop(key)
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Fake tensors log a traceback for each error that they also raise."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+
+
+@contextmanager
+def _fused_attention() -> Iterator[None]:
+    """With dropout, attention on CPU keeps the whole matrix of scores, which the kernels for GPUs do not."""
+    original = nn.functional.scaled_dot_product_attention
+
+    def attention(
+        query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        return original(query, key, value, attn_mask, 0.0, *args, **kwargs)
+
+    nn.functional.scaled_dot_product_attention = attention
+    try:
+        yield
+    finally:
+        nn.functional.scaled_dot_product_attention = original
+
+
 def measure(
-    model: nn.Module, shape: tuple[int, ...], dtype: torch.dtype | None, checkpointed: list[nn.Module]
+    model: nn.Module, shape: tuple[int, ...], dtype: torch.dtype | None, checkpointed: list[nn.Module], gpu: bool
 ) -> Activations:
     """This uses the model up: its tensors are replaced by fake ones, in the dtype that a step would gather."""
-    with _compat.FakeTensorMode(allow_non_fake_inputs=True), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with _compat.FakeTensorMode(allow_non_fake_inputs=True), _quietly(), _fused_attention() if gpu else nullcontext():
         for slot in slots_of(model):
             cast = dtype and slot.is_parameter and not isinstance(slot.module, _compat.RunningStatsNorm)
             slot.put(torch.empty(slot.tensor.shape, dtype=dtype if cast else slot.tensor.dtype, device="cpu"))

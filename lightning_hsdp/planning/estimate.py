@@ -7,6 +7,7 @@ import torch
 
 from lightning_hsdp.options import ShardingOptions
 from lightning_hsdp.planning.activations import Activations
+from lightning_hsdp.planning.optimizers import Copies
 from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.replica_sync.wire import WIRES
 from lightning_hsdp.sharding.units import Layout
@@ -31,7 +32,7 @@ def weights_by_unit(layout: Layout, options: ShardingOptions) -> list[list[Weigh
 
     def weight(tensor: torch.Tensor, sharded: bool) -> Weight:
         stored = options.stored_dtype if options.stored_dtype and tensor.is_floating_point() else tensor.dtype
-        reduced = options.dtypes.reduce or torch.promote_types(stored, torch.float32)
+        reduced = options.dtypes.reduce_for(stored)
         gathered = options.dtypes.param or stored
         return Weight(
             tuple(tensor.shape), stored.itemsize, gathered.itemsize, reduced.itemsize * tensor.requires_grad, sharded
@@ -50,7 +51,7 @@ class Run:
     nodes: int
     per_node: int
     micro_batches: int
-    optimizer_states: int
+    optimizer: Copies
     activations: Activations
     # Gloo copies what NCCL sends in place, and does a reduce-scatter as an all-reduce.
     gloo: bool
@@ -70,7 +71,7 @@ class Run:
         trained = [weight for weight in weights if weight.reduced]
         params = sum(w.share(shards) * w.stored for w in weights)
         grads = sum(w.share(shards) * w.stored for w in trained)
-        optimizer = grads * self.optimizer_states
+        optimizer = grads * self.optimizer.state
         if self.nodes * self.per_node > shards:
             optimizer += _sync_copies(options.replica_sync) * 4 * sum(w.share(shards) for w in trained)
         if options.cpu_offload:
@@ -98,6 +99,8 @@ class Run:
             (kept or grads * accumulating) + idle + working + self.activations.backward,
             late + (idle if kept else root) + root_grad + working,
             max(grads, kept) + max(root + root_grad, root_grad + root_sum, root_sum * (1 + copy)),
+            # On CPU, an optimizer takes one parameter at a time.
+            grads * (1 + self.optimizer.temporary * (not self.gloo)),
         ]
         return {
             "parameters": params,
@@ -125,7 +128,7 @@ class Run:
         across_groups = 2 * (replicas - 1) / replicas * share / (sync.every if isinstance(sync, DiLoCo) else 1)
 
         # A ring leaves a node once, however many of its ranks are there.
-        between = across_groups * min(shards, self.per_node) + within_group * (self.per_node % shards > 0)
+        between = across_groups * min(shards, self.per_node) + within_group * self._rings_leaving_a_node(shards)
         if wire and wire.name != "fp32" and replicas > 2 and shards < self.per_node:  # Half goes all-to-all.
             local_replicas = self.per_node // shards
             between += across_groups / 2 * (self.per_node * (replicas - local_replicas) / (replicas - 1) - shards)
@@ -134,6 +137,11 @@ class Run:
             "inside_node": round(self.per_node * (within_group + across_groups) - between),
             "between_nodes": round(between),
         }
+
+    def _rings_leaving_a_node(self, shards: int) -> int:
+        """On the node with most. Groups of 12 on nodes of 8 put two on the second node."""
+        ends = [(node * self.per_node, (node + 1) * self.per_node) for node in range(self.nodes)]
+        return max(len({edge // shards for edge in edges if edge % shards}) for edges in ends)
 
 
 def _exchange_copies(sync: str | DiLoCo | None) -> int:

@@ -14,6 +14,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import Strategy
 from torch import nn
 
+from lightning_hsdp import _compat
 from lightning_hsdp.extras import require
 from lightning_hsdp.strategy import HSDPStrategy
 
@@ -22,8 +23,11 @@ from lightning_hsdp.strategy import HSDPStrategy
 class Source:
     model: nn.Module
     strategy: HSDPStrategy = field(default_factory=HSDPStrategy)
+    strategy_args: dict[str, Any] = field(default_factory=dict)
     # The config's `trainer` section, whose values stand in for flags that are not given.
     trainer: dict[str, Any] = field(default_factory=dict)
+    optimizer: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
 
 def load_source(text: str, model_class: str | None, init_args: dict[str, Any]) -> Source:
@@ -60,7 +64,7 @@ def _imported(text: str) -> Any:
 def _instantiate(kind: Any, value: Any) -> Any:
     parser = ArgumentParser(exit_on_error=False)
     parser.add_argument("--value", type=kind)
-    return parser.instantiate_classes(parser.parse_object({"value": value})).value
+    return _compat.instantiate(parser, parser.parse_object({"value": value})).value
 
 
 def _from_config(path: Path, model_class: str | None, init_args: dict[str, Any]) -> Source:
@@ -68,17 +72,31 @@ def _from_config(path: Path, model_class: str | None, init_args: dict[str, Any])
     if not isinstance(config, dict):
         raise ValueError(f"{path} must be a LightningCLI config, with `model` and `trainer` sections.")
     config = config.get("fit", config)
-    model, trainer = config.get("model") or {}, config.get("trainer") or {}
-    model = {"class_path": model} if isinstance(model, str) else model
+    model, trainer = _section(config, "model"), _section(config, "trainer")
     if "class_path" not in model:
         if model_class is None:
             raise ValueError(f"{path} does not name the model's class. Add `--model-class package.module.Class`.")
         model = {"class_path": model_class.replace(":", "."), "init_args": model}
     model["init_args"] = {**(model.get("init_args") or {}), **init_args}
-    strategy = trainer.get("strategy")
-    strategy = _instantiate(Strategy, strategy) if isinstance(strategy, dict) else None
     built = _build(model["class_path"], lambda: _instantiate(nn.Module, model))
-    return Source(built, strategy if isinstance(strategy, HSDPStrategy) else HSDPStrategy(), trainer)
+    source = Source(built, trainer=trainer, optimizer=_section(config, "optimizer"))
+    strategy = _section(trainer, "strategy")
+    name = str(strategy.get("class_path", ""))
+    arguments = {**(strategy.get("init_args") or {}), **(strategy.get("dict_kwargs") or {})}
+    if "HSDP" in name or name.endswith("FSDPStrategy"):  # Ours takes the arguments of FSDPStrategy.
+        cls = name if "HSDP" in name else "lightning_hsdp.HSDPStrategy"
+        source.strategy = _instantiate(Strategy, {"class_path": cls, "init_args": arguments})
+        source.strategy_args = arguments
+    elif arguments:
+        source.notes.append(f"The arguments of the config's {name} are LEFT OUT: {', '.join(arguments)}.")
+    return source
+
+
+def _section(config: dict[str, Any], name: str) -> dict[str, Any]:
+    section = config.get(name) or {}
+    if not isinstance(section, str | dict):
+        raise ValueError(f"The config's `{name}` must be a mapping, but is {section!r}.")
+    return {"class_path": section} if isinstance(section, str) else section
 
 
 def _build(name: str, factory: Any) -> nn.Module:

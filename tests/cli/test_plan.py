@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import transformers
@@ -34,7 +35,7 @@ def test_state_and_traffic_are_what_a_run_holds_and_sends(plan):
 
     held, sent = run(body, nodes=2)[0]
     cluster = ("--nodes=2", "--devices=2", "--memory=1GB", "--link=8kbit", "--precision=bf16", "--accumulate=2")
-    row = plan("tests.support:Net", "--init-args={tied: true}", *cluster)["options"][2]
+    row = plan("tests.support:Net", "--init-args={tied: true, optimizer: adamw}", *cluster)["options"][2]
     assert [row["memory"][part] for part in ("parameters", "gradients", "optimizer")] == [held, held, 2 * held]
     # In a group of two, each rank sends half of a gather's output, one reduce-scatter output, and its all-reduce input.
     assert row["traffic"] == {
@@ -74,6 +75,56 @@ def test_a_config_supplies_the_cluster_and_gets_yaml_back(plan):
         )
     )
     assert 0 < recomputed < 0.6 * full and doubled > 1.7 * full
+
+
+def test_groups_that_cut_across_nodes_are_not_recommended(plan):
+    arguments = ("tests.support:Net", "--init-args={width: 480}", "--nodes=3", "--devices=8")
+    rows = plan(*arguments, "--memory=1GB")["options"]
+    found = plan(*arguments, f"--memory={rows[12]['memory']['peak'] / 0.9 + 1:.0f}B")
+    assert [size for size, row in found["options"].items() if row["fits"]] == [12, 24] and found["recommended"] == 24
+    # Two rings of 12 leave the middle node, and one ring of 24.
+    between = {size: row["traffic"]["between_nodes"] for size, row in rows.items()}
+    assert between[12] > 2 * (11 / 12) / (23 / 24) * between[24]
+
+
+def test_the_optimizer_comes_from_the_flag_the_config_or_the_module(plan):
+    def copies(*arguments):
+        memory = plan(*arguments, "--devices=1", "--memory=1GB")["options"][1]["memory"]
+        return memory["optimizer"] / memory["parameters"], memory["peak"] / memory["parameters"]
+
+    Path("c.yaml").write_text("model: tests.support.Net\noptimizer: {class_path: torch.optim.SGD, init_args: {lr: 1}}")
+    assert [copies(source)[0] for source in ("c.yaml", "tests.support:Net")] == [0, 1]
+    deep = ("examples.gpt.GPT", "--init-args={layers: 48}")
+    assert copies(*deep, "--optimizer=adam") == (2, 5) and copies(*deep) == copies(*deep, "--optimizer=fused-adam")
+    assert copies(*deep)[1] < 4.2
+
+
+def test_another_strategys_arguments_carry_over_or_are_named(plan):
+    def planned(name, arguments):
+        trainer = {"devices": 2, "strategy": {"class_path": name, "init_args": arguments}}
+        Path("c.yaml").write_text(yaml.safe_dump({"model": "tests.support.Net", "trainer": trainer}))
+        return plan("c.yaml", "--memory=1GB")
+
+    found = planned("FSDPStrategy", {"sharding_strategy": "SHARD_GRAD_OP", "cpu_offload": True})
+    kept = yaml.safe_load(found["yaml"])["trainer"]["strategy"]["init_args"]
+    assert (kept["sharding_strategy"], kept["cpu_offload"]) == ("HYBRID_SHARD_ZERO2", True)
+    assert "each host holds" in found["notes"][-1]
+    assert "DeepSpeedStrategy are LEFT OUT: stage" in planned("DeepSpeedStrategy", {"stage": 3})["notes"][-1]
+
+
+def test_attention_dropout_costs_memory_only_on_cpu(plan):
+    def activations(dropout, backend):
+        transformers.GPT2Config(n_layer=1, n_embd=32, n_head=4, vocab_size=8, attn_pdrop=dropout).save_pretrained("m")
+        found = plan("m", "--devices=1", "--memory=1GB", "--batch-shape=2,512", f"--backend={backend}")
+        return found["options"][1]["memory"]["activations"]
+
+    assert 0 < activations(0.0, "nccl") == activations(0.1, "nccl") < activations(0.1, "gloo") / 2
+
+
+def test_a_recommendation_without_activations_says_so(capfd):
+    assert main(["plan", "examples.gpt.GPT", "--devices=2", "--memory=1GB", "--batch-shape=8,2048"]) == 0
+    out, err = capfd.readouterr()
+    assert "WITHOUT room for activations" in out and "did not run on fake tensors" in out and "Traceback" not in err
 
 
 def test_bad_input_is_explained(capsys):

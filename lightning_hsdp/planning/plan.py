@@ -1,0 +1,162 @@
+"""A plan: the estimate for each shard size, and the one to choose."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import yaml
+from torch import nn
+
+from lightning_hsdp.mesh import divisors
+from lightning_hsdp.options import ShardingOptions, count
+from lightning_hsdp.planning.activations import Activations, measure
+from lightning_hsdp.planning.estimate import Run, weights_by_unit
+from lightning_hsdp.planning.optimizers import OPTIMIZERS, find_optimizer
+from lightning_hsdp.planning.sources import Source
+from lightning_hsdp.precision import HSDPPrecision
+from lightning_hsdp.replica_sync.diloco import DiLoCo
+from lightning_hsdp.replica_sync.modes import parse_mode
+from lightning_hsdp.sharding.units import Layout, plan_layout, select
+
+_SHORT_PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+# The rest of a device is for the CUDA context, NCCL's buffers and fragmentation.
+_USABLE = 0.9
+
+
+@dataclass
+class Request:
+    """The command's flags. One that is None is taken from the config."""
+
+    memory: int
+    nodes: int | None
+    devices: int | None
+    link: float | None
+    batch_shape: tuple[int, ...] | None
+    precision: str | None
+    accumulate: int | None
+    optimizer: str | None
+    zero2: bool
+    activation_checkpointing: bool
+    replica_sync: str | None
+    backend: str | None
+
+
+def make_plan(source: Source, request: Request) -> dict[str, Any]:
+    trainer = _trainer(source, request)
+    sharding = _sharding(source, request, HSDPPrecision(trainer["precision"]))
+    layout = plan_layout(source.model, sharding)
+    units, parameters = weights_by_unit(layout, sharding), sum(param.numel() for param in source.model.parameters())
+    gloo = request.backend == "gloo" if request.backend else source.trainer.get("accelerator") == "cpu"
+    optimizer = request.optimizer or find_optimizer(source)
+    activations, about_activations = _activations(source.model, layout, sharding, request.batch_shape, not gloo)
+    nodes, devices, micro_batches = trainer["num_nodes"], trainer["devices"], trainer["accumulate_grad_batches"]
+    run = Run(units, sharding, nodes, devices, micro_batches, OPTIMIZERS[optimizer or "adam"], activations, gloo)
+    rows = [_row(run, shards, request) for shards in divisors(nodes * devices)]
+    best = _recommend(rows, devices)
+
+    notes = [
+        f"Parameters, gradients and {optimizer or 'adam'} state are counted. Gathered units and the peak are estimated.",
+        f"Left out: the CUDA context, NCCL's buffers and fragmentation ({1 - _USABLE:.0%} of the memory is set aside).",
+        "Traffic assumes ring collectives, without packet headers. Link time is not overlapped with compute.",
+        about_activations,
+        *source.notes,
+    ]
+    if optimizer is None:
+        notes.append("The optimizer is assumed to be torch's default Adam. Give --optimizer for another.")
+    if sharding.cpu_offload:
+        state = replace(run, options=replace(sharding, cpu_offload=False)).memory(best or devices)
+        held = devices * sum(state[part] for part in ("parameters", "gradients", "optimizer"))
+        notes.append(
+            f"With `cpu_offload` and shard_size={best or devices}, each host holds {held / 1e9:.1f} GB of state."
+        )
+    return {
+        "parameters": parameters,
+        "units": len(units),
+        **trainer,
+        "options": rows,
+        "counts_activations": bool(activations.method),
+        "recommended": best,
+        "yaml": best and _yaml(trainer, source, sharding, best),
+        "notes": notes,
+    }
+
+
+def _trainer(source: Source, request: Request) -> dict[str, Any]:
+    def setting(flag: Any, key: str, default: Any) -> Any:
+        return next(value for value in (flag, source.trainer.get(key), default) if value is not None)
+
+    devices = setting(request.devices, "devices", "auto")
+    if request.devices is None and devices in ("auto", -1, "-1"):
+        raise ValueError("`--devices` must be a whole number, since no config gives one. Add, say, `--devices 8`.")
+    precision = str(setting(request.precision, "precision", "32-true"))
+    return {
+        "num_nodes": count("--nodes", setting(request.nodes, "num_nodes", 1)),
+        "devices": count("--devices", len(devices) if isinstance(devices, list) else devices),
+        "precision": _SHORT_PRECISIONS.get(precision, precision),
+        "accumulate_grad_batches": count("--accumulate", setting(request.accumulate, "accumulate_grad_batches", 1)),
+    }
+
+
+def _sharding(source: Source, request: Request, precision: HSDPPrecision) -> ShardingOptions:
+    given = source.strategy.options
+    return replace(
+        given,
+        dtypes=source.strategy.dtypes or precision.dtypes,
+        stored_dtype=precision.stored_dtype,
+        reshard_after_forward=given.reshard_after_forward and not request.zero2,
+        checkpointing_policy="auto" if request.activation_checkpointing else given.checkpointing_policy,
+        replica_sync=parse_mode(request.replica_sync) or given.replica_sync,
+    )
+
+
+def _activations(
+    model: nn.Module, layout: Layout, sharding: ShardingOptions, shape: tuple[int, ...] | None, gpu: bool
+) -> tuple[Activations, str]:
+    if shape is None:
+        return Activations(), "Activations are LEFT OUT. Give --batch-shape to include them."
+    policy = sharding.checkpointing_policy
+    recomputed = (
+        list(layout.units)[:-1] if policy == "auto" else select("activation_checkpointing_policy", policy, model)
+    )
+    try:
+        found = measure(model, shape, sharding.dtypes.param or sharding.stored_dtype, recomputed, gpu)
+    except Exception as error:
+        reason = f"the model did not run on fake tensors of that shape ({str(error)[:200]})"
+        return Activations(), f"Activations are LEFT OUT: {reason}."
+    return found, f"Activations are estimated by running {found.method} on fake tensors, with CPU kernels."
+
+
+def _row(run: Run, shards: int, request: Request) -> dict[str, Any]:
+    memory, traffic = run.memory(shards), run.traffic(shards)
+    return {
+        "shard_size": shards,
+        "replicate_size": run.nodes * run.per_node // shards,
+        "memory": memory,
+        "traffic": traffic,
+        "link_seconds": traffic["between_nodes"] / request.link if request.link else None,
+        "fits": memory["peak"] <= _USABLE * request.memory,
+    }
+
+
+def _recommend(rows: list[dict[str, Any]], devices: int) -> int | None:
+    """Of the groups that fit inside a node, the one that sends least between nodes, and then inside them.
+
+    Else the fewest whole nodes that fit: wider groups send about as much, over more hops. All ranks are whole nodes.
+    """
+    fitting = {row["shard_size"]: row["traffic"] for row in rows if row["fits"]}
+    if inside := [size for size in fitting if devices % size == 0]:
+        return min(inside, key=lambda size: (fitting[size]["between_nodes"], fitting[size]["inside_node"]))
+    return next((size for size in fitting if size % devices == 0), None)
+
+
+def _yaml(trainer: dict[str, Any], source: Source, sharding: ShardingOptions, shards: int) -> str:
+    replaced = ("replicate_size", "device_mesh", "sharding_strategy")
+    init_args = {key: value for key, value in source.strategy_args.items() if key not in replaced}
+    init_args["shard_size"] = shards
+    if not sharding.reshard_after_forward:
+        init_args["sharding_strategy"] = "HYBRID_SHARD_ZERO2"
+    if sharding.checkpointing_policy == "auto":
+        init_args["activation_checkpointing_policy"] = "auto"
+    if sync := sharding.replica_sync:
+        init_args["replica_sync"] = asdict(sync) if isinstance(sync, DiLoCo) else sync
+    strategy = {"class_path": "lightning_hsdp.HSDPStrategy", "init_args": init_args}
+    return yaml.safe_dump({"trainer": {**trainer, "strategy": strategy}}, sort_keys=False)
