@@ -29,7 +29,7 @@ lint: setup
 	$(BIN)/mypy
 
 test: setup
-	$(BIN)/python -m pytest -n 2 $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -n 3 --dist worksteal $(PYTEST_ARGS)
 
 # With fewer GPUs than a test has ranks, the ranks share them over gloo.
 test-cuda:
@@ -41,7 +41,7 @@ test-cuda:
 define test_with
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-$(1)
 	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-$(1) --upgrade-package torch "$(2)" --editable ".[dev]"
-	.venv-$(1)/bin/python -m pytest $(3) $(PYTEST_ARGS)
+	.venv-$(1)/bin/python -m pytest -n 2 $(3) $(PYTEST_ARGS)
 endef
 
 test-versions: test

@@ -22,7 +22,7 @@ from torch import nn
 
 from benchmarks import measure
 from lightning_hsdp import HSDPStrategy, read_checkpoint
-from lightning_hsdp.checkpoint.reading import find_last
+from lightning_hsdp.checkpoint.last import find_last
 
 RANKS = 2
 

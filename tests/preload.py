@@ -1,14 +1,22 @@
 """Slow imports, done once in the fork server and not in every rank."""
 
+import functools
 import gc
 import importlib
 
+from lightning.fabric.utilities import registry
+
 for module in (
+    "cloudpickle",
+    "jsonargparse",
     "peft",
+    "s3fs",
     "torch._dynamo",
     "torchdata.stateful_dataloader",
     "transformers.modeling_utils",
     "tests.support",
 ):
     importlib.import_module(module)
+# Every Trainer searches all installed packages for callbacks.
+registry.entry_points = functools.cache(registry.entry_points)
 gc.freeze()  # Or each rank's first collection would copy every page.

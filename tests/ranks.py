@@ -43,6 +43,7 @@ def _main(payload, rank, world, nodes, port, environment, cwd, folder, deadline)
     os.environ.update(LOCAL_RANK=str(rank % per_node), NODE_RANK=str(rank // per_node), RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(world), TEST_NODES=str(nodes), TEST_WORLD=str(world))
     torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork", force=True)  # For loader workers, which would start a server of their own.
     code = 0
     try:
         buffer = io.BytesIO()

@@ -17,8 +17,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_hsdp import read_checkpoint
 from lightning_hsdp.checkpoint import commit, integrity
+from lightning_hsdp.checkpoint.last import find_last
 from lightning_hsdp.checkpoint.location import Location
-from lightning_hsdp.checkpoint.reading import find_last
 from lightning_hsdp.checkpoint.saver import Saver
 from lightning_hsdp.ranks import Ranks
 from tests.ranks import launch, run

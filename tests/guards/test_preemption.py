@@ -93,9 +93,7 @@ def test_sigterm_that_also_reaches_loader_workers_stops_at_a_step():
 
     def body():
         L.seed_everything(0, workers=True)
-        data = torch.utils.data.DataLoader(
-            Seeds(), None, num_workers=1, multiprocessing_context="fork", persistent_workers=True
-        )
+        data = torch.utils.data.DataLoader(Seeds(), None, num_workers=1, persistent_workers=True)
         trainer, model = hsdp("cpu"), Model()
         with pytest.raises(SIGTERMException):
             trainer.fit(model, data)
