@@ -1,5 +1,6 @@
 """A plan: the estimate for each shard size, and the one to choose."""
 
+import re
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -81,18 +82,24 @@ def make_plan(source: Source, request: Request) -> dict[str, Any]:
 
 
 def _trainer(source: Source, request: Request) -> dict[str, Any]:
-    def setting(flag: Any, key: str, default: Any) -> Any:
-        return next(value for value in (flag, source.trainer.get(key), default) if value is not None)
+    def number(flag: str, given: int | None, key: str, default: int | None) -> int:
+        if given is not None:
+            return count(flag, given)
+        value = source.trainer.get(key)
+        if isinstance(value, str):  # LightningCLI reads "2" as 2, and the Trainer reads "0,1" as two devices.
+            value = re.findall(r"\d+", value) if "," in value else yaml.safe_load(value)
+        if value not in (None, "auto", -1):
+            return count(f"trainer.{key}", len(value) if key == "devices" and isinstance(value, list) else value)
+        if default is None:
+            raise ValueError(f"`{flag}` must be a whole number, since no config gives one. Add, say, `{flag} 8`.")
+        return default
 
-    devices = setting(request.devices, "devices", "auto")
-    if request.devices is None and devices in ("auto", -1, "-1"):
-        raise ValueError("`--devices` must be a whole number, since no config gives one. Add, say, `--devices 8`.")
-    precision = str(setting(request.precision, "precision", "32-true"))
+    precision = str(request.precision or source.trainer.get("precision") or "32-true")
     return {
-        "num_nodes": count("--nodes", setting(request.nodes, "num_nodes", 1)),
-        "devices": count("--devices", len(devices) if isinstance(devices, list) else devices),
+        "num_nodes": number("--nodes", request.nodes, "num_nodes", 1),
+        "devices": number("--devices", request.devices, "devices", None),
         "precision": _SHORT_PRECISIONS.get(precision, precision),
-        "accumulate_grad_batches": count("--accumulate", setting(request.accumulate, "accumulate_grad_batches", 1)),
+        "accumulate_grad_batches": number("--accumulate", request.accumulate, "accumulate_grad_batches", 1),
     }
 
 

@@ -68,7 +68,8 @@ def _instantiate(kind: Any, value: Any) -> Any:
 
 
 def _from_config(path: Path, model_class: str | None, init_args: dict[str, Any]) -> Source:
-    config = yaml.safe_load(path.read_bytes())
+    with path.open("rb") as file:
+        config = yaml.safe_load(file)
     if not isinstance(config, dict):
         raise ValueError(f"{path} must be a LightningCLI config, with `model` and `trainer` sections.")
     config = config.get("fit", config)

@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -77,6 +78,14 @@ def test_a_config_supplies_the_cluster_and_gets_yaml_back(plan):
     assert 0 < recomputed < 0.6 * full and doubled > 1.7 * full
 
 
+@pytest.mark.parametrize("devices", ["2", "'2'", "[0, 3]", "0,3", "'[0, 3]'"])
+def test_a_configs_numbers_are_read_as_lightning_reads_them(plan, devices):
+    trainer = f"trainer:\n  num_nodes: '3'\n  accumulate_grad_batches: '4'\n  devices: {devices}"
+    Path("c.yaml").write_text(f"model: tests.support.Net\n{trainer}")
+    found = plan("c.yaml", "--memory=1GB")
+    assert (found["num_nodes"], found["devices"], found["accumulate_grad_batches"]) == (3, 2, 4)
+
+
 def test_groups_that_cut_across_nodes_are_not_recommended(plan):
     arguments = ("tests.support:Net", "--init-args={width: 480}", "--nodes=3", "--devices=8")
     rows = plan(*arguments, "--memory=1GB")["options"]
@@ -128,7 +137,11 @@ def test_a_recommendation_without_activations_says_so(capfd):
 
 
 def test_bad_input_is_explained(capsys):
+    Path("nodes.yaml").write_text("model: tests.support.Net\ntrainer: {num_nodes: two}")
+    Path("tabs.yaml").write_text("trainer:\n\tdevices: 2")
     for arguments, message in [
+        (["nodes.yaml"], "`trainer.num_nodes` must be a whole number"),
+        (["tabs.yaml"], '"tabs.yaml", line 2'),
         ([str(ROOT / "configs/laptop.yaml")], "--model-class"),
         (["tests.support:Net"], "`--devices` must be a whole number"),
         (["tests.support:Net", "--devices=2", "--precision=8"], "`precision` must be one of"),
@@ -138,3 +151,9 @@ def test_bad_input_is_explained(capsys):
         assert message in capsys.readouterr().err
     assert main(["plan", "tests.support.Net", "--devices=2", "--memory=1kB"]) == 0
     assert "Nothing fits" in capsys.readouterr().out
+
+
+def test_a_hugging_face_config_says_what_to_install(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert main(["plan", "distilbert/distilgpt2", "--devices=2", "--memory=1GB"]) == 1
+    assert "pip install transformers" in capsys.readouterr().err
