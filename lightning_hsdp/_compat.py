@@ -512,8 +512,9 @@ def mark_step_saved(trainer: Trainer) -> None:
             callback._last_global_step_saved = trainer.global_step
 
 
-def requeue_path(trainer: Trainer) -> str:
-    return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+def next_requeue_number(trainer: Trainer) -> int:
+    path = trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+    return int(path.rpartition("_")[2].removesuffix(".ckpt"))
 
 
 def replace_signal_handlers(trainer: Trainer, on_sigterm: Callable[[], None], on_requeue: Callable[[], None]) -> None:
@@ -523,7 +524,7 @@ def replace_signal_handlers(trainer: Trainer, on_sigterm: Callable[[], None], on
 
 
 def after_teardown(trainer: Trainer, callback: Callable[[], None]) -> None:
-    """The Trainer's last act in a run, however that ends, is to put the earlier signal handlers back."""
+    """The last act of the Trainer's teardown is to put the earlier signal handlers back."""
 
     def teardown(original: Callable[[], None]) -> None:
         original()

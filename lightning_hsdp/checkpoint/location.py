@@ -96,6 +96,19 @@ class Location:
                 file.flush()
                 os.fsync(file.fileno())
 
+    def claim(self, content: bytes) -> bool:
+        """Write the file unless it exists. On a disk, only one of several callers succeeds."""
+        if self.fs is None:
+            try:
+                os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o666))
+            except FileExistsError:
+                return False
+        elif self.is_file():
+            return False
+        with self.create() as file:
+            file.write(content)
+        return True
+
     def make_dir(self) -> None:
         (self.fs or os).makedirs(self.path, exist_ok=True)
 

@@ -9,6 +9,7 @@ that is stuck elsewhere, as in NCCL, is ended by its watchdog.
 import atexit
 import faulthandler
 import time
+import traceback
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -38,12 +39,13 @@ def _until(condition: Callable[[], bool], seconds: float) -> bool:
 class Failures:
     def __init__(self, world: Ranks, position: Callable[[], Position], timeout: timedelta | None) -> None:
         self._world, self._position = world, position
+        self._timeout = timeout.total_seconds() if timeout else float("inf")
         # The store outlives a run, and under torchrun a restart.
         self._store: Any = dist.PrefixStore(f"hsdp/{world.first(uuid.uuid4().hex)}", _compat.default_store())
         self.watchdog = Watchdog(world, self._store, position, timeout, _GRACE)
         # None until this rank fails. Then whether all ranks are at one point, and else the reason why not.
         self._together: bool | None = True if world.size == 1 else None
-        self._verdict = ""
+        self._verdict, self._is_first = "", False
         self._roll_calls = 0
 
     def _sign(self, register: str) -> None:
@@ -59,10 +61,19 @@ class Failures:
         return sorted(missing())
 
     def roll_call(self, seconds: float) -> list[int]:
-        """The ranks that do not get here in time. For places where the others may be stuck in a collective."""
+        """The ranks that will not get here. For places where the others may be stuck in a collective.
+
+        A rank that is alive and has not gone past this point is only late, and gets the whole timeout.
+        """
         self._roll_calls += 1
         self._sign(register := f"roll call {self._roll_calls}")
-        return self._absent(register, seconds)
+        deadline, before = time.monotonic() + self._timeout, None
+        while (absent := self._absent(register, seconds)) and time.monotonic() < deadline:
+            beats = self.watchdog.beats()
+            if any(beats[rank][0] > self._position() or (before and beats[rank] == before[rank]) for rank in absent):
+                return self._absent(register, 0)  # One that has just come may have gone on since.
+            before = beats
+        return absent
 
     def expect(self) -> None:
         """All ranks have agreed to raise here, so it does not matter how long each takes over it."""
@@ -80,11 +91,11 @@ class Failures:
 
     def _report(self, error: BaseException | None) -> str:
         store, mine = self._store, f"Rank {self._world.rank} failed first, with {type(error).__name__}: {error}"
-        is_first = store.compare_set("first", "", mine).decode() == mine
+        self._is_first = store.compare_set("first", "", mine).decode() == mine
         if store.compare_set("position", "", position := str(self._position())).decode() != position:
             store.set("apart", "")
         self._sign("failed")
-        if is_first:
+        if self._is_first:
             before = self.watchdog.beats()
             if (absent := self._absent("failed", _TOGETHER_WITHIN)) and is_from_a_collective(error):
                 mine = f"{self._blame(absent, self.watchdog.silent_since(before))} {mine}"
@@ -106,6 +117,8 @@ class Failures:
         if not self.failed_together(error):
             if not self._verdict.startswith(f"Rank {self._world.rank} ") and isinstance(error, RuntimeError):
                 error.args = (f"{self._verdict}\nOn rank {self._world.rank}, that led to: {error}",)
+            if self._is_first:  # Now, since a launcher or the watchdog may end this rank before Python prints it.
+                traceback.print_exception(error)
             for group in all_groups():
                 _disconnect(group)
             # At exit, NCCL waits for kernels that the other ranks will never match. This timer needs no GIL.

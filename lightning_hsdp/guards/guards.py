@@ -30,7 +30,7 @@ _ADVICE = {
     _EVALUATED: "Evaluation may be uneven if each loader gives every rank a batch and no step talks to other ranks. Log with `on_step=False`.",
 }
 _SAME_BATCHES = "Every rank must run the same number of training batches and the same collective calls. Even out the data, or set `limit_train_batches` or `max_steps`."
-# Seconds that ranks get to reach a save inside a training step, where a missing one is stuck in FSDP2.
+# Seconds between looks for ranks that went past a save inside a training step, and are now stuck in FSDP2.
 _SAVE_IN_STEP_WITHIN = 20.0
 
 
@@ -38,6 +38,7 @@ class Guards:
     def __init__(self, trainer: Trainer, topology: Topology, checkpoints: Checkpoints) -> None:
         self._trainer, self._world, self._checkpoints = trainer, topology.world, checkpoints
         self._meetings = 0
+        self._has_trained = self._has_failed = False
         self._failures = Failures(self._world, self._position, topology.timeout)
         self._preemption = Preemption(trainer, self._world, checkpoints.saver.wait)
         self.workers = Workers(self._world.rank)
@@ -101,6 +102,9 @@ class Guards:
             raise RuntimeError(f"Other ranks have left or do not answer. {_SAVE_ON_ALL}") from error
         if not met:
             flaw: str | None = "a checkpoint takes every rank, and only some have stopped here"
+        elif self._interrupted and not (self._has_trained or self._has_failed):
+            # From an `on_exception` hook. The Trainer's step and optimizers may not belong to these weights.
+            flaw = "the exception came before any training in this run, so earlier checkpoints hold more"
         elif self._interrupted and model is not None:
             flaw = next(filter(None, self._world.gather(model.flaw)), None)
         else:
@@ -111,7 +115,7 @@ class Guards:
 
     def start_batch(self, index: int) -> None:
         """A last batch ends a window and an epoch, so ranks must find out before it that they disagree."""
-        trainer = self._trainer
+        trainer, self._has_trained = self._trainer, True
         ends_run = trainer.global_step + 1 == trainer.max_steps and (index + 1) % trainer.accumulate_grad_batches == 0
         last = trainer.fit_loop.epoch_loop.batch_progress.is_last_batch and not ends_run
         self.meet(f"training batch {index + 1}{', its last' if last else ''}")
@@ -147,7 +151,7 @@ class Guards:
 
     def start_evaluation_batch(self) -> None:
         """Outside ``fit`` nothing is there to save, and ranks do not meet between batches, so each stops by itself."""
-        if self._preemption.signalled == STOP and self._trainer.state.fn != TrainerFn.FITTING:
+        if self._preemption.signalled & STOP and self._trainer.state.fn != TrainerFn.FITTING:
             self._preemption.stop()
 
     def _end_evaluation(self, original: Callable[[], Any]) -> Any:
@@ -156,6 +160,7 @@ class Guards:
         return original()
 
     def fail(self, error: BaseException) -> None:
+        self._has_failed = True
         try:
             self._checkpoints.close()  # The other ranks' writers still need this one's.
         except Exception as save_error:

@@ -16,6 +16,7 @@ from lightning_hsdp import _compat
 from lightning_hsdp.checkpoint import last
 from lightning_hsdp.ranks import Ranks
 
+# Bits, since a process may get both signals. A requeue outranks a stop when the ranks take their maximum.
 STOP, REQUEUE = 1, 2
 
 
@@ -43,7 +44,7 @@ class Preemption:
 
     @staticmethod
     def note(wish: int) -> None:
-        Preemption.signalled = max(Preemption.signalled, wish)
+        Preemption.signalled |= wish
 
     def agree(self, wish: int) -> None:
         self.agreed = wish
@@ -53,8 +54,8 @@ class Preemption:
         """On all ranks at once."""
         trainer = self._trainer
         rank_zero_info(f"A rank was signalled, so all ranks stop after step {trainer.global_step}.")
-        if self.agreed == REQUEUE:
-            path = self._world.first(_compat.requeue_path(trainer))
+        if self.agreed & REQUEUE:
+            path = self._world.on_first(lambda: last.reserve_requeue(trainer))
             trainer.save_checkpoint(path, weights_only=False)
             self._wait_for_saves()
             self._world.on_first(lambda: last.note_requeue(trainer, path))

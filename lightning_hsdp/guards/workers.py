@@ -3,6 +3,7 @@
 torchrun and SLURM signal all of a job's processes. A worker that dies makes torch raise at whatever line the rank is on.
 """
 
+import atexit
 import os
 import signal
 import tempfile
@@ -46,6 +47,7 @@ class Workers:
         if self._file is None:
             descriptor, self._file = tempfile.mkstemp(prefix="hsdp-running-")
             os.close(descriptor)
+            atexit.register(self.close)  # Lightning skips teardown if an `on_exception` hook raises.
         _compat.add_worker_seeding(loader, self._rank)  # Lightning adds it only to a loader without a function.
         loader.worker_init_fn = _Start(loader.worker_init_fn, self._file)
         self._loaders.add(loader)
@@ -56,6 +58,7 @@ class Workers:
                 loader.worker_init_fn = loader.worker_init_fn.then
         self._loaders.clear()
         if self._file is not None:
+            atexit.unregister(self.close)
             with suppress(FileNotFoundError):
                 os.unlink(self._file)
             self._file = None

@@ -152,6 +152,20 @@ def test_a_killed_rank_is_named(victim, text):
     assert all(job.codes) and all(text in log for number, log in enumerate(job.logs) if number != victim), job
 
 
+def test_the_first_traceback_is_printed_though_its_rank_is_then_ended():
+    def deep_in_the_model():
+        raise KeyError
+
+    def body():
+        impatient()
+        trainer = hsdp("cpu")
+        trainer.accelerator.teardown = lambda: time.sleep(600)
+        fit(trainer, Failing([1], deep_in_the_model))
+
+    job = launch(body, 2, deadline=60)
+    assert "in deep_in_the_model" in job.logs[1] and "Rank 1 is stuck, and exits" in job.logs[1], job
+
+
 def test_a_rank_that_hangs_in_teardown_or_at_exit_is_ended():
     """As one does whose GPU still waits in a collective."""
 

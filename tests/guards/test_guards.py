@@ -1,11 +1,13 @@
 """Ranks that do different things finish, or end together with the cause."""
 
 import os
+import time
 
 import pytest
 import torch
 from torchmetrics import SumMetric
 
+from lightning_hsdp import read_checkpoint
 from tests.guards.patience import impatient
 from tests.ranks import launch, run
 from tests.support import Net, alone, assert_close, batches, fit, hsdp, loader, rank
@@ -80,7 +82,16 @@ def test_uneven_evaluation_that_cannot_finish_is_explained():
 
 
 @pytest.mark.parametrize(
-    "hook", ["on_train_batch_end", "training_step", "on_before_backward", "validation_step", "after fit"]
+    "hook",
+    [
+        "on_train_batch_end",
+        "training_step",
+        "on_before_backward",
+        "on_after_backward",
+        "on_before_optimizer_step",
+        "validation_step",
+        "after fit",
+    ],
 )
 def test_saving_on_one_rank_is_explained(hook):
     class Lonely(Net):
@@ -98,6 +109,12 @@ def test_saving_on_one_rank_is_explained(hook):
         def on_before_backward(self, loss):
             self.save("on_before_backward")
 
+        def on_after_backward(self):
+            self.save("on_after_backward")
+
+        def on_before_optimizer_step(self, optimizer):
+            self.save("on_before_optimizer_step")
+
         def validation_step(self, batch, index):
             self.save("validation_step")
             self.loss(batch)
@@ -113,3 +130,17 @@ def test_saving_on_one_rank_is_explained(hook):
         "call `save_checkpoint` on every rank" in log for log in job.logs[:failed]
     ), job
     assert os.listdir() == []
+
+
+def test_a_save_inside_a_step_waits_for_a_rank_that_is_only_late():
+    class Late(Net):
+        def on_before_optimizer_step(self, optimizer):
+            time.sleep(3.5 * rank())
+            self.trainer.save_checkpoint("spike.ckpt")
+
+    def body():
+        impatient()
+        fit(hsdp("cpu"), Late(), 1)
+
+    run(body, 2, deadline=60)
+    assert read_checkpoint("spike.ckpt")["global_step"] == 0

@@ -15,8 +15,10 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_hsdp import read_checkpoint
+from lightning_hsdp.checkpoint import last
+from lightning_hsdp.checkpoint.location import Location
 from tests.guards.patience import impatient
-from tests.ranks import run
+from tests.ranks import command, run
 from tests.support import Net, alone, assert_close, assert_equal, batches, fit, hsdp, loader, rank, weights
 
 
@@ -127,6 +129,50 @@ def test_sigterm_stops_an_evaluation_also_if_it_came_at_the_end_of_fit():
     assert run(body, 2, deadline=60) == [2, 2]
 
 
+def test_stopping_before_any_training_keeps_the_checkpoints():
+    class Unready(Net):
+        def on_fit_start(self):
+            raise KeyError("the weights are back, but not the optimizer")
+
+    def trainer(*callbacks):
+        return hsdp("cpu", callbacks=[*callbacks, OnExceptionCheckpoint(".")])
+
+    def body():
+        with pytest.raises(SIGTERMException):
+            fit(trainer(Signalled(signal.SIGTERM, 1, "on_before_backward", 1)), Net())
+        with pytest.raises(KeyError):
+            fit(trainer(), Unready(), ckpt_path="last")
+        stop = [Signalled(signal.SIGTERM, rank(), "on_validation_start", 1)]
+        with pytest.raises(SIGTERMException):
+            (stopped := trainer(*stop)).validate(Net(), loader(batches(2)))
+        stopped.save_checkpoint("asked for.ckpt")
+
+    run(body, 2, deadline=60)
+    assert read_checkpoint("on_exception.ckpt")["global_step"] == 2
+    assert read_checkpoint("asked for.ckpt")["global_step"] == 0
+
+
+def test_loader_workers_let_the_process_exit_when_an_exception_hook_fails():
+    Path("job.py").write_text(
+        """
+import lightning as L, torch
+from lightning.pytorch.demos.boring_classes import BoringModel
+from lightning_hsdp import HSDPStrategy
+
+class Failing(L.Callback):
+    def on_train_batch_end(self, *_):
+        raise KeyError
+
+    def on_exception(self, *_):
+        raise OSError("the disk is full")
+
+data = torch.utils.data.DataLoader(torch.ones(8, 32), num_workers=1, multiprocessing_context="fork")
+L.Trainer(accelerator="cpu", strategy=HSDPStrategy(), callbacks=[Failing()], logger=False).fit(BoringModel(), data)
+"""
+    )
+    assert "the disk is full" in command("job.py", deadline=90, check=False)
+
+
 @pytest.fixture
 def slurm(monkeypatch):
     """A function that trains as a SLURM task, with a stub `scontrol` that notes its calls."""
@@ -135,7 +181,7 @@ def slurm(monkeypatch):
     Path("bin/scontrol").chmod(0o755)
     monkeypatch.setenv("PATH", f"{Path('bin').absolute()}{os.pathsep}{os.environ['PATH']}")
 
-    def job(callbacks=(), seed=0, folder=".", kind="full", **arguments):
+    def job(callbacks=(), seed=0, folder=".", kind="full", entry="fit", **arguments):
         task = {"JOB_ID": 77, "JOB_NAME": "train", "NTASKS": 2, "NTASKS_PER_NODE": 2, "NODEID": 0}
         task.update(PROCID=rank(), LOCALID=rank())
         os.environ.update({f"SLURM_{name}": str(value) for name, value in task.items()})
@@ -143,7 +189,7 @@ def slurm(monkeypatch):
         saves = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
         trainer = hsdp("cpu", 2, {"state_dict_type": kind, "async_save": True}, enable_checkpointing=saves, **settings)
         model = Net(seed + rank(), dropout=0.3)
-        trainer.fit(model, StatefulDataLoader(batches(6), batch_size=None), **arguments)
+        getattr(trainer, entry)(model, StatefulDataLoader(batches(6), batch_size=None), **arguments)
         assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
         return weights(model), trainer.ckpt_path and Path(trainer.ckpt_path).name
 
@@ -177,3 +223,30 @@ def test_last_means_the_requeue_checkpoint_of_this_run_while_it_is_the_newest(sl
     (unbroken, fresh), (resumed, requeued), (_, later) = run(body, 2)[0]
     assert (fresh, requeued) == (None, "hpc_ckpt_1.ckpt") and later.startswith("last")
     assert_equal(resumed, unbroken)
+
+
+def test_sigterm_stops_an_evaluation_that_a_requeue_signal_did_not(slurm):
+    def body():
+        signals = [(signal.SIGUSR1, "on_test_start"), (signal.SIGTERM, "on_test_batch_end")]
+        with pytest.raises(SIGTERMException):
+            slurm([Signalled(number, rank(), hook, 1) for number, hook in signals], entry="test")
+
+    run(body, 2, deadline=60)
+
+
+@pytest.mark.filterwarnings("ignore:.*there is no last checkpoint")
+@pytest.mark.parametrize("root", ["shared", "memory://shared"])
+def test_runs_that_share_a_folder_never_get_each_others_requeue(root):
+    def requeued(trainer, path):
+        (place := Location.of(path)).claim(b"a checkpoint")
+        last.note_requeue(trainer, path)
+        return str(place)
+
+    one, two = (L.Trainer(default_root_dir=root, callbacks=[ModelCheckpoint(name)], logger=False) for name in "ab")
+    at_once = [last.reserve_requeue(trainer) for trainer in (one, two)]
+    paths = list(map(requeued, (one, two), at_once))
+    assert [last.find_last(one), last.find_last(two)] == paths and paths[0] != paths[1]
+
+    Location.of(root).remove()
+    assert requeued(two, last.reserve_requeue(two)) == paths[0]
+    assert [last.find_last(one), last.find_last(two)] == [None, paths[0]]
