@@ -10,8 +10,8 @@ import statistics
 import sys
 import time
 from dataclasses import dataclass, field
+from functools import partial
 
-import lightning as L
 import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
@@ -19,6 +19,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from benchmarks import measure, network
 from benchmarks.stock import StockFSDP
+from benchmarks.turns import WARM_UP, Run
 from examples.gpt import GPT, Block
 from lightning_hsdp import DiLoCo, HSDPStrategy, create_device_mesh
 
@@ -79,7 +80,7 @@ def suites():
         {"speed": 1.0, "link": 1.02},
     )
     diloco = ours(sharding_strategy=ZERO2, replica_sync=DiLoCo(every=50))
-    few = Row(STOCK, base.strategy, steps=1)
+    few = Row(STOCK, base.strategy, steps=5)
     return {
         "step": (default_rows() + sync_rows(True), 1, "32-true", 1),
         "accumulate": ([*default_rows(), unsharded], 4, "32-true", 1),
@@ -89,27 +90,6 @@ def suites():
         "mixed-accumulate": ([base, Row(unsharded.name, unsharded.strategy)], 4, "bf16-mixed", 1),
         "mixed-diloco": ([few, Row("`DiLoCo(every=50)`", diloco, steps=50)], 1, "bf16-mixed", 10),
     }
-
-
-class Clock(L.Callback):
-    """Marks the end of each optimizer step. The link is slowed once the weights have been broadcast."""
-
-    def __init__(self, device, rate, micro_batches):
-        self.device, self.rate, self.micro_batches = device, rate, micro_batches
-        self.marks = []
-
-    def on_train_start(self, *_):
-        network.set_rate(self.rate)
-        dist.barrier()
-
-    def on_train_batch_end(self, trainer, module, outputs, batch, index):
-        if (index + 1) % self.micro_batches == 0:
-            torch.get_device_module(self.device).synchronize()
-            self.marks.append((time.perf_counter(), network.bytes_sent() or 0))
-
-    def on_train_end(self, *_):
-        dist.barrier()
-        network.set_rate(None)
 
 
 class Bench:
@@ -124,28 +104,26 @@ class Bench:
             self.arguments.layers, self.arguments.width, self.arguments.width // 64, self.arguments.context, 1e-4
         )
 
-    def train(self, strategy, steps, micro_batches, precision, rate):
-        """Seconds and link bytes of each step but the first."""
+    def train(self, strategy, steps, micro_batches, precision, after_step):
         shape = (self.arguments.batch // micro_batches, self.arguments.context + 1)
-        batches = [(torch.randint(256, shape),) for _ in range((steps + 1) * micro_batches)]
-        clock = Clock(self.device, rate, micro_batches)
+        batches = [(torch.randint(256, shape),) for _ in range(steps * micro_batches)]
         if isinstance(strategy, dict):
-            self.by_hand(batches, clock, precision, **strategy)
-        else:
-            trainer = measure.quiet_trainer(
-                self.device,
-                strategy(),
-                max_epochs=1,
-                callbacks=[clock],
-                precision=precision,
-                accumulate_grad_batches=micro_batches,
-                use_distributed_sampler=False,
-            )
-            trainer.fit(self.model(), torch.utils.data.DataLoader(batches, batch_size=None))
-        (start, sent_before), (end, sent) = clock.marks[0], clock.marks[-1]
-        return statistics.mean(measure.from_all_ranks((end - start) / steps)), (sent - sent_before) / steps
+            return self.by_hand(batches, micro_batches, precision, after_step, **strategy)
+        trainer = measure.quiet_trainer(
+            self.device,
+            strategy(),
+            max_epochs=1,
+            callbacks=[measure.AfterStep(after_step)],
+            precision=precision,
+            accumulate_grad_batches=micro_batches,
+            use_distributed_sampler=False,
+        )
+        trainer.fit(self.model(), torch.utils.data.DataLoader(batches, batch_size=None))
 
-    def by_hand(self, batches, clock, precision, reshard=None):
+    def start(self, strategy, steps, micro_batches=1, precision="32-true"):
+        return Run(self.device, partial(self.train, strategy, WARM_UP + steps, micro_batches, precision))
+
+    def by_hand(self, batches, micro_batches, precision, after_step, reshard=None):
         """A plain loop. With ``reshard=None`` nothing is sharded or sent, which gives the compute floor."""
         model, mixed = self.model().to(self.device), precision == "bf16-mixed"
         if reshard is not None:
@@ -154,53 +132,51 @@ class Bench:
                 fully_shard(block, mesh=self.mesh, reshard_after_forward=reshard, mp_policy=policy)
             fully_shard(model, mesh=self.mesh, mp_policy=policy)
         optimizer = model.configure_optimizers()
-        clock.on_train_start()
         for index, (tokens,) in enumerate(batches):
-            last = (index + 1) % clock.micro_batches == 0
+            last = (index + 1) % micro_batches == 0
             if reshard is not None:
                 model.set_requires_all_reduce(last)
             with torch.autocast(self.device, torch.bfloat16, enabled=mixed):
                 loss = model.loss((tokens.to(self.device),))
-            (loss / clock.micro_batches).backward()
+            (loss / micro_batches).backward()
             if last:
                 optimizer.step()
                 optimizer.zero_grad()
-            clock.on_train_batch_end(None, None, None, None, index)
-        clock.on_train_end()
+                after_step()
 
     def suite(self, name, rows, micro_batches, precision, slowness):
-        steps = self.arguments.steps
-
-        def floor():
-            return self.train({}, steps, micro_batches, precision, None)[0]
-
-        floor()
-        rate = self.model_bytes / (slowness * statistics.median(floor() for _ in range(3))) if slowness else None
-        floors, samples = [], {row.name: [] for row in rows}
-        rounds = self.arguments.rounds
-        for turn in range(rounds):
+        """In each turn, the floor takes a step and sets the link's rate, and then every row takes its share of steps."""
+        turns = self.arguments.steps
+        floor = self.start({}, WARM_UP + turns, micro_batches, precision)
+        runs = {row.name: self.start(row.strategy, row.steps or turns, micro_batches, precision) for row in rows}
+        floor.measure(WARM_UP)
+        for turn in range(turns):
             if dist.get_rank() == 0:
-                print(f"{name}: round {turn + 1} of {rounds}", file=sys.stderr, flush=True)
-            floors.append(floor())
+                print(f"{name}: turn {turn + 1} of {turns}", end="\r", file=sys.stderr, flush=True)
+            floor.measure(1)
+            rate = self.model_bytes / (slowness * statistics.mean(floor.seconds)) if slowness else None
+            network.set_rate(rate)
             for row in rows[:: -1 if turn % 2 else 1]:
-                if turn and (row.steps or 0) > rounds * steps:  # One whole DiLoCo round is enough.
-                    continue
-                samples[row.name].append(self.train(row.strategy, row.steps or steps, micro_batches, precision, rate))
-        seconds = {name: statistics.median(s for s, _ in found) for name, found in samples.items()}
+                if due := (turn + 1) * (row.steps or turns) // turns - len(runs[row.name].seconds):
+                    runs[row.name].measure(due)
+        network.set_rate(None)
+        for run in (floor, *runs.values()):
+            run.advance()
+        seconds = {name: statistics.mean(run.seconds) for name, run in runs.items()}
         lines = []
         for row in rows:
             goals, mine = row.targets, seconds[row.name]
-            sent = statistics.median(b for _, b in samples[row.name]) / self.model_bytes
+            sent = statistics.mean(runs[row.name].bytes) / self.model_bytes
             lines.append([
                 row.name,
-                f"{mine / statistics.median(floors):.2f}",
+                f"{mine / statistics.mean(floor.seconds):.2f}",
                 measure.verdict(seconds[STOCK] / mine, at_least=goals.get("speed")),
                 measure.verdict(mine / seconds[goals["against"]], 1.05) if "against" in goals else "",
                 measure.verdict(sent, goals.get("link"), digits=3) if network.is_ours() else "",
             ])  # fmt: skip
         link = f"{8 * rate / 1e6:.0f} Mbit/s" if rate and network.is_ours() else "not limited"
         measure.table(
-            f"{name}: {precision}, {micro_batches} micro-batches, model {self.model_bytes / 1e6:.0f} MB, floor {statistics.median(floors):.2f} s, link {link}",
+            f"{name}: {precision}, {micro_batches} micro-batches, model {self.model_bytes / 1e6:.0f} MB, floor {statistics.mean(floor.seconds):.2f} s, link {link}",
             ["", "Step / floor", "Speed-up over stock ZERO2", "Step / hand-written", "Link, model sizes"],
             lines,
         )
@@ -211,23 +187,28 @@ class Bench:
         diloco = Row("`DiLoCo`", ours(sharding_strategy=ZERO2, replica_sync=DiLoCo(every=1)))
         lines = []
         for row in [*default_rows(), *sync_rows(False), diloco]:
-            peak = measure.peak_tensor_bytes(self.device, lambda: bench.train(row.strategy, 1, 1, "32-true", None))
+            peak = measure.peak_tensor_bytes(
+                self.device, partial(bench.train, row.strategy, 2, 1, "32-true", lambda: None)
+            )
             lines.append([row.name, f"{peak / 1e6:.0f}", f"{peak / bench.model_bytes:.2f}"])
         measure.table(f"memory: model {bench.model_bytes / 1e6:.0f} MB", ["", "Peak MB", "Model sizes"], lines)
 
     def guards(self):
         """The guards' two exchanges in a step are too short to show in step times, so they are timed on their own."""
         strategy, repeats = HSDPStrategy(), 200
-        rate = self.model_bytes / self.train({}, self.arguments.steps, 1, "32-true", None)[0]
-        step = self.train(lambda: strategy, self.arguments.steps, 1, "32-true", rate)[0]
+        floor, run = self.start({}, 4), self.start(lambda: strategy, 4)
+        floor.measure(4)
+        network.set_rate(self.model_bytes / statistics.mean(floor.seconds))
+        run.measure(4)
         flags = [0] * len(list(self.model().parameters()))
-        network.set_rate(rate)
         start = time.perf_counter()
         for index in range(repeats):
             strategy.on_train_batch_start(None, index)
             strategy.topology.world.maximum(flags)
-        cost = (time.perf_counter() - start) / repeats
+        cost, step = (time.perf_counter() - start) / repeats, statistics.mean(run.seconds)
         network.set_rate(None)
+        floor.advance()
+        run.advance()
         row = [f"{1000 * cost:.1f}", f"{1000 * step:.0f}", measure.verdict(100 * cost / step, 1)]
         measure.table("guards", ["Guards, ms", "Step, ms", "% of a step"], [row])
 
@@ -237,7 +218,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(names)} (default: all)")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    for name, default in {"layers": 6, "width": 128, "context": 64, "batch": 32, "steps": 4, "rounds": 3}.items():
+    for name, default in {"layers": 6, "width": 128, "context": 64, "batch": 32, "steps": 20}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(names):

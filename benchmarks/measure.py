@@ -59,6 +59,15 @@ def quiet_trainer(device, strategy, **arguments):
     )
 
 
+class AfterStep(L.Callback):
+    def __init__(self, call):
+        self.call = call
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        if (index + 1) % trainer.accumulate_grad_batches == 0:
+            self.call()
+
+
 def from_all_ranks(value):
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)

@@ -21,7 +21,7 @@ import transformers
 from lightning.pytorch.strategies import DDPStrategy
 
 from benchmarks import measure, network
-from benchmarks.link import ZERO2, Clock
+from benchmarks.link import ZERO2
 from examples.gpt import GPT
 from examples.mrpc import Paraphrases
 from lightning_hsdp import HSDPStrategy
@@ -127,12 +127,13 @@ def plan():
         (wide, 4, 2, "bf16-mixed", 1, {"sharding_strategy": ZERO2}, ["--zero2"]),
         (wide, 4, 2, "32-true", 1, {"replica_sync": "int8"}, ["--replica-sync=int8"]),
     ]:
-        batches, clock = [(torch.randint(256, (batch, 65)),)] * 3 * micro_batches, Clock("cpu", None, micro_batches)
-        arguments = {"precision": precision, "accumulate_grad_batches": micro_batches, "callbacks": [clock]}
+        batches, marks = [(torch.randint(256, (batch, 65)),)] * 3 * micro_batches, []
+        counter = measure.AfterStep(lambda: marks.append(network.bytes_sent()))
+        arguments = {"precision": precision, "accumulate_grad_batches": micro_batches, "callbacks": [counter]}
         peak = measure.peak_tensor_bytes(
             "cpu", lambda: fit(GPT(**sizes), HSDPStrategy(shards, **options), batches, **arguments)
         )
-        sent = (clock.marks[-1][1] - clock.marks[0][1]) / 2
+        sent = (marks[-1] - marks[0]) / 2
         cluster = [
             "--nodes=2",
             "--devices=2",

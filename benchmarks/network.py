@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 DEVICE = "link0"
 ADDRESSES = ("192.0.2.1", "192.0.2.2")  # Reserved for examples, and routed nowhere outside the namespaces.
 # Like CUDA's caching allocator, glibc then reuses freed memory and does not fault it in anew on every step.
-_KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**30)}
+_KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_ARENA_MAX": "1"}
 
 
 def _run(*arguments):
