@@ -130,10 +130,14 @@ def plan():
         batches, marks = [(torch.randint(256, (batch, 65)),)] * 3 * micro_batches, []
         counter = measure.AfterStep(lambda: marks.append(network.bytes_sent()))
         arguments = {"precision": precision, "accumulate_grad_batches": micro_batches, "callbacks": [counter]}
-        peak = measure.peak_tensor_bytes(
-            "cpu", lambda: fit(GPT(**sizes), HSDPStrategy(shards, **options), batches, **arguments)
+        # Gloo's threads now and then let go of a finished collective's buffer late, which adds a unit or two.
+        least, peak, most = sorted(
+            measure.peak_tensor_bytes(
+                "cpu", lambda: fit(GPT(**sizes), HSDPStrategy(shards, **options), batches, **arguments)
+            )
+            for _ in range(3)
         )
-        sent = (marks[-1] - marks[0]) / 2
+        sent = (marks[-1] - marks[-3]) / 2
         cluster = [
             "--nodes=2",
             "--devices=2",
@@ -148,7 +152,7 @@ def plan():
         rows.append(
             [
                 name,
-                f"{peak / 1e6:.0f}",
+                f"{peak / 1e6:.0f} ({least / 1e6:.0f}-{most / 1e6:.0f})",
                 f"{row['memory']['peak'] / 1e6:.0f}",
                 measure.verdict(errors[0], 10, digits=1),
                 measure.verdict(errors[1], 2, digits=1),

@@ -73,9 +73,10 @@ class Gradients:
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
         if self._options.accumulate_unsharded:
-            root = self._scope.root.module
-            root.set_requires_gradient_sync(not self.deferred)
-            root.set_reshard_after_backward(self._options.reshard_after_forward or not self.deferred)
+            reshard = self._options.reshard_after_forward or not self.deferred
+            for unit in self._scope.units:  # Recursing from the root would walk every module, for each micro-batch.
+                unit.module.set_requires_gradient_sync(not self.deferred, recurse=False)
+                unit.module.set_reshard_after_backward(reshard, recurse=False)
         order = self._scope.call_order
         with self._scope.backward(loss) as loss:
             run(loss)
@@ -115,14 +116,14 @@ class Gradients:
         self.in_window = True
         self._scope.collectives += 1
         crosses = not self.deferred and self._sync is None
-        reduced = [p for p, in_use, trains in zip(unit.params, used, trainable, strict=True) if in_use or trains]
+        reduced = {p: use for p, use, trains in zip(unit.params, used, trainable, strict=True) if use or trains}
         shards = [param.shard for param in reduced]
         if self._sync is not None:
             self._sync.wait_for(shards)
-        for param in reduced:
-            self._note_use(param.shard, param.has_gathered_grad())
+        for shard, use in zip(shards, reduced.values(), strict=True):
+            self._note_use(shard, use)
         carried = {id(s) for s in shards if crosses and id(s) in self._local and s.grad is not None}
-        if carried or not all(param.has_gathered_grad() for param in reduced):
+        if carried or not all(reduced.values()):
             for param in reduced:
                 self._fill(param, unit.reduce_dtype or param.shard.dtype, id(param.shard) in carried)
         if crosses and self._topology.replicas > 1:
