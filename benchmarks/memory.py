@@ -130,7 +130,7 @@ def plan():
         batches, marks = [(torch.randint(256, (batch, 65)),)] * 3 * micro_batches, []
         counter = measure.AfterStep(lambda: marks.append(network.bytes_sent()))
         arguments = {"precision": precision, "accumulate_grad_batches": micro_batches, "callbacks": [counter]}
-        # Gloo's threads now and then let go of a finished collective's buffer late, which adds a unit or two.
+        # Now and then one rank peaks a unit or two higher, most likely as gloo's threads free a buffer late.
         least, peak, most = sorted(
             measure.peak_tensor_bytes(
                 "cpu", lambda: fit(GPT(**sizes), HSDPStrategy(shards, **options), batches, **arguments)
