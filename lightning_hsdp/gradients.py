@@ -7,8 +7,8 @@ Every unit that a backward enters reduces all its trainable parameters, with zer
 use, so ranks never disagree on a collective's size. A gradient that no rank contributed to is dropped afterwards.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -17,6 +17,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from lightning_hsdp._compat import ShardedParameter, Unit, local
+from lightning_hsdp.attributes import temporarily
 from lightning_hsdp.mesh import Topology
 from lightning_hsdp.options import ShardingOptions
 from lightning_hsdp.replica_sync.base import ReplicaSync
@@ -63,13 +64,8 @@ class Gradients:
         self._made_up.clear()
         self.in_window = self.deferred = False
 
-    @contextmanager
-    def deferring(self) -> Iterator[None]:
-        before, self.deferred = self.deferred, True
-        try:
-            yield
-        finally:
-            self.deferred = before
+    def deferring(self) -> AbstractContextManager[None]:
+        return temporarily(self, "deferred", True)
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
         if self._options.accumulate_unsharded:
@@ -87,9 +83,8 @@ class Gradients:
     def complete(self) -> None:
         """Before an optimizer step: finish what a deferred backward, or one that bypassed the strategy, left."""
         if self.in_window or any(param.has_gathered_grad() for param in self._scope.root.params):
-            before, self.deferred = self.deferred, False
-            self.backward(torch.zeros((), device=self._topology.device, requires_grad=True), Tensor.backward)
-            self.deferred = before
+            with temporarily(self, "deferred", False):
+                self.backward(torch.zeros((), device=self._topology.device, requires_grad=True), Tensor.backward)
 
     def discard(self, shards: Iterable[Tensor] | None = None) -> None:
         """Drop sums that ``accumulate_unsharded`` keeps where ``zero_grad`` does not look."""

@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_hsdp import _compat
 from lightning_hsdp._compat import ShardedParameter, Unit, local
+from lightning_hsdp.attributes import temporarily
 from lightning_hsdp.gathering import Gathering
 from lightning_hsdp.mesh import Topology
 from lightning_hsdp.ranks import who_says_what
@@ -141,13 +142,8 @@ class Scope:
                 " Change weights in a hook such as `on_train_batch_end`, or after `optimizer.step()`."
             )
 
-    @contextmanager
-    def training_batch(self) -> Iterator[None]:
-        outer, self.in_training_batch = self.in_training_batch, True
-        try:
-            yield
-        finally:
-            self.in_training_batch = outer
+    def training_batch(self) -> AbstractContextManager[None]:
+        return temporarily(self, "in_training_batch", True)
 
     @contextmanager
     def step(self, training: bool) -> Iterator[None]:

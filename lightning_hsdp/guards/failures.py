@@ -42,7 +42,7 @@ class Failures:
         self._timeout = timeout.total_seconds() if timeout else float("inf")
         # The store outlives a run, and under torchrun a restart.
         self._store: Any = dist.PrefixStore(f"hsdp/{world.first(uuid.uuid4().hex)}", _compat.default_store())
-        self.watchdog = Watchdog(world, self._store, position, timeout, _GRACE)
+        self.watchdog = Watchdog(world, self._store, position, self._timeout, _GRACE)
         # None until this rank fails. Then whether all ranks are at one point, and else the reason why not.
         self._together: bool | None = True if world.size == 1 else None
         self._verdict, self._is_first = "", False

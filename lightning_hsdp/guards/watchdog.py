@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from datetime import timedelta
 from typing import Any
 
 from lightning_hsdp.ranks import Ranks, name_ranks
@@ -24,10 +23,10 @@ _WARN_AT = 0.8
 
 class Watchdog:
     def __init__(
-        self, world: Ranks, store: Any, position: Callable[[], Position], timeout: timedelta | None, grace: float
+        self, world: Ranks, store: Any, position: Callable[[], Position], timeout: float, grace: float
     ) -> None:
         self._world, self._position, self._grace = world, position, grace
-        self._patience = _WARN_AT * timeout.total_seconds() if timeout else float("inf")
+        self._patience = _WARN_AT * timeout
         self._stopped = threading.Event()
         if world.size > 1:
             # A connection of its own: NCCL's start-up blocks the shared one while it waits for a rank.

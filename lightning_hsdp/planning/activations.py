@@ -5,7 +5,7 @@ import logging
 import warnings
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from lightning_hsdp import _compat
+from lightning_hsdp.attributes import temporarily
 from lightning_hsdp.sharding import huggingface
 from lightning_hsdp.sharding.hooks import checkpoint_activations
 from lightning_hsdp.sharding.slots import slots_of
@@ -62,8 +63,7 @@ def _quietly() -> Iterator[None]:
         logging.disable(level)
 
 
-@contextmanager
-def _fused_attention() -> Iterator[None]:
+def _fused_attention() -> AbstractContextManager[None]:
     """With dropout, attention on CPU keeps the whole matrix of scores, which the kernels for GPUs do not."""
     original = nn.functional.scaled_dot_product_attention
 
@@ -72,11 +72,7 @@ def _fused_attention() -> Iterator[None]:
     ) -> Tensor:
         return original(query, key, value, attn_mask, 0.0, *args, **kwargs)
 
-    nn.functional.scaled_dot_product_attention = attention
-    try:
-        yield
-    finally:
-        nn.functional.scaled_dot_product_attention = original
+    return temporarily(nn.functional, "scaled_dot_product_attention", attention)
 
 
 def measure(
