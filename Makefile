@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 DEMO := $(BIN)/python -m examples.gpt
 DEMO_ARGS := --config configs/laptop.yaml --trainer.enable_progress_bar=false $(if $(TEXT),--data.file="$(TEXT)")
 
-.PHONY: setup demo lint test test-cuda test-versions test-newest test-package bench
+.PHONY: setup demo lint test test-simulated test-cuda test-versions test-newest test-package bench
 
 setup: $(VENV)/.ready
 
@@ -31,11 +31,13 @@ lint: setup
 test: setup
 	$(BIN)/python -m pytest -n 3 --dist worksteal $(PYTEST_ARGS)
 
-# With fewer GPUs than a test has ranks, the ranks share them over gloo.
+# Needs a C++ compiler.
+test-simulated: setup
+	$(BIN)/python -m pytest --device sim -n 2 --dist worksteal $(PYTEST_ARGS)
+
+# Installs nothing, and runs in the Python that is there.
 test-cuda:
-	$(MAKE) setup VENV=.venv-cuda TORCH=torch
-	.venv-cuda/bin/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	.venv-cuda/bin/python -m pytest -m cuda $(PYTEST_ARGS)
+	$(PYTHON) -m tests.cuda_report $(PYTEST_ARGS)
 
 # $(1) names the environment and $(2) is the torch to put in it.
 define test_with

@@ -16,6 +16,8 @@ from torch.profiler import ProfilerActivity, profile
 
 from lightning_hsdp.replica_sync import overlapped
 
+QUIET = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)
+
 
 def run_ranks(module, ranks, arguments=()):
     """Outside a launcher, run the module under torchrun and exit."""
@@ -31,11 +33,15 @@ def run_ranks(module, ranks, arguments=()):
         raise SystemExit(subprocess.run([*launcher, "-m", module, *arguments], env=env, check=False).returncode)
 
 
-def start(device):
+def hush():
     warnings.simplefilter("ignore")
     os.environ["KINETO_LOG_LEVEL"] = "6"
     for name in ("lightning.pytorch", "lightning.fabric", "torch.distributed"):
         logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def start(device):
+    hush()
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
@@ -48,14 +54,13 @@ def layout():
 
 def quiet_trainer(device, strategy, **arguments):
     nodes, per_node = layout()
-    off = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)
     return L.Trainer(
         accelerator=device,
         devices=per_node,
         num_nodes=nodes,
         strategy=strategy,
         num_sanity_val_steps=0,
-        **{**off, **arguments},
+        **{**QUIET, **arguments},
     )
 
 

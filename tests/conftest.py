@@ -1,25 +1,43 @@
+"""One run tests one device, since the simulator changes torch for the whole process."""
+
 import os
 
 import pytest
 import torch
+
+from tests import devices
 
 torch.set_num_threads(1)
 if hasattr(os, "SCHED_BATCH"):
     # Ranks inherit this. With fewer cores than ranks, gloo's threads otherwise keep interrupting the ones they wait for.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
-_NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-CUDA = pytest.param("cuda", marks=[pytest.mark.cuda, _NO_GPU])
+# A test names its devices by the argument that it takes. One that takes none of these runs with "cpu".
+DEVICES = {"device": ("cpu", "sim", "cuda"), "accelerator": ("sim", "cuda"), "sim": ("sim",), "gpu": ("cuda",)}
 
 
-@pytest.fixture(params=["cpu", CUDA])
-def device(request):
-    return request.param
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=DEVICES["device"], default="cpu", help="run the tests for this device")
 
 
-@pytest.fixture(params=[CUDA])
-def gpu(request):
-    return request.param
+def pytest_configure(config):
+    os.environ["TEST_DEVICE"] = config.getoption("device")
+    devices.prepare()
+
+
+def pytest_generate_tests(metafunc):
+    for argument in DEVICES.keys() & set(metafunc.fixturenames):
+        metafunc.parametrize(argument, [metafunc.config.getoption("device")])
+
+
+def pytest_collection_modifyitems(config, items):
+    def applies(item):
+        allowed = next((DEVICES[argument] for argument in DEVICES if argument in item.fixturenames), ("cpu",))
+        return config.getoption("device") in allowed
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    # What only a GPU can show comes first, in case the run is cut short.
+    items[:] = sorted(filter(applies, items), key=lambda item: "gpu" not in item.fixturenames)
 
 
 @pytest.fixture(params=["full", "sharded"])
@@ -30,3 +48,9 @@ def kind(request):
 @pytest.fixture(autouse=True)
 def _in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _without_hazards():
+    with devices.checked(rank=0):
+        yield

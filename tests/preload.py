@@ -3,9 +3,13 @@
 import functools
 import gc
 import importlib
+from contextlib import suppress
 
 from lightning.fabric.utilities import registry
 
+from tests import devices
+
+devices.prepare()
 for module in (
     "cloudpickle",
     "jsonargparse",
@@ -16,7 +20,8 @@ for module in (
     "transformers.modeling_utils",
     "tests.support",
 ):
-    importlib.import_module(module)
+    with suppress(ModuleNotFoundError):  # The tests that need it skip.
+        importlib.import_module(module)
 # Every Trainer searches all installed packages for callbacks.
 registry.entry_points = functools.cache(registry.entry_points)
 gc.freeze()  # Or each rank's first collection would copy every page.

@@ -18,11 +18,15 @@ from pathlib import Path
 from unittest import mock
 
 import cloudpickle
+import pytest
 import torch
 
+from tests import devices
+
 ROOT = Path(__file__).parent.parent
+_PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["lightning_hsdp", "pytest", "tests.preload"])
+_context.set_forkserver_preload(["tests.preload"])
 
 
 def free_port():
@@ -47,8 +51,11 @@ def _main(payload, rank, world, nodes, port, environment, cwd, folder, deadline)
     code = 0
     try:
         buffer = io.BytesIO()
-        torch.save(cloudpickle.loads(payload)(), buffer)
+        with devices.checked(rank):
+            torch.save(cloudpickle.loads(payload)(), buffer)
         Path(f"{folder}/{rank}.result").write_bytes(buffer.getvalue())
+    except pytest.skip.Exception as skipped:
+        Path(f"{folder}/{rank}.skipped").write_text(skipped.msg)
     except BaseException:
         traceback.print_exc()
         code = 1
@@ -68,9 +75,11 @@ class Job:
 
 
 def launch(body, world=4, nodes=1, deadline=240):
+    deadline = int(os.environ.get("TEST_DEADLINE", deadline))
     """Run ``body()`` on each rank, and return however they ended. Missing the deadline fails the test."""
     # The server gets no `sys.path` from us, and skips a preload that it cannot import.
-    with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT)):
+    # If an import there started CUDA to look for a GPU, no forked rank could use one.
+    with mock.patch.dict(os.environ, PYTHONPATH=_PATH, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
         multiprocessing.forkserver.ensure_running()
     with tempfile.TemporaryDirectory() as folder:
         common = (world, nodes, free_port(), dict(os.environ), os.getcwd(), folder, deadline)
@@ -83,6 +92,8 @@ def launch(body, world=4, nodes=1, deadline=240):
         for process in alive:
             process.kill()
             process.join()
+        for skipped in Path(folder).glob("*.skipped"):
+            pytest.skip(skipped.read_text())
         files = [Path(f"{folder}/{rank}.result") for rank in range(world)]
         job = Job(
             [process.exitcode for process in processes],
@@ -102,7 +113,7 @@ def run(body, world=4, nodes=1, deadline=240):
 
 def command(*args, deadline=300, check=True, **environment):
     """Run Python with the arguments, as a user would, and end everything that it started."""
-    env = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **environment}
+    env = {**os.environ, "PYTHONPATH": _PATH, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **environment}
     arguments = [sys.executable, *map(str, args)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(arguments, env=env, text=True, start_new_session=True, **pipes) as process:

@@ -5,17 +5,17 @@ from collections import Counter
 from contextlib import contextmanager
 
 import lightning as L
+import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_hsdp import HSDPStrategy
 from lightning_hsdp.tensors import whole
-
-torch.backends.cudnn.allow_tf32 = False
+from tests.devices import accelerator_class
 
 # Neither size is a multiple of 2 or 4, so shards are uneven.
 VOCAB, WIDTH, BATCH = 11, 7, 12
@@ -103,14 +103,16 @@ def loader(data):
     return torch.utils.data.DataLoader(data, batch_size=None)
 
 
+def stateful_loader(*args, **kwargs):
+    return pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader(*args, **kwargs)
+
+
 def placement(device):
-    """Arguments for a strategy. With fewer GPUs than ranks, the ranks share them over gloo."""
-    per_node = world() // int(os.environ.get("TEST_NODES", 1))
-    if device == "cpu":
-        return {"parallel_devices": [torch.device("cpu")] * per_node}
-    gpus, first = torch.cuda.device_count(), rank() - rank() % per_node
-    devices = [torch.device("cuda", (first + index) % gpus) for index in range(per_node)]
-    return {"parallel_devices": devices, "process_group_backend": "nccl" if gpus >= world() else "gloo"}
+    """Arguments for a strategy. Ranks that play different nodes still get different devices."""
+    per_node, accelerator = world() // int(os.environ.get("TEST_NODES", 1)), accelerator_class(device)()
+    devices = accelerator.get_parallel_devices(world())[rank() - rank() % per_node :][:per_node]
+    backend = {"process_group_backend": os.environ.get("TEST_BACKEND", "gloo")} if device == "cuda" else {}
+    return {"accelerator": accelerator, "parallel_devices": devices, **backend}
 
 
 def trainer_for(strategy, **arguments):
@@ -129,13 +131,16 @@ def hsdp(device, shard_size=None, options=None, **arguments):
 
 
 def ddp(device, **arguments):
-    return trainer_for(DDPStrategy(find_unused_parameters=True, **placement(device)), **arguments)
+    strategy = DDPStrategy(find_unused_parameters=True, **placement(device))
+    if device == "sim":  # Given device ids, Lightning makes a CUDA stream.
+        strategy.determine_ddp_device_ids = lambda: None
+    return trainer_for(strategy, **arguments)
 
 
 def single(device, **arguments):
-    return L.Trainer(
-        accelerator=device, devices=1, **{**QUIET, "max_epochs": 1, "enable_checkpointing": False, **arguments}
-    )
+    accelerator = accelerator_class(device)()
+    strategy = SingleDeviceStrategy(accelerator.get_parallel_devices(1)[0], accelerator)
+    return L.Trainer(strategy=strategy, **{**QUIET, "max_epochs": 1, "enable_checkpointing": False, **arguments})
 
 
 def weights(model):

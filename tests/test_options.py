@@ -236,9 +236,9 @@ def test_activation_checkpointing_recomputes_and_keeps_names(device):
     assert run(body, 2)[0] == [1, 2, 2]
 
 
-def test_offload_keeps_all_state_on_the_host(gpu):
+def test_offload_keeps_all_state_on_the_host(accelerator):
     def body():
-        trainer, model = hsdp(gpu, 1, {"cpu_offload": True}, gradient_clip_val=0.1), Net(optimizer="adamw")
+        trainer, model = hsdp(accelerator, 1, {"cpu_offload": True}, gradient_clip_val=0.1), Net(optimizer="adamw")
         fit(trainer, model)
         state = [value for entry in trainer.optimizers[0].state.values() for value in entry.values()]
         return {local(t).device.type for t in (*model.parameters(), *(p.grad for p in model.parameters()), *state)}

@@ -4,20 +4,20 @@ import itertools
 
 import fsspec
 import pytest
-import s3fs
 from lightning.pytorch.callbacks import ModelCheckpoint
-from moto.server import ThreadedMotoServer
 
 from lightning_hsdp import read_checkpoint
 from tests.checkpoint.test_safety import last_step, save
 from tests.ranks import free_port, run
 from tests.support import Net, assert_equal, fit, hsdp
 
+s3fs, moto = pytest.importorskip("s3fs"), pytest.importorskip("moto.server")
+
 
 @pytest.fixture
 def s3(monkeypatch):
     port = free_port()
-    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
+    server = moto.ThreadedMotoServer("127.0.0.1", port, verbose=False)
     server.start()
     for name, value in {
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",

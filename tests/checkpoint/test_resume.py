@@ -10,11 +10,10 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, IterableDataset
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_hsdp import read_checkpoint
 from tests.ranks import run
-from tests.support import VOCAB, Net, assert_equal, fit, hsdp, moments, rank, weights, world
+from tests.support import VOCAB, Net, assert_equal, fit, hsdp, moments, rank, stateful_loader, weights, world
 
 PAIRS = [(x, y) for x, y in torch.randint(VOCAB, (24, 2), generator=torch.Generator().manual_seed(0))]
 
@@ -46,7 +45,7 @@ def train(device, options, make_loader, saves, path=None, **arguments):
 
 
 def shuffled():
-    return StatefulDataLoader(PAIRS, 8 // world(), shuffle=True)
+    return stateful_loader(PAIRS, 8 // world(), shuffle=True)
 
 
 @pytest.mark.quick
@@ -72,7 +71,7 @@ MOMENTS = {
     "accumulating": (shuffled, {"every_n_train_steps": 1}, {"accumulate_grad_batches": 2}, [1, 2]),
     "counting steps": (shuffled, {"every_n_train_steps": 1}, {"max_epochs": None, "max_steps": 7}, [3, 4]),
     "counting steps, epoch end": (shuffled, {}, {"max_epochs": None, "max_steps": 7}, [3]),
-    "stream": (lambda: StatefulDataLoader(Stream(), 4), {"every_n_train_steps": 1}, {}, [1, 2, 3]),
+    "stream": (lambda: stateful_loader(Stream(), 4), {"every_n_train_steps": 1}, {}, [1, 2, 3]),
 }
 
 

@@ -12,14 +12,25 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_hsdp import read_checkpoint
 from lightning_hsdp.checkpoint import last
 from lightning_hsdp.checkpoint.location import Location
 from tests.guards.patience import impatient
 from tests.ranks import command, run
-from tests.support import Net, alone, assert_close, assert_equal, batches, fit, hsdp, loader, rank, weights
+from tests.support import (
+    Net,
+    alone,
+    assert_close,
+    assert_equal,
+    batches,
+    fit,
+    hsdp,
+    loader,
+    rank,
+    stateful_loader,
+    weights,
+)
 
 
 class Signalled(L.Callback):
@@ -189,7 +200,7 @@ def slurm(monkeypatch):
         saves = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
         trainer = hsdp("cpu", 2, {"state_dict_type": kind, "async_save": True}, enable_checkpointing=saves, **settings)
         model = Net(seed + rank(), dropout=0.3)
-        getattr(trainer, entry)(model, StatefulDataLoader(batches(6), batch_size=None), **arguments)
+        getattr(trainer, entry)(model, stateful_loader(batches(6), batch_size=None), **arguments)
         assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
         return weights(model), trainer.ckpt_path and Path(trainer.ckpt_path).name
 

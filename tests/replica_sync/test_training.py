@@ -7,13 +7,25 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_hsdp import DiLoCo, read_checkpoint
 from lightning_hsdp.callbacks import Monitor
 from lightning_hsdp.replica_sync.wire import WIRES, Averager
 from tests.ranks import run
-from tests.support import Net, Traffic, alone, assert_close, assert_equal, batches, fit, hsdp, moments, rank, weights
+from tests.support import (
+    Net,
+    Traffic,
+    alone,
+    assert_close,
+    assert_equal,
+    batches,
+    fit,
+    hsdp,
+    moments,
+    rank,
+    stateful_loader,
+    weights,
+)
 from tests.test_parity import Adversarial, Normed, Thawing
 
 
@@ -166,7 +178,7 @@ def test_resuming_is_bit_equal_and_another_mesh_says_what_it_reset(device, kind,
             trainer = hsdp(device, shard_size, options, callbacks=list(callbacks), enable_checkpointing=not path)
             model = Net(bool(path), scalar=True, optimizer="adamw")
             model.blocks[1].norm = torch.nn.BatchNorm1d(7)
-            trainer.fit(model, StatefulDataLoader(batches(7), batch_size=None), ckpt_path=path)
+            trainer.fit(model, stateful_loader(batches(7), batch_size=None), ckpt_path=path)
             return weights(model), moments(trainer)
 
         unbroken = train(2, None, [own := Own(), ModelCheckpoint(".", "saved", every_n_train_steps=4)])

@@ -240,7 +240,7 @@ def test_lora_on_a_frozen_bf16_base_resumes_and_exports_to_peft(device, kind):
     base = T.LlamaForCausalLM.from_pretrained("base")
     assert_close(untrained, logits(base, "llama"), atol=2**-8)
     assert main(["export", "run/epoch=1.ckpt", "adapter"]) == 0
-    adapted = peft.PeftModel.from_pretrained(base, "adapter")
+    adapted = peft.PeftModel.from_pretrained(base, "adapter", torch_device="cpu")
     assert_equal({f"model.{key}": value for key, value in adapted.state_dict().items()}, trained)
     assert_close(predicted, logits(adapted, "llama"), atol=2**-8)
     assert not predicted[0].equal(untrained[0])

@@ -1,0 +1,55 @@
+"""One process as rank 0 of a large mesh, on torch's fake backend.
+
+Everything that a rank does on its host and its streams is real, but no bytes travel: each collective gives what it
+would if all ranks held this one's data.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+from torch.testing._internal.distributed import fake_pg  # noqa: F401  (registers the backend)
+
+from lightning_hsdp.ranks import Ranks
+
+REPLICAS, SHARDS = 4, 8
+
+
+def placement(device):
+    """Arguments that make a strategy the first rank of the first node."""
+    return {"parallel_devices": [torch.device(device)] * SHARDS, "cluster_environment": TorchElasticEnvironment()}
+
+
+def _receive(ranks, tensor, rank, tag=0):
+    """`Ranks.maximum` hears nothing that is above its own values."""
+    tensor.fill_(torch.iinfo(tensor.dtype).min)
+    return SimpleNamespace(wait=lambda: None)
+
+
+def _reduce_scatter(output, input, *_, **__):
+    """The fake backend of torch 2.11 leaves the output unset."""
+    output.copy_(input[: len(output)])
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    world, subgroups = REPLICAS * SHARDS, dist.new_subgroups_by_enumeration
+    place = {"RANK": 0, "LOCAL_RANK": 0, "GROUP_RANK": 0, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": SHARDS}
+    # Torch 2.13 renamed it.
+    scatter = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
+    with (
+        mock.patch.dict(os.environ, {name: str(value) for name, value in place.items()}),
+        mock.patch.object(dist, "new_subgroups_by_enumeration", lambda rows, **_: subgroups(rows)),
+        mock.patch.object(dist, scatter, _reduce_scatter),
+        mock.patch.object(Ranks, "receive", _receive),
+    ):
+        dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=world)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
