@@ -100,7 +100,7 @@ class Measure(L.Callback):
                 times[name].append(seconds(saves[name]))
                 clear()
         self.times = {name: statistics.median(found) for name, found in times.items()}
-        checkpoints.saver._buffers = type(checkpoints.saver._buffers)()
+        checkpoints.saver._buffers = type(checkpoints.saver._buffers)(strategy.root_device)
 
         def load(name):
             checkpoint = strategy.load_checkpoint(f"{folder}/{name}")

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from torch.testing._internal.distributed import fake_pg  # noqa: F401  (registers the backend)
 
+from lightning_hsdp.guards.failures import Failures
 from lightning_hsdp.ranks import Ranks
 
 REPLICAS, SHARDS = 4, 8
@@ -47,6 +48,8 @@ def joined() -> Iterator[None]:
         mock.patch.object(dist, "new_subgroups_by_enumeration", lambda rows, **_: subgroups(rows)),
         mock.patch.object(dist, scatter, _reduce_scatter),
         mock.patch.object(Ranks, "receive", _receive),
+        # After an exception, there is nobody to wait for.
+        mock.patch.multiple(Failures, spread=lambda *_: None, failed_together=lambda *_: True),
     ):
         dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=world)
         try:

@@ -24,7 +24,6 @@ def two_hosts():
     if os.geteuid() != 0 or not shutil.which("tc"):
         raise SystemExit("This benchmark makes network namespaces, which needs root and iproute2.")
     names = [f"hsdp-bench-{os.getpid()}-{host}" for host in range(2)]
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     try:
         for name in names:
             _run("ip", "netns", "add", name)
@@ -41,6 +40,7 @@ def two_hosts():
 
 def run_on_two_hosts(module, arguments, per_host=2, deadline=3600):
     """Run ``python -m module`` as ranks on both hosts."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     with two_hosts() as names:
         ranks = []
         try:

@@ -4,6 +4,7 @@ Checked against the source of torch 2.11, 2.13 and 2.16 and of Lightning 2.6.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
@@ -13,10 +14,11 @@ import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.precision.utils import _DtypeContextManager
 from lightning.fabric.utilities.data import _auto_add_worker_init_fn, _set_sampler_epoch
+from lightning.fabric.utilities.device_dtype_mixin import _DeviceDtypeModuleMixin
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper, _init_dist_connection
 from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, throughput_monitor
 from lightning.pytorch.core.saving import _load_state
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
@@ -36,6 +38,8 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torchmetrics import Metric
+
+from lightning_hsdp.attributes import temporarily
 
 __all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
@@ -66,12 +70,33 @@ class _Wrapped(functools.partial):
     pass
 
 
+def also_around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Like `around`, but outside any earlier wrapper and not in its place."""
+    setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
+
+
 # Tensors and modules
+
+_part_slot: Any = vars(DTensor)["_local_tensor"]
 
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor, outside autograd and without the cost of ``to_local``."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def watch_parts(callback: Callable[[], None]) -> None:
+    """From now on, call ``callback`` before any ``DTensor`` gives up its part, as it does for every operation.
+
+    Version counters would not do: they miss edits through ``.data`` and by foreach operators.
+    """
+    if vars(DTensor)["_local_tensor"] is _part_slot:
+
+        def get(tensor: DTensor, read: Callable[[DTensor], Tensor] = _part_slot.__get__) -> Tensor:
+            callback()
+            return read(tensor)
+
+        DTensor._local_tensor = property(get, _part_slot.__set__)  # type: ignore[assignment]
 
 
 def distributed(part: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
@@ -80,8 +105,46 @@ def distributed(part: Tensor, mesh: DeviceMesh, placements: Sequence[Placement],
     return DTensor(part, DTensorSpec(mesh, tuple(placements), tensor_meta=meta), requires_grad=False)
 
 
+# Their `step` gathers lists of tensors in `_init_group`, and then only updates those, element by element.
+_LISTING_OPTIMIZERS = {
+    getattr(torch.optim, name)
+    for name in ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
+}
+
+
 @contextmanager
-def fused_optimizers_on_parts() -> Iterator[None]:
+def update_on_parts(optimizer: Optimizer) -> Iterator[None]:
+    """Let torch's own optimizers work on this rank's parts, since DTensor's dispatch doubles the time of a step.
+
+    Their state is still made, and kept, as sharded tensors.
+    """
+
+    def list_parts(original: Callable[..., Any], group: dict[str, Any], *lists: list[Tensor]) -> Any:
+        result = original(group, *lists)
+        if all(map(_laid_out_alike, *lists[:2])):  # The parameters and their gradients.
+            for tensors in lists:
+                tensors[:] = map(local, tensors)
+        return result
+
+    with _fused_kernels_on_parts():
+        if type(optimizer) not in _LISTING_OPTIMIZERS or "_init_group" in vars(optimizer):
+            yield
+            return
+        around(optimizer, "_init_group", list_parts)
+        try:
+            yield
+        finally:
+            del vars(optimizer)["_init_group"]
+
+
+def _laid_out_alike(one: Tensor, other: Tensor) -> bool:
+    if isinstance(one, DTensor) and isinstance(other, DTensor):
+        return one._spec.placements == other._spec.placements
+    return not isinstance(one, DTensor) and not isinstance(other, DTensor)
+
+
+@contextmanager
+def _fused_kernels_on_parts() -> Iterator[None]:
     """Hand this rank's parts straight to the fused kernels, which are elementwise.
 
     DTensor has no rule for fused SGD, and applying its rule for fused Adam takes longer than the kernel.
@@ -156,8 +219,12 @@ def metric_defaults(module: nn.Module) -> list[dict[str, Any]]:
     return [module._defaults] if isinstance(module, Metric) else []
 
 
-def move_metrics(root: nn.Module, device: torch.device) -> None:
-    """Move the metrics' state, but not a network inside one, which is sharded like any other."""
+def place_modules(root: nn.Module, device: torch.device) -> None:
+    """Do what ``root.to(device)`` would, apart from parameters and buffers: set ``device``, and move metrics' state."""
+    for module in root.modules():
+        if isinstance(module, _DeviceDtypeModuleMixin):
+            module._device = device
+    # A network inside a metric is sharded like any other.
     for metric in [module for module in root.modules() if isinstance(module, Metric)]:
         modules, metric._modules = metric._modules, {}
         metric._device = device  # It may still say meta.
@@ -198,6 +265,14 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
+def collectives_begun(group: Any, device: torch.device) -> int | None:
+    """How many collectives this rank has begun on the group, if its backend counts them."""
+    try:
+        return group._get_backend(device)._get_sequence_number_for_group()
+    except RuntimeError:
+        return None
+
+
 def set_timeout(group: dist.ProcessGroup, timeout: Any) -> None:
     dist.distributed_c10d._set_pg_timeout(timeout, group)
 
@@ -223,9 +298,9 @@ class ShardedParameter:
         return getattr(self._inner, "_unsharded_param", None)
 
     def has_gathered_grad(self) -> bool:
-        if self._has_slot and self._inner.unsharded_accumulated_grad is not None:
+        if (gathered := getattr(self._inner, "_unsharded_param", None)) is not None and gathered.grad is not None:
             return True
-        return self.gathered is not None and self.gathered.grad is not None
+        return self._has_slot and self._inner.unsharded_accumulated_grad is not None
 
     def take_gathered_grad(self) -> Tensor | None:
         if (gathered := self.gathered) is None:
@@ -254,7 +329,8 @@ class Unit:
         self._state: Any = module._get_fsdp_state()
         self._group: Any = self._state._fsdp_param_group
         self.params = [ShardedParameter(inner) for inner in self._group.fsdp_params] if self._group else []
-        self._mesh_info = self._group.mesh_info if self._group else None
+        self._mesh_info: Any = self._group.mesh_info if self._group else None
+        self._timed = False
 
     @property
     def mesh(self) -> DeviceMesh | None:
@@ -303,13 +379,43 @@ class Unit:
             self._group._to_sharded()
 
     def before_gather(self, callback: Callable[[], None]) -> None:
-        def unshard(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            if not self._group.is_unsharded and self._group._all_gather_result is None:
+        def unshard(original: Callable[..., None], *args: Any) -> None:
+            if self._needs_gather:
                 callback()
-            original(*args, **kwargs)
+            original(*args)
 
         if self._group:
-            around(self._group, "unshard", unshard)
+            also_around(self._group, "unshard", unshard)
+
+    def around_gather(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
+        """Call ``wrapper(work)`` for both halves of each gather: its start, and the copy out of its buffer."""
+
+        def start(original: Callable[..., None], *args: Any) -> None:
+            if self._needs_gather:
+                wrapper(functools.partial(original, *args))
+
+        def finish(original: Callable[[], None]) -> None:
+            if self._group._all_gather_result is not None:
+                wrapper(original)
+
+        if self._group:
+            also_around(self._group, "unshard", start)
+            also_around(self._group, "wait_for_unshard", finish)
+
+    @property
+    def _needs_gather(self) -> bool:
+        return self._group._all_gather_result is None and not self._group.is_unsharded
+
+    def gather_after_current_stream(self) -> None:
+        """Make all units' gathers wait for what is queued, as FSDP2 does only once, at the start of a forward."""
+        self._state._comm_ctx.all_gather_copy_in_stream.wait_stream(self._state._device_handle.current_stream())
+
+    def before_backward(self, callback: Callable[[], None]) -> None:
+        def pre_backward(original: Callable[..., None], *args: Any) -> None:
+            callback()
+            original(*args)
+
+        also_around(self._group, "pre_backward", pre_backward)
 
     def join_gather(self) -> None:
         """Take part in an all-gather that another rank needs, and end up as before."""
@@ -329,27 +435,45 @@ class Unit:
         if self._group:
             around(self._group, "post_backward", lambda original, *_: wrapper(original))
 
-    def time_waits(self, peers: Any, replicas: Any) -> None:
-        """Run two stopwatches: one while the unit waits to be gathered, one from reduce-scatter to all-reduce's end."""
-        if self._group is None or isinstance(self._group.wait_for_unshard, _Wrapped):
-            return
-        comm, gather = self._group._reduce_scatter_comm, self._group.unshard
+    def reduce_early(self) -> None:
+        """Reduce in the middle of this unit's backward, and leave it as it was for the rest."""
+        group = self._group
+        with temporarily(group, "reshard_after_backward", False), group.use_training_state(group._training_state):
+            group.post_backward()
 
-        def timed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    def drop_download_waits(self) -> None:
+        """FSDP2 would hold up the host at the end of backward, until each offloaded gradient has arrived."""
+        for inner in self._group.fsdp_params:
+            inner.grad_offload_event = None
+
+    def time_waits(self, peers: Any, replicas: Any) -> None:
+        """Run two stopwatches: one while the unit waits for other ranks, one from reduce-scatter to all-reduce's end."""
+        if self._timed:
+            return
+        self._timed, group = True, self._group
+
+        def timed(original: Callable[..., Any], *args: Any) -> None:
             with peers.running():
-                original(*args, **kwargs)
+                original(*args)
+
+        if self._state._is_root:  # At the end of backward, it waits for every reduction that is still under way.
+            also_around(self._state, "_root_post_backward_final_callback", timed)
+        if group is None:
+            return
+        comm = group._reduce_scatter_comm
 
         class Marked:
             allocate = comm.allocate
 
             def __call__(self, *args: Any, **kwargs: Any) -> Any:
                 work = comm(*args, **kwargs)
-                replicas.start()
+                if group._is_hsdp and group.all_reduce_grads:
+                    replicas.start()
                 return work
 
-        self._group.unshard = functools.partial(timed, gather)
-        around(self._group, "wait_for_unshard", timed)
-        if self._group._is_hsdp and self._group._all_reduce_hook is None:
+        also_around(group, "unshard", timed)
+        also_around(group, "wait_for_unshard", timed)
+        if group._is_hsdp and group._all_reduce_hook is None:
             self.module.set_custom_reduce_scatter(Marked())
             self.module.set_all_reduce_hook(lambda _: replicas.stop())
 
@@ -360,12 +484,52 @@ class Unit:
         ``set_requires_all_reduce(False)`` hides the sum in a flat buffer instead, which ``zero_grad`` does not clear
         and whose layout, up to torch 2.13, breaks when micro-batches use different parameters.
         """
-        mesh = self._group.mesh_info.mesh
-        self._group.mesh_info = _shard_axis(mesh)
+        group, hook = self._group, self._group._all_reduce_hook
+        # With a hook but no all-reduce, FSDP2 frees the result while its all-reduce stream still reads it.
+        group._all_reduce_hook = None if group._is_hsdp else hook
+        group.mesh_info = self._shard_axis
         try:
             yield
         finally:
-            self._group.mesh_info = self._mesh_info
+            group.mesh_info, group._all_reduce_hook = self._mesh_info, hook
+
+    @functools.cached_property
+    def _shard_axis(self) -> FSDPMeshInfo:
+        return FSDPMeshInfo(self._mesh_info.mesh, shard_mesh_dim=self._mesh_info.mesh.ndim - 1)
+
+    def buffer_behind_grads(self, params: list[ShardedParameter]) -> Tensor | None:
+        """After a reduction of ``params`` that found no earlier gradients: the flat tensor that theirs are views of.
+
+        None unless it is what `adding_to` needs: FSDP2's own sum for a window, in its dtype and divided alike.
+        """
+        group, first = self._group, local(params[0].shard.grad)  # type: ignore[arg-type]
+        averaged = first.dtype in (torch.float32, torch.bfloat16) and first.dtype == self.reduce_dtype
+        is_plain = group.gradient_divide_factor is None and not group.force_sum_reduction_for_comms
+        has_hooks = any(param.shard._post_accumulate_grad_hooks for param in params)
+        if not (group._is_hsdp and averaged and is_plain and first.device.type == group.device.type) or has_hooks:
+            return None
+        flat = first.new_empty(0).set_(first.untyped_storage())
+        return flat if len(flat) == sum(_padded_sizes(params)) and group.mesh_info.shard_mesh_size > 1 else None
+
+    @contextmanager
+    def adding_to(self, flat: Tensor, params: list[ShardedParameter], crosses: bool) -> Iterator[None]:
+        """Add the reduce-scatter's result to ``flat`` with one kernel. If it ``crosses``, all-reduce the sum instead."""
+        group = self._group
+        group._partial_reduce_output, group.all_reduce_grads = flat, crosses
+        layout = getattr(group, "_partial_reduce_output_layout", None)  # Torch 2.13 has none.
+        if layout is not None:
+            sizes = _padded_sizes(params)
+            starts = itertools.accumulate(sizes, initial=0)
+            layout.clear()
+            layout.update(
+                {param._inner: place for param, place in zip(params, zip(starts, sizes, strict=False), strict=True)}
+            )
+        try:
+            yield
+        finally:
+            group._partial_reduce_output, group.all_reduce_grads = None, True
+            if layout is not None:
+                layout.clear()
 
     @property
     def reduced_event(self) -> Any:
@@ -392,13 +556,8 @@ class Unit:
                 group._to_sharded()
 
 
-@functools.cache
-def _shard_axis_of(mesh: DeviceMesh, _identity: int) -> FSDPMeshInfo:
-    return FSDPMeshInfo(mesh, shard_mesh_dim=mesh.ndim - 1)
-
-
-def _shard_axis(mesh: DeviceMesh) -> FSDPMeshInfo:
-    return _shard_axis_of(mesh, id(mesh))  # Equal meshes may hold different process groups.
+def _padded_sizes(params: list[ShardedParameter]) -> list[int]:
+    return [param._inner.padded_sharded_param_size.numel() for param in params]
 
 
 def _is_fsdp_hook(hook: Any) -> bool:
@@ -449,8 +608,11 @@ def share_overflow(scaler: GradScaler, combine: Callable[[Tensor], None]) -> Non
             for grad in (local(param.grad) for param in group["params"] if param.grad is not None):
                 holders.append(grad.detach())
                 holders[-1].grad = grad
-        flags = original(SimpleNamespace(param_groups=[{"params": holders}]), scale, found, half)
-        found = sum((flag.to(found.device) for flag in flags.values()), found)
+        # For offloaded gradients, the scaler would copy these to the host without waiting, and then read them.
+        inputs = (scale.cpu(), found.cpu()) if any(holder.is_cpu for holder in holders) else (scale, found)
+        flags = original(SimpleNamespace(param_groups=[{"params": holders}]), *inputs, half)
+        # Not their sum: fused kernels skip a step only if the flag is exactly 1.
+        found = functools.reduce(torch.maximum, (flag.to(found.device) for flag in flags.values()), found)
         combine(found)
         return {found.device: found}
 
@@ -470,11 +632,12 @@ def is_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
 
 
 def extend_trainer(strategy_class: type, precision_class: type, find_last: Callable[[Trainer], str | None]) -> None:
-    """Change two decisions that the Trainer takes before it calls any hook. Other strategies are not affected.
+    """Change three decisions of Lightning's for which it has no hook. Other strategies are not affected.
 
-    It builds ``FSDPPrecision``, which has no ``64-true``. And its search for ``ckpt_path="last"`` fails on URLs and
-    cannot tell a finished checkpoint from an unfinished one.
+    It builds ``FSDPPrecision``, which has no ``64-true``. Its search for ``ckpt_path="last"`` fails on URLs and cannot
+    tell a finished checkpoint from an unfinished one. And ``ThroughputMonitor`` takes unknown plugins for float32.
     """
+    compute_dtype = throughput_monitor._plugin_to_compute_dtype
     choose_precision = _AcceleratorConnector._check_and_init_precision
     parse_path = _CheckpointConnector._parse_ckpt_path
 
@@ -488,6 +651,10 @@ def extend_trainer(strategy_class: type, precision_class: type, find_last: Calla
             return find_last(connector.trainer)
         return parse_path(connector, state_fn, ckpt_path, *args, **kwargs)
 
+    def dtype(plugin: Any) -> torch.dtype:
+        return plugin.compute_dtype if isinstance(plugin, precision_class) else compute_dtype(plugin)  # type: ignore[attr-defined]
+
+    throughput_monitor._plugin_to_compute_dtype = dtype
     _AcceleratorConnector._check_and_init_precision = precision  # type: ignore[assignment, method-assign]
     _CheckpointConnector._parse_ckpt_path = path  # type: ignore[assignment, method-assign]
 

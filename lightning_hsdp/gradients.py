@@ -1,7 +1,8 @@
 """When gradients are reduced and over which ranks.
 
 A backward inside an accumulation window reduces over the shard axis only, into ``.grad``. The last one adds that sum
-to its own gradients before the reduce-scatter, so torch's all-reduce carries both across the link at once.
+to its own gradients, so torch's all-reduce carries both across the link at once. While a unit's gradients are still the
+views of one buffer that its first reduction made, adding takes one kernel; otherwise it goes parameter by parameter.
 
 Every unit that a backward enters reduces all its trainable parameters, with zeros for those that this rank did not
 use, so ranks never disagree on a collective's size. A gradient that no rank contributed to is dropped afterwards.
@@ -10,6 +11,7 @@ use, so ranks never disagree on a collective's size. A gradient that no rank con
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,6 +20,7 @@ from torch import Tensor, nn
 
 from lightning_hsdp._compat import ShardedParameter, Unit, local
 from lightning_hsdp.attributes import temporarily
+from lightning_hsdp.head import Head
 from lightning_hsdp.mesh import Topology
 from lightning_hsdp.options import ShardingOptions
 from lightning_hsdp.replica_sync.base import ReplicaSync
@@ -25,6 +28,17 @@ from lightning_hsdp.scope import DIFFERENT_UNITS, Scope
 from lightning_hsdp.sharding.slots import listed
 from lightning_hsdp.stopwatch import Stopwatch
 from lightning_hsdp.tensors import mean_over, own_box
+
+
+class _Sum(NamedTuple):
+    """A unit's gradients so far in this window, and the flat tensor that they are views of."""
+
+    params: list[ShardedParameter]
+    grads: list[Tensor | None]
+    flat: Tensor
+
+    def is_current(self, params: list[ShardedParameter]) -> bool:
+        return params == self.params and all(p.shard.grad is grad for p, grad in zip(params, self.grads, strict=True))
 
 
 class Gradients:
@@ -52,17 +66,25 @@ class Gradients:
         self._local: set[int] = set()
         self._made_up: set[int] = set()
         self._trainable: dict[Unit, list[bool]] = {}
+        self._sums: dict[Unit, _Sum] = {}
+        self._head = Head(scope.root, self.peers)
+        self._reducing_head = False
         for index, unit in enumerate(scope.units):
-            unit.around_reduce(partial(self._reduce, unit, index))
+            unit.around_reduce(partial(self._on_reduce, unit, index))
 
     def reset(self) -> None:
         """Forget a window that will never end."""
         self.discard()
         for param in self._params if self.in_window else ():
             param.grad = None
+        self._end_window()
+        self.deferred = False
+
+    def _end_window(self) -> None:
         self._local.clear()
         self._made_up.clear()
-        self.in_window = self.deferred = False
+        self._sums.clear()
+        self.in_window = False
 
     def deferring(self) -> AbstractContextManager[None]:
         return temporarily(self, "deferred", True)
@@ -74,7 +96,8 @@ class Gradients:
                 unit.module.set_requires_gradient_sync(not self.deferred, recurse=False)
                 unit.module.set_reshard_after_backward(reshard, recurse=False)
         order = self._scope.call_order
-        with self._scope.backward(loss) as loss:
+        may_overlap = not self.deferred and len(self._scope.units) > 1 and self.peers.size > 1
+        with self._scope.backward(loss) as loss, self._head.watching() if may_overlap else nullcontext():
             run(loss)
         self.in_window = True
         if not self.deferred:
@@ -83,8 +106,11 @@ class Gradients:
     def complete(self) -> None:
         """Before an optimizer step: finish what a deferred backward, or one that bypassed the strategy, left."""
         if self.in_window or any(param.has_gathered_grad() for param in self._scope.root.params):
-            with temporarily(self, "deferred", False):
-                self.backward(torch.zeros((), device=self._topology.device, requires_grad=True), Tensor.backward)
+            self._reduce_what_is_left()
+
+    def _reduce_what_is_left(self) -> None:
+        with temporarily(self, "deferred", False):
+            self.backward(torch.zeros((), device=self._topology.device, requires_grad=True), Tensor.backward)
 
     def discard(self, shards: Iterable[Tensor] | None = None) -> None:
         """Drop sums that ``accumulate_unsharded`` keeps where ``zero_grad`` does not look."""
@@ -94,15 +120,28 @@ class Gradients:
                 if ids is None or id(param.shard) in ids:
                     param.take_gathered_grad()
 
-    @torch.no_grad()
-    def _reduce(self, unit: Unit, index: int, reduce: Callable[[], None]) -> None:
-        trainable = [param.shard.requires_grad for param in unit.params]
+    def _on_reduce(self, unit: Unit, index: int, reduce: Callable[[], None]) -> None:
+        """FSDP2 is about to reduce a unit. The root may come twice: first for its head, and then for the rest."""
+        if index and self._head.choose():
+            with temporarily(self, "_reducing_head", True):
+                self._scope.root.reduce_early()
+        head = set() if index else set(self._head.params)
+        params = [param for param in unit.params if (param in head) == self._reducing_head] if head else unit.params
+        aside = {param: param.take_gathered_grad() for param in unit.params if param not in params} if head else {}
+        with torch.no_grad(), self._scope.ordering.reducing(unit):
+            self._reduce(unit, index, params, reduce)
+        for param, grad in aside.items():
+            if grad is not None:
+                param.put_gathered_grad(grad)
+
+    def _reduce(self, unit: Unit, index: int, params: list[ShardedParameter], reduce: Callable[[], None]) -> None:
+        trainable = [param.shard.requires_grad for param in params]
         if self._trainable.get(unit) != trainable:
             self._trainable[unit] = trainable
             unit.refresh_dtypes()
-        used = [param.has_gathered_grad() for param in unit.params]
         if self.deferred and self._options.accumulate_unsharded:
             return reduce() if unit.params[0].gathered is not None else None
+        used = [param.has_gathered_grad() for param in params]
         # A unit that ran twice gets here twice, and the first time no gradient is complete.
         entered = self._scope.in_backward and unit.in_backward and self._scope.calls[index] <= 1
         if not (any(used) or (entered and any(trainable))):
@@ -110,21 +149,16 @@ class Gradients:
 
         self.in_window = True
         self._scope.collectives += 1
-        crosses = not self.deferred and self._sync is None
-        reduced = {p: use for p, use, trains in zip(unit.params, used, trainable, strict=True) if use or trains}
-        shards = [param.shard for param in reduced]
+        if not all(used):
+            params = [param for param, use, trains in zip(params, used, trainable, strict=True) if use or trains]
+            used = [use for use, trains in zip(used, trainable, strict=True) if use or trains]
+        shards = [param.shard for param in params]
         if self._sync is not None:
             self._sync.wait_for(shards)
-        for shard, use in zip(shards, reduced.values(), strict=True):
-            self._note_use(shard, use)
-        carried = {id(s) for s in shards if crosses and id(s) in self._local and s.grad is not None}
-        if carried or not all(reduced.values()):
-            for param in reduced:
-                self._fill(param, unit.reduce_dtype or param.shard.dtype, id(param.shard) in carried)
-        if crosses and self._topology.replicas > 1:
-            self.replica_wait.start()  # Started again after the reduce-scatter, if there is one.
-        with self.peer_wait.running(), nullcontext() if crosses else unit.within_replica():
-            reduce()
+        if self._made_up or not all(used):
+            for shard, use in zip(shards, used, strict=True):
+                self._note_use(shard, use)
+        self._add_up(unit, params, all(used), reduce)
         if self.deferred and self._topology.replicas > 1:
             self._local.update(map(id, shards))
             return None
@@ -132,6 +166,43 @@ class Gradients:
         if self._sync is not None:
             self._sync.start(shards, unit.reduced_event)
         return None
+
+    def _add_up(self, unit: Unit, params: list[ShardedParameter], all_used: bool, reduce: Callable[[], None]) -> None:
+        """Reduce the gathered gradients of ``params``, and add the result to those that their shards have."""
+        crosses = not self.deferred and self._sync is None
+        so_far = self._sums.pop(unit, None)
+        so_far = so_far if so_far is not None and so_far.is_current(params) else None
+        earlier = [] if so_far else [param for param in params if param.shard.grad is not None]
+        carried = {param for param in earlier if self._is_carried(unit, param.shard, crosses)}
+        if carried and unit in self._scope.ordering.offloaded and unit.reduced_event is not None:
+            unit.reduced_event.wait()  # It ran twice, and its first gradients are still on their way to the host.
+        # What `accumulate_unsharded` has kept may have a wider dtype than this backward's gradients.
+        if carried or not all_used or (self._options.accumulate_unsharded and self._options.dtypes.param):
+            for param in params:
+                self._fill(param, unit.reduce_dtype or param.shard.dtype, param in carried)
+
+        if so_far is None:
+            route = nullcontext() if crosses else unit.within_replica()
+        else:
+            route = unit.adding_to(so_far.flat, params, crosses)
+            for param in params if crosses else ():
+                param.shard.grad = None
+        if crosses and self._topology.replicas > 1:
+            self.replica_wait.start()  # Started again after the reduce-scatter, if there is one.
+        with self.peer_wait.running(), route:
+            reduce()
+
+        if self.deferred and not so_far and not earlier and (flat := unit.buffer_behind_grads(params)) is not None:
+            so_far = _Sum(params, [param.shard.grad for param in params], flat)
+        if self.deferred and so_far:
+            self._sums[unit] = so_far
+
+    def _is_carried(self, unit: Unit, shard: Tensor, crosses: bool) -> bool:
+        """Whether the shard's gradient goes into the reduce-scatter, or else has its result added afterwards."""
+        if crosses and id(shard) in self._local:
+            return True
+        # FSDP2 adds to an offloaded gradient on the host, which has to wait for it. A narrower dtype would round it.
+        return unit in self._scope.ordering.offloaded and (unit.reduce_dtype or shard.dtype).itemsize >= shard.itemsize
 
     def _note_use(self, param: Tensor, used: bool) -> None:
         if used:
@@ -143,10 +214,10 @@ class Gradients:
         shard, grad = param.shard, param.take_gathered_grad()
         grad = torch.zeros(shard.shape, dtype=dtype, device=self._topology.device) if grad is None else grad.to(dtype)
         if carry:
-            # The reduce-scatter will divide by the shard size. Freeing the old sum is safe on CUDA: its memory goes
+            # The reduce-scatter will divide by the shard size. Freeing the old sum is safe on a GPU: its memory goes
             # back to a stream of FSDP2's that waits for this one before it next writes.
             assert shard.grad is not None
-            grad[own_box(shard)].add_(local(shard.grad).to(grad.device), alpha=self._topology.shards)
+            grad[own_box(shard)].add_(local(shard.grad).to(grad.device, non_blocking=True), alpha=self._topology.shards)
             shard.grad = None
         param.put_gathered_grad(grad)
 
@@ -156,7 +227,8 @@ class Gradients:
         # Units that had gradients earlier in the window, but none in this backward.
         if left := [param for param in self._params if id(param) in self._local and param.grad is not None]:
             if self._sync is not None:
-                self._sync.start(left, None)
+                with self._scope.ordering.reducing(self._scope.root):
+                    self._sync.start(left, None)
             else:
                 self._average(left, topology.replicate_group)
         if self._sync is not None:
@@ -164,7 +236,8 @@ class Gradients:
                 self._sync.finish()
 
         real = [param.grad is not None and id(param) not in self._made_up for param in self._params]
-        highest, lowest, *real_anywhere = self.peers.maximum([order, -order, *real])
+        late = any(param.has_gathered_grad() for param in self._scope.root.params)
+        highest, lowest, late_anywhere, *real_anywhere = self.peers.maximum([order, -order, late, *real])
         if highest != -lowest:
             raise RuntimeError(f"The ranks called different units in this step. {DIFFERENT_UNITS}")
         needed = {id(param) for param, is_real in zip(self._params, real_anywhere, strict=True) if is_real}
@@ -182,9 +255,10 @@ class Gradients:
                 f"These parameters got no gradient on any rank, and still cost traffic: {listed([self._names[id(param)] for param in unused])}."
                 " If that is intended, freeze them or pass `find_unused_parameters=True`."
             )
-        self._local.clear()
-        self._made_up.clear()
-        self.in_window = False
+        self._end_window()
+        if late_anywhere:  # A nested backward, as of reentrant checkpointing, added to the head after it was reduced.
+            with torch.enable_grad(), temporarily(self, "_warned", True):
+                self._reduce_what_is_left()
 
     def _average(self, params: list[nn.Parameter], group: dist.ProcessGroup | None) -> None:
         mean_over(group, [local(param.grad) for param in params if param.grad is not None], self._topology.device)

@@ -5,6 +5,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,6 +15,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_hsdp import _compat, options
+from lightning_hsdp.network import choose_gloo_interface
 from lightning_hsdp.ranks import Ranks, name_ranks, who_says_what
 
 AXES = ("replicate", "shard")
@@ -61,6 +63,12 @@ def _columns(grid: Grid) -> Grid:
     return [list(column) for column in zip(*grid, strict=True)]
 
 
+def with_host(backend: str, device_type: str) -> str:
+    """A backend that also takes host tensors: "cpu:gloo,cuda:nccl" for "nccl"."""
+    devices = dist.BackendConfig(dist.Backend(backend)).get_device_backend_map()
+    return backend if "cpu" in devices or device_type == "cpu" else f"cpu:gloo,{device_type}:{devices[device_type]}"
+
+
 def _own_group(purpose: str, rows: Grid, timeout: timedelta | None, backend: str | None = None) -> dist.ProcessGroup:
     """This rank's group among ``rows``. ``init_device_mesh`` would make one that ignores the timeout."""
     known = _groups.setdefault(dist.group.WORLD, {})
@@ -81,7 +89,9 @@ def host_ranks(purpose: str, timeout: timedelta | None, rows: Grid | None = None
 
 
 def build_mesh(grid: Grid, device_type: str, timeout: timedelta | None) -> DeviceMesh:
-    groups = [_own_group("replicate", _columns(grid), timeout), _own_group("shard", grid, timeout)]
+    """Its shard groups take host tensors too, such as the shards in a checkpoint that has just been loaded."""
+    backend = with_host(dist.get_backend(), device_type)
+    groups = [_own_group("replicate", _columns(grid), timeout), _own_group("shard", grid, timeout, backend)]
     return DeviceMesh.from_group(groups, device_type, grid, mesh_dim_names=AXES)
 
 
@@ -91,19 +101,22 @@ def create_device_mesh(
     """The strategy's ``("replicate", "shard")`` mesh, for plain torch code under torchrun.
 
     Either size implies the other; with neither, each node is a shard group. The process group is started if it is
-    not running. ``device_type`` defaults to CUDA where there is a GPU.
+    not running. ``device_type`` defaults to the accelerator's, if there is one.
     """
-    device_type = device_type or ("cuda" if torch.cuda.is_available() else "cpu")
-    if device_type not in dist.Backend.default_device_backend_map:
-        raise ValueError(f"`device_type` must be 'cuda' or 'cpu', but is {device_type!r}.")
-    if not dist.is_initialized():
-        backend = dist.Backend.default_device_backend_map[device_type]
+    device_type = (
+        device_type or (torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")).type
+    )
+    if device_type not in (backends := dist.Backend.default_device_backend_map):
+        raise ValueError(f"`device_type` must be one of {', '.join(map(repr, backends))}, but is {device_type!r}.")
+    if dist.is_initialized():
+        choose_gloo_interface(_compat.default_store(), dist.get_world_size())
+    else:
         if device_type != "cpu":
             torch.get_device_module(device_type).set_device(int(os.environ.get("LOCAL_RANK", 0)))
-        if "RANK" in os.environ:
-            dist.init_process_group(backend)
-        else:
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        store, rank, size = next(dist.rendezvous("env://")) if "RANK" in os.environ else (dist.HashStore(), 0, 1)
+        store = dist.PrefixStore("default_pg", store)
+        choose_gloo_interface(store, size)
+        dist.init_process_group(backends[device_type], store=store, rank=rank, world_size=size)
     world_size = per_node = dist.get_world_size()
     if shard_size is None and replicate_size is None:
         hosts = host_ranks("control", None).gather((socket.gethostname(), os.environ.get("GROUP_RANK")))
@@ -124,21 +137,36 @@ class Topology:
     shard_peers: Ranks
     timeout: timedelta | None
 
-    @property
+    @cached_property
     def replicas(self) -> int:
         return self.mesh.size(0)
 
-    @property
+    @cached_property
     def shards(self) -> int:
         return self.mesh.size(1)
 
-    @property
+    @cached_property
     def replicate_group(self) -> dist.ProcessGroup:
         return self.mesh.get_group(0)
 
-    @property
+    @cached_property
     def shard_group(self) -> dist.ProcessGroup:
         return self.mesh.get_group(1)
+
+    @property
+    def gathers_on_host(self) -> bool:
+        """Whether the shard group takes host tensors. One that the user made may not."""
+        return "cpu:" in dist.get_backend_config(self.shard_group)
+
+    def touch_groups(self) -> None:
+        """NCCL connects and takes its buffers at a group's first collective, which would be in the middle of a step."""
+        for group in (dist.group.WORLD, self.replicate_group, self.shard_group):
+            if (size := dist.get_world_size(group)) > 1:
+                values = torch.zeros(size, device=self.device)
+                dist.all_reduce(values, group=group)
+                dist.all_gather(list(values.split(1)), values.new_zeros(1), group=group)
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
 
 
 @dataclass

@@ -49,6 +49,8 @@ class ShardedModel:
         self.names = {id(param): name for name, param in self.params.items()}
         self.replicated: list[Any] = [param for param in self.params.values() if not isinstance(param, DTensor)]
 
+        self._devices_at_first = self._devices()
+
         self.sync = build_sync(options.replica_sync, topology, self.params)
         self.scope = Scope(self.units, topology, self.names, options.find_unused_parameters)
         self.gradients = Gradients(self.scope, self.replicated, self.names, topology, options, self.sync)
@@ -60,7 +62,9 @@ class ShardedModel:
         self.checkpointed = [unit.module for unit in self.units[1:]] if policy == "auto" else named
         if policy == "auto" and not self.checkpointed:
             rank_zero_warn("`activation_checkpointing_policy='auto'` has no effect, since the model is a single unit.")
-        self._undo: list[Callable[[], None]] = list(map(hooks.checkpoint_activations, self.checkpointed))
+        self._undo: list[Callable[[], None]] = [
+            hooks.checkpoint_activations(m, topology.device) for m in self.checkpointed
+        ]
         in_root = [slot for slot in layout.units[module] if slot.is_parameter and slot not in layout.replicated]
         self._install_hooks({holder for slot in in_root for path in slot.paths for holder in path} | {module})
         self._set_prefetch()
@@ -87,7 +91,8 @@ class ShardedModel:
             model.scope.reshard()
             model.flaw = None
             same_place = topology.mesh.get_all_groups() == model.topology.mesh.get_all_groups()
-            if same_place and options == model.options and set(map(id, module.parameters())) == set(model.names):
+            if same_place and options == model.options and model._is_as_sharded():
+                _compat.place_modules(module, topology.device)  # Lightning's teardown moves logged metrics to the host.
                 return model
             for undo in model._undo:
                 undo()
@@ -98,12 +103,22 @@ class ShardedModel:
             layer_sync.apply(module)
         return cls(module, topology, options, origins)
 
+    def _devices(self) -> dict[int, torch.device]:
+        return {id(param): local(param).device for param in self.module.parameters()}
+
+    def _is_as_sharded(self) -> bool:
+        """False if, since the last run, a parameter was replaced or anything was moved, as by ``model.cpu()``."""
+        buffers_stayed = all(local(buffer).device == self.topology.device for buffer in self.module.buffers())
+        return buffers_stayed and self._devices() == self._devices_at_first
+
     def _install_hooks(self, above_root_params: set[nn.Module]) -> None:
         handles = [hooks.guard_outputs(unit) for unit in self.units[1:]]
         handles += self.scope.install(above_root_params)
         for module in self.module.modules():
             if _compat.own_parameters(module) or _compat.own_buffers(module):
                 handles.append(hooks.accept_any_layout(module))
+            if isinstance(module, nn.RNNBase):
+                self._undo.append(hooks.keep_weights_apart(module))
             is_norm = "Norm" in type(module).__name__ and any(True for _ in module.parameters(recurse=False))
             if is_norm and self.options.dtypes.param is not None and self.topology.device.type == "cpu":
                 handles.append(hooks.match_input_dtype(module))

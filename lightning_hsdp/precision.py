@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.plugins import DoublePrecision, FSDPPrecision, HalfPrecision, MixedPrecision, Precision
 from lightning_utilities import apply_to_collection
 from torch import Tensor
@@ -17,6 +17,7 @@ from typing_extensions import override
 
 from lightning_hsdp import _compat
 from lightning_hsdp._compat import local
+from lightning_hsdp.attributes import temporarily
 from lightning_hsdp.mesh import Topology
 from lightning_hsdp.options import Dtypes
 
@@ -47,6 +48,8 @@ class HSDPPrecision(Precision):
         self._device_type = "cpu"
         # Manual clipping comes before the step, and the norm from before it clipped is the one to keep.
         self._clipped: Optimizer | None = None
+        # The norm that was just measured, while no code of the user's can have changed the gradients since.
+        self._fresh_norm: Tensor | None = None
 
     @classmethod
     def replacing(cls, plugin: Precision) -> "HSDPPrecision":
@@ -74,10 +77,15 @@ class HSDPPrecision(Precision):
     def module_init_context(self) -> AbstractContextManager[None]:
         return self.tensor_init_context()
 
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """The dtype of a forward's matrix products."""
+        dtype = self.dtypes.param if self.dtypes.param in HALF else _MIXED.get(self.precision)
+        return dtype or self.dtypes.param or self.stored_dtype or torch.float32
+
     @override
     def forward_context(self) -> AbstractContextManager[Any]:
-        dtype = self.dtypes.param if self.dtypes.param in HALF else _MIXED.get(self.precision)
-        if dtype is None or dtype == self.stored_dtype:
+        if (dtype := self.compute_dtype) not in HALF or dtype == self.stored_dtype:
             return self.tensor_init_context()
         # The cache would keep casts of weights that FSDP2 has since freed or the optimizer has changed.
         return torch.autocast(self._device_type, dtype, cache_enabled=False)
@@ -106,11 +114,13 @@ class HSDPPrecision(Precision):
             if self.scaler and not _compat.is_unscaled(self.scaler, optimizer):
                 self.scaler.unscale_(optimizer)
             if optimizer is not self._clipped:
-                self._measure(optimizer)
+                norm = self._measure(optimizer)
+                self._fresh_norm = None if self._has_hooks_before_clipping(model) else norm
             return result
 
         def up_to_update() -> Any:
-            result = _compat.run_closure(self, model, optimizer, measured_closure)
+            with temporarily(self, "_fresh_norm", None):
+                result = _compat.run_closure(self, model, optimizer, measured_closure)
             self.before_update()
             return result
 
@@ -120,15 +130,26 @@ class HSDPPrecision(Precision):
         else:
             self.loss_scale()  # Starts a scaler that has not seen a loss yet.
             up_to_update()
-            result = self.scaler.step(optimizer, **kwargs)
+            with optimizer.register_step_pre_hook(_overflow_flag_to_host):
+                result = self.scaler.step(optimizer, **kwargs)
             self.scaler.update()
         self._clipped = None
         return result
 
+    def _has_hooks_before_clipping(self, model: LightningModule) -> bool:
+        hooks = [
+            (model.configure_gradient_clipping, LightningModule.configure_gradient_clipping),
+            (model.on_before_optimizer_step, LightningModule.on_before_optimizer_step),
+            *((each.on_before_optimizer_step, Callback.on_before_optimizer_step) for each in model.trainer.callbacks),  # type: ignore[attr-defined]
+        ]
+        overridden = any(getattr(hook, "__func__", None) is not default for hook, default in hooks)
+        return overridden or type(self) is not HSDPPrecision
+
     @override
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: int | float) -> None:
         self._clipped = optimizer = getattr(optimizer, "optimizer", optimizer)
-        factor = (clip_val / (self._measure(optimizer) + 1e-6)).clamp(max=1.0)
+        norm = self._measure(optimizer) if self._fresh_norm is None else self._fresh_norm
+        factor = (clip_val / (norm + 1e-6)).clamp(max=1.0)
         for grads in _by_kind(_grads(optimizer)):
             _compat.foreach_mul(grads, factor.to(grads[0].device))
 
@@ -177,12 +198,18 @@ class HSDPPrecision(Precision):
             self.scaler.load_state_dict(state)
 
 
+def _overflow_flag_to_host(optimizer: Any, *_: Any) -> None:
+    """A fused optimizer would copy it to offloaded shards without waiting, and then read it."""
+    if getattr(optimizer, "found_inf", None) is not None and any(local(grad).is_cpu for grad in _grads(optimizer)):
+        optimizer.found_inf = optimizer.found_inf.cpu()
+
+
 def _nothing() -> None:
     pass
 
 
 def _grads(optimizer: Optimizer) -> list[Tensor]:
-    return [param.grad for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
+    return [grad for group in optimizer.param_groups for param in group["params"] if (grad := param.grad) is not None]
 
 
 def _by_kind(grads: list[Tensor]) -> Iterable[list[Tensor]]:
@@ -198,5 +225,5 @@ def _sum_of_squares(grads: list[Tensor], device: torch.device) -> Tensor:
     total = torch.zeros((), dtype=torch.float64, device=device)
     for parts in _by_kind(grads):
         norms = _compat.foreach_norm(parts, 2, torch.promote_types(parts[0].dtype, torch.float32))
-        total += torch.stack(norms).double().square().sum().to(device)
+        total += torch.stack(norms).double().square().sum().to(device, non_blocking=True)
     return total

@@ -19,6 +19,7 @@ from lightning_hsdp._compat import ShardedParameter, Unit, local
 from lightning_hsdp.attributes import temporarily
 from lightning_hsdp.gathering import Gathering
 from lightning_hsdp.mesh import Topology
+from lightning_hsdp.ordering import Ordering
 from lightning_hsdp.ranks import who_says_what
 from lightning_hsdp.tensors import own_box
 
@@ -34,6 +35,7 @@ DIFFERENT_UNITS = (
 class Scope:
     def __init__(self, units: list[Unit], topology: Topology, names: dict[int, str], always_careful: bool) -> None:
         self.units, self.root = units, units[0]
+        self.ordering = Ordering(units, topology.device)
         self.gathering = Gathering(units, topology.shard_peers, self._in_lockstep)
         self.autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.in_step = self.training = self.in_backward = self.suspended = False
@@ -197,3 +199,4 @@ class Scope:
         self._entered = self.in_step = self.training = self.in_backward = False
         self.calls, self.call_order = [0] * len(self.units), 0
         self.root.forget_pass()
+        self.ordering.finish()

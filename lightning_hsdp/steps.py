@@ -95,7 +95,7 @@ class Steps:
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
         model = self.model
-        with model.scope.training_batch(), _compat.fused_optimizers_on_parts(), ExitStack() as updating:
+        with model.scope.training_batch(), _compat.update_on_parts(optimizer), ExitStack() as updating:
 
             def closure_then_reshard() -> Any:
                 updating.close()

@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 
 class Stopwatch:
-    """Does nothing until ``enabled``. On CUDA a mark is an event on the current stream."""
+    """Does nothing until ``enabled``. On an accelerator a mark is an event on the current stream."""
 
     def __init__(self, device: torch.device) -> None:
         self.enabled = False
@@ -32,8 +32,11 @@ class Stopwatch:
             self._laps.append((self._started, self._mark()))
             self._started = None
 
+    def running(self) -> AbstractContextManager[None]:
+        return self._lap() if self.enabled else nullcontext()
+
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def _lap(self) -> Iterator[None]:
         outermost = self._started is None
         if outermost:
             self.start()
@@ -52,7 +55,7 @@ class Stopwatch:
 
 
 def covered(laps: list[tuple[float, float]]) -> float:
-    """The length of the laps' union. On CUDA, one unit's exchange is queued while the one before still runs."""
+    """The length of the laps' union. On an accelerator, one unit's exchange is queued while the one before still runs."""
     total, reached = 0.0, float("-inf")
     for start, end in sorted(laps):
         total += max(end - max(start, reached), 0.0)

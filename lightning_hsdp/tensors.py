@@ -95,12 +95,17 @@ def _split(tensor: DTensor) -> list[tuple[int, Placement]]:
 
 
 @contextmanager
-def flattened(tensors: list[Tensor], device: torch.device) -> Iterator[Tensor]:
-    """The tensors as one flat tensor on ``device``, whose values are written back afterwards."""
-    flat = torch.cat([tensor.reshape(-1) for tensor in tensors]).to(device)
+def flattened(tensors: list[Tensor], device: torch.device, non_blocking: bool = False) -> Iterator[Tensor]:
+    """The tensors as one flat tensor on ``device``, whose values are written back afterwards.
+
+    With ``non_blocking``, pinned tensors are read and written by the current stream alone, and the host does not wait.
+    """
+    flat = torch.cat([(t.to(device, non_blocking=True) if non_blocking else t).reshape(-1) for t in tensors]).to(device)
     yield flat
-    pieces = flat.to(tensors[0].device).split([tensor.numel() for tensor in tensors])
-    foreach_copy(tensors, [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)])
+    pieces = (flat if non_blocking else flat.to(tensors[0].device)).split([tensor.numel() for tensor in tensors])
+    foreach_copy(
+        tensors, [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)], non_blocking
+    )
 
 
 def for_each_dtype(tensors: list[Tensor], device: torch.device, collective: Callable[[Tensor], object]) -> None:

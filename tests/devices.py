@@ -1,5 +1,6 @@
 """What the tests need to know about each device: "cpu", "sim" and "cuda"."""
 
+import json
 import os
 import sys
 from contextlib import contextmanager
@@ -7,23 +8,28 @@ from contextlib import contextmanager
 import torch
 from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
 
+# Where it is installed, every Trainer would start MPI just to look for a launcher.
+sys.modules["mpi4py"] = None
+
 
 def prepare():
     """Make this process ready for the device that the run tests."""
-    # Every Trainer would start MPI to look for a launcher, which forked ranks do not survive.
-    sys.modules["mpi4py"] = None
     torch.backends.cudnn.allow_tf32 = False
     if os.environ.get("TEST_DEVICE") == "sim":
         import tests.simulator  # noqa: F401
+
+
+def share_gpus():
+    """NCCL refuses two ranks on one GPU, unless it takes them for different hosts and joins them by loopback."""
+    if os.environ.get("TEST_DEVICE") == "cuda" and torch.cuda.device_count() < int(os.environ.get("WORLD_SIZE", 1)):
+        os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 
 
 class SharedGPUs(CUDAAccelerator):
     """Any number of ranks on however many GPUs there are."""
 
     def setup_device(self, device):
-        if torch.cuda.device_count() < int(os.environ.get("WORLD_SIZE", 1)):
-            # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
-            os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        share_gpus()
         super().setup_device(device)
 
     @staticmethod
@@ -41,6 +47,12 @@ def accelerator_class(device):
 
         return SimulatedAccelerator
     return {"cpu": CPUAccelerator, "cuda": SharedGPUs}[device]
+
+
+def accelerator_flag(device):
+    """For LightningCLI."""
+    cls = accelerator_class(device)
+    return f"--trainer.accelerator={json.dumps({'class_path': f'{cls.__module__}.{cls.__name__}'})}"
 
 
 @contextmanager

@@ -46,6 +46,7 @@ def _main(payload, rank, world, nodes, port, environment, cwd, folder, deadline)
     os.environ.update(environment, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     os.environ.update(LOCAL_RANK=str(rank % per_node), NODE_RANK=str(rank // per_node), RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(world), TEST_NODES=str(nodes), TEST_WORLD=str(world))
+    devices.share_gpus()
     torch.set_num_threads(1)
     multiprocessing.set_start_method("fork", force=True)  # For loader workers, which would start a server of their own.
     code = 0
@@ -111,12 +112,12 @@ def run(body, world=4, nodes=1, deadline=240):
     return job.results
 
 
-def command(*args, deadline=300, check=True, **environment):
+def command(*args, deadline=300, check=True, cwd=None, **environment):
     """Run Python with the arguments, as a user would, and end everything that it started."""
     env = {**os.environ, "PYTHONPATH": _PATH, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **environment}
     arguments = [sys.executable, *map(str, args)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(arguments, env=env, text=True, start_new_session=True, **pipes) as process:
+    with subprocess.Popen(arguments, env=env, cwd=cwd, text=True, start_new_session=True, **pipes) as process:
         try:
             output, _ = process.communicate(timeout=deadline)
         finally:

@@ -111,8 +111,10 @@ def placement(device):
     """Arguments for a strategy. Ranks that play different nodes still get different devices."""
     per_node, accelerator = world() // int(os.environ.get("TEST_NODES", 1)), accelerator_class(device)()
     devices = accelerator.get_parallel_devices(world())[rank() - rank() % per_node :][:per_node]
+    if device == "sim":  # Lightning infers its own accelerators from the devices.
+        return {"parallel_devices": devices, "accelerator": accelerator}
     backend = {"process_group_backend": os.environ.get("TEST_BACKEND", "gloo")} if device == "cuda" else {}
-    return {"accelerator": accelerator, "parallel_devices": devices, **backend}
+    return {"parallel_devices": devices, **backend}
 
 
 def trainer_for(strategy, **arguments):

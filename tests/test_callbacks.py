@@ -5,7 +5,7 @@ import time
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint, ThroughputMonitor, throughput_monitor
 from lightning.pytorch.loggers import Logger
 
 from lightning_hsdp import read_checkpoint
@@ -105,3 +105,50 @@ def test_overlapping_laps_count_once():
     for _ in range(200):
         laps = [sorted(generator.choices(range(30), k=2)) for _ in range(generator.randrange(6))]
         assert covered(laps) == len({tick for start, end in laps for tick in range(start, end)})
+
+
+def test_the_monitor_counts_the_wait_for_the_last_reduction(sim):
+    class Stalling:
+        """Holds up the stream of the root's reduce-scatter on rank 0, as waiting for a slow rank 1 would."""
+
+        def allocate(self, size, **arguments):
+            return torch.empty(*size, **arguments)
+
+        def __call__(self, output_tensor, input_tensor, group, op, async_op=False):
+            torch.sim.stall(100.0 * (rank() == 0))
+            torch.distributed.reduce_scatter_tensor(output_tensor, input_tensor, op, group)
+
+    class Model(Net):
+        def on_train_start(self):
+            self.set_custom_reduce_scatter(Stalling())
+
+    def body():
+        trainer = hsdp(sim, logger=Memory(), callbacks=[Monitor(log_every=2)], enable_checkpointing=False)
+        model = Model(tied=True)
+        model.head.bias = None  # So that the whole root is reduced last.
+        fit(trainer, model, 6)
+        return trainer.logger.rows
+
+    last = run(body, 2)[0][-1]
+    assert last["hsdp/slowest_rank"] == 1 and 90 < last["hsdp/slowest_rank_lag"] < 110
+
+
+@pytest.mark.parametrize(
+    ("precision", "options", "dtype"),
+    [
+        ("bf16-mixed", {}, torch.bfloat16),
+        ("16-true", {}, torch.float16),
+        ("64-true", {}, torch.float64),
+        ("32-true", {}, torch.float32),
+        ("32-true", {"mixed_precision": {"param_dtype": "bf16"}}, torch.bfloat16),
+    ],
+)
+def test_the_throughput_monitor_looks_up_the_dtype_that_is_computed_in(precision, options, dtype):
+    def body():
+        asked = []
+        throughput_monitor.get_available_flops = lambda device, dtype: asked.append(dtype)
+        monitor = ThroughputMonitor(lambda batch: len(batch[0]))
+        fit(hsdp("cpu", 1, options, precision=precision, callbacks=[monitor], enable_checkpointing=False), Net(), 1)
+        return asked
+
+    assert run(body, 1) == [[dtype]]

@@ -1,6 +1,7 @@
 """Every config and recipe runs, scaled down."""
 
 import json
+import math
 import re
 import sys
 from pathlib import Path
@@ -11,7 +12,8 @@ import transformers
 
 from examples import gpt, instruct, mrpc
 from lightning_hsdp import read_checkpoint
-from tests.ranks import ROOT, command, free_port, run
+from tests.devices import accelerator_flag
+from tests.ranks import ROOT, command, free_port, launch, run
 
 TINY_GPT = ["--model.layers=2", "--model.width=16", "--model.heads=2", "--model.context=8"]
 SHORT = ["--trainer.accelerator=cpu", "--trainer.limit_train_batches=4", "--trainer.limit_val_batches=1"]
@@ -47,6 +49,31 @@ def test_laptop_trains_under_lightnings_launcher_and_resumes_on_another_mesh():
     assert resumed["val_loss"] < float(re.search(r"step 4: validation loss ([\d.]+)", output)[1])
     saved = read_checkpoint("runs/laptop/last.ckpt")
     assert (saved["global_step"], saved["hsdp"]["mesh"]) == (8, [1, 2])
+
+
+def test_the_demo_trains_resumes_on_another_mesh_and_samples(accelerator):
+    arguments = [config("laptop"), accelerator_flag(accelerator), "--trainer.logger=false"]
+    arguments += [
+        "--trainer.limit_train_batches=10",
+        "--trainer.limit_val_batches=1",
+        "--trainer.num_sanity_val_steps=0",
+    ]
+    first = run_cli(gpt.CLI, gpt.GPT, gpt.Text, ["fit", *arguments, "--trainer.max_epochs=1"], ranks=4)
+    assert read_checkpoint("runs/laptop/last.ckpt")["hsdp"]["mesh"] == [2, 2]
+    arguments += ["--trainer.devices=2", "--ckpt_path=last"]
+    second = run_cli(gpt.CLI, gpt.GPT, gpt.Text, ["fit", *arguments, "--data.batch_size=16"])
+    saved = read_checkpoint("runs/laptop/last.ckpt")
+    assert (saved["global_step"], saved["hsdp"]["mesh"]) == (20, [1, 2])
+    assert second["val_loss"] < first["val_loss"] < math.log(256) - 1
+
+    def sample():
+        sys.argv, alone = ["train"], ["--trainer.devices=1", "--trainer.strategy.shard_size=1"]
+        gpt.CLI(gpt.GPT, gpt.Text, args=["predict", *arguments, *alone], save_config_callback=None)
+
+    job = launch(sample, 1)
+    text = job.logs[0].partition("Sample: The ")[2][:300]
+    # Three in ten of all bytes are letters or spaces, and three in four of the text's.
+    assert job.codes == [0] and len(re.findall("[a-zA-Z ]", text)) > 200, job
 
 
 def test_one_node():

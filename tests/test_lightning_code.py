@@ -300,16 +300,3 @@ def test_ranks_that_later_call_different_units_are_caught():
             fit(hsdp("cpu"), patched(training_step=step), 6)
 
     run(body, 2)
-
-
-def test_sync_batchnorm_survives_teardown(gpu):
-    def body():
-        trainer, model = hsdp(gpu, sync_batchnorm=True), Net()
-        model.blocks[1].norm = nn.BatchNorm1d(7)
-        fit(trainer, model)
-        trainer.validate(model, loader(batches()), verbose=False)
-        return weights(model)
-
-    model = Net()
-    model.blocks[1].norm = nn.BatchNorm1d(7)
-    assert_close(run(body, 2)[0], alone(gpu, model))

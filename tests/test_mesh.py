@@ -13,7 +13,7 @@ from lightning_hsdp.mesh import adjacent_grid, divisors, mesh_shape
 from lightning_hsdp.ranks import name_ranks
 from lightning_hsdp.tensors import chunk
 from tests.ranks import run
-from tests.support import Net, alone, assert_close, fit, hsdp, placement, rank, trainer_for
+from tests.support import Net, Traffic, alone, assert_close, fit, hsdp, placement, rank, trainer_for
 
 
 def test_either_size_implies_the_other():
@@ -137,3 +137,17 @@ def test_the_timeout_holds_on_both_axes():
         time.sleep(7)
 
     assert [seconds is not None for seconds in run(body, deadline=60)] == [True, False, False, True]
+
+
+def test_every_group_has_carried_a_collective_before_the_model_is_set_up(device):
+    class Counting(Net):
+        def setup(self, stage):
+            self.groups = {ranks for kind, ranks, _, _ in traffic.log if kind == "allreduce"}
+
+    def body():
+        global traffic
+        with Traffic() as traffic:
+            fit(hsdp(device), model := Counting(), 1)
+        return model.groups
+
+    assert run(body)[3] == {(0, 1, 2, 3), (2, 3), (1, 3)}

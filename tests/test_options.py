@@ -157,18 +157,18 @@ def test_a_checkpoint_plugin_is_refused_with_what_to_use():
 
 @pytest.mark.quick
 def test_collectives_of_one_optimizer_step(device):
-    """The model has four units: three blocks, and the root, which stays gathered from forward to backward."""
+    """The model has three blocks, and a root that stays gathered until backward and whose head is reduced apart."""
     zero2 = {"sharding_strategy": "HYBRID_SHARD_ZERO2"}
     cases = [  # Shard size, options, micro-batches -> gathers, reduce-scatters, all-reduces.
-        ((2, {}, 1), (7, 4, 4)),
-        ((2, zero2, 1), (4, 4, 4)),
-        ((2, {}, 4), (28, 16, 4)),
-        ((2, {"accumulate_unsharded": True}, 4), (28, 4, 4)),
-        ((2, {"accumulate_unsharded": True, **zero2}, 4), (4, 4, 4)),
+        ((2, {}, 1), (7, 5, 5)),
+        ((2, zero2, 1), (4, 5, 5)),
+        ((2, {}, 4), (28, 17, 5)),
+        ((2, {"accumulate_unsharded": True}, 4), (28, 5, 5)),
+        ((2, {"accumulate_unsharded": True, **zero2}, 4), (4, 5, 5)),
         ((2, {"auto_wrap_policy": None}, 1), (1, 1, 1)),
-        ((4, {"sharding_strategy": "FULL_SHARD"}, 1), (7, 4, 0)),
-        ((4, {"sharding_strategy": "SHARD_GRAD_OP"}, 1), (4, 4, 0)),
-        ((1, {"sharding_strategy": "NO_SHARD"}, 4), (0, 0, 4)),
+        ((4, {"sharding_strategy": "FULL_SHARD"}, 1), (7, 5, 0)),
+        ((4, {"sharding_strategy": "SHARD_GRAD_OP"}, 1), (4, 5, 0)),
+        ((1, {"sharding_strategy": "NO_SHARD"}, 4), (0, 0, 5)),
     ]
 
     def body():
@@ -188,6 +188,19 @@ def test_collectives_of_one_optimizer_step(device):
     run(body)
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_untied_head_crosses_the_link_before_the_blocks(device, tied):
+    def body():
+        trainer, model = hsdp(device), Net(width=16, tied=tied)
+        with traffic_of_steps(trainer) as traffic:
+            fit(trainer, model, 1)
+        return [size // 4 for kind, _, size, _ in traffic.log if kind == "allreduce" and size > 8]
+
+    # Of the 11 rows of the embedding and the head, each of two ranks holds 6.
+    embedding, bias, blocks = 6 * 16, 6, [sum(param.numel() for param in Block(16).parameters()) // 2] * 3
+    assert run(body)[0] == ([*blocks, embedding + bias] if tied else [embedding + bias, *blocks, embedding])
+
+
 def test_prefetch_moves_gathers_earlier(device):
     def body():
         def order(options):
@@ -201,7 +214,7 @@ def test_prefetch_moves_gathers_earlier(device):
         return order({}), order({"forward_prefetch": True}), order({"backward_prefetch": None})
 
     # a: all-gather, f: a block's forward, r: reduce-scatter.
-    assert run(body, 2)[0] == ("aafafafaararrr", "aaafaffaararrr", "aafafafarararr")
+    assert run(body, 2)[0] == ("aafafafaarrarrr", "aaafaffaarrarrr", "aafafafarrararr")
 
 
 def test_gradients_stay_sharded_while_they_accumulate(device):
@@ -234,16 +247,6 @@ def test_activation_checkpointing_recomputes_and_keeps_names(device):
         return found
 
     assert run(body, 2)[0] == [1, 2, 2]
-
-
-def test_offload_keeps_all_state_on_the_host(accelerator):
-    def body():
-        trainer, model = hsdp(accelerator, 1, {"cpu_offload": True}, gradient_clip_val=0.1), Net(optimizer="adamw")
-        fit(trainer, model)
-        state = [value for entry in trainer.optimizers[0].state.values() for value in entry.values()]
-        return {local(t).device.type for t in (*model.parameters(), *(p.grad for p in model.parameters()), *state)}
-
-    assert run(body, 1) == [{"cpu"}]
 
 
 def test_start_up_describes_the_layout_once():

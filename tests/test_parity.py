@@ -5,9 +5,24 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from tests.ranks import run
-from tests.support import Block, Net, alone, assert_close, batches, ddp, fit, hsdp, loader, rank, weights
+from tests.support import (
+    Block,
+    Net,
+    alone,
+    assert_close,
+    batches,
+    ddp,
+    fit,
+    hsdp,
+    loader,
+    moments,
+    rank,
+    single,
+    weights,
+)
 
 # The model's, the strategy's and the Trainer's arguments.
 CASES = {
@@ -285,3 +300,136 @@ def test_batchnorm_evaluates_with_rank_zeros_statistics_like_ddp(device):
         assert_close(*scores)
 
     run(body)
+
+
+class Wrapped:
+    def __init__(self, x):
+        self.x = x
+
+
+@pytest.mark.parametrize("style", ["keyword", "object"])
+def test_recomputation_draws_the_same_dropout_masks_however_a_block_is_called(device, style):
+    class Named(Block):
+        def forward(self, hidden, debug=1.0):  # Torch's `checkpoint` has an argument of that name.
+            return super().forward(hidden.x if isinstance(hidden, Wrapped) else hidden) * debug
+
+    class Calling(Net):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList(Named(dropout=0.5) for _ in range(3))
+
+        def features(self, x):
+            x = self.embed(x)
+            for block in self.blocks:
+                x = block(hidden=x, debug=0.5) if style == "keyword" else block(Wrapped(x))
+            return x
+
+    def body():
+        policies = ({}, {"activation_checkpointing_policy": "auto"})
+        assert_close(*(fit(hsdp(device, 2, policy), Calling(), 6) for policy in policies))
+
+    run(body, 2)
+
+
+class Penalized(Net):
+    """The loss reads the head's weight."""
+
+    def training_step(self, batch, index):
+        return self.loss(batch) + 0.1 * self.head.weight.square().sum()
+
+
+class TiedByHand(Net):
+    """On some ranks the head's weight is also used before the first block, and so its gradient is ready last."""
+
+    def features(self, x):
+        x = self.embed(x) + (F.embedding(x, self.head.weight) if rank() % 2 else 0)
+        return self.blocks[1](self.blocks[0](x))
+
+
+class Reentrant(Net):
+    """One rank's head gets a second gradient, from a backward of its own, long after the first."""
+
+    def features(self, x):
+        x = self.embed(x)
+        if rank() == 1:
+            x = checkpoint(lambda x: x + self.head(x)[:, :7], x, use_reentrant=True)
+        return self.blocks[1](self.blocks[0](x))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("options", [{}, {"accumulate_unsharded": True}, {"replica_sync": "fp32"}], ids=str)
+def test_a_head_that_is_reduced_early_gets_its_whole_gradient(device, options):
+    def by_hand(model):
+        trainer, optimizer = hsdp(device), model.configure_optimizers()
+        model.to(trainer.strategy.root_device)
+        for index, batch in enumerate(batches(6)):
+            (model.training_step([tensor.to(model.device) for tensor in batch], index) / 2).backward()
+            if index % 2:
+                for grad in (param.grad for param in model.parameters() if param.grad is not None):
+                    torch.distributed.all_reduce(grad.div_(4))
+                optimizer.step()
+                optimizer.zero_grad()
+        return weights(model)
+
+    def body():
+        for model in (Penalized, TiedByHand, Reentrant):
+            ours = fit(hsdp(device, 2, options, accumulate_grad_batches=2), model(), 6)
+            assert_close({model.__name__: ours}, {model.__name__: by_hand(model())})
+
+    run(body)
+
+
+def test_edits_of_gradients_inside_a_window_count(device):
+    class Meddling(Net):
+        def on_after_backward(self):
+            index = self.trainer.fit_loop.epoch_loop.batch_idx
+            if index % 4 < 3:
+                self.blocks[0].up.weight.grad.mul_(0.5)
+            if index % 4 == 1:
+                self.blocks[1].up.weight.grad = self.blocks[1].up.weight.grad * 2
+                self.blocks[2].up.bias.grad = None
+
+    def body():
+        return [
+            fit(hsdp(device, 2, {"cpu_offload": o}, accumulate_grad_batches=4), Meddling(), 8) for o in (False, True)
+        ]
+
+    assert_close(run(body)[0], [alone(device, Meddling(), 8, accumulate_grad_batches=4)] * 2)
+
+
+OPTIMIZERS = ["Adam", "AdamW", "Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"]
+
+
+def test_torchs_elementwise_optimizers_match_one_process_and_keep_sharded_state(device):
+    class Any(Net):
+        def configure_optimizers(self):
+            return getattr(torch.optim, self.optimizer_name)(self.parameters(), 0.01, **self.settings)
+
+    cases = [(name, foreach) for name in OPTIMIZERS for foreach in (False, True)]
+
+    def body():
+        found = {}
+        for name, foreach in cases:
+            trainer, model = hsdp(device, precision="64-true"), Any(optimizer=name, foreach=foreach, scalar=True)
+            found[name, foreach] = fit(trainer, model, 3), moments(trainer)
+        return found
+
+    expected = {}
+    for name, foreach in cases:
+        trainer, model = single(device, precision="64-true"), Any(optimizer=name, foreach=foreach, scalar=True)
+        trainer.fit(model, loader(batches(3, 0, 1)))
+        expected[name, foreach] = weights(model), moments(trainer)
+    assert_close(run(body, 2)[0], expected, atol=1e-9)
+
+
+def test_a_mixed_precision_window_may_use_a_parameter_in_its_last_micro_batch_only(device):
+    class Late(Net):
+        def training_step(self, batch, index):
+            return self.loss(batch) + (self.spare(self.embed(batch[0])).float().square().mean() if index % 2 else 0)
+
+    def body():
+        arguments = {"precision": "bf16-mixed", "accumulate_grad_batches": 2}
+        options = ({"auto_wrap_policy": None, "accumulate_unsharded": flag} for flag in (False, True))
+        assert_close(*(fit(hsdp(device, 2, option, **arguments), Late(unused=True)) for option in options), atol=2**-8)
+
+    run(body, 2)

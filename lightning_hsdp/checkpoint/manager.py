@@ -14,15 +14,17 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_hsdp import _compat
+from lightning_hsdp._compat import local
 from lightning_hsdp.checkpoint import optimizers, reading, replicas
 from lightning_hsdp.checkpoint.integrity import FORMAT
-from lightning_hsdp.checkpoint.layout import SECTION
+from lightning_hsdp.checkpoint.layout import SECTION, rewrite
 from lightning_hsdp.checkpoint.resume import Resume
 from lightning_hsdp.checkpoint.saver import Saver
 from lightning_hsdp.mesh import Topology, host_ranks
 from lightning_hsdp.model import ShardedModel
 from lightning_hsdp.sharding import huggingface
 from lightning_hsdp.sharding.slots import plain_name
+from lightning_hsdp.tensors import with_part
 
 
 def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> OrderedDict[str, Any]:
@@ -34,7 +36,7 @@ def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> OrderedD
 class Checkpoints:
     def __init__(self, trainer: Trainer, topology: Topology, sharded: bool, in_background: bool) -> None:
         self._trainer, self._topology, self._sharded, self._async = trainer, topology, sharded, in_background
-        self.saver = Saver(topology.world, host_ranks("checkpoint", topology.timeout))
+        self.saver = Saver(topology.world, host_ranks("checkpoint", topology.timeout), topology.device)
         self.resume = Resume(trainer, topology.device)
         self._own: dict[str, Any] | None = None
         self._running = True
@@ -115,6 +117,8 @@ class Checkpoints:
             checkpoint = world.together(
                 lambda: reading.checked(stored.load(mesh, world.rank, fitting), stored.location)
             )
+        if not self._topology.gathers_on_host:
+            checkpoint = rewrite(checkpoint, self._to_device)
         section = checkpoint.get(SECTION, {})
         if fitting and "mesh" in section and "optimizer_states" in checkpoint:
             saved_ranks = section["mesh"][0] * section["mesh"][1]
@@ -122,6 +126,10 @@ class Checkpoints:
             self.resume.load(checkpoint, own, saved_ranks)
             self._own = own if section["mesh"] == list(self._topology.mesh.shape) else None
         return checkpoint
+
+    def _to_device(self, _: Any, value: Any) -> Any:
+        """A hook may gather a restored shard, so it must lie where the user's mesh can send it."""
+        return with_part(value, local(value).to(self._topology.device)) if isinstance(value, DTensor) else value
 
     def load_weights(self, state: Mapping[str, Any], strict: bool, model: ShardedModel) -> None:
         module, device = model.module, self._topology.device
@@ -132,7 +140,7 @@ class Checkpoints:
             if isinstance(value, Tensor) and not isinstance(value, DTensor) and plain_name(key) not in model.params:
                 state[key] = value.clone()
         module.load_state_dict(state, strict=strict)
-        _compat.move_metrics(module, device)
+        _compat.place_modules(module, device)
 
     def load_optimizers(self, checkpoint: Mapping[str, Any], live: list[Optimizer], model: ShardedModel) -> None:
         section, saved = checkpoint.get(SECTION, {}), checkpoint["optimizer_states"]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -62,7 +63,9 @@ def _laid_out(state: Any, param: Tensor) -> Any:
         if value.shape == param.shape:
             value = conform(value, param)
         device = local(param).device if isinstance(value, DTensor) else value.device
-        return with_part(value, local(value).to(device, copy=True))
+        # Parameters are contiguous here, and fused kernels need their moments laid out alike.
+        layout = torch.contiguous_format if value.layout == torch.strided else torch.preserve_format
+        return with_part(value, local(value).to(device, copy=True, memory_format=layout))
 
     return rewrite(state, copy)
 

@@ -4,19 +4,22 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import torch
+
 from lightning_hsdp.checkpoint import commit, full, sharded
 from lightning_hsdp.checkpoint.location import Location
-from lightning_hsdp.checkpoint.snapshot import HostBuffers, take_snapshot
+from lightning_hsdp.checkpoint.snapshot import take_snapshot
+from lightning_hsdp.checkpoint.staging import HostBuffers
 from lightning_hsdp.ranks import Ranks
 
 
 class Saver:
     """Every rank makes the same calls. ``world`` belongs to the calling thread and ``writers`` to the saves."""
 
-    def __init__(self, world: Ranks, writers: Ranks) -> None:
+    def __init__(self, world: Ranks, writers: Ranks, device: torch.device | None = None) -> None:
         self._world, self._writers = world, writers
         self._pool = ThreadPoolExecutor(1, "hsdp-checkpoint")
-        self._buffers = HostBuffers()
+        self._buffers = HostBuffers(device or torch.device("cpu"))
         # What is queued: the job, its path, and whether the path will exist after it.
         self._queue: list[tuple[Future[None], Location, bool]] = []
         self._error: BaseException | None = None
@@ -26,13 +29,18 @@ class Saver:
     def save(self, checkpoint: dict[str, Any], path: str, is_sharded: bool, background: bool) -> None:
         target, step = Location.of(path), checkpoint.get("global_step")
         snapshot = self._world.together(lambda: take_snapshot(checkpoint, self._world.rank, spread=is_sharded))
+        wait_for_copy = None
         if background:
             again = step == self._latest_step and self.busy
-            snapshot.parts = self._world.together(lambda: self._buffers.hold(snapshot.parts, again, self.drain))
+            wait_for_copy = self._world.together(lambda: self._buffers.hold(snapshot, again, self.drain))
+
+        def write() -> None:
+            if wait_for_copy is not None:
+                self._writers.together(wait_for_copy)
+            (sharded if is_sharded else full).save(snapshot, target, self._writers)
+
         self._latest, self._latest_step = target, step
-        self._submit(
-            lambda: (sharded if is_sharded else full).save(snapshot, target, self._writers), target, background
-        )
+        self._submit(write, target, background)
 
     def link(self, source: str, path: str, background: bool) -> None:
         target = Location.of(path)

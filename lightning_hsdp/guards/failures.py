@@ -37,8 +37,14 @@ def _until(condition: Callable[[], bool], seconds: float) -> bool:
 
 
 class Failures:
-    def __init__(self, world: Ranks, position: Callable[[], Position], timeout: timedelta | None) -> None:
-        self._world, self._position = world, position
+    def __init__(
+        self,
+        world: Ranks,
+        position: Callable[[], Position],
+        collectives_begun: Callable[[], dict[str, int | None]],
+        timeout: timedelta | None,
+    ) -> None:
+        self._world, self._position, self._collectives_begun = world, position, collectives_begun
         self._timeout = timeout.total_seconds() if timeout else float("inf")
         # The store outlives a run, and under torchrun a restart.
         self._store: Any = dist.PrefixStore(f"hsdp/{world.first(uuid.uuid4().hex)}", _compat.default_store())
@@ -92,8 +98,10 @@ class Failures:
     def _report(self, error: BaseException | None) -> str:
         store, mine = self._store, f"Rank {self._world.rank} failed first, with {type(error).__name__}: {error}"
         self._is_first = store.compare_set("first", "", mine).decode() == mine
-        if store.compare_set("position", "", position := str(self._position())).decode() != position:
-            store.set("apart", "")
+        # Ranks in one unit may still differ by a collective, such as a prefetch that only some had the memory to begin.
+        for name, count in {"position": self._position(), **self._collectives_begun()}.items():
+            if store.compare_set(f"count/{name}", "", str(count)).decode() != str(count):
+                store.set("apart", "")
         self._sign("failed")
         if self._is_first:
             before = self.watchdog.beats()
@@ -145,7 +153,7 @@ def _disconnect(group: dist.ProcessGroup) -> None:
 
     Gloo has no call for that, but it closes all of a group's connections when a receive times out.
     """
-    if dist.get_backend(group) != "gloo":
+    if "cpu:gloo" not in dist.get_backend_config(group):
         return
     for peer in set(range(group.size())) - {group.rank()}:
         with suppress(RuntimeError):

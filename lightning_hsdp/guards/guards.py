@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
@@ -37,9 +38,10 @@ _SAVE_IN_STEP_WITHIN = 20.0
 class Guards:
     def __init__(self, trainer: Trainer, topology: Topology, checkpoints: Checkpoints) -> None:
         self._trainer, self._world, self._checkpoints = trainer, topology.world, checkpoints
+        self._topology = topology
         self._meetings = 0
         self._has_trained = self._has_failed = False
-        self._failures = Failures(self._world, self._position, topology.timeout)
+        self._failures = Failures(self._world, self._position, self._collectives_begun, topology.timeout)
         self._preemption = Preemption(trainer, self._world, checkpoints.saver.wait)
         self.workers = Workers(self._world.rank)
         fit = trainer.fit_loop
@@ -60,6 +62,17 @@ class Guards:
 
     def _position(self) -> Position:
         return [self._meetings, model.scope.collectives if (model := self._model) else 0]
+
+    def _collectives_begun(self) -> dict[str, int | None]:
+        """For each group that carries the model's data, by a name that its members share."""
+        topology, model = self._topology, self._model
+        groups = {"world": dist.group.WORLD, "shard": topology.shard_group, "replicate": topology.replicate_group}
+        if model is not None and model.sync is not None and topology.device.type == "cpu":
+            del groups["replicate"]  # A thread begins these, in its own time.
+        return {
+            f"{role} {dist.get_process_group_ranks(group)[0]}": _compat.collectives_begun(group, topology.device)
+            for role, group in groups.items()
+        }
 
     def meet(self, place: str) -> bool:
         """Wait for all ranks, and raise on all if they are at different places.

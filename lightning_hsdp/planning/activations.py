@@ -86,7 +86,7 @@ def measure(
             if slot.tensor.requires_grad:
                 slot.tensor.register_post_accumulate_grad_hook(lambda param: setattr(param, "grad", None))
         for module in checkpointed:
-            checkpoint_activations(module)
+            checkpoint_activations(module, torch.device("cpu"))
         half = dtype in (torch.bfloat16, torch.float16)
         with _Meter() as meter:
             with torch.autocast("cpu", dtype, cache_enabled=False) if half else nullcontext():

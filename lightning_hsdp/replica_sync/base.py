@@ -23,7 +23,7 @@ class ReplicaSync:
         return False
 
     def start(self, params: list[nn.Parameter], ready: Any) -> None:
-        """These gradients are final. On CUDA they may be read after the event ``ready``, if there is one."""
+        """These gradients are final. On an accelerator they may be read after the event ``ready``, if there is one."""
 
     def wait_for(self, params: list[nn.Parameter]) -> None:
         """These gradients are about to be added to."""

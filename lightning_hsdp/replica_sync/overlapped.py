@@ -20,7 +20,7 @@ class _Thread:
         self._pool = ThreadPoolExecutor(1, "hsdp-replica-sync")
         self._running: list[Future[None]] = []
 
-    def run(self, work: Callable[[], None], ready: Any, on_host: bool) -> None:
+    def run(self, work: Callable[[], None], ready: Any) -> None:
         self._running.append(self._pool.submit(work))
 
     def join(self) -> None:
@@ -36,12 +36,10 @@ class _Stream:
         self._module = torch.get_device_module(device)
         self._stream = self._module.Stream(device)
 
-    def run(self, work: Callable[[], None], ready: Any, on_host: bool) -> None:
+    def run(self, work: Callable[[], None], ready: Any) -> None:
         self._stream.wait_stream(self._module.current_stream())
         if ready is not None:
             self._stream.wait_event(ready)
-            if on_host:  # Offloaded gradients arrive by a non-blocking copy, and the host reads them.
-                ready.synchronize()
         with self._module.stream(self._stream):
             work()
 
@@ -51,7 +49,7 @@ class _Stream:
 
 class Overlapped(ReplicaSync):
     def __init__(self, wire: Wire, topology: Topology, params: dict[str, Any]) -> None:
-        self._averager = Averager(wire, topology.replicate_group, topology.device)
+        self._averager = Averager(wire, topology.replicate_group, topology.device, non_blocking=True)
         self._params = params
         self._names = {id(param): name for name, param in params.items()}
         self._lane = _Thread() if topology.device.type == "cpu" else _Stream(topology.device)
@@ -63,7 +61,7 @@ class Overlapped(ReplicaSync):
         grads = {self._names[id(param)]: local(param.grad) for param in params if param.grad is not None}
         scale = self.loss_scale
         self._in_flight.update({name: (grad, scale) for name, grad in grads.items()})
-        self._lane.run(lambda: self._averager.average(grads, scale), ready, local(params[0]).is_cpu)
+        self._lane.run(lambda: self._averager.average(grads, scale), ready)
 
     def wait_for(self, params: list[nn.Parameter]) -> None:
         if any(self._names[id(param)] in self._in_flight for param in params):

@@ -111,9 +111,13 @@ def wire_name(argument: str, value: object, also: str = "") -> str:
 class Averager:
     """Averages named tensors over the replicas, and keeps the error feedback of each."""
 
-    def __init__(self, wire: Wire, group: dist.ProcessGroup, device: torch.device) -> None:
+    def __init__(self, wire: Wire, group: dist.ProcessGroup, device: torch.device, non_blocking: bool = False) -> None:
+        """``non_blocking`` leaves it to the caller to wait for the device before it reads offloaded tensors."""
         self._wire, self._group, self._device = wire, group, device
+        self._non_blocking = non_blocking and device.type != "cpu"
         self.residuals: dict[str, Tensor] = {}
+        # An encoding may use a collective that needs connections of its own, and set-up is the time to make them.
+        wire.average(torch.zeros(1, device=device), group, None)
 
     @torch.no_grad()
     def average(self, tensors: dict[str, Tensor], scale: Tensor | None = None) -> None:
@@ -121,7 +125,7 @@ class Averager:
         parts = {name: local(tensor) for name, tensor in tensors.items() if local(tensor).numel()}
         if not parts:
             return
-        with flattened(list(parts.values()), self._device) as flat:
+        with flattened(list(parts.values()), self._device, self._non_blocking) as flat:
             wide = flat.to(torch.promote_types(flat.dtype, torch.float32))
             if self._wire.feeds_error_back:
                 self._average_with_feedback(wide, parts, scale)
@@ -132,8 +136,8 @@ class Averager:
     def _average_with_feedback(self, flat: Tensor, parts: dict[str, Tensor], scale: Tensor | None) -> None:
         for name, part in parts.items():
             if name not in self.residuals:
-                self.residuals[name] = torch.zeros_like(part, dtype=torch.float32)
-        with flattened([self.residuals[name] for name in parts], self._device) as error:
+                self.residuals[name] = self._kept(torch.zeros_like(part, dtype=torch.float32))
+        with flattened([self.residuals[name] for name in parts], self._device, self._non_blocking) as error:
             flat += error if scale is None else error * scale
             self._wire.average(flat, self._group, error)
             if scale is not None:
@@ -141,5 +145,10 @@ class Averager:
             # An overflow skips one step. Left in here, it would return in every later one.
             error.nan_to_num_(0.0, 0.0, 0.0)
 
+    def _kept(self, residual: Tensor) -> Tensor:
+        return residual.pin_memory() if self._non_blocking and residual.is_cpu else residual
+
     def load(self, residuals: dict[str, Tensor], params: dict[str, Any]) -> None:
-        self.residuals = {n: r.to(local(params[n]).device, copy=True) for n, r in residuals.items() if n in params}
+        self.residuals = {
+            n: self._kept(r.to(local(params[n]).device, copy=True)) for n, r in residuals.items() if n in params
+        }

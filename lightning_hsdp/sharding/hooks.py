@@ -1,6 +1,7 @@
 """Small hooks that make ordinary modules safe inside FSDP2."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from lightning_hsdp.sharding import huggingface
 from lightning_hsdp.tensors import conform
 
 
-def checkpoint_activations(module: nn.Module) -> Callable[[], None]:
+def checkpoint_activations(module: nn.Module, device: torch.device) -> Callable[[], None]:
     """Recompute the module in backward, and return the way to undo that. A wrapper would change class and names."""
     forward, was_own = module.forward, "forward" in vars(module)
 
@@ -25,10 +26,22 @@ def checkpoint_activations(module: nn.Module) -> Callable[[], None]:
         # Running twice would append to a key-value cache twice.
         args = tuple(None if huggingface.is_cache(value) else value for value in args)
         kwargs = {key: None if huggingface.is_cache(value) else value for key, value in kwargs.items()}
-        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+        # Torch replays random and autocast state only for the devices of positional tensors, so give it one.
+        marker = torch.empty(0, device=device)
+        return checkpoint(lambda _, *args: forward(*args, **kwargs), marker, *args, use_reentrant=False)
 
     module.forward = checkpointed
     return lambda: setattr(module, "forward", forward) if was_own else delattr(module, "forward")
+
+
+def keep_weights_apart(module: nn.RNNBase) -> Callable[[], None]:
+    """Stop an RNN from moving its gathered weights into cuDNN's buffer, where later gathers would not reach them.
+
+    cuDNN then copies them in each call, which costs the same as flattening after each gather. Returns the undoing.
+    """
+    warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+    vars(module)["flatten_parameters"] = lambda: None
+    return lambda: delattr(module, "flatten_parameters")
 
 
 def _tensors_within(value: Any, seen: set[int]) -> Iterator[Tensor]:
@@ -50,7 +63,7 @@ def guard_outputs(unit: _compat.Unit) -> RemovableHandle:
     It does not look inside objects such as a ``Distribution``, and an in-place edit of a view drops the view's hooks.
     """
 
-    def refuse_second_order(grad: Tensor) -> None:
+    def refuse_second_order() -> None:
         if torch.is_grad_enabled():  # The graph being built would read the weights after they are freed.
             raise RuntimeError(
                 f"A backward of a backward (`create_graph=True`) cannot pass through the unit `{unit.name}`."
@@ -61,16 +74,16 @@ def guard_outputs(unit: _compat.Unit) -> RemovableHandle:
     def hook(module: nn.Module, args: Any, output: Any) -> Any:
         if not torch.is_grad_enabled() or not unit.in_forward:
             return None
+        if isinstance(output, Tensor):
+            return output.clone() if _is_live_view(output) else None
         leaves = _compat.tree_leaves(output)
-        for leaf in leaves:
-            if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-                leaf.register_hook(refuse_second_order)
         if hidden := [t for leaf in leaves if not isinstance(leaf, Tensor) for t in _tensors_within(leaf, set())]:
             unit.gather_before_backward_of([tensor for tensor in hidden if tensor.requires_grad])
         if any(isinstance(leaf, Tensor) and _is_live_view(leaf) for leaf in leaves):
             return _compat.tree_map_only(Tensor, lambda t: t.clone() if _is_live_view(t) else t, output)
         return None
 
+    unit.before_backward(refuse_second_order)
     return unit.module.register_forward_hook(hook, prepend=True)
 
 

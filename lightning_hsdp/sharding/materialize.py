@@ -79,13 +79,23 @@ class Materializer:
         if not slots:
             return
         paths = {path[end - 1]: path[:end] for s in slots for path in s.paths for end in range(1, len(path) + 1)}
-        with self._all_on_meta(), torch.no_grad():
-            for slot in slots:
-                slot.put(unset_like(slot.tensor, self._device))
-            for module in children_first(self._root):
-                if module in paths:
-                    call(paths[module])
-            values = {slot: slot.tensor for slot in slots}
+
+        def run_on(device: torch.device) -> dict[Slot, Tensor]:
+            with self._all_on_meta(), torch.no_grad():
+                for slot in slots:
+                    slot.put(unset_like(slot.tensor, device))
+                for module in children_first(self._root):
+                    if module in paths:
+                        call(paths[module])
+                return {slot: slot.tensor for slot in slots}
+
+        try:
+            values = run_on(self._device)
+        except (RuntimeError, TypeError):
+            if self._device.type == "cpu":
+                raise
+            # The device is faster, but under DDP this code runs on the host, and may use host tensors and generators.
+            values = run_on(torch.device("cpu"))
         for slot, value in values.items():
             if not is_unset(value):
                 slot.put(value.detach().to(self._device, slot.tensor.dtype))

@@ -9,11 +9,28 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_hsdp import read_checkpoint
 from tests.ranks import run
-from tests.support import VOCAB, Net, assert_equal, fit, hsdp, moments, rank, stateful_loader, weights, world
+from tests.support import (
+    VOCAB,
+    Net,
+    alone,
+    assert_close,
+    assert_equal,
+    batches,
+    fit,
+    hsdp,
+    loader,
+    moments,
+    rank,
+    single,
+    stateful_loader,
+    weights,
+    world,
+)
 
 PAIRS = [(x, y) for x, y in torch.randint(VOCAB, (24, 2), generator=torch.Generator().manual_seed(0))]
 
@@ -186,3 +203,20 @@ def test_each_rank_gets_its_own_datamodule_state_back(kind):
         return data.position
 
     assert_equal(run(body, 2), [{3: n, "empty": {}, "seen": torch.tensor([n])} for n in range(2)])
+
+
+def test_fused_adam_takes_the_moments_of_a_channels_last_checkpoint(device):
+    class Convolving(Net):
+        def __init__(self):
+            super().__init__(optimizer="adamw", fused=True, eps=1e-3)
+            self.conv, self.whole = (nn.Conv2d(7, 7, 2, padding=1).to(memory_format=torch.channels_last) for _ in "ab")
+
+        def features(self, x):
+            return self.whole(self.conv(super().features(x)[..., None, None])).mean((2, 3))
+
+    single(device, callbacks=[ModelCheckpoint(".", "saved")], enable_checkpointing=True).fit(
+        Convolving(), loader(batches(4, 0, 1))
+    )
+    options = {"ignored_modules": "whole"}
+    found = run(lambda: fit(hsdp(device, 2, options, max_epochs=2), Convolving(), ckpt_path="saved.ckpt"), 2)[0]
+    assert_close(found, alone(device, Convolving(), max_epochs=2))

@@ -3,10 +3,12 @@
 import atexit
 import os
 import signal
+import threading
 import time
 
 import pytest
 import torch
+import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 from lightning_hsdp import read_checkpoint, scope
@@ -183,3 +185,44 @@ def test_a_rank_that_hangs_in_teardown_or_at_exit_is_ended():
     job = launch(body, 2, deadline=60)
     assert job.codes == [1, 1] and "Rank 0 is stuck, and exits. Rank 1 failed first" in job.logs[0], job
     assert "Timeout (0:00:04)" in job.logs[1], job
+
+
+@pytest.mark.parametrize("collective", ["all-gather", "reduce-scatter"])
+def test_ranks_that_run_out_of_memory_in_one_unit_end_promptly_if_only_some_began_a_collective(device, collective):
+    class Starved:
+        """Rank 0 has no memory for the collective's buffer, and rank 1 none just after it."""
+
+        def __init__(self, start):
+            self.start = start
+
+        def allocate(self, size, **arguments):
+            if model.global_step == 4 and rank() == 0:
+                raise torch.OutOfMemoryError("out of memory")
+            return torch.empty(*size, **arguments)
+
+        def __call__(self, output_tensor, input_tensor, group, async_op=False, **arguments):
+            if model.global_step < 4:
+                return self.start(output_tensor, input_tensor, group=group, **arguments)
+            # As NCCL does, let the host go on while the collective waits.
+            threading.Thread(
+                target=self.start, args=(output_tensor, input_tensor), kwargs={"group": group}, daemon=True
+            ).start()
+            time.sleep(0.5)
+            raise torch.OutOfMemoryError("out of memory")
+
+    class Starving(Net):
+        def on_train_start(self):
+            if collective == "all-gather":
+                self.blocks[0].set_custom_all_gather(Starved(dist.all_gather_into_tensor))
+            else:
+                self.blocks[1].set_custom_reduce_scatter(Starved(dist.reduce_scatter_tensor))
+
+    def body():
+        global model
+        impatient()
+        model = Starving()
+        fit(hsdp(device, callbacks=[OnExceptionCheckpoint(".")]), model, 6)
+
+    job = launch(body, 2, deadline=60)
+    assert_all_end_with(job, "out of memory")
+    assert "only some have stopped here" in job.logs[0] and os.listdir() == [], job

@@ -73,10 +73,9 @@ def test_bytes_sent_do_not_grow_with_the_replicas():
         torch.distributed.init_process_group("gloo")
         found = {}
         for name in ("bf16", "int8"):
+            averager = Averager(WIRES[name], torch.distributed.group.WORLD, torch.device("cpu"))
             with Traffic() as traffic:
-                Averager(WIRES[name], torch.distributed.group.WORLD, torch.device("cpu")).average(
-                    {"x": torch.ones(4096)}
-                )
+                averager.average({"x": torch.ones(4096)})
             found[name] = [(kind, size) for kind, _, size, _ in traffic.log]
         return found
 

@@ -146,3 +146,31 @@ def test_replay_gives_what_a_real_device_would():
         tensors = build()
     assert_equal([recording.replay(tensor, torch.device("cpu"), 0) for tensor in tensors], list(build()))
     assert recording.replay(torch.ones(2, device="meta"), torch.device("cpu"), 0) is None
+
+
+class ForTheHost(Net):
+    """Initializes as code does that has only ever run before the move to a device."""
+
+    def __init__(self):
+        super().__init__(seed=None)
+        self.init_weights()
+
+    def init_weights(self):
+        nn.init.normal_(self.head.weight, generator=torch.Generator().manual_seed(1))
+        nn.init.trunc_normal_(self.embed.weight, generator=torch.Generator().manual_seed(2))
+        with torch.no_grad():
+            bias = self.blocks[0].up.bias
+            bias.zero_().add_(torch.arange(14.0, device="meta" if bias.is_meta else None))
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_an_init_that_was_written_for_the_host_gives_the_hosts_values(device, recorded):
+    def body():
+        trainer = hsdp(device)
+        with trainer.init_module(empty_init=True) if recorded else torch.device("meta"):
+            model = ForTheHost()
+        return set_up(trainer, model)
+
+    found, expected = run(body, 2)[0], weights(ForTheHost())
+    for name in ("head.weight", "embed.weight", "blocks.0.up.bias"):
+        assert_equal(found[name], expected[name])

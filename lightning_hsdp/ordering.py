@@ -1,0 +1,74 @@
+"""Keeping code that uses shards in order with the device's copies of them.
+
+On an accelerator, FSDP2 gathers shards on streams of its own, offloaded shards and gradients cross to and from the
+host without anyone waiting, and a background save downloads shards while training goes on. Code that then edits a
+shard, or reads a gradient, would race with those copies. Waiting for each would lose their overlap, so the wait is put
+off until something reaches for the memory of a sharded tensor, which in an ordinary forward nothing does.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from lightning_hsdp import _compat
+from lightning_hsdp._compat import Unit, local
+
+# An ordered set. It is for the whole process, because a tensor does not know which model it belongs to.
+_due: dict[Callable[[], None], None] = {}
+
+
+def _run_due() -> None:
+    while _due:
+        _due.popitem()[0]()
+
+
+def before_next_use(callback: Callable[[], None]) -> None:
+    """Call ``callback`` once, before any code other than a gather next reads or writes a sharded tensor."""
+    _compat.watch_parts(_run_due)
+    _due[callback] = None
+
+
+class Ordering:
+    """Orders other code with one model's gathers and reductions. On CPU there is nothing to order."""
+
+    def __init__(self, units: list[Unit], device: torch.device) -> None:
+        self._root, self._device = units[0], device
+        self._active = device.type != "cpu"
+        self.offloaded = {unit for unit in units if self._active and unit.params and local(unit.params[0].shard).is_cpu}
+        self._used_since_gather = False
+        for unit in units if self._active else ():
+            unit.around_gather(self._gather)
+
+    def _on_use(self) -> None:
+        self._used_since_gather = True
+        if self.offloaded:
+            torch.accelerator.synchronize(self._device)
+
+    def _gather(self, gather: Callable[[], None]) -> None:
+        if self._used_since_gather:
+            self._used_since_gather = False
+            self._root.gather_after_current_stream()
+        waiting = dict(_due)  # A gather only reads, and so may run beside any other copy.
+        _due.clear()
+        try:
+            gather()
+        finally:
+            _due.update(waiting)
+            before_next_use(self._on_use)
+
+    @contextmanager
+    def reducing(self, unit: Unit) -> Iterator[None]:
+        """Around a unit's reduction, which orders its own use of the gradients by streams."""
+        _due.pop(self._on_use, None)
+        try:
+            yield
+        finally:
+            if unit in self.offloaded:  # One wait in `_on_use` takes the place of one for each parameter.
+                unit.drop_download_waits()
+            if self._active:
+                before_next_use(self._on_use)
+
+    def finish(self) -> None:
+        """At the end of a run, so that nothing here keeps the model alive."""
+        _run_due()
