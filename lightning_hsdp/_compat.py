@@ -6,7 +6,7 @@ Checked against the source of torch 2.11, 2.13 and 2.16 and of Lightning 2.6.
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -30,6 +30,7 @@ from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, TrainingState
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
@@ -554,6 +555,13 @@ class Unit:
                 group._training_state = TrainingState.IDLE
                 group.finalize_backward()
                 group._to_sharded()
+
+
+def without_profiler_labels() -> AbstractContextManager[None]:
+    """FSDP2 labels a dozen stretches of each unit's step for the profiler, and pays for that even when none runs."""
+    if torch.autograd._profiler_enabled():
+        return nullcontext()
+    return temporarily(_fsdp_param_group, "record_function", nullcontext)
 
 
 def _padded_sizes(params: list[ShardedParameter]) -> list[int]:

@@ -70,7 +70,7 @@ class Steps:
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        with self.model.scope.training_batch(), self.model.scope.step(training=True):
+        with self.model.scope.training_batch(), _compat.without_profiler_labels(), self.model.scope.step(training=True):
             yield
         if not self.model.module.automatic_optimization:
             self.model.scope.reshard()
@@ -81,7 +81,7 @@ class Steps:
 
     def backward(self, loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         model, precision = self.model, self._precision
-        with model.scope.training_batch():
+        with model.scope.training_batch(), _compat.without_profiler_labels():
             loss = precision.pre_backward(loss, model.module)
             if model.sync is not None:
                 model.sync.loss_scale = precision.loss_scale()

@@ -433,3 +433,30 @@ def test_a_mixed_precision_window_may_use_a_parameter_in_its_last_micro_batch_on
         assert_close(*(fit(hsdp(device, 2, option, **arguments), Late(unused=True)) for option in options), atol=2**-8)
 
     run(body, 2)
+
+
+def test_an_rnn_that_flattens_its_weights_still_gets_every_update(device):
+    class Flattening(nn.GRU):
+        def flatten_parameters(self):
+            """On any device, what it does for cuDNN: point the weights at one new buffer."""
+            if all(type(weight) is nn.Parameter for weight in self._flat_weights):
+                with torch.no_grad():
+                    flat = torch.cat([weight.flatten() for weight in self._flat_weights])
+                    pieces = flat.split([weight.numel() for weight in self._flat_weights])
+                    for weight, piece in zip(self._flat_weights, pieces, strict=True):
+                        weight.data = piece.view_as(weight)
+
+    class Recurrent(Net):
+        def __init__(self):
+            super().__init__()
+            self.rnn = Flattening(7, 7)
+
+        def features(self, x):
+            self.rnn.flatten_parameters()
+            return self.rnn(super().features(x)[None])[0][0]
+
+    def body():
+        policies = ({"auto_wrap_policy": policy} for policy in ("auto", ["Block", "GRU"]))
+        return [fit(hsdp(device, 2, policy, accumulate_grad_batches=2), Recurrent(), 10) for policy in policies]
+
+    assert_close(run(body, 2)[0], [alone(device, Recurrent(), 10, accumulate_grad_batches=2)] * 2)

@@ -5,6 +5,7 @@ import threading
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
@@ -164,3 +165,13 @@ def test_a_planted_fault_fails_its_test_until_it_is_repaired(sim, fault, report)
     job = launch(lambda: (connect(), fault(repaired=False)), 2)
     assert job.codes == [1, 1] and all(report in log for log in job.logs), job
     run(lambda: (connect(), fault(repaired=True)), 2)
+
+
+@pytest.mark.parametrize("cls", [nn.LSTM, nn.GRU])
+def test_recurrent_cells_give_the_cpus_gradients(sim, cls):
+    def gradients(device):
+        torch.manual_seed(0)
+        rnn, x = cls(3, 5).to(device), torch.randn(4, 2, 3).to(device)
+        return [grad.cpu() for grad in torch.autograd.grad(rnn(x)[0].square().sum(), list(rnn.parameters()))]
+
+    assert_close(gradients(sim), gradients("cpu"))
