@@ -125,14 +125,16 @@ class Gradients:
         if index and self._head.choose():
             with temporarily(self, "_reducing_head", True):
                 self._scope.root.reduce_early()
-        head = set() if index else set(self._head.params)
-        params = [param for param in unit.params if (param in head) == self._reducing_head] if head else unit.params
-        aside = {param: param.take_gathered_grad() for param in unit.params if param not in params} if head else {}
         with torch.no_grad(), self._scope.ordering.reducing(unit):
-            self._reduce(unit, index, params, reduce)
-        for param, grad in aside.items():
-            if grad is not None:
-                param.put_gathered_grad(grad)
+            if index or not self._head.params:
+                return self._reduce(unit, index, unit.params, reduce)
+            head = set(self._head.params)
+            aside = {p: p.take_gathered_grad() for p in unit.params if (p in head) != self._reducing_head}
+            self._reduce(unit, index, [param for param in unit.params if param not in aside], reduce)
+            for param, grad in aside.items():
+                if grad is not None:
+                    param.put_gathered_grad(grad)
+            return None
 
     def _reduce(self, unit: Unit, index: int, params: list[ShardedParameter], reduce: Callable[[], None]) -> None:
         trainable = [param.shard.requires_grad for param in params]

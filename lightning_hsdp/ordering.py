@@ -7,7 +7,7 @@ off until something reaches for the memory of a sharded tensor, which in an ordi
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -57,17 +57,19 @@ class Ordering:
             _due.update(waiting)
             before_next_use(self._on_use)
 
-    @contextmanager
-    def reducing(self, unit: Unit) -> Iterator[None]:
+    def reducing(self, unit: Unit) -> AbstractContextManager[None]:
         """Around a unit's reduction, which orders its own use of the gradients by streams."""
+        return self._reducing(unit) if self._active else nullcontext()
+
+    @contextmanager
+    def _reducing(self, unit: Unit) -> Iterator[None]:
         _due.pop(self._on_use, None)
         try:
             yield
         finally:
             if unit in self.offloaded:  # One wait in `_on_use` takes the place of one for each parameter.
                 unit.drop_download_waits()
-            if self._active:
-                before_next_use(self._on_use)
+            before_next_use(self._on_use)
 
     def finish(self) -> None:
         """At the end of a run, so that nothing here keeps the model alive."""

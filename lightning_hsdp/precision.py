@@ -1,8 +1,8 @@
 """Dtypes, loss scaling and gradient clipping on shards."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,7 +11,6 @@ from lightning.pytorch.plugins import DoublePrecision, FSDPPrecision, HalfPrecis
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.amp import GradScaler
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
@@ -24,6 +23,13 @@ from lightning_hsdp.options import Dtypes
 HALF = (torch.bfloat16, torch.float16)
 _STORED = {"32-true": None, "64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
 _MIXED = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+class _Measured(NamedTuple):
+    """A gradient's norm, and this rank's parts of the gradient."""
+
+    norm: Tensor
+    parts: list[list[Tensor]]
 
 
 class HSDPPrecision(Precision):
@@ -48,8 +54,8 @@ class HSDPPrecision(Precision):
         self._device_type = "cpu"
         # Manual clipping comes before the step, and the norm from before it clipped is the one to keep.
         self._clipped: Optimizer | None = None
-        # The norm that was just measured, while no code of the user's can have changed the gradients since.
-        self._fresh_norm: Tensor | None = None
+        # What was just measured, while no code of the user's can have changed the gradients since.
+        self._fresh: _Measured | None = None
 
     @classmethod
     def replacing(cls, plugin: Precision) -> "HSDPPrecision":
@@ -114,12 +120,12 @@ class HSDPPrecision(Precision):
             if self.scaler and not _compat.is_unscaled(self.scaler, optimizer):
                 self.scaler.unscale_(optimizer)
             if optimizer is not self._clipped:
-                norm = self._measure(optimizer)
-                self._fresh_norm = None if self._has_hooks_before_clipping(model) else norm
+                measured = self._measure(optimizer)
+                self._fresh = None if self._has_hooks_before_clipping(model) else measured
             return result
 
         def up_to_update() -> Any:
-            with temporarily(self, "_fresh_norm", None):
+            with temporarily(self, "_fresh", None):
                 result = _compat.run_closure(self, model, optimizer, measured_closure)
             self.before_update()
             return result
@@ -148,9 +154,9 @@ class HSDPPrecision(Precision):
     @override
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: int | float) -> None:
         self._clipped = optimizer = getattr(optimizer, "optimizer", optimizer)
-        norm = self._measure(optimizer) if self._fresh_norm is None else self._fresh_norm
+        norm, parts = self._fresh or self._measure(optimizer)
         factor = (clip_val / (norm + 1e-6)).clamp(max=1.0)
-        for grads in _by_kind(_grads(optimizer)):
+        for grads in parts:
             _compat.foreach_mul(grads, factor.to(grads[0].device))
 
     @override
@@ -167,13 +173,14 @@ class HSDPPrecision(Precision):
     def _pending_scale(self, optimizer: Optimizer) -> Tensor | None:
         return self.loss_scale() if self.scaler and not _compat.is_unscaled(self.scaler, optimizer) else None
 
-    def _measure(self, optimizer: Optimizer) -> Tensor:
+    def _measure(self, optimizer: Optimizer) -> _Measured:
         """The norm of this replica's whole gradient. Replicas hold the same one, so only the shard axis is summed."""
-        grads, device = _grads(optimizer), self.topology.device
-        squares = _sum_of_squares([grad for grad in grads if isinstance(grad, DTensor)], device)
+        (shards, whole), device = _by_kind(_grads(optimizer)), self.topology.device
+        squares = _sum_of_squares(shards, device)
         if self.topology.shards > 1:
             dist.all_reduce(squares, group=self.topology.shard_group)
-        squares += _sum_of_squares([grad for grad in grads if not isinstance(grad, DTensor)], device)
+        if whole:
+            squares += _sum_of_squares(whole, device)
         norm = squares.sqrt().to(torch.float64 if self.stored_dtype == torch.float64 else torch.float32)
         if (scale := self._pending_scale(optimizer)) is not None:
             norm /= scale
@@ -181,7 +188,7 @@ class HSDPPrecision(Precision):
         if self.replicas_differ:
             self.grad_norm = norm / self.topology.replicas
             dist.all_reduce(self.grad_norm, group=self.topology.replicate_group)
-        return norm
+        return _Measured(norm, shards + whole)
 
     @override
     def state_dict(self) -> dict[str, Any]:
@@ -212,18 +219,19 @@ def _grads(optimizer: Optimizer) -> list[Tensor]:
     return [grad for group in optimizer.param_groups for param in group["params"] if (grad := param.grad) is not None]
 
 
-def _by_kind(grads: list[Tensor]) -> Iterable[list[Tensor]]:
-    """Local parts, in lists that foreach kernels take on their fast path."""
-    kinds: dict[Any, list[Tensor]] = {}
-    for part in map(local, grads):
-        if part.numel():
-            kinds.setdefault((part.device, part.dtype), []).append(part)
-    return kinds.values()
+def _by_kind(grads: list[Tensor]) -> tuple[list[list[Tensor]], list[list[Tensor]]]:
+    """Parts of sharded gradients, and whole gradients, in lists that foreach kernels take on their fast path."""
+    shards: dict[Any, list[Tensor]] = {}
+    whole: dict[Any, list[Tensor]] = {}
+    for grad in grads:
+        if (part := local(grad)).numel():
+            (whole if part is grad else shards).setdefault((part.is_cpu, part.dtype), []).append(part)
+    return list(shards.values()), list(whole.values())
 
 
-def _sum_of_squares(grads: list[Tensor], device: torch.device) -> Tensor:
+def _sum_of_squares(kinds: list[list[Tensor]], device: torch.device) -> Tensor:
     total = torch.zeros((), dtype=torch.float64, device=device)
-    for parts in _by_kind(grads):
+    for parts in kinds:
         norms = _compat.foreach_norm(parts, 2, torch.promote_types(parts[0].dtype, torch.float32))
         total += torch.stack(norms).double().square().sum().to(device, non_blocking=True)
     return total

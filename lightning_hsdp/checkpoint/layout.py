@@ -20,6 +20,8 @@ from lightning_hsdp._compat import local
 # The key of our own section in a checkpoint dict.
 SECTION = "hsdp"
 _REFERENCE = "__hsdp_tensor__"
+# Random state alone holds thousands of these, and training pauses while they are looked at.
+_SCALARS = {int, float, bool, str, type(None)}
 
 Path = tuple[Any, ...]
 Items = dict[Path, Any]
@@ -30,7 +32,7 @@ def key_of(path: Path) -> str:
 
 
 def rewrite(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
-    """Apply ``change`` from the top down. Containers are copied only where something inside them changed."""
+    """Apply ``change`` from the top down, to all but plain scalars. Containers are copied only if something in them changed."""
     if (changed := change(path, value)) is not value:
         return changed
     if isinstance(value, Mapping):
@@ -41,9 +43,10 @@ def rewrite(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> 
         members = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     else:
         return value
-    new = {key: rewrite(member, change, (*path, key)) for key, member in members.items()}
-    if all(new[key] is member for key, member in members.items()):
+    visited = {key: rewrite(each, change, (*path, key)) for key, each in members.items() if type(each) not in _SCALARS}
+    if all(member is members[key] for key, member in visited.items()):
         return value
+    new = members | visited
     if isinstance(value, list | tuple):
         return type(value)(*new.values()) if hasattr(value, "_fields") else type(value)(new.values())
     result: Any = copy.copy(value)
