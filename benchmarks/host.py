@@ -129,6 +129,8 @@ def main():
     torch.set_num_threads(1)
     measure.hush()
     with fake_mesh.joined():
+        # Without a GPU, a CUDA build of torch 2.11 crashes once the first thread that made a sharded tensor has ended.
+        by_hand(device, [], 1, "32-true", None)
         rows = [compare(device, count, p, arguments.steps) for p in arguments.precision for count in TARGETS]
     measure.table(
         f"Host time of a step on {arguments.device}, medians of {arguments.steps} turns",

@@ -7,7 +7,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.fsdp._fully_shard import _fsdp_param_group
+from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_param_group
 from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, TrainingState
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
@@ -332,6 +332,8 @@ class Unit:
         self.params = [ShardedParameter(inner) for inner in self._group.fsdp_params] if self._group else []
         self._mesh_info: Any = self._group.mesh_info if self._group else None
         self._timed = False
+        _hide_from_compiler_once(self._state, "_pre_backward")
+        _hide_from_compiler_once(self._group, "pre_backward", "post_backward")
 
     @property
     def mesh(self) -> DeviceMesh | None:
@@ -555,6 +557,15 @@ class Unit:
                 group._training_state = TrainingState.IDLE
                 group.finalize_backward()
                 group._to_sharded()
+
+
+def _hide_from_compiler_once(owner: Any, *names: str) -> None:
+    """From 2.13, FSDP2 applies ``torch.compiler.disable`` anew in every call of a hook, for 3% of the host time."""
+    if decorator := getattr(_fsdp_common, "_dynamo_disable", None):
+        for name in names:
+            method: Any = getattr(type(owner), name, None)
+            if getattr(method, "__code__", None) is decorator(_no_hook).__code__:
+                setattr(owner, name, MethodType(torch.compiler.disable(method.__wrapped__), owner))
 
 
 def without_profiler_labels() -> AbstractContextManager[None]:
