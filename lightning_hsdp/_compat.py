@@ -511,8 +511,9 @@ class Unit:
         has_hooks = any(param.shard._post_accumulate_grad_hooks for param in params)
         if not (group._is_hsdp and averaged and is_plain and first.device.type == group.device.type) or has_hooks:
             return None
-        flat = first.new_empty(0).set_(first.untyped_storage())
-        return flat if len(flat) == sum(_padded_sizes(params)) and group.mesh_info.shard_mesh_size > 1 else None
+        flat, (*starts, end) = first.new_empty(0).set_(first.untyped_storage()), _starts(params)
+        found = [local(param.shard.grad).storage_offset() for param in params]  # type: ignore[arg-type]
+        return flat if (found, len(flat)) == (starts, end) and group.mesh_info.shard_mesh_size > 1 else None
 
     @contextmanager
     def adding_to(self, flat: Tensor, params: list[ShardedParameter], crosses: bool) -> Iterator[None]:
@@ -521,12 +522,9 @@ class Unit:
         group._partial_reduce_output, group.all_reduce_grads = flat, crosses
         layout = getattr(group, "_partial_reduce_output_layout", None)  # Torch 2.13 has none.
         if layout is not None:
-            sizes = _padded_sizes(params)
-            starts = itertools.accumulate(sizes, initial=0)
             layout.clear()
-            layout.update(
-                {param._inner: place for param, place in zip(params, zip(starts, sizes, strict=False), strict=True)}
-            )
+            for param, (start, end) in zip(params, itertools.pairwise(_starts(params)), strict=True):
+                layout[param._inner] = start, end - start
         try:
             yield
         finally:
@@ -575,8 +573,9 @@ def without_profiler_labels() -> AbstractContextManager[None]:
     return temporarily(_fsdp_param_group, "record_function", nullcontext)
 
 
-def _padded_sizes(params: list[ShardedParameter]) -> list[int]:
-    return [param._inner.padded_sharded_param_size.numel() for param in params]
+def _starts(params: list[ShardedParameter]) -> list[int]:
+    """Where each parameter's shard begins in a flat buffer of them all, and then where that ends."""
+    return list(itertools.accumulate((p._inner.padded_sharded_param_size.numel() for p in params), initial=0))
 
 
 def _is_fsdp_hook(hook: Any) -> bool:
@@ -636,6 +635,21 @@ def share_overflow(scaler: GradScaler, combine: Callable[[Tensor], None]) -> Non
         return {found.device: found}
 
     around(scaler, "_unscale_grads_", unscale)
+
+
+def step_with_scaler(scaler: GradScaler, optimizer: Optimizer, **kwargs: Any) -> Any:
+    """A fused optimizer would copy the overflow flag to offloaded shards without waiting, and then read it."""
+
+    def flag_to_host(fused: Any, *_: Any) -> None:
+        offloaded = any(local(param).is_cpu for group in fused.param_groups for param in group["params"])
+        if offloaded and getattr(fused, "found_inf", None) is not None:
+            fused.found_inf = fused.found_inf.cpu()
+
+    takes_flag = getattr(optimizer, "_step_supports_amp_scaling", False) and hasattr(
+        optimizer, "_optimizer_step_pre_hooks"
+    )
+    with optimizer.register_step_pre_hook(flag_to_host) if takes_flag else nullcontext():
+        return scaler.step(optimizer, **kwargs)
 
 
 def run_closure(precision: Any, module: nn.Module, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:

@@ -91,8 +91,10 @@ class ShardedModel:
             model.scope.reshard()
             model.flaw = None
             same_place = topology.mesh.get_all_groups() == model.topology.mesh.get_all_groups()
-            if same_place and options == model.options and model._is_as_sharded():
-                _compat.place_modules(module, topology.device)  # Lightning's teardown moves logged metrics to the host.
+            # A parameter may have been replaced or moved, as by `model.cpu()`, and on only some ranks.
+            fits = same_place and options == model.options and model._devices() == model._devices_at_first
+            if topology.world.maximum([not fits]) == [0]:
+                model._return_to_device()
                 return model
             for undo in model._undo:
                 undo()
@@ -106,10 +108,12 @@ class ShardedModel:
     def _devices(self) -> dict[int, torch.device]:
         return {id(param): local(param).device for param in self.module.parameters()}
 
-    def _is_as_sharded(self) -> bool:
-        """False if, since the last run, a parameter was replaced or anything was moved, as by ``model.cpu()``."""
-        buffers_stayed = all(local(buffer).device == self.topology.device for buffer in self.module.buffers())
-        return buffers_stayed and self._devices() == self._devices_at_first
+    def _return_to_device(self) -> None:
+        """Between runs, Lightning moves logged metrics to the host, and users may add buffers there."""
+        for slot in slots_of(self.module):
+            if not slot.is_parameter and not isinstance(slot.tensor, DTensor):
+                slot.put(slot.tensor.to(self.topology.device))
+        _compat.place_modules(self.module, self.topology.device)
 
     def _install_hooks(self, above_root_params: set[nn.Module]) -> None:
         handles = [hooks.guard_outputs(unit) for unit in self.units[1:]]
@@ -117,7 +121,7 @@ class ShardedModel:
         for module in self.module.modules():
             if _compat.own_parameters(module) or _compat.own_buffers(module):
                 handles.append(hooks.accept_any_layout(module))
-            if isinstance(module, nn.RNNBase):
+            if isinstance(module, nn.RNNBase) and any(isinstance(p, DTensor) for p in module.parameters()):
                 self._undo.append(hooks.keep_weights_apart(module))
             is_norm = "Norm" in type(module).__name__ and any(True for _ in module.parameters(recurse=False))
             if is_norm and self.options.dtypes.param is not None and self.topology.device.type == "cpu":

@@ -27,7 +27,7 @@ def choose_gloo_interface(store: dist.Store, world_size: int) -> None:
     if address is not None:
         store.compare_set("hsdp/other host", "", address)
     if store.add("hsdp/routed", 1) % world_size == 0:
-        store.compare_set("hsdp/other host", "", "localhost")
+        store.compare_set("hsdp/other host", "", "127.0.0.1")
     if os.environ.get(_VARIABLE):
         return
     address = address or _own_address_towards(store.get("hsdp/other host").decode())
@@ -36,9 +36,9 @@ def choose_gloo_interface(store: dist.Store, world_size: int) -> None:
 
 
 def _interfaces() -> dict[str, str]:
-    """This host's interfaces, by each of their addresses."""
-    found = psutil.net_if_addrs().items()
-    return {entry.address.partition("%")[0]: name for name, entries in found for entry in entries}
+    """This host's interfaces, by each of their addresses. Gloo listens on an interface's first, so loopback is out."""
+    found = {name: [e.address.partition("%")[0] for e in entries] for name, entries in psutil.net_if_addrs().items()}
+    return {address: name for name, addresses in found.items() if "127.0.0.1" not in addresses for address in addresses}
 
 
 def _own_address_towards(host: str) -> str | None:

@@ -136,8 +136,7 @@ class HSDPPrecision(Precision):
         else:
             self.loss_scale()  # Starts a scaler that has not seen a loss yet.
             up_to_update()
-            with optimizer.register_step_pre_hook(_overflow_flag_to_host):
-                result = self.scaler.step(optimizer, **kwargs)
+            result = _compat.step_with_scaler(self.scaler, optimizer, **kwargs)
             self.scaler.update()
         self._clipped = None
         return result
@@ -203,12 +202,6 @@ class HSDPPrecision(Precision):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self.scaler and (state := checkpoint.get("MixedPrecision") or checkpoint.get("FSDPPrecision")):
             self.scaler.load_state_dict(state)
-
-
-def _overflow_flag_to_host(optimizer: Any, *_: Any) -> None:
-    """A fused optimizer would copy it to offloaded shards without waiting, and then read it."""
-    if getattr(optimizer, "found_inf", None) is not None and any(local(grad).is_cpu for grad in _grads(optimizer)):
-        optimizer.found_inf = optimizer.found_inf.cpu()
 
 
 def _nothing() -> None:

@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torchmetrics.classification import MulticlassAUROC
 
 from lightning_hsdp import DiLoCo, HSDPPrecision, read_checkpoint
 from lightning_hsdp._compat import local
@@ -234,13 +235,34 @@ def test_a_model_that_was_moved_to_the_host_between_runs_trains_on(device):
         model.blocks[0].register_forward_hook(lambda block, _, output: output * block.gain)
         for _ in range(2):
             make().fit(model, loader(data))
-            model.cpu()
+            if rank() == 0:
+                model.cpu()
         make().validate(model, loader(data), verbose=False)
         return weights(model)
 
     assert_close(
         run(lambda: story(lambda: hsdp(device), batches()), 2)[0], story(lambda: single(device), batches(4, 0, 1))
     )
+
+
+def test_a_logged_metric_with_a_buffer_is_moved_back_without_sharding_again(device):
+    class Scoring(Net):
+        def __init__(self):
+            super().__init__()
+            self.score = MulticlassAUROC(11, thresholds=5)
+
+        def validation_step(self, batch, index):
+            self.score.update(self(batch[0]), batch[1])
+            self.log("score", self.score)
+
+    def body():
+        trainer, model = hsdp(device), Scoring()
+        trainer.fit(model, loader(batches()), loader(batches()))
+        score, shard = trainer.callback_metrics["score"].item(), model.head.weight
+        assert trainer.validate(model, loader(batches()), verbose=False) == [{"score": score}]
+        assert model.head.weight is shard
+
+    run(body, 2)
 
 
 def test_a_lightning_module_made_in_configure_model_knows_its_device(device):

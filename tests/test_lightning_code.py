@@ -300,3 +300,12 @@ def test_ranks_that_later_call_different_units_are_caught():
             fit(hsdp("cpu"), patched(training_step=step), 6)
 
     run(body, 2)
+
+
+def test_the_profiler_still_sees_fsdp2s_labels():
+    def body():
+        with torch.profiler.profile() as profiler:
+            fit(hsdp("cpu"), Net(), 1)
+        return {event.name for event in profiler.events()}
+
+    assert {"FSDP::all_gather (blocks.0)", "FSDP::post_backward_reduce (blocks.0)"} <= run(body, 2)[0]
