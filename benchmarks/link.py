@@ -194,7 +194,7 @@ class Bench:
         measure.table(f"memory: model {bench.model_bytes / 1e6:.0f} MB", ["", "Peak MB", "Model sizes"], lines)
 
     def guards(self):
-        """The guards' two exchanges in a step are too short to show in step times, so they are timed on their own."""
+        """The ranks' three messages in a step are too short to show in step times, so they are timed on their own."""
         strategy, repeats = HSDPStrategy(), 200
         floor, run = self.start({}, 4), self.start(lambda: strategy, 4)
         floor.measure(4)
@@ -204,6 +204,7 @@ class Bench:
         start = time.perf_counter()
         for index in range(repeats):
             strategy.on_train_batch_start(None, index)
+            strategy.topology.world.maximum(flags[: len(strategy.steps.model.units[0].params)])
             strategy.topology.world.maximum(flags)
         cost, step = (time.perf_counter() - start) / repeats, statistics.mean(run.seconds)
         network.set_rate(None)
