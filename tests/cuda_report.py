@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from tests.devices import accelerator_flag
+from tests.devices import cli_flags
 from tests.ranks import ROOT, command
 
 REPORT = Path("cuda-report.md").resolve()
@@ -52,16 +52,16 @@ def tests():
 
 def demo():
     """`make demo`, with its four ranks on however many GPUs there are."""
-    shared = [f"--config={ROOT}/configs/laptop.yaml", accelerator_flag("cuda"), "--trainer.enable_progress_bar=false"]
+    shared = [f"--config={ROOT}/configs/laptop.yaml", "--trainer.enable_progress_bar=false"]
     stages = [
-        ("fit", "--trainer.max_epochs=1"),
-        ("fit", "--ckpt_path=last", "--trainer.devices=2", "--data.batch_size=16"),
-        ("predict", "--ckpt_path=last", "--trainer.devices=1", "--trainer.strategy.shard_size=1"),
+        ("fit", 4, "--trainer.max_epochs=1"),
+        ("fit", 2, "--ckpt_path=last", "--data.batch_size=16"),
+        ("predict", 1, "--ckpt_path=last", "--trainer.strategy.shard_size=1"),
     ]
     with tempfile.TemporaryDirectory() as folder:
         outputs = [
-            command("-m", "examples.gpt", stage, *shared, *rest, cwd=folder, TEST_DEVICE="cuda")
-            for stage, *rest in stages
+            command("-m", "examples.gpt", stage, *shared, *cli_flags("cuda", ranks), *rest, cwd=folder)
+            for stage, ranks, *rest in stages
         ]
     return re.findall(r"HSDP mesh: .*|step \d+: validation loss [\d.]+|Sample: .{,100}", "".join(outputs))
 

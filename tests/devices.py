@@ -19,18 +19,13 @@ def prepare():
         import tests.simulator  # noqa: F401
 
 
-def share_gpus():
-    """NCCL refuses two ranks on one GPU, unless it takes them for different hosts and joins them by loopback."""
-    if os.environ.get("TEST_DEVICE") == "cuda" and torch.cuda.device_count() < int(os.environ.get("WORLD_SIZE", 1)):
-        os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+def backend(device, ranks):
+    """None is the device's own. NCCL refuses two ranks on one GPU, so ranks that share one use gloo."""
+    return "gloo" if device == "cuda" and torch.cuda.device_count() < ranks else None
 
 
 class SharedGPUs(CUDAAccelerator):
     """Any number of ranks on however many GPUs there are."""
-
-    def setup_device(self, device):
-        share_gpus()
-        super().setup_device(device)
 
     @staticmethod
     def parse_devices(devices):
@@ -49,10 +44,14 @@ def accelerator_class(device):
     return {"cpu": CPUAccelerator, "cuda": SharedGPUs}[device]
 
 
-def accelerator_flag(device):
-    """For LightningCLI."""
+def cli_flags(device, ranks):
+    """What LightningCLI needs, after a config that names the strategy, to run that many ranks on the device."""
     cls = accelerator_class(device)
-    return f"--trainer.accelerator={json.dumps({'class_path': f'{cls.__module__}.{cls.__name__}'})}"
+    return [
+        f"--trainer.accelerator={json.dumps({'class_path': f'{cls.__module__}.{cls.__name__}'})}",
+        f"--trainer.devices={ranks}",
+        f"--trainer.strategy.process_group_backend={backend(device, ranks) or 'null'}",
+    ]
 
 
 @contextmanager

@@ -46,7 +46,6 @@ def _main(payload, rank, world, nodes, port, environment, cwd, folder, deadline)
     os.environ.update(environment, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     os.environ.update(LOCAL_RANK=str(rank % per_node), NODE_RANK=str(rank // per_node), RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(world), TEST_NODES=str(nodes), TEST_WORLD=str(world))
-    devices.share_gpus()
     torch.set_num_threads(1)
     multiprocessing.set_start_method("fork", force=True)  # For loader workers, which would start a server of their own.
     code = 0
@@ -76,7 +75,6 @@ class Job:
 
 
 def launch(body, world=4, nodes=1, deadline=240):
-    deadline = int(os.environ.get("TEST_DEADLINE", deadline))
     """Run ``body()`` on each rank, and return however they ended. Missing the deadline fails the test."""
     # The server gets no `sys.path` from us, and skips a preload that it cannot import.
     # If an import there started CUDA to look for a GPU, no forked rank could use one.

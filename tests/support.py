@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_hsdp import HSDPStrategy
 from lightning_hsdp.tensors import whole
-from tests.devices import accelerator_class
+from tests.devices import accelerator_class, backend
 
 # Neither size is a multiple of 2 or 4, so shards are uneven.
 VOCAB, WIDTH, BATCH = 11, 7, 12
@@ -113,8 +113,7 @@ def placement(device):
     devices = accelerator.get_parallel_devices(world())[rank() - rank() % per_node :][:per_node]
     if device == "sim":  # Lightning infers its own accelerators from the devices.
         return {"parallel_devices": devices, "accelerator": accelerator}
-    backend = {"process_group_backend": os.environ.get("TEST_BACKEND", "gloo")} if device == "cuda" else {}
-    return {"parallel_devices": devices, **backend}
+    return {"parallel_devices": devices, "process_group_backend": backend(device, world())}
 
 
 def trainer_for(strategy, **arguments):

@@ -12,7 +12,7 @@ import transformers
 
 from examples import gpt, instruct, mrpc
 from lightning_hsdp import read_checkpoint
-from tests.devices import accelerator_flag
+from tests.devices import cli_flags
 from tests.ranks import ROOT, command, free_port, launch, run
 
 TINY_GPT = ["--model.layers=2", "--model.width=16", "--model.heads=2", "--model.context=8"]
@@ -52,23 +52,20 @@ def test_laptop_trains_under_lightnings_launcher_and_resumes_on_another_mesh():
 
 
 def test_the_demo_trains_resumes_on_another_mesh_and_samples(accelerator):
-    arguments = [config("laptop"), accelerator_flag(accelerator), "--trainer.logger=false"]
-    arguments += [
-        "--trainer.limit_train_batches=10",
-        "--trainer.limit_val_batches=1",
-        "--trainer.num_sanity_val_steps=0",
-    ]
-    first = run_cli(gpt.CLI, gpt.GPT, gpt.Text, ["fit", *arguments, "--trainer.max_epochs=1"], ranks=4)
+    def arguments(stage, ranks, *others):
+        short = ["--trainer.limit_train_batches=10", "--trainer.limit_val_batches=1", "--trainer.logger=false"]
+        return [stage, config("laptop"), *cli_flags(accelerator, ranks), *short, *others]
+
+    first = run_cli(gpt.CLI, gpt.GPT, gpt.Text, arguments("fit", 4, "--trainer.max_epochs=1"), ranks=4)
     assert read_checkpoint("runs/laptop/last.ckpt")["hsdp"]["mesh"] == [2, 2]
-    arguments += ["--trainer.devices=2", "--ckpt_path=last"]
-    second = run_cli(gpt.CLI, gpt.GPT, gpt.Text, ["fit", *arguments, "--data.batch_size=16"])
+    second = run_cli(gpt.CLI, gpt.GPT, gpt.Text, arguments("fit", 2, "--ckpt_path=last", "--data.batch_size=16"))
     saved = read_checkpoint("runs/laptop/last.ckpt")
     assert (saved["global_step"], saved["hsdp"]["mesh"]) == (20, [1, 2])
     assert second["val_loss"] < first["val_loss"] < math.log(256) - 1
 
     def sample():
-        sys.argv, alone = ["train"], ["--trainer.devices=1", "--trainer.strategy.shard_size=1"]
-        gpt.CLI(gpt.GPT, gpt.Text, args=["predict", *arguments, *alone], save_config_callback=None)
+        sys.argv, given = ["train"], arguments("predict", 1, "--ckpt_path=last", "--trainer.strategy.shard_size=1")
+        gpt.CLI(gpt.GPT, gpt.Text, args=given, save_config_callback=None)
 
     job = launch(sample, 1)
     text = job.logs[0].partition("Sample: The ")[2][:300]
@@ -176,3 +173,8 @@ def test_a_bad_data_line_is_reported_with_its_number(line):
     Path("data.jsonl").write_text('\ufeff{"prompt": "a", "response": "b"}\r\n\r\n' + line)
     with pytest.raises(ValueError, match="data.jsonl, line 3: "):
         instruct.Conversations("data.jsonl", "distilbert/distilgpt2", max_length=50)
+
+
+def test_the_host_time_benchmark_runs_on_its_fake_mesh():
+    rows = re.findall(r"\| 32-true \| (\d) \| \d+ \| \d+ \| \d\.\d\d ", command("-m", "benchmarks.host", "--steps=1"))
+    assert rows == ["1", "4"]
