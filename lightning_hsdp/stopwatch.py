@@ -55,7 +55,7 @@ class Stopwatch:
 
 
 def covered(laps: list[tuple[float, float]]) -> float:
-    """The length of the laps' union. On an accelerator, one unit's exchange is queued while the one before still runs."""
+    """The length of the laps' union. On an accelerator, one unit's exchange is queued while the last still runs."""
     total, reached = 0.0, float("-inf")
     for start, end in sorted(laps):
         total += max(end - max(start, reached), 0.0)

@@ -32,7 +32,7 @@ def key_of(path: Path) -> str:
 
 
 def rewrite(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
-    """Apply ``change`` from the top down, to all but plain scalars. Containers are copied only if something in them changed."""
+    """Apply ``change`` from the top down, to all but scalars. A container is copied only if a member changed."""
     if (changed := change(path, value)) is not value:
         return changed
     if isinstance(value, Mapping):
