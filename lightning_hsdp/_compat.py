@@ -122,7 +122,8 @@ def update_on_parts(optimizer: Optimizer) -> Iterator[None]:
 
     def list_parts(original: Callable[..., Any], group: dict[str, Any], *lists: list[Tensor]) -> Any:
         result = original(group, *lists)
-        if all(map(_laid_out_alike, *lists[:2])):  # The parameters and their gradients.
+        # The compiler would keep the first step's parts for good. The first two lists are parameters and gradients.
+        if not torch.compiler.is_compiling() and all(map(_laid_out_alike, *lists[:2])):
             for tensors in lists:
                 tensors[:] = map(local, tensors)
         return result
@@ -225,7 +226,7 @@ def place_modules(root: nn.Module, device: torch.device) -> None:
     for module in root.modules():
         if isinstance(module, _DeviceDtypeModuleMixin):
             module._device = device
-    # A network inside a metric is sharded like any other.
+    # A network inside a metric is placed with the other parameters.
     for metric in [module for module in root.modules() if isinstance(module, Metric)]:
         modules, metric._modules = metric._modules, {}
         metric._device = device  # It may still say meta.
@@ -344,6 +345,11 @@ class Unit:
         return self._state._mp_policy.reduce_dtype or self._state._mp_policy.param_dtype
 
     @property
+    def averages(self) -> bool:
+        """Whether its reduction is the plain mean, which the user can change through ``FSDPModule``'s setters."""
+        return self._group.gradient_divide_factor is None and not self._group.force_sum_reduction_for_comms
+
+    @property
     def is_gathered(self) -> bool:
         return self._group is None or self._group.is_unsharded
 
@@ -367,7 +373,8 @@ class Unit:
         self._state._post_forward_hook_handle.remove()
 
     def enter(self) -> None:
-        self._state._pre_forward(self.module, (), {})
+        # On an accelerator, torch 2.11 moves the arguments there, and fails if there are none.
+        self._state._pre_forward(self.module, (None,), {})
 
     def leave(self, output: Any) -> Any:
         return self._state._post_forward(self.module, (), output)
@@ -408,6 +415,13 @@ class Unit:
     @property
     def _needs_gather(self) -> bool:
         return self._group._all_gather_result is None and not self._group.is_unsharded
+
+    def wait_for_prefetch(self) -> bool:
+        """If a gather of this unit has begun and not been used yet, make the current stream wait for it."""
+        result = self._group._all_gather_result if self._group else None
+        if result is not None and result.all_gather_event is not None:
+            self._state._device_handle.current_stream().wait_event(result.all_gather_event)
+        return result is not None and result.all_gather_output.numel() > 0  # With one shard, nothing is read early.
 
     def gather_after_current_stream(self) -> None:
         """Make all units' gathers wait for what is queued, as FSDP2 does only once, at the start of a forward."""
@@ -507,9 +521,8 @@ class Unit:
         """
         group, first = self._group, local(params[0].shard.grad)  # type: ignore[arg-type]
         averaged = first.dtype in (torch.float32, torch.bfloat16) and first.dtype == self.reduce_dtype
-        is_plain = group.gradient_divide_factor is None and not group.force_sum_reduction_for_comms
         has_hooks = any(param.shard._post_accumulate_grad_hooks for param in params)
-        if not (group._is_hsdp and averaged and is_plain and first.device.type == group.device.type) or has_hooks:
+        if not (group._is_hsdp and averaged and self.averages and first.device.type == group.device.type) or has_hooks:
             return None
         flat, (*starts, end) = first.new_empty(0).set_(first.untyped_storage()), _starts(params)
         found = [local(param.shard.grad).storage_offset() for param in params]  # type: ignore[arg-type]

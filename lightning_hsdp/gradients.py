@@ -122,7 +122,7 @@ class Gradients:
 
     def _on_reduce(self, unit: Unit, index: int, reduce: Callable[[], None]) -> None:
         """FSDP2 is about to reduce a unit. The root may come twice: first for its head, and then for the rest."""
-        if index and self._head.choose():
+        if self._head.choose(early=bool(index)):
             with temporarily(self, "_reducing_head", True):
                 self._scope.root.reduce_early()
         with torch.no_grad(), self._scope.ordering.reducing(unit):
@@ -178,8 +178,11 @@ class Gradients:
         carried = {param for param in earlier if self._is_carried(unit, param.shard, crosses)}
         if carried and unit in self._scope.ordering.offloaded and unit.reduced_event is not None:
             unit.reduced_event.wait()  # It ran twice, and its first gradients are still on their way to the host.
-        # What `accumulate_unsharded` has kept may have a wider dtype than this backward's gradients.
-        if carried or not all_used or (self._options.accumulate_unsharded and self._options.dtypes.param):
+        # What `accumulate_unsharded` has kept may have another dtype than this backward's gradients.
+        mixed = self._options.accumulate_unsharded and unit.reduce_dtype != (
+            self._options.dtypes.param or params[0].shard.dtype
+        )
+        if carried or not all_used or mixed:
             for param in params:
                 self._fill(param, unit.reduce_dtype or param.shard.dtype, param in carried)
 
@@ -204,7 +207,8 @@ class Gradients:
         if crosses and id(shard) in self._local:
             return True
         # FSDP2 adds to an offloaded gradient on the host, which has to wait for it. A narrower dtype would round it.
-        return unit in self._scope.ordering.offloaded and (unit.reduce_dtype or shard.dtype).itemsize >= shard.itemsize
+        exact = unit.averages and (unit.reduce_dtype or shard.dtype).itemsize >= shard.itemsize
+        return exact and unit in self._scope.ordering.offloaded
 
     def _note_use(self, param: Tensor, used: bool) -> None:
         if used:
@@ -238,7 +242,7 @@ class Gradients:
                 self._sync.finish()
 
         real = [param.grad is not None and id(param) not in self._made_up for param in self._params]
-        late = any(param.has_gathered_grad() for param in self._scope.root.params)
+        late = any(param.has_gathered_grad() for unit in self._scope.units for param in unit.params)
         highest, lowest, late_anywhere, *real_anywhere = self.peers.maximum([order, -order, late, *real])
         if highest != -lowest:
             raise RuntimeError(f"The ranks called different units in this step. {DIFFERENT_UNITS}")
@@ -258,7 +262,7 @@ class Gradients:
                 " If that is intended, freeze them or pass `find_unused_parameters=True`."
             )
         self._end_window()
-        if late_anywhere:  # A nested backward, as of reentrant checkpointing, added to the head after it was reduced.
+        if late_anywhere:  # A nested backward, as of reentrant checkpointing, added to a unit after it was reduced.
             with torch.enable_grad(), temporarily(self, "_warned", True):
                 self._reduce_what_is_left()
 

@@ -43,12 +43,15 @@ class Head:
             for hook in hooks:
                 hook.remove()
 
-    def choose(self) -> list[ShardedParameter]:
-        """The parameters to reduce now. Only the first call in a backward may give any, the same on every rank."""
+    def choose(self, early: bool) -> list[ShardedParameter]:
+        """The parameters to reduce now. Only the first call in a backward may give any, the same on every rank.
+
+        It is not ``early`` on a rank whose backward has entered no unit, which the others must hear too.
+        """
         arrived, self._arrived = self._arrived, {}
-        if not arrived or not self._root.in_backward:
+        if not arrived:
             return []
-        missing = self._peers.maximum([not here for here in arrived.values()])
+        missing = self._peers.maximum([not (here and early) for here in arrived.values()])
         ready = [param for param, anywhere in zip(arrived, missing, strict=True) if not anywhere]
         if sum(param.shard.numel() for param in ready) >= _LEAST_SHARE * sum(param.shard.numel() for param in arrived):
             self.params = ready

@@ -166,7 +166,7 @@ class Topology:
                 dist.all_reduce(values, group=group)
                 dist.all_gather(list(values.split(1)), values.new_zeros(1), group=group)
         if self.device.type != "cpu":
-            torch.accelerator.synchronize(self.device)
+            torch.get_device_module(self.device).synchronize(self.device)
 
 
 @dataclass

@@ -52,7 +52,7 @@ class ShardedModel:
         self._devices_at_first = self._devices()
 
         self.sync = build_sync(options.replica_sync, topology, self.params)
-        self.scope = Scope(self.units, topology, self.names, options.find_unused_parameters)
+        self.scope = Scope(self.units, topology, self.names, options)
         self.gradients = Gradients(self.scope, self.replicated, self.names, topology, options, self.sync)
         self.replicas_differ = self.sync is not None and self.sync.replicas_train_alone
         # While the weights are not fit to resume from, the reason. No checkpoint is saved on an exception then.
@@ -105,14 +105,16 @@ class ShardedModel:
             layer_sync.apply(module)
         return cls(module, topology, options, origins)
 
-    def _devices(self) -> dict[int, torch.device]:
-        return {id(param): local(param).device for param in self.module.parameters()}
+    def _devices(self) -> dict[int, torch.device | None]:
+        """Each parameter's identity, and where it lies if it is a shard."""
+        return {id(p): local(p).device if isinstance(p, DTensor) else None for p in self.module.parameters()}
 
     def _return_to_device(self) -> None:
         """Between runs, Lightning moves logged metrics to the host, and users may add buffers there."""
         for slot in slots_of(self.module):
-            if not slot.is_parameter and not isinstance(slot.tensor, DTensor):
-                slot.put(slot.tensor.to(self.topology.device))
+            if not isinstance(slot.tensor, DTensor) and slot.tensor.device != self.topology.device:
+                slot.tensor.grad = None
+                slot.tensor.data = slot.tensor.data.to(self.topology.device)
         _compat.place_modules(self.module, self.topology.device)
 
     def _install_hooks(self, above_root_params: set[nn.Module]) -> None:
@@ -130,7 +132,8 @@ class ShardedModel:
 
     def _set_prefetch(self) -> None:
         for unit, following in zip(self.units, [*self.units[1:], None], strict=True):
-            if self.options.forward_prefetch and following is not None:
+            # Not from the root, which is gathered before `training_step` has had its chance to edit weights.
+            if self.options.forward_prefetch and following is not None and unit is not self.units[0]:
                 unit.module.set_modules_to_forward_prefetch([following.module])
             if not self.options.backward_prefetch:  # An empty list would mean the default. Itself is already there.
                 unit.module.set_modules_to_backward_prefetch([unit.module])

@@ -30,20 +30,24 @@ def before_next_use(callback: Callable[[], None]) -> None:
 
 
 class Ordering:
-    """Orders other code with one model's gathers and reductions. On CPU there is nothing to order."""
+    """Orders other code with one model's gathers and reductions. On CPU, only a prefetch needs that."""
 
-    def __init__(self, units: list[Unit], device: torch.device) -> None:
+    def __init__(self, units: list[Unit], device: torch.device, forward_prefetch: bool) -> None:
         self._root, self._device = units[0], device
-        self._active = device.type != "cpu"
-        self.offloaded = {unit for unit in units if self._active and unit.params and local(unit.params[0].shard).is_cpu}
+        self._active = device.type != "cpu" or forward_prefetch
+        self._prefetched = units if forward_prefetch else []
+        self.offloaded = {u for u in units if device.type != "cpu" and u.params and local(u.params[0].shard).is_cpu}
+        # Units whose gather had already begun when some shard was used, and so may have missed an edit.
+        self.maybe_stale: set[Unit] = set()
         self._used_since_gather = False
         for unit in units if self._active else ():
             unit.around_gather(self._gather)
 
     def _on_use(self) -> None:
         self._used_since_gather = True
+        self.maybe_stale.update(unit for unit in self._prefetched if unit.wait_for_prefetch())
         if self.offloaded:
-            torch.accelerator.synchronize(self._device)
+            torch.get_device_module(self._device).synchronize(self._device)
 
     def _gather(self, gather: Callable[[], None]) -> None:
         if self._used_since_gather:

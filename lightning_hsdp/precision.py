@@ -143,6 +143,7 @@ class HSDPPrecision(Precision):
 
     def _has_hooks_before_clipping(self, model: LightningModule) -> bool:
         hooks = [
+            (model.clip_gradients, LightningModule.clip_gradients),
             (model.configure_gradient_clipping, LightningModule.configure_gradient_clipping),
             (model.on_before_optimizer_step, LightningModule.on_before_optimizer_step),
             *((each.on_before_optimizer_step, Callback.on_before_optimizer_step) for each in model.trainer.callbacks),  # type: ignore[attr-defined]

@@ -19,6 +19,7 @@ from lightning_hsdp._compat import ShardedParameter, Unit, local
 from lightning_hsdp.attributes import temporarily
 from lightning_hsdp.gathering import Gathering
 from lightning_hsdp.mesh import Topology
+from lightning_hsdp.options import ShardingOptions
 from lightning_hsdp.ordering import Ordering
 from lightning_hsdp.ranks import who_says_what
 from lightning_hsdp.tensors import own_box
@@ -33,9 +34,9 @@ DIFFERENT_UNITS = (
 
 
 class Scope:
-    def __init__(self, units: list[Unit], topology: Topology, names: dict[int, str], always_careful: bool) -> None:
+    def __init__(self, units: list[Unit], topology: Topology, names: dict[int, str], options: ShardingOptions) -> None:
         self.units, self.root = units, units[0]
-        self.ordering = Ordering(units, topology.device)
+        self.ordering = Ordering(units, topology.device, options.forward_prefetch)
         self.gathering = Gathering(units, topology.shard_peers, self._in_lockstep)
         self.autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.in_step = self.training = self.in_backward = self.suspended = False
@@ -46,7 +47,7 @@ class Scope:
         # Since the last backward: how often each unit ran with gradients on, and a hash of their order.
         self.calls = [0] * len(units)
         self.call_order = 0
-        self._world, self._names, self._always_careful = topology.world, names, always_careful
+        self._world, self._names, self._always_careful = topology.world, names, options.find_unused_parameters
         self._steps = 0
         self._entered = False
         self._as_gathered: list[tuple[bool, tuple[int, int]]] = []
@@ -122,17 +123,30 @@ class Scope:
             assert param.gathered is not None
             if param.gathered.requires_grad != required_grad:  # Frozen or thawed through the module.
                 param.shard.requires_grad_(param.gathered.requires_grad)
-            if _compat.revision(param.gathered) != revision or self._differs(param):
+            if _compat.revision(param.gathered) != revision or (self._compares and self._differs(param)):
                 edited.append(param)
         return edited
 
+    @property
+    def _compares(self) -> bool:
+        return self._steps <= _CAREFUL_STEPS and self._in_lockstep()
+
     def _check_unit(self, unit: Unit, *_: Any) -> None:
-        if not self.suspended and not self.in_backward and self._steps <= _CAREFUL_STEPS:
+        if self.suspended or self.in_backward:
+            return
+        if unit in self.ordering.maybe_stale:
+            self.ordering.maybe_stale.remove(unit)
+            if stale := next(filter(self._differs, unit.params), None):
+                raise RuntimeError(
+                    f"`{self._names[id(stale.shard)]}` was changed after `forward_prefetch` had begun to gather it, so this forward missed the change."
+                    " Change it before the first unit is called, or turn `forward_prefetch` off."
+                )
+        elif self._compares:
             self._refuse(list(filter(self._differs, unit.params)))
 
     def _differs(self, param: ShardedParameter) -> bool:
         """Compares values, since an edit of ``.data`` leaves no other trace."""
-        if param.gathered is None or self._steps > _CAREFUL_STEPS or not self._in_lockstep():
+        if param.gathered is None:
             return False
         expected = local(param.shard).detach().to(param.gathered.device, param.gathered.dtype)
         return not param.gathered.detach()[own_box(param.shard)].allclose(expected, 0, 0, equal_nan=True)
@@ -179,6 +193,7 @@ class Scope:
             yield loss
         finally:
             self.in_backward = False
+            self.ordering.maybe_stale.clear()
             self.calls, self.call_order = [0] * len(self.units), 0
 
     def reshard(self) -> None:

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -43,8 +44,8 @@ def machine():
 
 def tests():
     """Each test starts up to four ranks, and they all take turns on the GPU."""
-    workers = min(len(os.sched_getaffinity(0)) // 2, 8)
-    parallel = ["-n", workers, "--dist", "worksteal"] if importlib.util.find_spec("xdist") else []
+    workers = min(len(os.sched_getaffinity(0)) * 3 // 4, 12)
+    parallel = ["-n", workers, "--maxschedchunk", 1] if importlib.util.find_spec("xdist") else []
     arguments = ["--device", "cuda", "-q", "-rfEs", "--disable-warnings", *parallel, *sys.argv[1:]]
     output = command("-m", "pytest", *arguments, deadline=3600, cwd=ROOT)
     return output.rpartition("short test summary info")[2].splitlines()[1:][-20:]
@@ -71,22 +72,34 @@ def host_time():
     return output[output.index("Host time") :].splitlines()
 
 
+def section(title, part):
+    """Whether the part passed, and its text."""
+    print(f"{title}...", flush=True)
+    start = time.monotonic()
+    try:
+        passed, lines = True, part()
+    except (AssertionError, subprocess.TimeoutExpired) as error:
+        passed, lines = False, str(error).splitlines()[-40:]
+    heading = f"## {title}{'' if passed else ': FAILED'} ({time.monotonic() - start:.0f} s)"
+    print(text := "\n".join([heading, "", "```", *lines, "```"]), flush=True)
+    return passed, text
+
+
+def write(sections):
+    REPORT.write_text("\n\n".join(["# lightning_hsdp on CUDA", *(text for _, text in sections)]) + "\n")
+
+
 def main():
     if missing := [package for package in NEEDED if not importlib.util.find_spec(package)]:
         raise SystemExit(f"{sys.executable} lacks {', '.join(missing)}. Install them, or pass PYTHON=... to make.")
     if not torch.cuda.is_available():
         raise SystemExit(f"torch {torch.__version__} in {sys.executable} sees no GPU.")
-    report, failed = ["# lightning_hsdp on CUDA"], False
-    for title, part in {"Machine": machine, "Tests": tests, "Demo": demo, "Host time": host_time}.items():
-        print(f"{title}...", flush=True)
-        start = time.monotonic()
-        try:
-            verdict, lines = "", part()
-        except (AssertionError, subprocess.TimeoutExpired) as error:
-            failed, verdict, lines = True, ": FAILED", str(error).splitlines()
-        report += ["", f"## {title}{verdict} ({time.monotonic() - start:.0f} s)", "", "```", *lines, "```"]
-        REPORT.write_text("\n".join(report) + "\n")
-        print(*lines, sep="\n", flush=True)
+    sections = [section("Machine", machine)]
+    with ThreadPoolExecutor() as pool:  # The demo mostly waits for its processes to start. The benchmark runs alone.
+        sections += pool.map(section, ("Tests", "Demo"), (tests, demo))
+    write(sections)
+    write(sections := [*sections, section("Host time", host_time)])
+    failed = not all(passed for passed, _ in sections)
     print(f"{'Something FAILED' if failed else 'All passed'}. The report is {REPORT}.")
     raise SystemExit(failed)
 

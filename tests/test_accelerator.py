@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAUROC
 
 from lightning_hsdp import DiLoCo, HSDPPrecision, read_checkpoint
@@ -288,3 +289,62 @@ def test_offload_keeps_all_state_on_the_host(accelerator):
         return {local(t).device.type for t in (*model.parameters(), *(p.grad for p in model.parameters()), *state)}
 
     assert run(body, 1) == [{"cpu"}]
+
+
+def test_with_forward_prefetch_an_edit_counts_or_is_refused(device):
+    class First(Editing):
+        def features(self, x):
+            self.blocks[0].up.weight.data.mul_(0.9)
+            x = self.blocks[0](self.embed(x))
+            self.blocks[1].up.weight.detach()  # Reading is harmless.
+            return self.blocks[2](self.blocks[1](x))
+
+        training_step = Net.training_step
+
+    def body():
+        found = fit(hsdp(device, 2, {"forward_prefetch": True}), First(), 6)
+        with pytest.raises(RuntimeError, match="`blocks.1.norm.weight` was changed after `forward_prefetch` had begun"):
+            fit(hsdp(device, 2, {"forward_prefetch": True}), Editing("through data", "between blocks"), 6)
+        return found
+
+    assert_close(run(body, 2)[0], alone(device, First(), 6))
+
+
+def test_offload_keeps_a_divide_factor_of_the_users(accelerator):
+    class Summing(Net):
+        def on_train_start(self):
+            for unit in (self, *self.blocks):
+                unit.set_gradient_divide_factor(1.0)
+                unit.set_force_sum_reduction_for_comms(True)
+
+    def body():
+        assert_close(*(fit(hsdp(accelerator, 2, o, accumulate_grad_batches=3), Summing(), 6) for o in ({}, OFFLOAD)))
+
+    run(body, 2)
+
+
+def test_a_network_inside_a_metric_starts_from_rank_zeros_weights_and_follows_the_device(device):
+    class Judge(MeanMetric):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Linear(11, 4).requires_grad_(False)
+
+        def update(self, logits):
+            super().update(self.net(logits).mean())
+
+    class Judged(Net):
+        def __init__(self):
+            super().__init__(seed=rank())
+            self.judge = Judge()
+
+        def validation_step(self, batch, index):
+            self.judge.update(self(batch[0]))
+            self.log("score", self.judge)
+
+    def story(trainer, data):
+        trainer.fit(model := Judged(), data, data)
+        return trainer.validate(model, data, verbose=False), weights(model)
+
+    assert_close(
+        run(lambda: story(hsdp(device), loader(batches())), 2), [story(single(device), loader(batches(4, 0, 1)))] * 2
+    )

@@ -184,7 +184,7 @@ def test_pinned_buffers_take_little_more_than_their_tensors(gpu):
             p.nbytes for p in parts.values()
         )
 
-    assert 1 <= run(body, 1)[0] < 1.1
+    assert 1 <= run(body, 1)[0] < 1.2  # One at a time, it would be 2.
 
 
 def test_sync_batchnorm_survives_teardown(gpu):

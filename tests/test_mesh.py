@@ -151,3 +151,15 @@ def test_every_group_has_carried_a_collective_before_the_model_is_set_up(device)
         return model.groups
 
     assert run(body)[3] == {(0, 1, 2, 3), (2, 3), (1, 3)}
+
+
+def test_a_run_can_follow_destroy_process_group():
+    def body():
+        first = fit(hsdp("cpu", 2, {"timeout": 30}), Net(), 2)
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
+        time.sleep(rank())  # So that rank 0 would read the other's old address.
+        second = fit(hsdp("cpu", 2, {"timeout": 30}), Net(), 2)
+        assert first["head.weight"].equal(second["head.weight"])
+
+    run(body, 2)

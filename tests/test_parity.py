@@ -22,6 +22,7 @@ from tests.support import (
     rank,
     single,
     weights,
+    world,
 )
 
 # The model's, the strategy's and the Trainer's arguments.
@@ -422,14 +423,18 @@ def test_torchs_elementwise_optimizers_match_one_process_and_keep_sharded_state(
     assert_close(run(body, 2)[0], expected, atol=1e-9)
 
 
-def test_a_mixed_precision_window_may_use_a_parameter_in_its_last_micro_batch_only(device):
+@pytest.mark.parametrize(
+    "dtypes", [{"precision": "bf16-mixed"}, {"mixed_precision": {"reduce_dtype": "bf16"}}], ids=str
+)
+def test_a_mixed_precision_window_may_use_a_parameter_in_its_last_micro_batch_only(device, dtypes):
     class Late(Net):
         def training_step(self, batch, index):
             return self.loss(batch) + (self.spare(self.embed(batch[0])).float().square().mean() if index % 2 else 0)
 
     def body():
-        arguments = {"precision": "bf16-mixed", "accumulate_grad_batches": 2}
-        options = ({"auto_wrap_policy": None, "accumulate_unsharded": flag} for flag in (False, True))
+        arguments = {"precision": dtypes.get("precision", "32-true"), "accumulate_grad_batches": 2}
+        shared = {"auto_wrap_policy": None, "mixed_precision": dtypes.get("mixed_precision")}
+        options = ({**shared, "accumulate_unsharded": flag} for flag in (False, True))
         assert_close(*(fit(hsdp(device, 2, option, **arguments), Late(unused=True)) for option in options), atol=2**-8)
 
     run(body, 2)
@@ -460,3 +465,42 @@ def test_an_rnn_that_flattens_its_weights_still_gets_every_update(device):
         return [fit(hsdp(device, 2, policy, accumulate_grad_batches=2), Recurrent(), 10) for policy in policies]
 
     assert_close(run(body, 2)[0], [alone(device, Recurrent(), 10, accumulate_grad_batches=2)] * 2)
+
+
+class Multimodal(Net):
+    """A frozen backbone, through which only the ranks that use the projector run backward."""
+
+    def __init__(self):
+        super().__init__()
+        self.requires_grad_(False).head.requires_grad_(True)
+        self.projector = nn.Linear(7, 7)
+
+    def features(self, x):
+        x = self.embed(x)
+        x = x + self.projector(x) if rank() == 0 else x
+        return self.blocks[1](self.blocks[0](x))
+
+
+def test_backward_may_pass_through_frozen_units_on_some_ranks_only(device):
+    run(lambda: assert_close(fit(hsdp(device, 1), Multimodal(), 5), fit(ddp(device), Multimodal(), 5)), 2, deadline=100)
+
+
+def test_a_unit_that_runs_twice_under_reentrant_checkpointing_gets_both_gradients(device):
+    class Looped(Net):
+        def features(self, x):
+            x = self.embed(x)
+            for index in (0, 1, 0, 2, 2):
+                x = checkpoint(self.blocks[index], x, use_reentrant=True)
+            return x
+
+    assert_close(run(lambda: fit(hsdp(device), Looped()), 2)[0], alone(device, Looped()))
+
+
+def test_a_compiled_optimizer_step_sees_each_steps_gradients():
+    class Compiling(Net):
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.head.parameters(), 0.01, eps=1e-3)
+            optimizer.step = torch.compile(optimizer.step, backend="eager") if world() > 1 else optimizer.step
+            return optimizer
+
+    assert_close(run(lambda: fit(hsdp("cpu"), Compiling()), 2)[0], alone("cpu", Compiling()))

@@ -172,13 +172,15 @@ def test_grad_norm_is_the_global_norm_before_clipping(device):
     assert_close(results[0][1], torch.stack(expected.seen).cpu(), atol=5e-3)
 
 
-def test_clipping_sees_what_a_hook_did_to_the_gradients(device):
-    class Tripling(Net):
-        def on_before_optimizer_step(self, optimizer):
-            self.head.weight.grad.data.mul_(3)
+@pytest.mark.parametrize("hook", ["on_before_optimizer_step", "configure_gradient_clipping", "clip_gradients"])
+def test_clipping_sees_what_a_hook_did_to_the_gradients(hook):
+    def triple(self, *args, **kwargs):
+        self.head.weight.grad.data.mul_(3)
+        getattr(Net, hook)(self, *args, **kwargs)
 
-    found = run(lambda: fit(hsdp(device, gradient_clip_val=0.3), Tripling()), 2)[0]
-    assert_close(found, alone(device, Tripling(), gradient_clip_val=0.3))
+    Tripling = type("Tripling", (Net,), {hook: triple})
+    found = run(lambda: fit(hsdp("cpu", gradient_clip_val=0.3), Tripling()), 2)[0]
+    assert_close(found, alone("cpu", Tripling(), gradient_clip_val=0.3))
 
 
 def test_validating_first_does_not_freeze_the_root(device):

@@ -67,6 +67,8 @@ class Guards:
         """For each group that carries the model's data, by a name that its members share."""
         topology, model = self._topology, self._model
         groups = {"world": dist.group.WORLD, "shard": topology.shard_group, "replicate": topology.replicate_group}
+        if dist.get_backend() == "gloo":
+            del groups["world"]  # Gloo also counts the user's sends and receives, which need not be even.
         if model is not None and model.sync is not None and topology.device.type == "cpu":
             del groups["replicate"]  # A thread begins these, in its own time.
         return {

@@ -49,7 +49,7 @@ def walk(module: nn.Module, prefix: str = "", above: tuple[nn.Module, ...] = ())
     path = (*above, module)
     yield prefix, path
     for name, child in _compat.own_modules(module).items():
-        if child is not None and child not in path:
+        if child is not None and all(child is not each for each in path):  # A metric equals anything.
             yield from walk(child, f"{prefix}{name}.", path)
 
 

@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
+from torchmetrics import Metric
 
 from lightning_hsdp import _compat
 from lightning_hsdp.options import Policy, ShardingOptions
@@ -166,12 +167,15 @@ def plan_layout(root: nn.Module, options: ShardingOptions, marked: Iterable[nn.M
     # FSDP2 rejects scalars, and a norm with running statistics needs weights in the dtype of those statistics.
     replicated = _ignored_slots(options.ignored, root, params)
     replicated |= {slot for slot in params if slot.tensor.ndim == 0 or slot.tensor.numel() == 0}
+    # Lightning moves a logged metric between devices, with any network inside it.
+    replicated |= {slot for slot in params if any(isinstance(module, Metric) for module in slot.paths[0])}
     if options.dtypes.param is not None:
         replicated |= {slot for slot in params if isinstance(slot.module, _compat.RunningStatsNorm)}
 
     def owner(slot: Slot) -> nn.Module:
         """The lowest unit that contains every use."""
-        return next(m for m in reversed(slot.paths[0]) if m in chosen and all(m in path for path in slot.paths))
+        above_all = set.intersection(*(set(map(id, path)) for path in slot.paths))  # A metric equals anything.
+        return next(m for m in reversed(slot.paths[0]) if m in chosen and id(m) in above_all)
 
     # The trainable parameters of a unit must share a dtype, so those of a rarer one move out.
     usable = _callable_modules(root)

@@ -226,3 +226,16 @@ def test_ranks_that_run_out_of_memory_in_one_unit_end_promptly_if_only_some_bega
     job = launch(body, 2, deadline=60)
     assert_all_end_with(job, "out of memory")
     assert "only some have stopped here" in job.logs[0] and os.listdir() == [], job
+
+
+def test_uneven_sends_of_the_users_do_not_cost_the_checkpoint_on_a_joint_exception():
+    class Sending(Failing):
+        def on_train_start(self):
+            dist.monitored_barrier()
+
+    def body():
+        with pytest.raises(ZeroDivisionError):
+            fit(hsdp("cpu", callbacks=[OnExceptionCheckpoint(".")]), Sending(range(4)))
+
+    run(body)
+    assert read_checkpoint("on_exception.ckpt")["global_step"] == 2
