@@ -48,6 +48,7 @@ endef
 
 test-versions: test
 	$(call test_with,oldest,torch==2.11.*)
+	.venv-oldest/bin/python -m pytest --device sim -n 2 --dist worksteal $(PYTEST_ARGS)
 	$(call test_with,newest,torch)
 
 test-newest: setup
