@@ -55,7 +55,8 @@ class Wrapper(L.LightningModule):
 
     def configure_model(self):
         if self.model is None:
-            self.model = self.build()
+            with torch.device("cpu"):  # One plain process would build on its GPU, and draw other random numbers there.
+                self.model = self.build()
 
     def training_step(self, batch, index):
         return self.model(**batch).loss
