@@ -389,10 +389,10 @@ class Unit:
             self._group._to_sharded()
 
     def before_gather(self, callback: Callable[[], None]) -> None:
-        def unshard(original: Callable[..., None], *args: Any) -> None:
+        def unshard(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             if self._needs_gather:
                 callback()
-            original(*args)
+            original(*args, **kwargs)
 
         if self._group:
             also_around(self._group, "unshard", unshard)
@@ -400,9 +400,9 @@ class Unit:
     def around_gather(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
         """Call ``wrapper(work)`` for both halves of each gather: its start, and the copy out of its buffer."""
 
-        def start(original: Callable[..., None], *args: Any) -> None:
+        def start(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             if self._needs_gather:
-                wrapper(functools.partial(original, *args))
+                wrapper(functools.partial(original, *args, **kwargs))
 
         def finish(original: Callable[[], None]) -> None:
             if self._group._all_gather_result is not None:
@@ -469,9 +469,9 @@ class Unit:
             return
         self._timed, group = True, self._group
 
-        def timed(original: Callable[..., Any], *args: Any) -> None:
+        def timed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
             with peers.running():
-                original(*args)
+                original(*args, **kwargs)
 
         if self._state._is_root:  # At the end of backward, it waits for every reduction that is still under way.
             also_around(self._state, "_root_post_backward_final_callback", timed)

@@ -103,10 +103,13 @@ def create_device_mesh(
     Either size implies the other; with neither, each node is a shard group. The process group is started if it is
     not running. ``device_type`` defaults to the accelerator's, if there is one.
     """
-    device_type = (
-        device_type or (torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")).type
+    backends, found = (
+        dist.Backend.default_device_backend_map,
+        torch.accelerator.current_accelerator(check_available=True),
     )
-    if device_type not in (backends := dist.Backend.default_device_backend_map):
+    # Apple's GPU is an accelerator too, but has no collectives of its own.
+    device_type = device_type or (found.type if found and backends.get(found.type, "gloo") != "gloo" else "cpu")
+    if device_type not in backends:
         raise ValueError(f"`device_type` must be one of {', '.join(map(repr, backends))}, but is {device_type!r}.")
     if dist.is_initialized():
         choose_gloo_interface(_compat.default_store(), dist.get_world_size())

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.fsdp.wrap import wrap
 from torchmetrics.classification import MulticlassAccuracy
 
+from lightning_hsdp.callbacks import Monitor
 from tests.ranks import launch, run
 from tests.support import (
     Block,
@@ -309,3 +310,17 @@ def test_the_profiler_still_sees_fsdp2s_labels():
         return {event.name for event in profiler.events()}
 
     assert {"FSDP::all_gather (blocks.0)", "FSDP::post_backward_reduce (blocks.0)"} <= run(body, 2)[0]
+
+
+def test_fsdp2s_own_unshard_still_works_on_a_unit(device):
+    class Peeking(Net):
+        def on_train_batch_end(self, *_):
+            self.blocks[0].unshard()
+            self.seen = self.blocks[0].up.weight.detach().cpu().clone()
+            self.blocks[0].reshard()
+
+    def body():
+        trainer, model = hsdp(device, callbacks=[Monitor()], enable_checkpointing=False), Peeking()
+        assert_equal(fit(trainer, model, 2)["blocks.0.up.weight"], model.seen)
+
+    run(body, 2)
