@@ -2,7 +2,8 @@
 
 from lightning.pytorch.strategies import StrategyRegistry
 
-from lightning_hsdp.checkpoint.reading import load_from_checkpoint, read_checkpoint
+from lightning_hsdp.checkpoint.modules import load_from_checkpoint
+from lightning_hsdp.checkpoint.reading import read_checkpoint
 from lightning_hsdp.mesh import create_device_mesh
 from lightning_hsdp.precision import HSDPPrecision
 from lightning_hsdp.replica_sync.diloco import DiLoCo

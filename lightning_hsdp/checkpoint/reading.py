@@ -3,11 +3,8 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
-from lightning.pytorch import LightningModule
-
-from lightning_hsdp import _compat
 from lightning_hsdp.checkpoint import commit, integrity
 from lightning_hsdp.checkpoint.full import File
 from lightning_hsdp.checkpoint.layout import SECTION
@@ -15,7 +12,6 @@ from lightning_hsdp.checkpoint.location import Location
 from lightning_hsdp.checkpoint.sharded import Folder
 from lightning_hsdp.ranks import Ranks
 
-ModuleT = TypeVar("ModuleT", bound=LightningModule)
 Stored = File | Folder
 
 
@@ -62,17 +58,3 @@ def read_checkpoint(path: str | os.PathLike[str], weights_only: bool | None = No
     with opened(path, weights_only, Ranks()) as stored:
         verify(stored, Ranks())
         return checked(stored.load(None, None, optimizers=True), stored.location)
-
-
-def load_from_checkpoint(
-    cls: type[ModuleT],
-    path: str | os.PathLike[str],
-    strict: bool | None = None,
-    weights_only: bool | None = None,
-    **hyperparameters: Any,
-) -> ModuleT:
-    """Like ``cls.load_from_checkpoint(path)``, which cannot read a sharded checkpoint."""
-    with opened(path, weights_only, Ranks()) as stored:
-        verify(stored, Ranks())
-        checkpoint = checked(stored.load(None, 0, optimizers=False), stored.location)
-    return _compat.instantiate_from_checkpoint(cls, checkpoint, strict=strict, **hyperparameters)  # type: ignore[return-value]
