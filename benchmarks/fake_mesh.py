@@ -38,8 +38,8 @@ def _reduce_scatter(output, input, *_, **__):
 
 
 @contextmanager
-def joined() -> Iterator[None]:
-    world, subgroups = REPLICAS * SHARDS, dist.new_subgroups_by_enumeration
+def joined(replicas=REPLICAS, store=None) -> Iterator[None]:
+    world, subgroups = replicas * SHARDS, dist.new_subgroups_by_enumeration
     place = {"RANK": 0, "LOCAL_RANK": 0, "GROUP_RANK": 0, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": SHARDS}
     # Torch 2.13 renamed it.
     scatter = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
@@ -47,11 +47,11 @@ def joined() -> Iterator[None]:
         mock.patch.dict(os.environ, {name: str(value) for name, value in place.items()}),
         mock.patch.object(dist, "new_subgroups_by_enumeration", lambda rows, **_: subgroups(rows)),
         mock.patch.object(dist, scatter, _reduce_scatter),
-        mock.patch.object(Ranks, "receive", _receive),
+        mock.patch.multiple(Ranks, receive=_receive, gather_on_first=lambda ranks, value: [value] * ranks.size),
         # After an exception, there is nobody to wait for.
         mock.patch.multiple(Failures, spread=lambda *_: None, failed_together=lambda *_: True),
     ):
-        dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=world)
+        dist.init_process_group("fake", store=store or dist.HashStore(), rank=0, world_size=world)
         try:
             yield
         finally:

@@ -2,12 +2,12 @@
 
 import os
 import socket
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -15,15 +15,12 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_hsdp import _compat, options
+from lightning_hsdp.groups import Grid, host_ranks, own_group, with_host
 from lightning_hsdp.network import choose_gloo_interface
 from lightning_hsdp.ranks import Ranks, name_ranks, who_says_what
 
 AXES = ("replicate", "shard")
-Grid = list[list[int]]
 GroupPair = tuple[dist.ProcessGroup, dist.ProcessGroup]
-
-# Groups are never freed, so each Trainer in a process reuses those of the one before.
-_groups: WeakKeyDictionary[Any, dict[Any, dist.ProcessGroup]] = WeakKeyDictionary()
 
 
 def mesh_shape(
@@ -63,35 +60,10 @@ def _columns(grid: Grid) -> Grid:
     return [list(column) for column in zip(*grid, strict=True)]
 
 
-def with_host(backend: str, device_type: str) -> str:
-    """A backend that also takes host tensors: "cpu:gloo,cuda:nccl" for "nccl"."""
-    devices = dist.BackendConfig(dist.Backend(backend)).get_device_backend_map()
-    return backend if "cpu" in devices or device_type == "cpu" else f"cpu:gloo,{device_type}:{devices[device_type]}"
-
-
-def _own_group(purpose: str, rows: Grid, timeout: timedelta | None, backend: str | None = None) -> dist.ProcessGroup:
-    """This rank's group among ``rows``. ``init_device_mesh`` would make one that ignores the timeout."""
-    known = _groups.setdefault(dist.group.WORLD, {})
-    key = (purpose, str(rows), timeout)
-    if key not in known:
-        known[key], _ = dist.new_subgroups_by_enumeration(rows, timeout=timeout, backend=backend)
-    return known[key]
-
-
-def all_groups() -> list[dist.ProcessGroup]:
-    return [dist.group.WORLD, *_groups.get(dist.group.WORLD, {}).values()]  # type: ignore[list-item]
-
-
-def host_ranks(purpose: str, timeout: timedelta | None, rows: Grid | None = None) -> Ranks:
-    """Each purpose gets its own gloo group, because one group cannot serve two threads."""
-    rows = rows or [list(range(dist.get_world_size()))]
-    return Ranks(_own_group(purpose, rows, timeout, "gloo") if len(rows[0]) > 1 else None)
-
-
 def build_mesh(grid: Grid, device_type: str, timeout: timedelta | None) -> DeviceMesh:
     """Its shard groups take host tensors too, such as the shards in a checkpoint that has just been loaded."""
     backend = with_host(dist.get_backend(), device_type)
-    groups = [_own_group("replicate", _columns(grid), timeout), _own_group("shard", grid, timeout, backend)]
+    groups = [own_group("replicate", _columns(grid), timeout), own_group("shard", grid, timeout, backend)]
     return DeviceMesh.from_group(groups, device_type, grid, mesh_dim_names=AXES)
 
 
@@ -123,7 +95,7 @@ def create_device_mesh(
     world_size = per_node = dist.get_world_size()
     if shard_size is None and replicate_size is None:
         hosts = host_ranks("control", None).gather((socket.gethostname(), os.environ.get("GROUP_RANK")))
-        counts = sorted({hosts.count(host) for host in hosts})
+        counts = sorted(set(Counter(hosts).values()))
         if len(counts) > 1:
             raise ValueError(f"`shard_size` must be given when nodes run different numbers of ranks ({counts}).")
         per_node = counts[0]
@@ -238,13 +210,15 @@ class MeshRequest:
             self._take_sizes(argument, (1, world.size))
             return None
         shard, replicate = world.together(lambda: _group_pair(argument, given, device_type))
-        members = world.gather((dist.get_process_group_ranks(shard), dist.get_process_group_ranks(replicate)))
-        grid = [members[rank][0] for rank in members[0][1]]
-        fits = sorted(rank for row in grid for rank in row) == list(range(world.size))
-        fits = fits and all(row in grid and column in _columns(grid) for row, column in members)
-        if not fits or (isinstance(given, DeviceMesh) and given.mesh.tolist() != grid):
+        row, column = dist.get_process_group_ranks(shard), dist.get_process_group_ranks(replicate)
+        first_row, first_column = world.first((row, column))
+        rows = world.gather(row if world.rank in first_column else [])
+        grid = [rows[rank] for rank in first_column]
+        fits = sorted(rank for ranks in grid for rank in ranks) == list(range(world.size))
+        fits = fits and len(set(map(len, grid))) == 1 and row in grid and column in _columns(grid)
+        if world.maximum([not fits or (isinstance(given, DeviceMesh) and given.mesh.tolist() != grid)]) != [0]:
             raise ValueError(
-                f"`{argument}` must lay all {world.size} ranks out as a grid with ascending rows and columns, but rank 0 shards with {members[0][0]} and replicates with {members[0][1]}."
+                f"`{argument}` must lay all {world.size} ranks out as a grid with ascending rows and columns, but rank 0 shards with {first_row} and replicates with {first_column}."
                 " Use `shard_size` instead."
             )
         self._take_sizes(argument, (len(grid), len(grid[0])))

@@ -12,14 +12,14 @@ from contextlib import suppress
 import psutil
 import torch.distributed as dist
 
+from lightning_hsdp.store import without_prefixes
+
 _VARIABLE = "GLOO_SOCKET_IFNAME"
 
 
 def choose_gloo_interface(store: dist.Store, world_size: int) -> None:
     """On every rank. It sets ``GLOO_SOCKET_IFNAME`` unless the user has, or all ranks are on the store's host."""
-    server = store
-    while isinstance(server, dist.PrefixStore):
-        server = server.underlying_store
+    server = without_prefixes(store)
     if not isinstance(server, dist.TCPStore):
         return
     address = _own_address_towards(server.host)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from enum import Enum
@@ -139,11 +140,13 @@ def pretrained(value: object) -> dict[str, str] | None:
     return {name: os.fspath(source) for name, source in sources.items()}
 
 
-def timeout(value: object) -> timedelta | None:
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    result = timedelta(seconds=value) if is_number else value  # type: ignore[arg-type]
+def duration(argument: str, value: object) -> timedelta | None:
+    result = value
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        with suppress(ValueError, OverflowError):  # NaN and infinity.
+            result = timedelta(seconds=value)
     if result is not None and not (isinstance(result, timedelta) and result > timedelta(0)):
-        raise ValueError(f"`timeout` must be a positive timedelta or number of seconds, but is {value!r}.")
+        raise ValueError(f"`{argument}` must be a positive timedelta or number of seconds, but is {value!r}.")
     return result
 
 

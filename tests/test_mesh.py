@@ -10,7 +10,6 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from lightning_hsdp import HSDPStrategy, create_device_mesh
 from lightning_hsdp.mesh import adjacent_grid, divisors, mesh_shape
-from lightning_hsdp.ranks import name_ranks
 from lightning_hsdp.tensors import chunk
 from tests.ranks import run
 from tests.support import Net, Traffic, alone, assert_close, fit, hsdp, placement, rank, trainer_for
@@ -36,10 +35,6 @@ def test_chunks_are_torchs():
             expected = [piece.tolist() for piece in torch.arange(length).chunk(parts)]
             ours = [list(range(length))[chunk(length, parts, index)] for index in range(parts)]
             assert ours == expected + [[]] * (parts - len(expected))
-
-
-def test_ranks_are_named_in_runs():
-    assert (name_ranks([3]), name_ranks([5, 0, 2, 1])) == ("rank 3", "ranks 0-2, 5")
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ def settings(strategy):
         s._state_dict_type,
         s.dtypes,
         s._timeout,
+        s._stuck_exit_delay,
         s._async_save,
         s._weights_only,
     )
@@ -82,6 +83,8 @@ SPELLINGS = [
     ("weights_only", [False], ["false"]),
     ("ignored_modules", ["head", ["head"]], ["head", "[head]"]),
     ("timeout", [timedelta(hours=1), 3600], ["3600", "'1:00:00'", "1:00:00"]),
+    ("stuck_exit_delay", [timedelta(minutes=2), 120], ["120", "'0:02:00'"]),
+    ("stuck_exit_delay", [None], ["null"]),
 ]
 
 
@@ -124,6 +127,9 @@ def test_the_name_needs_no_gpu_and_is_an_fsdp_strategy():
         ({"replica_sync": {"outer_momentum": 1}}, "`outer_momentum` must be"),
         ({"replica_sync": {"wire": "fp8"}}, "`wire` must be one of"),
         ({"timeout": -1}, "`timeout` must be a positive"),
+        ({"timeout": float("inf")}, "`timeout` must be a positive"),
+        ({"stuck_exit_delay": 0}, "`stuck_exit_delay` must be a positive timedelta or number of seconds, but is 0"),
+        ({"stuck_exit_delay": False}, "`stuck_exit_delay` must be a positive"),
         ({"ignored_modules": "("}, "`ignored_modules` must be a regular expression"),
         ({"device_id": 0}, r"Trainer\(devices="),
         ({"activation_checkpointing": Block, "activation_checkpointing_policy": Block}, "Give only one"),

@@ -1,9 +1,12 @@
 """Checking that ranks which should hold the same weights do."""
 
+import hashlib
+
 import torch
 from torch import Tensor
 
 from lightning_hsdp._compat import local
+from lightning_hsdp.mesh import Topology
 from lightning_hsdp.model import ShardedModel
 from lightning_hsdp.ranks import name_ranks
 from lightning_hsdp.sharding.slots import listed
@@ -15,14 +18,31 @@ def _checksum(tensor: Tensor) -> Tensor:
     return as_words(local(tensor), torch.int32).sum(dtype=torch.int32)
 
 
+def _digest(sums: list[int]) -> int:
+    return int.from_bytes(hashlib.blake2b(str(sums).encode(), digest_size=7).digest(), "little")
+
+
+def _all_agree(topology: Topology, in_column: int, everywhere: int) -> bool:
+    """Whether one digest is the same in each column of the mesh, and another on all ranks."""
+    # Numbers are equal if their maximum is their minimum. Each rank leaves the other columns' places far below both.
+    values = [-(2**62)] * (2 * topology.shards) + [everywhere, -everywhere]
+    place = 2 * topology.shard_peers.rank
+    values[place : place + 2] = in_column, -in_column
+    highest = topology.world.maximum(values)
+    return all(high + negated_low <= 0 for high, negated_low in zip(highest[::2], highest[1::2], strict=True))
+
+
 def check_replicas(model: ShardedModel) -> None:
-    """Raise on every rank if ranks that should hold the same values do not. One number a parameter crosses the link."""
+    """Raise on every rank if ranks that should hold the same values do not. The sums travel only if so."""
     topology = model.topology
     model.scope.reshard()
     sums = torch.stack([_checksum(param).to(topology.device) for param in model.params.values()]).tolist()
+    whole, found = set(map(id, model.replicated)), []
+    of_whole = [value for value, param in zip(sums, model.params.values(), strict=True) if id(param) in whole]
+    if _all_agree(topology, _digest(sums), _digest(of_whole)):
+        return
     by_rank = topology.world.gather(sums)
     columns, everyone = topology.mesh.mesh.T.tolist(), [list(range(topology.world.size))]
-    whole, found = set(map(id, model.replicated)), []
     for index, (name, param) in enumerate(model.params.items()):
         for first, *others in everyone if id(param) in whole else columns:
             if differing := [rank for rank in others if by_rank[rank][index] != by_rank[first][index]]:

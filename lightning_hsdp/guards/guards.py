@@ -4,6 +4,7 @@ import sys
 import warnings
 import zlib
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -12,13 +13,14 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
 from lightning_hsdp import _compat
 from lightning_hsdp.checkpoint.manager import Checkpoints
-from lightning_hsdp.guards.failures import Failures, is_from_a_collective
+from lightning_hsdp.guards.failures import Failures
 from lightning_hsdp.guards.preemption import STOP, Preemption
 from lightning_hsdp.guards.watchdog import Position
 from lightning_hsdp.guards.workers import Workers
 from lightning_hsdp.mesh import Topology
 from lightning_hsdp.model import ShardedModel
 from lightning_hsdp.ranks import name_ranks, who_says_what
+from lightning_hsdp.store import is_from_a_collective
 
 SAVING, LOADING, _EVALUATED = "`save_checkpoint`", "loading a checkpoint", "the end of an evaluation loader"
 _SAVE_ON_ALL = (
@@ -36,12 +38,14 @@ _SAVE_IN_STEP_WITHIN = 20.0
 
 
 class Guards:
-    def __init__(self, trainer: Trainer, topology: Topology, checkpoints: Checkpoints) -> None:
+    def __init__(
+        self, trainer: Trainer, topology: Topology, checkpoints: Checkpoints, exit_delay: timedelta | None
+    ) -> None:
         self._trainer, self._world, self._checkpoints = trainer, topology.world, checkpoints
         self._topology = topology
         self._meetings = 0
         self._has_trained = self._has_failed = False
-        self._failures = Failures(self._world, self._position, self._collectives_begun, topology.timeout)
+        self._failures = Failures(self._world, self._position, self._collectives_begun, topology.timeout, exit_delay)
         self._preemption = Preemption(trainer, self._world, checkpoints.saver.wait)
         self.workers = Workers(self._world.rank)
         fit = trainer.fit_loop
@@ -105,11 +109,11 @@ class Guards:
         """Whether the checkpoint can be saved. If not, a warning has said why."""
         model = self._model
         in_step = model is not None and model.scope.in_training_batch
-        if in_step and (absent := self._failures.roll_call(_SAVE_IN_STEP_WITHIN)):
-            raise RuntimeError(
-                f"{SAVING} was called in a training step, but not by {name_ranks(absent)}. {_SAVE_ON_ALL}"
-            )
         try:
+            if in_step and (absent := self._failures.roll_call(_SAVE_IN_STEP_WITHIN)):
+                raise RuntimeError(
+                    f"{SAVING} was called in a training step, but not by {name_ranks(absent)}. {_SAVE_ON_ALL}"
+                )
             met = self.meet(SAVING)
         except RuntimeError as error:
             if not is_from_a_collective(error):

@@ -1,0 +1,132 @@
+"""Messages between the ranks' hosts, and the connections that they take."""
+
+import os
+import random
+import re
+import time
+from datetime import timedelta
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from lightning_hsdp import groups
+from lightning_hsdp.ranks import Ranks, name_ranks, who_says_what
+from tests.ranks import run
+from tests.support import Net, fit, hsdp, rank, world
+
+TIMEOUT = timedelta(seconds=60)
+
+
+def connections():
+    return sum(link.status == psutil.CONN_ESTABLISHED for link in psutil.Process().net_connections("tcp"))
+
+
+def join():
+    dist.init_process_group("gloo", timeout=TIMEOUT)
+
+
+def test_ranks_are_named_in_runs():
+    assert (name_ranks([3]), name_ranks([5, 0, 2, 1])) == ("rank 3", "ranks 0-2, 5")
+    assert who_says_what(["b", "b", "a", "b"]) == "ranks 0-1, 3: b; rank 2: a"
+    generator = random.Random(0)
+    for _ in range(100):
+        ranks = generator.sample(range(30), generator.randint(1, 30))
+        runs = [(int(start), int(end or start)) for start, end in re.findall(r"(\d+)-?(\d*)", name_ranks(ranks))]
+        assert [number for start, end in runs for number in range(start, end + 1)] == sorted(ranks)
+        assert all(start - 1 not in ranks for start, _ in runs)
+
+
+@pytest.mark.quick
+def test_every_message_arrives_over_the_links_to_neighbors_alone():
+    def value(number):
+        return {"of": number, "text": random.Random(number).randbytes(number * 30_000)}
+
+    def fail_on(culprits, ranks):
+        if ranks.rank in culprits:
+            raise KeyError(ranks.rank)
+
+    def body():
+        join()
+        for size in (2, 3, 5, 6, 7, 8):
+            before = connections()
+            dist.barrier()
+            ranks = groups.host_ranks("test", TIMEOUT, [list(range(size)), *([r] for r in range(size, world()))])
+            if rank() < size:
+                apart = {
+                    other for other in range(size) if {(other - rank()) % size, (rank() - other) % size} & {1, 2, 4}
+                }
+                assert connections() - before == len(apart)
+                everything = list(map(value, range(size)))
+                assert ranks.gather(value(rank())) == everything
+                assert ranks.gather_on_first(value(rank())) == (everything if rank() == 0 else [])
+                assert ranks.first(value(rank() + 1)) == ranks.on_first(lambda: value(1)) == value(1)
+                assert ranks.maximum([rank(), -rank()]) == [size - 1, 0]
+                for lowest in range(size):
+                    culprits = {lowest, size - 1}
+                    with pytest.raises(KeyError, match=str(rank() if rank() in culprits else lowest)):
+                        ranks.together(lambda: fail_on(culprits, ranks))  # noqa: B023
+                assert connections() - before == len(apart)
+            dist.barrier()
+
+    run(body, 8, deadline=90)
+
+
+def test_a_run_adds_no_connections_between_all_pairs_and_leaves_the_users_groups_alone(device):
+    def body():
+        fit(trainer := hsdp(device, 1, {"cpu_offload": True, "state_dict_type": "sharded"}), Net(), 1)
+        trainer.save_checkpoint("saved.ckpt")
+        after_run = connections()
+        trainer.strategy.barrier()
+        dist.new_group(backend="gloo")
+        return after_run, connections() - after_run, os.environ.get("TORCH_GLOO_LAZY_INIT")
+
+    # Of six ranks, four are neighbors. Three groups of ours span them all, and the store takes two connections.
+    ours = 3 * 4 + 2
+    # On the CPU, the default group is DDP's. On the simulator it and the replicas' have a second, lazy half.
+    most = ours + (5 if device == "cpu" else 3 * 5)
+    for after_run, in_users_group, variable in run(body, 6, deadline=90)[1:]:
+        assert after_run <= most and in_users_group == 5 and variable is None
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("how", ["dies", "disconnects"])
+def test_ranks_that_wait_on_a_link_are_released_when_the_other_end(how):
+    def body():
+        join()
+        ranks = groups.host_ranks("test", TIMEOUT)
+        dist.barrier()
+        started = time.monotonic()
+        if rank() == 3 and how == "dies":
+            return 0.0
+        try:
+            if rank() != 3:
+                with pytest.raises(RuntimeError, match="gloo/transport"):
+                    ranks.gather(rank())
+        finally:
+            groups.disconnect_all()
+        time.sleep(1)  # The others must not depend on this process ending.
+        return time.monotonic() - started
+
+    assert max(run(body, 6, deadline=50)) < TIMEOUT.total_seconds() / 3
+
+
+def test_a_neighbor_that_never_connects_is_reported_after_the_timeout():
+    def body():
+        join()
+        with groups.connecting_lazily():
+            group = dist.new_group(timeout=TIMEOUT)
+        if rank() == 1:
+            with pytest.raises(dist.DistNetworkError, match="Rank 1 could not exchange a first message with rank 0"):
+                groups.link(group, timedelta(seconds=0.5))
+        dist.barrier()
+
+    run(body, 2, deadline=50)
+
+
+def test_one_process_needs_no_group():
+    ranks = Ranks()
+    tensor = torch.ones(1)
+    assert ranks.gather(tensor)[0] is ranks.first(tensor) is ranks.on_first(lambda: tensor) is tensor
+    assert ranks.maximum([3]) == [3] and ranks.neighbors == set()
