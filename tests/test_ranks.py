@@ -10,8 +10,10 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from lightning_hsdp import groups
+from lightning_hsdp.connection import connect
 from lightning_hsdp.ranks import Ranks, name_ranks, who_says_what
 from tests.ranks import run
 from tests.support import Net, fit, hsdp, rank, world
@@ -73,21 +75,32 @@ def test_every_message_arrives_over_the_links_to_neighbors_alone():
     run(body, 8, deadline=90)
 
 
-def test_a_run_adds_no_connections_between_all_pairs_and_leaves_the_users_groups_alone(device):
+def test_a_run_adds_no_connections_between_all_pairs_and_leaves_the_users_groups_alone():
     def body():
-        fit(trainer := hsdp(device, 1, {"cpu_offload": True, "state_dict_type": "sharded"}), Net(), 1)
+        fit(trainer := hsdp("cpu", 1, {"state_dict_type": "sharded"}), Net(), 1)
         trainer.save_checkpoint("saved.ckpt")
         after_run = connections()
-        trainer.strategy.barrier()
-        dist.new_group(backend="gloo")
-        return after_run, connections() - after_run, os.environ.get("TORCH_GLOO_LAZY_INIT")
+        dist.new_group()
+        added = connections() - after_run
+        dist.barrier()
+        return after_run, added, os.environ.get("TORCH_GLOO_LAZY_INIT")
 
-    # Of six ranks, four are neighbors. Three groups of ours span them all, and the store takes two connections.
-    ours = 3 * 4 + 2
-    # On the CPU, the default group is DDP's. On the simulator it and the replicas' have a second, lazy half.
-    most = ours + (5 if device == "cpu" else 3 * 5)
-    for after_run, in_users_group, variable in run(body, 6, deadline=90)[1:]:
-        assert after_run <= most and in_users_group == 5 and variable is None
+    # Of six ranks, four are neighbors. Three groups of ours span them all, beside DDP's group and two links to the store.
+    assert run(body, 6, deadline=90)[1:] == [(3 * 4 + 5 + 2, 5, None)] * 5
+
+
+def test_the_host_half_that_offload_adds_to_the_default_group_connects_only_neighbors(sim):
+    def body():
+        environment = LightningEnvironment()
+        environment.set_global_rank(rank())
+        environment.set_world_size(world())
+        connect(environment, "simccl", torch.device(sim), TIMEOUT, offload=True)
+        dist.all_reduce(total := torch.ones(1))
+        found = connections()
+        dist.all_reduce(torch.ones(1))
+        return total.item(), found
+
+    assert run(body, 6, deadline=90)[1:] == [(6, 4 + 1)] * 5
 
 
 @pytest.mark.quick

@@ -1,9 +1,9 @@
 """Giving values to the tensors of one unit that are still on the meta device."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,13 @@ from torch import Tensor, nn
 from lightning_hsdp import _compat
 from lightning_hsdp.sharding import huggingface
 from lightning_hsdp.sharding.recording import Recording, is_unset, unset_like
+from lightning_hsdp.sharding.rehearsal import Rehearsal, Shield, standing_in
 from lightning_hsdp.sharding.slots import Slot, listed
 from lightning_hsdp.sharding.units import children_first
+
+# The modules from the root down to one, and something that initializes that one.
+_Path = tuple[nn.Module, ...]
+_Call = Callable[[_Path], None]
 
 
 class Materializer:
@@ -32,8 +37,17 @@ class Materializer:
         param_init_fn: Callable[[nn.Module], None] | None,
         device: torch.device,
     ) -> None:
-        self._root, self._slots = root, slots
+        self._root = root
         self._recording, self._param_init_fn, self._device = recording, param_init_fn, device
+        # Modules go by their identity here, because a metric's hash changes with its tensors.
+        self._below = _by_ancestor(slots)
+        # Of the slots below each module, those that may still be on the meta device.
+        self._waiting = {module: list(below) for module, below in self._below.items()}
+        self._rehearsals: dict[int, Rehearsal] = {}
+
+    @cached_property
+    def _order(self) -> dict[int, int]:
+        return {id(module): index for index, module in enumerate(children_first(self._root))}
 
     @cached_property
     def _seed(self) -> int:
@@ -51,7 +65,7 @@ class Materializer:
                     slot.put(value)
 
         if self._param_init_fn:
-            self._initialize(slots, self._call_param_init_fn)
+            self._initialize(slots, self._call_param_init_fn, holders_only=True)
         replay(lambda slot: not huggingface.initializes(slot.paths[0]))
         self._initialize([slot for slot in slots if slot.tensor.is_meta], _call_own_methods)
         replay(lambda slot: True)
@@ -68,25 +82,30 @@ class Materializer:
                             raise _nothing_initializes([f"{prefix}.{name}".lstrip(".")])
                         table[name] = real
 
-    def _call_param_init_fn(self, path: tuple[nn.Module, ...]) -> None:
+    def _call_param_init_fn(self, path: _Path) -> None:
         assert self._param_init_fn is not None
-        module = path[-1]
-        if any(not tensor.is_meta for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False))):
-            self._param_init_fn(module)
+        self._param_init_fn(path[-1])
 
-    def _initialize(self, slots: list[Slot], call: Callable[[tuple[nn.Module, ...]], None]) -> None:
+    def _initialize(self, slots: list[Slot], call: _Call, holders_only: bool = False) -> None:
         """Run ``call`` on the holders of ``slots`` and then on their ancestors, and keep whatever it set."""
-        if not slots:
-            return
-        paths = {path[end - 1]: path[:end] for s in slots for path in s.paths for end in range(1, len(path) + 1)}
+        paths = {
+            id(path[end - 1]): path[:end]
+            for slot in slots
+            for path in slot.paths
+            for end in range(len(path) if holders_only else 1, len(path) + 1)
+        }
+        below, exposed = _by_ancestor(slots), set(slots)
 
         def run_on(device: torch.device) -> dict[Slot, Tensor]:
-            with self._all_on_meta(), torch.no_grad():
+            with standing_in(slots), torch.no_grad():
                 for slot in slots:
                     slot.put(unset_like(slot.tensor, device))
-                for module in children_first(self._root):
-                    if module in paths:
-                        call(paths[module])
+                for module in sorted(paths, key=self._order.__getitem__):
+                    if holders_only or not self._replayed(call, paths[module], below[module], device):
+                        # It may write anywhere, and must not reach finished or sharded tensors.
+                        others = [slot for slot in self._below[module] if slot not in exposed]
+                        with standing_in(others), Shield(slots[0], exposed):
+                            call(paths[module])
                 return {slot: slot.tensor for slot in slots}
 
         try:
@@ -100,20 +119,28 @@ class Materializer:
             if not is_unset(value):
                 slot.put(value.detach().to(self._device, slot.tensor.dtype))
 
-    @contextmanager
-    def _all_on_meta(self) -> Iterator[None]:
-        """An ancestor's method may write anywhere below it, and must not reach finished or sharded tensors."""
-        before = {slot: slot.tensor for slot in self._slots}
-        for slot, tensor in before.items():
-            slot.put(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
-        try:
-            yield
-        finally:
-            for slot, tensor in before.items():
-                slot.put(tensor)
+    def _replayed(self, call: _Call, path: _Path, slots: list[Slot], device: torch.device) -> bool:
+        """For a module that later units need too, take the effect of the call from its one rehearsal."""
+        module = id(path[-1])
+        waiting, rehearsal = self._waiting[module], self._rehearsals.get(module)
+        while waiting and not waiting[-1].tensor.is_meta:
+            waiting.pop()
+        if waiting and rehearsal is None:
+            rehearsal = self._rehearsals[module] = Rehearsal(partial(call, path), self._below[module])
+        # The last call is a real one, in case it sets attributes from the tensors. But one that seeds a generator of its
+        # own would repeat the first unit's numbers.
+        return rehearsal is not None and bool(waiting or rehearsal.has_generator) and rehearsal.replay(slots, device)
 
 
-def _call_own_methods(path: tuple[nn.Module, ...]) -> None:
+def _by_ancestor(slots: list[Slot]) -> dict[int, list[Slot]]:
+    found = defaultdict(list)
+    for slot in slots:
+        for module in {id(module) for path in slot.paths for module in path}:
+            found[module].append(slot)
+    return found
+
+
+def _call_own_methods(path: _Path) -> None:
     module = path[-1]
     for name in ("reset_parameters", "_reset_parameters"):
         if _takes_arguments(method := getattr(module, name, None), 0):

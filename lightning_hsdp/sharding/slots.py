@@ -18,6 +18,8 @@ class Slot:
     holders: list[tuple[nn.Module, str]] = field(default_factory=list)
     # For each holder, the modules from the root down to it.
     paths: list[tuple[nn.Module, ...]] = field(default_factory=list)
+    # All of the model's slots, by the identity of the tensor that each was last given.
+    _by_tensor: dict[int, "Slot"] = field(default_factory=dict, repr=False)
 
     @property
     def name(self) -> str:
@@ -35,10 +37,17 @@ class Slot:
         """Install a tensor. A plain one becomes a parameter like the one that it replaces."""
         if self.is_parameter and not isinstance(tensor, nn.Parameter):
             tensor = nn.Parameter(tensor, self.tensor.requires_grad)
+        self._by_tensor.pop(id(self.tensor), None)
+        self._by_tensor[id(tensor)] = self
         for module, attribute in self.holders:
             self._table(module)[attribute] = tensor
             if isinstance(module, nn.RNNBase):  # Its `__setattr__` keeps a second list of the weights.
                 setattr(module, attribute, tensor)
+
+    def in_same_model(self, tensor: Tensor) -> "Slot | None":
+        """The slot that holds a tensor, among those that were found together with this one."""
+        slot = self._by_tensor.get(id(tensor))
+        return slot if slot is not None and slot.tensor is tensor else None
 
     def _table(self, module: nn.Module) -> dict[str, Any]:
         return _compat.own_parameters(module) if self.is_parameter else _compat.own_buffers(module)
@@ -60,7 +69,7 @@ def slots_of(root: nn.Module) -> list[Slot]:
         for is_parameter, table in ((True, _compat.own_parameters(module)), (False, _compat.own_buffers(module))):
             for attribute, tensor in table.items():
                 if tensor is not None:
-                    slot = found.setdefault(id(tensor), Slot(is_parameter))
+                    slot = found.setdefault(id(tensor), Slot(is_parameter, _by_tensor=found))
                     slot.names.append(prefix + attribute)
                     slot.holders.append((module, attribute))
                     slot.paths.append(path)

@@ -138,13 +138,14 @@ def _by_size(module: nn.Module, policy: Any, chosen: list[nn.Module]) -> int:
 
 def _ignored_slots(ignored: Any, root: nn.Module, slots: list[Slot]) -> set[Slot]:
     found: set[Slot] = set()
+    by_tensor = {id(slot.tensor): slot for slot in slots}
     for item in ignored or ():
         if isinstance(item, str):
             targets = [module for name, module in root.named_modules() if re.fullmatch(item, name)]
         else:
             targets = [item]
         params = {id(p) for t in targets for p in (t.parameters() if isinstance(t, nn.Module) else [t])}
-        matched = {slot for slot in slots if id(slot.tensor) in params}
+        matched = {by_tensor[param] for param in params if param in by_tensor}
         if not matched and (params or not targets):
             names = [name for name, _ in root.named_modules() if name]
             raise ValueError(

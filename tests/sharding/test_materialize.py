@@ -12,7 +12,7 @@ from torchmetrics import MeanMetric
 
 from lightning_hsdp.sharding.recording import Recording
 from tests.ranks import run
-from tests.support import Net, alone, assert_close, assert_equal, batches, fit, hsdp, loader, rank, weights
+from tests.support import Block, Net, alone, assert_close, assert_equal, batches, fit, hsdp, loader, rank, weights
 
 
 class Schemed(Net):
@@ -174,3 +174,105 @@ def test_an_init_that_was_written_for_the_host_gives_the_hosts_values(device, re
     found, expected = run(body, 2)[0], weights(ForTheHost())
     for name in ("head.weight", "embed.weight", "blocks.0.up.bias"):
         assert_equal(found[name], expected[name])
+
+
+def scale_in_place(model):
+    for depth, block in enumerate(model.blocks):
+        block.norm.weight.data.mul_(depth + 2)
+        block.norm.bias[1:3].add_(block.norm.weight[:2])
+
+
+def replace(model):
+    for depth, block in enumerate(model.blocks):
+        block.norm.weight = nn.Parameter(torch.full_like(block.norm.weight, depth))
+        block.norm.bias.data = block.norm.weight + 1
+
+
+def replace_from_the_host(model):
+    for depth, block in enumerate(model.blocks):
+        block.norm.weight = nn.Parameter(torch.arange(7.0) + depth)
+
+
+def copy_from_the_host(model):
+    for depth, block in enumerate(model.blocks):
+        block.norm.weight.data.copy_(torch.arange(7.0) * depth)
+
+
+def skip_the_meta_device(model):
+    for depth, block in enumerate(model.blocks):
+        if not block.norm.weight.is_meta:
+            nn.init.constant_(block.norm.weight, depth)
+        if block.norm.bias.device.type != "meta":
+            nn.init.constant_(block.norm.bias, -depth)
+
+
+def deep(scheme, depth=6):
+    class Deep(Net):
+        calls = 0
+
+        def __init__(self):
+            super().__init__(seed=None)
+            self.blocks = nn.ModuleList(Block() for _ in range(depth))
+
+        def init_weights(self):
+            self.calls += 1
+            with torch.no_grad():
+                scheme(self)
+
+    return Deep
+
+
+def test_a_scheme_of_the_roots_gives_each_unit_what_it_would_on_a_real_device(device):
+    schemes = [scale_in_place, replace, replace_from_the_host, copy_from_the_host, skip_the_meta_device]
+
+    def norms(found):
+        return {name: tensor for name, tensor in found.items() if "norm" in name}
+
+    def body():
+        with torch.device("meta"):
+            models = [deep(scheme)() for scheme in schemes]
+        return [(norms(set_up(hsdp(device), model)), model.calls) for model in models]
+
+    found, calls = zip(*run(body, 2)[0], strict=True)
+    for scheme, values in zip(schemes, found, strict=True):
+        (plain := deep(scheme)()).init_weights()
+        assert_equal(values, norms(weights(plain)))
+    assert calls[:2] == (2, 2)  # And not one for each unit, which would take quadratic time.
+
+
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_a_scheme_of_the_roots_draws_other_numbers_for_each_unit(device, own_generator):
+    def scheme(model):
+        generator = torch.Generator().manual_seed(0) if own_generator else None
+        for param in (model.head.weight, *(block.up.weight for block in model.blocks)):
+            nn.init.trunc_normal_(param, std=0.01, a=-0.02, b=0.02, generator=generator)
+
+    def body():
+        with torch.device("meta"):
+            model = deep(scheme)()
+        return set_up(hsdp(device), model), model.calls
+
+    found, calls = run(body, 2)[0]
+    drawn = [tensor for name, tensor in found.items() if name.endswith(("up.weight", "head.weight"))]
+    assert len({tensor[0, 0].item() for tensor in drawn}) == 7 and calls <= 2
+    assert all(tensor.abs().max() <= 0.02 for tensor in drawn)
+
+
+def test_code_that_reaches_beyond_its_module_leaves_loaded_and_finished_tensors_alone(device):
+    class Reaching(Net):
+        def _init_weights(self, module):
+            self.embed.weight.data.zero_()
+            if module is self.blocks[2].up:
+                nn.init.zeros_(self.blocks[0].up.weight)
+                nn.init.ones_(module.weight)
+
+    def body():
+        with torch.device("meta"):
+            model = Reaching(seed=None)
+        model.embed = nn.Embedding.from_pretrained(torch.ones(11, 7))
+        return set_up(hsdp(device), model)
+
+    found = run(body, 2)[0]
+    assert (
+        found["embed.weight"].all() and found["blocks.0.up.weight"].all() and (found["blocks.2.up.weight"] == 1).all()
+    )
