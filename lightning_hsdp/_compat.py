@@ -5,6 +5,7 @@ Checked against the source of torch 2.11, 2.13 and 2.16 and of Lightning 2.6.
 
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import MethodType, SimpleNamespace
@@ -677,15 +678,18 @@ def is_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
 # Lightning
 
 
-def extend_trainer(strategy_class: type, precision_class: type, find_last: Callable[[Trainer], str | None]) -> None:
+def extend_trainer(strategy_class: type, precision_class: type, searching: Any) -> None:
     """Change three decisions of Lightning's for which it has no hook. Other strategies are not affected.
 
-    It builds ``FSDPPrecision``, which has no ``64-true``. Its search for ``ckpt_path="last"`` fails on URLs and cannot
-    tell a finished checkpoint from an unfinished one. And ``ThroughputMonitor`` takes unknown plugins for float32.
+    It builds ``FSDPPrecision``, which has no ``64-true``. Its searches for a checkpoint take an error for an absence
+    and an unfinished checkpoint for a finished one, and run before the ranks can agree. And ``ThroughputMonitor``
+    takes unknown plugins for float32.
     """
+    searching = sys.modules[searching.__module__]
     compute_dtype = throughput_monitor._plugin_to_compute_dtype
     choose_precision = _AcceleratorConnector._check_and_init_precision
-    parse_path = _CheckpointConnector._parse_ckpt_path
+    parse_path, start_resume = _CheckpointConnector._parse_ckpt_path, _CheckpointConnector.resume_start
+    requeue_path: Any = _CheckpointConnector._hpc_resume_path
 
     def precision(connector: Any) -> Any:
         if isinstance(connector.strategy, strategy_class) and connector._precision_plugin_flag is None:
@@ -693,9 +697,20 @@ def extend_trainer(strategy_class: type, precision_class: type, find_last: Calla
         return choose_precision(connector)
 
     def path(connector: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
-        if ckpt_path == "last" and isinstance(connector.trainer.strategy, strategy_class):
-            return find_last(connector.trainer)
-        return parse_path(connector, state_fn, ckpt_path, *args, **kwargs)
+        """In place of a path that takes a search, the search itself. It runs once the ranks have connected."""
+        by_lightning = functools.partial(parse_path, connector, state_fn, ckpt_path, *args, **kwargs)
+        if isinstance(connector.trainer.strategy, strategy_class) and searching.needs_search(
+            connector.trainer, ckpt_path
+        ):
+            return functools.partial(searching.search, connector.trainer, ckpt_path, by_lightning)
+        return by_lightning()
+
+    def resume(connector: Any, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+        is_search = isinstance(checkpoint_path, functools.partial)
+        start_resume(connector, checkpoint_path() if is_search else checkpoint_path, *args, **kwargs)
+
+    def requeue(connector: Any) -> str | None:
+        return None if isinstance(connector.trainer.strategy, strategy_class) else requeue_path.fget(connector)
 
     def dtype(plugin: Any) -> torch.dtype:
         return plugin.compute_dtype if isinstance(plugin, precision_class) else compute_dtype(plugin)  # type: ignore[attr-defined]
@@ -703,6 +718,8 @@ def extend_trainer(strategy_class: type, precision_class: type, find_last: Calla
     throughput_monitor._plugin_to_compute_dtype = dtype
     _AcceleratorConnector._check_and_init_precision = precision  # type: ignore[assignment, method-assign]
     _CheckpointConnector._parse_ckpt_path = path  # type: ignore[assignment, method-assign]
+    _CheckpointConnector.resume_start = resume  # type: ignore[assignment, method-assign]
+    _CheckpointConnector._hpc_resume_path = property(requeue)  # type: ignore[assignment, method-assign]
 
 
 def instantiate(parser: Any, config: Any) -> Any:
@@ -725,9 +742,8 @@ def mark_step_saved(trainer: Trainer) -> None:
             callback._last_global_step_saved = trainer.global_step
 
 
-def next_requeue_number(trainer: Trainer) -> int:
-    path = trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
-    return int(path.rpartition("_")[2].removesuffix(".ckpt"))
+def uploads_checkpoints(logger: object) -> bool:
+    return bool(getattr(logger, "_log_model", False))
 
 
 def replace_signal_handlers(trainer: Trainer, on_sigterm: Callable[[], None], on_requeue: Callable[[], None]) -> None:

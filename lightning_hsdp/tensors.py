@@ -49,10 +49,18 @@ def box_shape(box: Box) -> tuple[int, ...]:
     return tuple(side.stop - side.start for side in box)
 
 
-def sharded_along(mesh: DeviceMesh, dim: int | None, shape: Sequence[int], read: Callable[[Box], Tensor]) -> DTensor:
-    """A tensor split along ``dim`` over the mesh's last axis, as parameters are. ``read`` gives this rank's part."""
-    placements: list[Placement] = [*[Replicate()] * (mesh.ndim - 1), Replicate() if dim is None else Shard(dim)]
-    return distributed(read(box_of(shape, mesh, placements)), mesh, placements, shape)
+def _along(mesh: DeviceMesh, dim: int | None) -> list[Placement]:
+    return [*[Replicate()] * (mesh.ndim - 1), Replicate() if dim is None else Shard(dim)]
+
+
+def box_along(mesh: DeviceMesh, dim: int | None, shape: Sequence[int]) -> Box:
+    """This rank's part of a tensor that is split along ``dim`` over the mesh's last axis, as parameters are."""
+    return box_of(shape, mesh, _along(mesh, dim))
+
+
+def sharded_along(mesh: DeviceMesh, dim: int | None, shape: Sequence[int], part: Tensor) -> DTensor:
+    """The tensor of which ``part`` fills `box_along`."""
+    return distributed(part, mesh, _along(mesh, dim), shape)
 
 
 def with_part(like: Tensor, part: Tensor) -> Tensor:

@@ -3,22 +3,23 @@
 Pickle and zip readers ignore bytes after their own data, so a sealed file still opens with torch alone.
 """
 
+import errno
 import json
 import pickle
 import re
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import torch
 
-from lightning_hsdp.checkpoint.location import Location
+from lightning_hsdp.checkpoint.fetching import Stretch, fetch
+from lightning_hsdp.checkpoint.location import ABSENT, Location, side_by_side
 
-FORMAT = 1
+FORMAT = 2
 _OPENING, _CLOSING = b"\n<lightning-hsdp>", b"</lightning-hsdp>\n"
 _BLOCK = 2**24
-_READ = 2**22
+_WRITE, _READ = 2**22, 2**24
 
 Digest = dict[str, Any]
 Progress = Callable[[int], object]
@@ -64,7 +65,7 @@ class Summing:
         while rest:
             if self.size % self._block == 0:
                 self._sums.append(0)
-            length = min(len(rest), self._block - self.size % self._block, _READ)
+            length = min(len(rest), self._block - self.size % self._block, _WRITE)
             self._sums[-1] = zlib.crc32(rest[:length], self._sums[-1])
             try:
                 self._file.write(rest[:length])
@@ -93,12 +94,8 @@ class Summing:
         self._file.write(_OPENING + text + b"%08x" % zlib.crc32(text) + _CLOSING)
 
 
-def read_seal(file: Location, search: int) -> dict[str, Any] | None:
-    """The seal in the last ``search`` bytes, or None for a file that another tool wrote."""
-    size = file.size()
-    with file.open() as stream:
-        stream.seek(max(size - search, 0))
-        tail = stream.read()
+def read_seal(file: Location, tail: bytes, size: int) -> dict[str, Any] | None:
+    """The seal in the last bytes of a file, or None if another tool wrote it."""
     start = tail.rfind(_OPENING)
     if start < 0 and not tail.endswith(_CLOSING):
         return None
@@ -112,36 +109,69 @@ def read_seal(file: Location, search: int) -> dict[str, Any] | None:
     return seal
 
 
-@dataclass
-class Block:
-    """A stretch of a file, and the checksum that it must have."""
+class Block(NamedTuple):
+    """A stretch of a file, the checksum that it must have, and the lengths that the file may have."""
 
     file: Location
     start: int
     size: int
     crc32: int
-    # What the user calls the file, where `file` is a local copy.
-    shown_as: Location | None = None
-
-    def verify(self, progress: Progress) -> None:
-        checksum = 0
-        with self.file.open() as stream:
-            stream.seek(self.start)
-            for done in range(0, self.size, _READ):
-                data = stream.read(min(_READ, self.size - done))
-                checksum = zlib.crc32(data, checksum)
-                progress(len(data))
-        if checksum != self.crc32:
-            reason = f"bytes {self.start} to {self.start + self.size} do not match their checksum"
-            raise damaged(self.shown_as or self.file, reason)
+    file_lengths: range = range(2**62)
 
 
-def blocks(file: Location, digest: Digest) -> list[Block]:
-    starts = range(0, digest["size"], digest["block"])
+def blocks(file: Location, digest: Digest, is_sealed: bool = False) -> list[Block]:
+    """A seal's own reader checks the length of the file that it ends."""
+    size = digest["size"]
+    lengths = range(size, 2**62 if is_sealed else size + 1)
     return [
-        Block(file, start, min(digest["block"], digest["size"] - start), checksum)
-        for start, checksum in zip(starts, digest["crc32"], strict=True)
+        Block(file, start, min(digest["block"], size - start), checksum, lengths)
+        for start, checksum in zip(range(0, size, digest["block"]), digest["crc32"], strict=True)
     ]
+
+
+def check_length(file: Location, length: int, allowed: range) -> None:
+    if length not in allowed:
+        raise damaged(file, f"its length of {length} bytes is not the one that was written")
+
+
+def check_files(found: list[Block]) -> None:
+    """Find missing and truncated files without reading them."""
+
+    def check(block: Block) -> None:
+        try:
+            check_length(block.file, block.file.size(), block.file_lengths)
+        except ABSENT:
+            raise damaged(block.file, "it is missing") from None
+
+    side_by_side(check, {block.file: block for block in found}.values())
+
+
+def _check_sum(block: Block, checksum: int) -> None:
+    if checksum != block.crc32:
+        raise damaged(block.file, f"bytes {block.start} to {block.start + block.size} do not match their checksum")
+
+
+def check_bytes(data: bytes, found: list[Block]) -> None:
+    """For a file that has been read whole."""
+    for block in found:
+        check_length(block.file, len(data), block.file_lengths)
+        _check_sum(block, zlib.crc32(memoryview(data)[block.start : block.start + block.size]))
+
+
+def check_blocks(found: list[Block], progress: Progress) -> None:
+    check_files(found)
+    owners = {
+        Stretch(block.file, block.start + done, min(_READ, block.size - done)): block
+        for block in found
+        for done in range(0, block.size, _READ)
+    }
+    checksum = 0
+    for stretch, data in fetch(owners):
+        block = owners[stretch]
+        checksum = zlib.crc32(data, 0 if stretch.start == block.start else checksum)
+        if stretch.end == block.start + block.size:
+            _check_sum(block, checksum)
+        progress(len(data))
 
 
 def refusal(file: Location, name: str) -> UnsafeCheckpointError:
@@ -158,6 +188,8 @@ def load(source: Any, file: Location, weights_only: bool | None, **kwargs: Any) 
     except (ImportError, AttributeError, MemoryError):
         raise  # The file may be fine, and a class that it needs missing.
     except Exception as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # That is a seek out of bounds.
+            raise
         if found := re.search(r"GLOBAL (\S+)|but got <class '([^']+)'>", str(error)):
             raise refusal(file, found[1] or found[2]) from error
         raise DamagedCheckpointError(

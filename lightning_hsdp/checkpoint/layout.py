@@ -141,13 +141,18 @@ def _resolve(value: Any, tensors: dict[str, Tensor]) -> Any:
     return rewrite(value, lambda _, v: tensors[v[_REFERENCE]] if isinstance(v, dict) and _REFERENCE in v else v)
 
 
+def own_states(items: Items) -> dict[int, Any]:
+    """The own state of each rank that has items here."""
+    by_rank = _nest({path[1:]: value for path, value in items.items() if path[0] == "hsdp_ranks"})
+    return {int(rank): _resolve(parts["state"], parts) for rank, parts in by_rank.items()}
+
+
 def put_together(items: Items, meta: dict[str, Any]) -> dict[str, Any]:
     """An ordinary Lightning checkpoint, from our items or those of ``FSDPStrategy`` or ``ModelParallelStrategy``."""
-    tree = _nest(items)
-    own = {int(rank): _resolve(parts["state"], parts) for rank, parts in tree.pop("hsdp_ranks", {}).items()}
+    tree = _nest({path: value for path, value in items.items() if path[0] != "hsdp_ranks"})
     tensors = tree.pop("hsdp_tensors", {})
     checkpoint = _resolve({**meta, **tree}, tensors) if tensors else {**meta, **tree}
-    section = checkpoint[SECTION] = {**checkpoint.get(SECTION, {}), "ranks": own}
+    section = checkpoint[SECTION] = {**checkpoint.get(SECTION, {}), "ranks": own_states(items)}
 
     weights = checkpoint["state_dict"] = OrderedDict(checkpoint.pop("model", None) or tree.get("state_dict", {}))
     weights._metadata = OrderedDict(section.pop("module_versions", {}))  # type: ignore[attr-defined]

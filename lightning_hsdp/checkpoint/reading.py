@@ -1,46 +1,114 @@
-"""Opening any checkpoint, in one process or on every rank."""
+"""Opening any checkpoint, in one process or on every rank. Nothing here writes beside it."""
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from lightning_hsdp.checkpoint import commit, integrity
-from lightning_hsdp.checkpoint.full import File
+from lightning_hsdp.checkpoint.fetching import becomes_visible
+from lightning_hsdp.checkpoint.file import File, download
+from lightning_hsdp.checkpoint.folder import Folder, Head
 from lightning_hsdp.checkpoint.layout import SECTION
 from lightning_hsdp.checkpoint.location import Location
-from lightning_hsdp.checkpoint.sharded import Folder
 from lightning_hsdp.ranks import Ranks
 
 Stored = File | Folder
+# How often opening starts over, because a save came in between.
+_ATTEMPTS = 5
+
+
+class ReplacedCheckpointError(OSError):
+    pass
 
 
 @contextmanager
 def opened(path: str | os.PathLike[str], weights_only: bool | None, ranks: Ranks) -> Iterator[Stored]:
-    location = Location.of(path)
-
-    def is_folder() -> bool:
-        if not location.exists():
-            where = f" on rank {ranks.rank}" if ranks.size > 1 else ""
-            raise FileNotFoundError(
-                f"There is no checkpoint at {location}{where}. Check the path, and that every node sees it."
-            )
-        return (location / commit.INDEX).is_file() or not location.is_file()
-
-    ranks.on_first(lambda: commit.recover(location.parent))
+    """All that is read inside comes from one save, whatever a running job does meanwhile."""
     with ExitStack() as cleanup:
-        if ranks.first(ranks.together(is_folder)):
-            yield ranks.together(lambda: Folder(location, weights_only))
-        else:
-            yield File(location, weights_only, ranks, cleanup)
+        for attempt in range(1, _ATTEMPTS + 1):
+            try:
+                stored = _open(Location.of(path), weights_only, ranks, cleanup)
+                break
+            except ReplacedCheckpointError:
+                cleanup.close()
+                if attempt == _ATTEMPTS:
+                    raise
+        with _blaming_a_newer_save(stored.location, stored.head.index_bytes) if isinstance(stored, Folder) else nullcontext():
+            yield stored
+
+
+@contextmanager
+def _blaming_a_newer_save(folder: Location, index: bytes) -> Iterator[None]:
+    """Its files are missing or differ from the index if the next save has taken their place."""
+    try:
+        yield
+    except (FileNotFoundError, integrity.DamagedCheckpointError) as error:
+        found = commit.index_of(folder)
+        if found is None or found.read_all() != index:
+            raise ReplacedCheckpointError(
+                f"The checkpoint {folder} was replaced or removed while it was being read. Try again, or read one that training keeps."
+            ) from error
+        raise
+
+
+def _look(location: Location) -> tuple[str, str, Head | None]:
+    """Where the checkpoint lies, the file that makes it whole, and for a folder its head."""
+    if not (found := commit.find(location)):
+        if location.is_dir():
+            raise FileNotFoundError(
+                f"The folder {location} is not a checkpoint, or an incomplete one: it has no {commit.INDEX}."
+            )
+        cause = " It is a link to nothing." if location.is_link() else " Check the path."
+        raise FileNotFoundError(f"There is no checkpoint at {location}.{cause}")
+    place, proof = found
+    if place == proof:
+        return str(place), str(proof), None
+    index = proof.read_all()
+    with _blaming_a_newer_save(place, index):
+        return str(place), str(proof), Head.read(place, index)
+
+
+def _open(location: Location, weights_only: bool | None, ranks: Ranks, cleanup: ExitStack) -> Stored:
+    path, proof, head = ranks.on_first(lambda: _look(location))
+    place = Location.of(path)
+
+    def check_visible() -> None:
+        if ranks.rank > 0 and place.is_local and not becomes_visible(Location.of(proof), ranks.rank):
+            raise FileNotFoundError(
+                f"There is no checkpoint at {location} on rank {ranks.rank}. Keep it on storage that all nodes share."
+            )
+
+    ranks.together(check_visible)
+    if head is not None:
+        folder = ranks.together(lambda: Folder(place, head, weights_only))
+        if ranks.size == 1:
+            with _blaming_a_newer_save(place, head.index_bytes):
+                folder.hold_files(cleanup)
+        return folder
+    copy = place if place.is_local else download(place, ranks, cleanup)
+    file = ranks.together(lambda: File(location, copy, weights_only, cleanup))
+    _check_same_file(file, ranks)
+    return file
+
+
+def _check_same_file(file: File, ranks: Ranks) -> None:
+    mine = hash((file.size, *(block.crc32 for block in file.blocks()))) >> 1
+    highest, lowest = ranks.maximum([mine, -mine])
+    if highest != -lowest:
+        raise ReplacedCheckpointError(
+            f"Every rank must read the same checkpoint, but they find different files at {file.location}."
+            " Keep it on storage that all nodes share, or copy the same file to each."
+        )
 
 
 def verify(stored: Stored, ranks: Ranks, progress: integrity.Progress = integrity.silently) -> None:
-    """The ranks take turns with the blocks, so the checkpoint is read once in all."""
+    """Each rank checks a run of the blocks, so the checkpoint is read once in all, and a rank opens few files."""
 
     def check() -> None:
-        for block in stored.blocks()[ranks.rank :: ranks.size]:
-            block.verify(progress)
+        blocks = stored.blocks()
+        start, end = (len(blocks) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
+        integrity.check_blocks(blocks[start:end], progress)
 
     ranks.together(check)
 

@@ -37,6 +37,7 @@ class Saver:
         def write() -> None:
             if wait_for_copy is not None:
                 self._writers.together(wait_for_copy)
+            self._writers.on_first(lambda: commit.drop_unfinished_uploads(target))
             (sharded if is_sharded else full).save(snapshot, target, self._writers)
 
         self._latest, self._latest_step = target, step
@@ -76,7 +77,7 @@ class Saver:
         for future, target, exists in reversed(self._queue):
             if target == location and not future.done():
                 return exists
-        return commit.is_complete(location) or (location.is_local and location.exists())
+        return bool(commit.find(location)) or (location.is_local and location.exists())
 
     @property
     def busy(self) -> bool:

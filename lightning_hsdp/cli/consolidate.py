@@ -1,8 +1,9 @@
 """Turn any checkpoint into one ordinary .ckpt file."""
 
 import argparse
+import posixpath
 
-from lightning_hsdp.checkpoint import full
+from lightning_hsdp.checkpoint import commit, full
 from lightning_hsdp.checkpoint.location import Location
 from lightning_hsdp.checkpoint.reading import checked
 from lightning_hsdp.cli.common import add_checkpoint, open_checkpoint, plain, progress_bar, size_text, verify_with_bar
@@ -13,15 +14,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("output", help="the file to write")
 
 
+def _output(text: str) -> Location:
+    output = Location.of(text)
+    if output.is_dir() or posixpath.basename(text) in ("", ".", ".."):
+        raise IsADirectoryError(f"The output must be a file, but {text} is a folder. Add a file name.")
+    if output.is_link() or output.kind() == "other":
+        kind = "a link" if output.is_link() else "a pipe or a device"
+        raise FileExistsError(f"The output must be a regular file, but {text} is {kind}. Choose another path.")
+    if commit.is_part(output.name) and commit.index_of(output.parent):
+        raise FileExistsError(f"The output {text} would become a part of a sharded checkpoint. Choose another path.")
+    return output
+
+
 def run(arguments: argparse.Namespace) -> None:
-    output = Location.of(arguments.output)
-    if output.is_dir():
-        raise IsADirectoryError(f"The output must be a file, but {output} is a folder. Add a file name.")
+    output = _output(arguments.output)
     with open_checkpoint(arguments) as stored:
         verify_with_bar(stored)
-        size = sum(file.size() for file in stored.files)
-        with progress_bar("Reading", size) as progress:
+        with progress_bar("Reading", stored.size) as progress:
             checkpoint = checked(stored.load(None, None, optimizers=True, progress=progress), stored.location)
-        with progress_bar("Writing", size) as progress:
+        with progress_bar("Writing", stored.size) as progress:
             full.write(checkpoint, output, progress)
     print(f"Wrote {plain(output)} ({size_text(output.size())}).")

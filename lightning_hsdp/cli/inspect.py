@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from lightning_hsdp._compat import tree_leaves
+from lightning_hsdp.checkpoint.folder import Folder
+from lightning_hsdp.checkpoint.integrity import check_files
 from lightning_hsdp.checkpoint.layout import SECTION
 from lightning_hsdp.checkpoint.reading import checked
-from lightning_hsdp.checkpoint.sharded import Folder
 from lightning_hsdp.cli.common import add_checkpoint, open_checkpoint, plain, size_text
 
 
@@ -24,9 +25,8 @@ def _bytes(tree: Any) -> int:
 
 def run(arguments: argparse.Namespace) -> None:
     with open_checkpoint(arguments) as stored:
-        stored.blocks()  # Finds missing and truncated files without reading them.
+        check_files(stored.blocks())
         checkpoint = checked(stored.outline(), stored.location)
-        on_disk = sum(file.size() for file in stored.files)
     section = checkpoint.get(SECTION, {})
     weights = {str(key): value for key, value in checkpoint["state_dict"].items() if isinstance(value, Tensor)}
     facts = {
@@ -39,8 +39,8 @@ def run(arguments: argparse.Namespace) -> None:
         "elements": sum(tensor.numel() for tensor in weights.values()),
         "model_bytes": _bytes(weights),
         "optimizer_bytes": [_bytes(optimizer.get("state")) for optimizer in checkpoint.get("optimizer_states", [])],
-        "files": len(stored.files),
-        "disk_bytes": on_disk,
+        "files": stored.file_count,
+        "disk_bytes": stored.size,
         "tensors": {
             key: {"shape": list(t.shape), "dtype": str(t.dtype).removeprefix("torch.")} for key, t in weights.items()
         },

@@ -157,7 +157,7 @@ def test_a_background_save_holds_its_own_step_and_does_not_stop_training(device,
 
     def body():
         counting, create = Counting(), Location.create
-        Location.create = lambda self: counting.release.wait(60) and create(self)
+        Location.create = lambda *args: counting.release.wait(60) and create(*args)
         options = {"state_dict_type": kind, "async_save": True}
         fit(hsdp(device, 2, options, callbacks=[counting], enable_checkpointing=False), Net(width=96))
         assert os.listdir() == ["first.ckpt"]

@@ -16,7 +16,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_hsdp import read_checkpoint
-from lightning_hsdp.checkpoint import commit, integrity
+from lightning_hsdp.checkpoint import commit, fetching, integrity
 from lightning_hsdp.checkpoint.last import find_last
 from lightning_hsdp.checkpoint.location import Location
 from lightning_hsdp.checkpoint.saver import Saver
@@ -154,8 +154,9 @@ def test_nodes_that_do_not_share_the_folder_are_told():
         trainer = hsdp("cpu", 1, {"state_dict_type": "sharded"})
         fit(trainer, Net(), 1)
         if rank() == 1:  # The same path shows this node a disk of its own.
-            is_file = os.path.isfile
-            os.path.isfile = lambda path: is_file(f"/nonexistent{path}")
+            stat = os.stat
+            os.stat = lambda path, **options: stat(f"/nonexistent{path}" if ".ckpt" in str(path) else path, **options)
+            fetching._VISIBLE_WITHIN = 1
         trainer.save_checkpoint("saved.ckpt")
 
     job = launch(body, 2, nodes=2)
@@ -245,9 +246,9 @@ def test_bad_checkpoints_fail_on_every_rank_before_any_weight_changes(kind):
 
 def test_a_newer_format_says_to_upgrade(kind, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(integrity, "FORMAT", 2)
+        patch.setattr(integrity, "FORMAT", 99)
         save(1, "saved.ckpt", kind)
-    with pytest.raises(ValueError, match="has format 2.*Upgrade"):
+    with pytest.raises(ValueError, match="has format 99.*Upgrade"):
         read_checkpoint("saved.ckpt")
 
 
