@@ -7,7 +7,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import MethodType, SimpleNamespace
 from typing import Any
 
@@ -807,6 +807,40 @@ def around_wrapped_sampler(loader: Any, wrapper: Callable[[Callable[[], None]], 
     for sampler in samplers(loader):
         if isinstance(sampler, DistributedSamplerWrapper):
             around(sampler.dataset, "reset", wrapper)
+
+
+def around_first_iterator(trainer: Trainer, context: Callable[[], AbstractContextManager[None]]) -> None:
+    """Enter a context once Lightning has built the training loaders, and leave it once it has started them."""
+    loop, entered = trainer.fit_loop, ExitStack()
+
+    def load_states(original: Callable[[], None]) -> None:
+        original()
+        entered.enter_context(context())
+
+    def set_up(original: Callable[[], None]) -> None:
+        with entered:
+            original()
+
+    around(loop, "_load_combined_loader_states", load_states)
+    around(loop, "setup_data", set_up)
+
+
+def with_train_loaders(trainer: Trainer, loaders: list[Any]) -> AbstractContextManager[None]:
+    return temporarily(trainer.fit_loop._combined_loader, "_flattened", loaders)
+
+
+def iterator_has_ended(state: Any) -> bool | None:
+    """What the state of torchdata's loader says, or None for any other."""
+    return state.get("_iterator_finished") if isinstance(state, dict) else None
+
+
+def loaders_made_in(trainer: Trainer) -> float:
+    """The epoch from which ``reload_dataloaders_every_n_epochs`` counts."""
+    return trainer.fit_loop._last_train_dl_reload_epoch
+
+
+def set_loaders_made_in(trainer: Trainer, epoch: float) -> None:
+    trainer.fit_loop._last_train_dl_reload_epoch = epoch
 
 
 def reads_ahead(trainer: Trainer) -> bool:

@@ -13,7 +13,7 @@ from lightning_hsdp.checkpoint.integrity import FORMAT, Progress, silently
 from lightning_hsdp.checkpoint.layout import SECTION, Items, own_states, put_together
 from lightning_hsdp.checkpoint.location import Location
 from lightning_hsdp.checkpoint.relay import relay_to_first
-from lightning_hsdp.checkpoint.snapshot import Entry, Manifest, Snapshot, compact, from_bytes, merge, to_bytes
+from lightning_hsdp.checkpoint.snapshot import Entry, Manifest, Snapshot, compact, from_bytes, merge, pack
 from lightning_hsdp.ranks import Ranks
 
 # Under this key, the section holds each rank's own state as a stretch of bytes, so that a rank can read just its own.
@@ -53,11 +53,7 @@ def _take_own_state(snapshot: Snapshot) -> Tensor:
             items[path] = compact(snapshot.parts.pop(path))
             del manifest.boxes[path], manifest.sizes[path]
     (state,) = own_states(items).values()
-    return _pack(state)
-
-
-def _pack(state: Any) -> Tensor:
-    return torch.frombuffer(bytearray(to_bytes(state)), dtype=torch.uint8)
+    return pack(state)
 
 
 def _room_for(lengths: list[int]) -> dict[str, Tensor]:
@@ -83,7 +79,7 @@ def write(checkpoint: dict[str, Any], target: Location, progress: Progress = sil
     """From one process, a checkpoint that it has read."""
     section = checkpoint.get(SECTION, {})
     if states := section.get("ranks"):
-        parts = [_pack(states[rank]) for rank in range(len(states))]
+        parts = [pack(states[rank]) for rank in range(len(states))]
         packed = _room_for(list(map(len, parts)))
         torch.cat(parts, out=packed["bytes"])
         checkpoint = {**checkpoint, SECTION: {**section, "format": FORMAT, "ranks": {}, PACKED: packed}}

@@ -15,15 +15,17 @@ from torch.optim import Optimizer
 
 from lightning_hsdp import _compat
 from lightning_hsdp._compat import local
-from lightning_hsdp.checkpoint import optimizers, reading, replicas
+from lightning_hsdp.checkpoint import optimizers, plain_state, reading, replicas
 from lightning_hsdp.checkpoint.integrity import FORMAT
 from lightning_hsdp.checkpoint.layout import SECTION, rewrite
 from lightning_hsdp.checkpoint.resume import Resume
 from lightning_hsdp.checkpoint.saver import Saver
 from lightning_hsdp.mesh import Topology, host_ranks
 from lightning_hsdp.model import ShardedModel
+from lightning_hsdp.ranks import Ranks
+from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.sharding import huggingface
-from lightning_hsdp.sharding.slots import plain_name
+from lightning_hsdp.sharding.slots import listed, plain_name
 from lightning_hsdp.tensors import with_part
 
 
@@ -31,6 +33,41 @@ def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> OrderedD
     result = OrderedDict((rename(key), value) for key, value in state.items())
     result._metadata = getattr(state, "_metadata", None) or OrderedDict()  # type: ignore[attr-defined]
     return result
+
+
+def state_dict(module: LightningModule) -> dict[str, Any]:
+    model = ShardedModel.of(module)
+    if model is not None and model.scope.suspended:
+        raise RuntimeError("A checkpoint cannot be saved inside `strategy.unsharded()`. Save it after the block.")
+    if model is not None:
+        model.scope.reshard()
+    return _renamed(module.state_dict(), plain_name)
+
+
+def save_unsharded(checkpoint: dict[str, Any], path: str, module: LightningModule, sharded: bool) -> None:
+    """From one process, a module that no run has set up."""
+    if empty := [key for key, value in checkpoint["state_dict"].items() if isinstance(value, Tensor) and value.is_meta]:
+        raise RuntimeError(
+            f"A checkpoint needs values, but these tensors are on the meta device: {listed(empty)}."
+            " Save it once a Trainer has run the model."
+        )
+    section = {"format": FORMAT, "optimizer_params": [], "models": huggingface.describe(module), "own": {}}
+    Saver(Ranks(), Ranks()).save({**checkpoint, SECTION: section}, path, sharded, background=False)
+
+
+def _warn_of_missed_uploads(trainer: Trainer, sharded: bool, in_background: bool) -> None:
+    """Lightning's loggers upload only what is a file at the moment when they look."""
+    for name in (type(logger).__name__ for logger in trainer.loggers if _compat.uploads_checkpoints(logger)):
+        if sharded:
+            rank_zero_warn(
+                f"`{name}(log_model=...)` skips folders, so it will upload no sharded checkpoint."
+                " Use `state_dict_type='full'`, or save to a URL."
+            )
+        elif in_background:
+            rank_zero_warn(
+                f"`{name}(log_model=...)` skips a checkpoint that is still being written, so it may upload only some."
+                " Leave out `async_save`, or save to a URL."
+            )
 
 
 class Checkpoints:
@@ -45,6 +82,8 @@ class Checkpoints:
             if isinstance(callback, ModelCheckpoint):
                 _compat.replace_linking(callback, self._link)
                 _compat.around(callback, "file_exists", self._file_exists)
+        if trainer.state.fn == TrainerFn.FITTING and trainer.checkpoint_callbacks:
+            _warn_of_missed_uploads(trainer, sharded, in_background)
 
     @property
     def _background(self) -> bool:
@@ -60,13 +99,7 @@ class Checkpoints:
         self._running = False
         self.saver.wait()
 
-    def state_dict(self, module: LightningModule) -> dict[str, Any]:
-        model = ShardedModel.of(module)
-        if model is not None and model.scope.suspended:
-            raise RuntimeError("A checkpoint cannot be saved inside `strategy.unsharded()`. Save it after the block.")
-        if model is not None:
-            model.scope.reshard()
-        return _renamed(module.state_dict(), plain_name)
+    state_dict = staticmethod(state_dict)
 
     def save(self, checkpoint: dict[str, Any], path: str) -> None:
         model = ShardedModel.of(self._trainer.lightning_module)
@@ -90,9 +123,9 @@ class Checkpoints:
                     "This checkpoint is saved between two optimizer steps, so a run resumed from it lacks the gradients accumulated so far."
                     " Make `val_check_interval` a multiple of `accumulate_grad_batches`."
                 )
-        self.saver.save(
-            {**checkpoint, SECTION: section}, self._topology.world.first(path), self._sharded, self._background
-        )
+        checkpoint = {**checkpoint, SECTION: section}
+        plain_state.set_apart(checkpoint, model.params, self._topology)
+        self.saver.save(checkpoint, self._topology.world.first(path), self._sharded, self._background)
 
     def refuse(self, path: str, reason: str) -> None:
         """``ModelCheckpoint`` goes on as if it had saved, so what it links and removes next is skipped too."""
@@ -117,15 +150,17 @@ class Checkpoints:
             checkpoint = world.together(
                 lambda: reading.checked(stored.load(mesh, world.rank, fitting), stored.location)
             )
-        if not self._topology.gathers_on_host:
-            checkpoint = rewrite(checkpoint, self._to_device)
         section = checkpoint.get(SECTION, {})
         if fitting and "mesh" in section and "optimizer_states" in checkpoint:
+            world.together(lambda: plain_state.put_back(checkpoint, self._topology, stored.location, weights_only))
+            plain_state.warn_if_from_one_shard(checkpoint)
             saved_ranks = section["mesh"][0] * section["mesh"][1]
             own = section["ranks"].get(world.rank) if saved_ranks == world.size else None
             self.resume.load(checkpoint, own, saved_ranks)
             self._own = own if section["mesh"] == list(self._topology.mesh.shape) else None
-        return checkpoint
+            if self._own and isinstance(self._trainer.strategy.options.replica_sync, DiLoCo):  # type: ignore[attr-defined]
+                checkpoint = replicas.with_own_tensors(checkpoint, self._own)
+        return checkpoint if self._topology.gathers_on_host else rewrite(checkpoint, self._to_device)
 
     def _to_device(self, _: Any, value: Any) -> Any:
         """A hook may gather a restored shard, so it must lie where the user's mesh can send it."""
@@ -144,7 +179,7 @@ class Checkpoints:
 
     def load_optimizers(self, checkpoint: Mapping[str, Any], live: list[Optimizer], model: ShardedModel) -> None:
         section, saved = checkpoint.get(SECTION, {}), checkpoint["optimizer_states"]
-        if len(saved) != len(live):
+        if saved and len(saved) != len(live):  # A Trainer that has not fitted saves none.
             raise ValueError(
                 f"The checkpoint has {len(saved)} optimizers, but `configure_optimizers` gives {len(live)}."
             )
@@ -152,5 +187,6 @@ class Checkpoints:
         saved = replicas.load_state(section, own, live, model) or saved
         names = section.get("optimizer_params") or [None] * len(saved)
         by_fsdp1 = any("_fsdp_wrapped_module" in key for key in getattr(checkpoint["state_dict"], "_metadata", ()))
-        for optimizer, state, saved_names in zip(live, saved, names, strict=False):
-            optimizers.load_state(optimizer, state, saved_names, model.names, by_fsdp1)
+        for number, (optimizer, state, saved_names) in enumerate(zip(live, saved, names, strict=False)):
+            plain = plain_state.plain_keys(section, number)
+            optimizers.load_state(optimizer, state, saved_names, model.names, plain, by_fsdp1)

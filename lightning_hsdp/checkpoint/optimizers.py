@@ -22,9 +22,14 @@ def parameter_names(optimizer: Optimizer, names: dict[int, str]) -> list[str]:
 
 
 def load_state(
-    optimizer: Optimizer, saved: dict[str, Any], saved_names: list[str] | None, names: dict[int, str], by_fsdp1: bool
+    optimizer: Optimizer,
+    saved: dict[str, Any],
+    saved_names: list[str] | None,
+    names: dict[int, str],
+    plain: dict[str, set[Any]],
+    by_fsdp1: bool,
 ) -> None:
-    """``names`` are all of the model's parameters, in its own order."""
+    """``names`` are all of the model's parameters, in its own order. ``plain`` has the entries that are no shards."""
     params, own_names = parameters(optimizer), parameter_names(optimizer, names)
     ids = [index for group in saved["param_groups"] for index in group["params"]]
     sizes = [len(group["params"]) for group in optimizer.param_groups]
@@ -39,14 +44,13 @@ def load_state(
     elif saved_names is None:
         ids = _numbering(saved, ids, params, names, by_fsdp1)
 
-    if misfits := [
-        name for name, p, i in zip(own_names, params, ids, strict=True) if not _fits(saved["state"].get(i), p)
-    ]:
+    states = [(name, p, saved["state"].get(i)) for name, p, i in zip(own_names, params, ids, strict=True)]
+    if misfits := [name for name, param, state in states if not _fits(state, param, plain.get(name, set()))]:
         raise ValueError(f"The checkpoint's optimizer state does not have the shape of: {listed(misfits)}.")
     state = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
     for index, (param, saved_id) in enumerate(zip(params, ids, strict=True)):
         if saved_id in saved["state"]:
-            state[index] = _laid_out(saved["state"][saved_id], param)
+            state[index] = _laid_out(saved["state"][saved_id], param, plain.get(own_names[index], set()))
     positions = iter(range(len(params)))
     groups = [
         {**group, "params": [next(positions) for _ in range(size)]}
@@ -55,12 +59,14 @@ def load_state(
     optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})
 
 
-def _laid_out(state: Any, param: Tensor) -> Any:
-    def copy(_: Any, value: Any) -> Any:
+def _laid_out(state: Any, param: Tensor, plain: set[Any]) -> Any:
+    def copy(path: Any, value: Any) -> Any:
         """The optimizer would go on using the very tensor, which may be mapped from the file."""
         if not isinstance(value, Tensor):
             return value
-        if value.shape == param.shape:
+        if path and path[0] in plain:
+            value = local(conform(value, param)) if isinstance(value, DTensor) else value
+        elif value.shape == param.shape:
             value = conform(value, param)
         device = local(param).device if isinstance(value, DTensor) else value.device
         # Parameters are contiguous here, and fused kernels need their moments laid out alike.
@@ -70,9 +76,9 @@ def _laid_out(state: Any, param: Tensor) -> Any:
     return rewrite(state, copy)
 
 
-def _fits(state: Any, param: Tensor) -> bool:
+def _fits(state: Any, param: Tensor, plain: set[Any]) -> bool:
     """Whether the moments that torch's optimizers keep could be this parameter's."""
-    keys = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
+    keys = {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum"} - plain
     moments = [state[key] for key in keys if isinstance(state, dict) and isinstance(state.get(key), Tensor)]
     return all(moment.shape == param.shape for moment in moments)
 

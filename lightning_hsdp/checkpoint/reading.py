@@ -34,7 +34,11 @@ def opened(path: str | os.PathLike[str], weights_only: bool | None, ranks: Ranks
                 cleanup.close()
                 if attempt == _ATTEMPTS:
                     raise
-        with _blaming_a_newer_save(stored.location, stored.head.index_bytes) if isinstance(stored, Folder) else nullcontext():
+        with (
+            _blaming_a_newer_save(stored.location, stored.head.index_bytes)
+            if isinstance(stored, Folder)
+            else nullcontext()
+        ):
             yield stored
 
 

@@ -8,19 +8,45 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_hsdp._compat import local
-from lightning_hsdp.checkpoint.layout import rewrite
+from lightning_hsdp.checkpoint.layout import SECTION, Path, key_of, rewrite
 from lightning_hsdp.checkpoint.optimizers import parameters
 from lightning_hsdp.model import ShardedModel
 from lightning_hsdp.sharding.slots import plain_name
 from lightning_hsdp.tensors import with_part
 
+# What a replica has of its own in any case. The other tensors of a checkpoint come from callbacks and hooks.
+_CORE = ("state_dict", "optimizer_states")
+
+
+def _others(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in checkpoint.items() if key not in (*_CORE, SECTION, "loops")}
+
 
 def add_state(section: dict[str, Any], checkpoint: dict[str, Any], model: ShardedModel) -> None:
     if model.sync is not None:
-        section["replica_sync"] = {"kind": type(model.sync).__name__, **model.sync.shared_state()}
+        section["replica_sync"] = {"kind": model.sync.saved_as, **model.sync.shared_state()}
         section["own"]["replica_sync"] = model.sync.own_state()
     if model.replicas_differ and model.topology.mesh.get_local_rank(0) > 0:
-        section["own"]["replica"] = {key: checkpoint[key] for key in ("state_dict", "optimizer_states")}
+        others: dict[str, Tensor] = {}
+
+        def note(path: Path, value: Any) -> Any:
+            if isinstance(value, Tensor):
+                others[key_of(path)] = value
+            return value
+
+        rewrite(_others(checkpoint), note)
+        section["own"]["replica"] = {**{key: checkpoint[key] for key in _CORE}, "others": others}
+
+
+def with_own_tensors(checkpoint: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """What a callback derives from the weights, as ``EMA`` does, differs between replicas when they do."""
+    others = own.get("replica", {}).get("others", {})
+
+    def substitute(path: Path, value: Any) -> Any:
+        part = others.get(key_of(path)) if isinstance(value, Tensor) else None
+        return with_part(value, part) if part is not None and part.shape == local(value).shape else value
+
+    return {**checkpoint, **rewrite(_others(checkpoint), substitute)} if others else checkpoint
 
 
 def load_state(
@@ -32,7 +58,7 @@ def load_state(
         model.sync.load_state({}, None)
     if shared is None:
         return None
-    if model.sync is None or type(model.sync).__name__ != shared["kind"]:
+    if model.sync is None or model.sync.saved_as != shared["kind"]:
         rank_zero_warn(
             "The checkpoint's `replica_sync` state does not apply to this run and was reset."
             " Every replica starts from replica 0's weights and optimizer state."

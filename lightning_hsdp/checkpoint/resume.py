@@ -1,7 +1,8 @@
 """Each rank's random state and place in its data, so that a resumed run goes on as the unbroken one would have."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DataLoader
 
 from lightning_hsdp import _compat
+from lightning_hsdp.checkpoint.loaders import Unstarted, restore_after_epoch
 
 
 def _random_state(device: torch.device) -> dict[str, Any]:
@@ -50,6 +52,8 @@ class Resume:
         # For each sampler that Lightning has wrapped: the random state from which it drew this epoch's order.
         self._orders: list[dict[str, Any] | None] = []
         _compat.around(trainer.fit_loop.epoch_loop, "on_run_start", self._start_epoch)
+        self._is_set_up = False
+        _compat.around_first_iterator(trainer, self._setting_up_loaders)
         _compat.replace_sigterm_broadcast(trainer, self._before_fetch)
 
     def _datamodule_key(self) -> str:
@@ -62,6 +66,7 @@ class Resume:
             "random": self._capture(_compat.train_loaders(trainer)),
             "orders": self._orders,
             "loaders": self._before_read_ahead if loaders and _compat.reads_ahead(trainer) else loaders,
+            "loaders_made_in": _compat.loaders_made_in(trainer),
             "datamodule": checkpoint.get(self._datamodule_key()),
             "epoch_over": _compat.epoch_data_is_used_up(trainer),
             "next_epoch": self._epochs.total.started,
@@ -105,6 +110,26 @@ class Resume:
 
         _compat.around_wrapped_sampler(loader, draw_order)
 
+    def _stateful_loaders(self) -> list[Any]:
+        return [loader for loader in _compat.train_loaders(self._trainer) if hasattr(loader, "load_state_dict")]
+
+    def _not_starting_loaders(self) -> AbstractContextManager[None]:
+        return _compat.with_train_loaders(self._trainer, list(map(Unstarted, _compat.train_loaders(self._trainer))))
+
+    @contextmanager
+    def _setting_up_loaders(self) -> Iterator[None]:
+        """After an epoch's end, the loaders are started in `_start_epoch` and nowhere else."""
+        loaded, self._is_set_up = None if self._is_set_up else self._loaded, True
+        is_over = bool(loaded and loaded["epoch_over"])
+        if loaded and is_over:
+            limit = self._trainer.limit_train_batches
+            for loader, state in zip(self._stateful_loaders(), loaded["loaders"] or (), strict=False):
+                restore_after_epoch(loader, state, is_limited=isinstance(limit, int) or limit < 1)
+        with self._not_starting_loaders() if is_over else nullcontext():
+            yield
+        if loaded and loaded.get("loaders_made_in", -1) >= 0:
+            _compat.set_loaders_made_in(self._trainer, loaded["loaders_made_in"])
+
     def _capture(self, loaders: list[Any]) -> dict[str, Any]:
         return {**_random_state(self._device), "generators": [g.get_state() for g in _generators(loaders)]}
 
@@ -123,18 +148,17 @@ class Resume:
         trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
         if not (self._loaded and self._loaded["epoch_over"] and trainer.current_epoch >= self._loaded["next_epoch"]):
             return original(fetcher)
-        # The unbroken run starts its iterator here, which draws a seed. Lightning may keep the one from set-up and,
-        # if the loader has no length, the finished epoch's batch count.
+        # The unbroken run starts its iterator here, which draws a seed. Lightning may not, and if the loader has no
+        # length, it keeps the finished epoch's batch count.
         loaders = _compat.train_loaders(trainer)
-        before = self._capture(loaders)
         loop.batch_progress.reset_on_run()
         # With `max_steps`, it also counts the finished epoch a second time, which would shift every later shuffle.
         progress = self._epochs
         progress.total.processed, progress.current.processed = progress.total.completed, progress.current.completed
         for loader in loaders:
             _compat.set_sampler_epoch(loader, progress.current.processed)
-        original(fetcher)
-        self._apply(before, loaders)
+        with self._not_starting_loaders():
+            original(fetcher)
         iter(fetcher)
         self._loaded = {"random": self._capture(loaders), "orders": [], "epoch_over": False, "validation_due": False}
         return None
@@ -144,8 +168,7 @@ class Resume:
             self._restore_random_state()
             self._loaded = None
         if _compat.reads_ahead(self._trainer):
-            loaders = [loader for loader in _compat.train_loaders(self._trainer) if hasattr(loader, "load_state_dict")]
-            self._before_read_ahead = [copy.deepcopy(loader.state_dict()) for loader in loaders]
+            self._before_read_ahead = [copy.deepcopy(loader.state_dict()) for loader in self._stateful_loaders()]
         self._validated = False
 
     def on_validation(self) -> None:

@@ -12,6 +12,8 @@ class ReplicaSync:
     A mode overrides the hooks that it needs.
     """
 
+    # The name under which checkpoints hold this mode's state. Released checkpoints fix it.
+    saved_as: str
     # Whether weights differ between replicas from one step to the next.
     replicas_train_alone = False
     # What 16-mixed has multiplied the running backward's gradients by.

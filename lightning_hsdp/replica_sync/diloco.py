@@ -46,6 +46,7 @@ class DiLoCo:
 
 
 class Rounds(ReplicaSync):
+    saved_as = "Rounds"
     replicas_train_alone = True
 
     def __init__(self, settings: DiLoCo, topology: Topology, params: dict[str, Any]) -> None:

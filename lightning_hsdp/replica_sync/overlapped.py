@@ -48,6 +48,8 @@ class _Stream:
 
 
 class Overlapped(ReplicaSync):
+    saved_as = "Overlapped"
+
     def __init__(self, wire: Wire, topology: Topology, params: dict[str, Any]) -> None:
         self._averager = Averager(wire, topology.replicate_group, topology.device, non_blocking=True)
         self._params = params

@@ -11,6 +11,8 @@ from lightning_hsdp.tensors import flattened
 
 # One float32 scale for this many int8 values adds 1.6% to the bytes.
 BLOCK = 256
+# The largest error that is carried over between two replicas, as a share of the new gradient's norm.
+_CARRIED = 0.1
 
 
 class Wire:
@@ -138,7 +140,12 @@ class Averager:
             if name not in self.residuals:
                 self.residuals[name] = self._kept(torch.zeros_like(part, dtype=torch.float32))
         with flattened([self.residuals[name] for name in parts], self._device, self._non_blocking) as error:
-            flat += error if scale is None else error * scale
+            if scale is not None:
+                error *= scale
+            # Rounding leaves about 1% of a gradient's norm. Much more is the rest of a spike, which the user may have
+            # skipped or clipped, and which would swamp this step. A replica carries its chunk's error for all others.
+            limit = flat.norm() * (_CARRIED * (self._group.size() / 2) ** 0.5)
+            flat.addcmul_(error, error.norm() <= limit)
             self._wire.average(flat, self._group, error)
             if scale is not None:
                 error /= scale
