@@ -34,9 +34,10 @@ def save(step, path, kind):
     Saver(Ranks(), Ranks()).save(state(step), str(path), kind == "sharded", background=False)
 
 
-def last_step(folder):
-    """The step that `ckpt_path="last"` resumes from, which its weights must belong to."""
-    trainer = L.Trainer(accelerator="cpu", logger=False, callbacks=[ModelCheckpoint(folder, save_last=True)])
+def last_step(run):
+    """The step that `ckpt_path="last"` resumes from in a folder or a Trainer, which its weights must belong to."""
+    if isinstance(trainer := run, str):
+        trainer = L.Trainer(accelerator="cpu", logger=False, callbacks=[ModelCheckpoint(run, save_last=True)])
     checkpoint = read_checkpoint(find_last(trainer))
     assert_equal(checkpoint["state_dict"]["w"], state(checkpoint["global_step"])["state_dict"]["w"])
     return checkpoint["global_step"]
