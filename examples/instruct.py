@@ -6,10 +6,12 @@ Each line of the data is {"prompt": ..., "response": ...} or {"messages": [{"rol
 """
 
 import json
+import re
 from pathlib import Path
 
 import lightning as L
 import torch
+from jinja2 import TemplateError
 from lightning.pytorch.cli import LightningCLI
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
@@ -18,6 +20,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from lightning_hsdp.cli.main import main as lightning_hsdp_command
 
 IGNORED = -100
+MAX_LINE_BYTES = 4_000_000
 
 
 class Instruct(L.LightningModule):
@@ -33,7 +36,7 @@ class Instruct(L.LightningModule):
             return
         name, rank = self.hparams.name, self.hparams.lora_rank
         with torch.device("meta"):
-            dtype = torch.bfloat16 if rank else torch.float32  # A frozen base needs no float32 copy.
+            dtype = torch.bfloat16 if rank else torch.float32  # Only a frozen base needs no float32 copy.
             self.model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name), dtype=dtype)
             if rank:
                 from peft import LoraConfig, get_peft_model
@@ -55,7 +58,16 @@ class Instruct(L.LightningModule):
 
 
 def parse_messages(line: bytes) -> list[dict[str, str]]:
-    record = json.loads(line.decode("utf-8-sig"))
+    if len(line) > MAX_LINE_BYTES:
+        raise ValueError(f"expected one example of at most {MAX_LINE_BYTES:,} bytes, but the line has {len(line):,}")
+    try:
+        record = json.loads(line.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"byte {error.start + 1} is not UTF-8: a character was cut, or the encoding is another"
+        ) from None
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
     if not isinstance(record, dict):
         raise ValueError("expected a JSON object")
     pair = [{"role": "user", "content": record.get("prompt")}, {"role": "assistant", "content": record.get("response")}]
@@ -70,6 +82,8 @@ def parse_messages(line: bytes) -> list[dict[str, str]]:
         raise ValueError(
             'expected "prompt" and "response" texts, or "messages" with a role (system, user, assistant) and a text each'
         )
+    if half := re.search("[\ud800-\udfff]", "".join(m["content"] for m in messages)):
+        raise ValueError(f"{half[0]!a} is half of a character, such as an emoji that was cut in two")
     if not any(m["role"] == "assistant" and m["content"].strip() for m in messages[1:]):
         raise ValueError("there is no response to learn")
     return messages
@@ -87,16 +101,17 @@ def render(tokenizer, messages: list[dict[str, str]], ask: bool) -> str:
 def encode(tokenizer, messages: list[dict[str, str]], max_length: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Tokens, and labels that are ignored everywhere but in the responses."""
     text, spans = render(tokenizer, messages, False), []
+    encoded = tokenizer(text, add_special_tokens=not tokenizer.chat_template, return_offsets_mapping=True)
+    tokens, offsets = torch.tensor(encoded.input_ids[:max_length]), encoded.offset_mapping[:max_length]
+    kept = max(end for _, end in offsets)
     for index in (index for index, message in enumerate(messages) if index and message["role"] == "assistant"):
         before, through = render(tokenizer, messages[:index], True), render(tokenizer, messages[: index + 1], False)
         if not (through.startswith(before) and text.startswith(through)):
             raise ValueError("the chat template rewrites earlier turns, so the responses cannot be located")
         spans.append((len(before), len(through.rstrip())))
-    encoded = tokenizer(text, add_special_tokens=not tokenizer.chat_template, return_offsets_mapping=True)
-    tokens = torch.tensor(encoded.input_ids)[:max_length]
-    learned = torch.tensor([any(a < end and start < b for a, b in spans) for start, end in encoded.offset_mapping])[
-        :max_length
-    ]
+        if len(through) >= kept:
+            break
+    learned = torch.tensor([any(a < end and start < b for a, b in spans) for start, end in offsets])
     if not learned[1:].any():
         raise ValueError(f"the response begins after `max_length` ({max_length}) tokens")
     return tokens, tokens.where(learned, IGNORED)
@@ -110,7 +125,7 @@ class Conversations(L.LightningDataModule):
             try:
                 if line.removeprefix(b"\xef\xbb\xbf").strip():
                     self.examples.append(encode(self.tokenizer, parse_messages(line), max_length))
-            except ValueError as error:
+            except (ValueError, TemplateError) as error:
                 raise ValueError(f"{file}, line {number}: {getattr(error, 'msg', error)}") from None
         if not self.examples:
             raise ValueError(f"{file} has no examples.")

@@ -25,7 +25,8 @@ class Paraphrases(L.LightningModule):
             # No memory is taken here. The strategy's `pretrained` reads each rank's slices and initializes the head.
             with torch.device("meta"):
                 self.model = AutoModelForSequenceClassification.from_config(
-                    AutoConfig.from_pretrained(self.hparams.name)
+                    AutoConfig.from_pretrained(self.hparams.name),
+                    dtype=torch.float32,  # Or the config's dtype would be the master weights' too.
                 )
 
     def training_step(self, batch, index):

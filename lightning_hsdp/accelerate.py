@@ -10,6 +10,7 @@ import yaml
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_hsdp import options
+from lightning_hsdp.yaml_limits import check_limits
 
 MAX_BYTES, MAX_DEPTH = 2**18, 8
 
@@ -22,6 +23,8 @@ _OLD_NAMES = {
     "transformer_cls_to_wrap": "transformer_layer_cls_to_wrap",
 }
 _SECTIONS = {"fsdp_config": "fsdp_", "parallelism_config": "parallelism_config_"}
+_ENVIRONMENT = "The environment"
+_ZERO2 = ("SHARD_GRAD_OP", "HYBRID_SHARD_ZERO2")
 _WRAP = {1: "TRANSFORMER_BASED_WRAP", 2: "SIZE_BASED_WRAP", 3: "NO_WRAP"}
 _STATE_DICT = {1: "FULL_STATE_DICT", 2: "LOCAL_STATE_DICT", 3: "SHARDED_STATE_DICT"}
 _PRECISION = {"no": "32-true", "false": "32-true", "fp16": "16-mixed", "bf16": "bf16-mixed"}
@@ -73,26 +76,37 @@ def _add(settings: dict[str, _Setting], name: str, setting: _Setting) -> None:
         settings[name] = setting
 
 
+class _Decoder(yaml.reader.Reader):
+    """PyYAML's own way from bytes to text. The parser checks the characters later, when they have line numbers."""
+
+    def check_printable(self, data: str) -> None:
+        pass
+
+
 def _compose(path: Path) -> yaml.Node | None:
     """YAML's node tree, which keeps line numbers and the text of each value, and builds no objects."""
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ValueError(f"{path} must be at most {MAX_BYTES // 1024} kB, as any Accelerate config is, but is larger.")
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    try:
+        text = _Decoder(data).prefix(len(data)).removesuffix("\0")
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise ValueError(f"{path}, line {line}: this is not {error.encoding} text. Save the file as UTF-8.") from None
     # Editors and web pages leave tabs at the ends of lines and no-break spaces within them.
     text = "\n".join(line.replace("\xa0", " ").rstrip() for line in text.splitlines())
     try:
-        depth = 0
-        for event in yaml.parse(text, yaml.SafeLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH and event.start_mark:
-                raise ValueError(f"{path}, line {event.start_mark.line + 1}: nesting must be at most {MAX_DEPTH} deep.")
+        check_limits(yaml.parse(text, yaml.SafeLoader), path, MAX_DEPTH)
         return yaml.compose(text, yaml.SafeLoader)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        line = mark.line + 1 if mark else text.count("\n", 0, getattr(error, "position", 0)) + 1
-        raise ValueError(f"{path}, line {line}: this is not valid YAML: {getattr(error, 'problem', error)}.") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise ValueError(
+            f"{path}, line {line}: YAML does not allow the character U+{error.character:04X}. Remove it, or save the file as UTF-8."
+        ) from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ValueError(f"{path}, line {line}: this is not valid YAML: {error.problem}.") from None
 
 
 def _entries(node: yaml.Node, path: Path) -> Iterator[tuple[str, yaml.Node, _Setting]]:
@@ -130,7 +144,7 @@ def _read_environment() -> tuple[dict[str, _Setting], dict[str, _Setting]]:
     settings: dict[str, _Setting] = {}
     top: dict[str, _Setting] = {}
     for variable, value in sorted(os.environ.items()):
-        name, setting = variable.lower(), _Setting(value.strip().strip("'\""), variable, "The environment")
+        name, setting = variable.lower(), _Setting(value.strip().strip("'\""), variable, _ENVIRONMENT)
         if name == "accelerate_mixed_precision":
             _add(top, "mixed_precision", setting)
         elif prefix := next(filter(name.startswith, _SECTIONS.values()), None):
@@ -153,7 +167,7 @@ class _Translation:
         if "version" in self.left and self.left["version"].read(_integer) not in (1, 2):
             raise self.left["version"].refuse("it must be 1 or 2")
         version = self.take("version", _integer, 1)
-        self._mesh(overrides)
+        self._mesh(overrides, version)
         self._units()
         kind = self.take("state_dict_type", _one_of(_STATE_DICT), _STATE_DICT[1 if version == 1 else 3])
         if kind == "LOCAL_STATE_DICT":
@@ -173,7 +187,7 @@ class _Translation:
             self.take(name, _boolean, False)
             self.notes.append(f"{name} ({_ALWAYS[name]})")
 
-    def _mesh(self, overrides: dict[str, Any]) -> None:
+    def _mesh(self, overrides: dict[str, Any], version: int) -> None:
         for name, kind in (("tp_size", "tensor"), ("cp_size", "context"), ("sp_size", "sequence")):
             if (setting := self.left.pop(name, None)) and setting.read(_integer) != 1:
                 raise setting.refuse(
@@ -184,16 +198,22 @@ class _Translation:
 
         name = self.take("sharding_strategy", _one_of(options.SHARDING), "")
         reshards = None
+        # `accelerate launch` always sets both variables. The one that the user left out is FULL_SHARD or true.
         if setting := self.left.pop("reshard_after_forward", None):
             if setting.text.lower() in _BOOLEANS:
                 reshards = setting.read(_boolean)
-            elif name in ("", named := setting.read(_one_of(options.SHARDING))):
+                if reshards and version == 1 and name in _ZERO2:
+                    self.notes.append(f"{setting.label} (in version 1, the sharding strategy decides)")
+                    reshards = False
+            elif name in ("", named := setting.read(_one_of(options.SHARDING))) or (
+                name == "FULL_SHARD" and setting.where == _ENVIRONMENT
+            ):
                 name = named
             else:
                 raise setting.refuse(f"the sharding strategy is {name}")
         name = name or "FULL_SHARD"
         if reshards is None:
-            reshards = name not in ("SHARD_GRAD_OP", "HYBRID_SHARD_ZERO2")
+            reshards = name not in _ZERO2
         own_mesh = any(overrides.get(key) for key in ("shard_size", "replicate_size", "device_mesh", "process_group"))
         if name.startswith("HYBRID") or replicas > 1 or own_mesh:
             name = "HYBRID_SHARD" if reshards else "HYBRID_SHARD_ZERO2"

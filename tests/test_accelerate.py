@@ -1,11 +1,13 @@
 import logging
+import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from lightning_hsdp import HSDPStrategy
 from lightning_hsdp.accelerate import accelerate_arguments
-from tests.ranks import run
+from tests.ranks import free_port, run
 from tests.support import Net, alone, assert_close, fit, placement, trainer_for
 
 VERSION_1 = """\
@@ -52,8 +54,21 @@ def read(text, **overrides):
         .replace("offload_params", "Offload_Params"),
         VERSION_1.replace("Block,Embedding", "\n  - Block\n  - Embedding"),
         VERSION_1.replace("sharding_strategy: 5", "reshard_after_forward: _HYBRID_SHARD_ZERO2"),
+        VERSION_1.replace(": ", ":\xa0").rstrip(),
+        VERSION_1.replace("params: true", "params: &yes true").replace("checkpointing: true", "checkpointing: *yes"),
     ],
-    ids=["plain", "bom and crlf", "utf-16", "spaces", "quotes", "no prefix", "list", "wizard"],
+    ids=[
+        "plain",
+        "bom and crlf",
+        "utf-16",
+        "spaces",
+        "quotes",
+        "no prefix",
+        "list",
+        "wizard",
+        "no-break spaces",
+        "anchor",
+    ],
 )
 def test_a_file_means_the_same_however_it_was_saved(text):
     assert read(text) == EXPECTED
@@ -116,6 +131,26 @@ def test_the_environment_is_read_only_without_a_path(monkeypatch):
     assert HSDPStrategy().options.wrap_policy == "auto"
 
 
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], "FULL_SHARD"),
+        (["--fsdp_sharding_strategy=SHARD_GRAD_OP"], "SHARD_GRAD_OP"),
+        (["--fsdp_sharding_strategy=HYBRID_SHARD_ZERO2"], "HYBRID_SHARD_ZERO2"),
+        (["--fsdp_sharding_strategy=HYBRID_SHARD"], "HYBRID_SHARD"),
+        (["--fsdp_reshard_after_forward=HYBRID_SHARD_ZERO2"], "HYBRID_SHARD_ZERO2"),
+        (["--fsdp_version=2"], "FULL_SHARD"),
+        (["--fsdp_version=2", "--fsdp_reshard_after_forward=false"], "SHARD_GRAD_OP"),
+    ],
+)
+def test_the_launchers_defaults_do_not_override_what_the_user_chose(flags, expected):
+    parser = pytest.importorskip("accelerate.commands.launch").launch_command_parser()
+    job = ["--use_fsdp", "--num_processes=2", "--num_machines=1", "--mixed_precision=no", "--dynamo_backend=no"]
+    arguments = parser.parse_args([*job, f"--main_process_port={free_port()}", *flags, "train.py"])
+    with mock.patch.dict(os.environ, pytest.importorskip("accelerate.utils").prepare_multi_gpu_env(arguments)):
+        assert accelerate_arguments(None, {})["sharding_strategy"] == expected
+
+
 def test_it_says_what_it_did(caplog):
     logging.getLogger("lightning.pytorch").addHandler(caplog.handler)
     try:
@@ -145,6 +180,11 @@ def test_it_says_what_it_did(caplog):
         ("", "line 1: an Accelerate config must be a mapping"),
         ("a: " + "[" * 100_000, "line 1: nesting must be at most 8 deep"),
         ("#" * 2**18 + "\n", "at most 256 kB"),
+        (f"a: &a {'x' * 120_000}\nb: [{'*a,' * 40_000}]", r"line 2: aliases must stand for at most .* `\*a`"),
+        ("a: &a [x, *a]", "line 1: the alias .* must not be inside"),
+        ("a: *b", "line 1: this is not valid YAML: found undefined alias"),
+        ((VERSION_1 + "# café\n").encode("cp1252"), "line 15: this is not utf-8 text. Save the file as UTF-8"),
+        ("# ééééé\na: 1\nb: \x1b", r"line 3: YAML does not allow the character U\+001B"),
     ],
     ids=lambda value: value[-20:],
 )

@@ -175,6 +175,31 @@ def test_a_bad_data_line_is_reported_with_its_number(line):
         instruct.Conversations("data.jsonl", "distilbert/distilgpt2", max_length=50)
 
 
+@pytest.mark.parametrize(
+    ("response", "message"),
+    [
+        (b'"' + b"word " * 4_000_000 + b'"', "at most 4,000,000 bytes"),
+        (b"[" * 100_000 + b"]" * 100_000, "nested too deeply"),
+        (rb'"so \ud83d"', "half of a character"),
+        (b'"so ' + "😀".encode()[:2] + b'"', "byte 33 is not UTF-8"),
+    ],
+    ids=["20 MB", "deep", "lone surrogate", "cut UTF-8"],
+)
+def test_a_line_that_no_tokenizer_should_see_is_refused_with_its_number(response, message):
+    whole_emoji = rb'{"prompt": "a", "response": "\ud83d\ude00"}'
+    Path("data.jsonl").write_bytes(whole_emoji + b'\n{"prompt": "a", "response": ' + response + b"}")
+    with pytest.raises(ValueError, match=f"data.jsonl, line 2: .*{message}"):
+        instruct.Conversations("data.jsonl", "distilbert/distilgpt2")
+
+
+def test_the_recipes_train_float32_weights_when_the_source_is_bfloat16():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    transformers.LlamaConfig(**sizes, vocab_size=8, dtype="bfloat16").save_pretrained("source")
+    for model in (mrpc.Paraphrases("source"), instruct.Instruct("source"), instruct.Instruct("source", lora_rank=2)):
+        model.configure_model()
+        assert {param.dtype for param in model.parameters() if param.requires_grad} == {torch.float32}
+
+
 def test_the_host_time_benchmark_runs_on_its_fake_mesh():
     rows = re.findall(r"\| 32-true \| (\d) \| \d+ \| \d+ \| \d\.\d\d ", command("-m", "benchmarks.host", "--steps=1"))
     assert rows == ["1", "4"]

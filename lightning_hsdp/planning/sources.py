@@ -17,6 +17,9 @@ from torch import nn
 from lightning_hsdp import _compat
 from lightning_hsdp.extras import require
 from lightning_hsdp.strategy import HSDPStrategy
+from lightning_hsdp.yaml_limits import check_limits
+
+_MAX_DEPTH = 64
 
 
 @dataclass
@@ -69,6 +72,8 @@ def _instantiate(kind: Any, value: Any) -> Any:
 
 def _from_config(path: Path, model_class: str | None, init_args: dict[str, Any]) -> Source:
     with path.open("rb") as file:
+        check_limits(yaml.parse(file, yaml.SafeLoader), path, _MAX_DEPTH)
+        file.seek(0)
         config = yaml.safe_load(file)
     if not isinstance(config, dict):
         raise ValueError(f"{path} must be a LightningCLI config, with `model` and `trainer` sections.")

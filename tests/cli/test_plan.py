@@ -153,6 +153,35 @@ def test_bad_input_is_explained(capsys):
     assert "Nothing fits" in capsys.readouterr().out
 
 
+def chain(first, link, count):
+    """Anchors of which each refers to the one before."""
+    return f"a0: &a0 {first}\n" + "".join(f"a{n + 1}: &a{n + 1} {link.replace('*', f'*a{n}')}\n" for n in range(count))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (chain("[x]", "[*, *, *, *]", 30), "line 9: aliases must stand for at most"),
+        (chain("{x: 1}", "{<<: [*, *, *, *]}", 30), "line 9: aliases must stand for at most"),
+        (chain("[x]", "[*]", 2000), "line 64: nesting must be at most 64 deep"),
+        ("model: &a {init_args: *a}", "line 1: the alias `*a` must not be inside"),
+        ("model: " + "[" * 100_000, "line 1: nesting must be at most 64 deep"),
+    ],
+    ids=["lists", "merges", "a long chain", "a loop", "brackets"],
+)
+def test_a_config_that_would_grow_without_bound_is_refused_with_its_line(capsys, text, message):
+    Path("c.yaml").write_text(text)
+    assert main(["plan", "c.yaml", "--memory=1GB"]) == 1
+    assert f"c.yaml, {message}" in capsys.readouterr().err
+
+
+def test_ordinary_anchors_and_merges_are_read(plan):
+    Path("c.yaml").write_text(
+        "node: &node {devices: &two 2}\nmodel: tests.support.Net\ntrainer: {<<: *node, num_nodes: *two}"
+    )
+    assert list(plan("c.yaml", "--memory=1GB")["options"]) == [1, 2, 4]
+
+
 def test_a_hugging_face_config_says_what_to_install(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert main(["plan", "distilbert/distilgpt2", "--devices=2", "--memory=1GB"]) == 1

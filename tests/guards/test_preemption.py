@@ -17,7 +17,7 @@ from lightning_hsdp import read_checkpoint
 from lightning_hsdp.checkpoint import last
 from lightning_hsdp.checkpoint.location import Location
 from tests.guards.patience import impatient
-from tests.ranks import command, run
+from tests.ranks import command, launch, run
 from tests.support import (
     Net,
     alone,
@@ -219,6 +219,20 @@ def test_a_requeue_saves_once_calls_scontrol_once_and_resumes(slurm, kind, hook,
     assert Path("calls").read_text() == "requeue 77 hpc_ckpt_1.ckpt\n"
     assert read_checkpoint("hpc_ckpt_1.ckpt")["global_step"] == step
     assert_equal(*run(lambda: (slurm(seed=5)[0], slurm(folder="elsewhere")[0]), 2)[0])
+
+
+@pytest.mark.parametrize("cause", ["exit status 3", "No such file"])
+def test_a_failing_scontrol_warns_and_the_job_stops_with_its_checkpoint(slurm, cause):
+    def body():
+        if cause == "No such file":
+            os.environ["PATH"] = "nowhere"
+        with pytest.raises(SIGTERMException):
+            slurm([Signalled(signal.SIGUSR1, 1, "on_after_backward", 2)])
+
+    Path("bin/scontrol").write_text("#!/bin/sh\nexit 3\n")
+    job = launch(body, 2, deadline=60)
+    assert job.codes == [0, 0] and "SLURM job 77 was not requeued" in job.logs[0] and cause in job.logs[0], job
+    assert read_checkpoint("hpc_ckpt_1.ckpt")["global_step"] == 3
 
 
 def test_last_means_the_requeue_checkpoint_of_this_run_while_it_is_the_newest(slurm):
