@@ -39,7 +39,8 @@ from lightning_hsdp.store import FROZEN, LOST, Server, another_connection, is_fr
 
 # Seconds that the first failing rank waits for the others to fail too.
 _TOGETHER_WITHIN = 5.0
-_POLL = 0.02
+# How often a rank looks, at most, while it waits for the others.
+_LOOKS = 250
 
 
 class Failures:
@@ -131,7 +132,7 @@ class Failures:
 
     def _judge(self, error: BaseException | None, mine: str) -> str:
         before = self.watchdog.beats()
-        self._all_counted("failed", self._window, _POLL)
+        self._all_counted("failed", self._window, self._window / _LOOKS)
         reports = dict(map(json.loads, self._store.get("reports").splitlines()))
         if absent := [rank for rank in range(self._world.size) if rank not in reports]:
             return f"{_blame(absent, before, self.watchdog.beats())} {mine}" if is_from_a_collective(error) else mine
@@ -159,7 +160,8 @@ class Failures:
         """Leaving now could take the store away, or make the launcher kill ranks before they have said why."""
         with suppress(RuntimeError), self._server.must_answer_within(3 * _TOGETHER_WITHIN):
             if self._store.add("done", 1) < self._world.size:
-                self._all_counted("done", _TOGETHER_WITHIN, max(_POLL, self._world.size / BEATS_PER_SECOND))
+                pause = max(_TOGETHER_WITHIN / _LOOKS, self._world.size / BEATS_PER_SECOND)  # All ranks look here.
+                self._all_counted("done", _TOGETHER_WITHIN, pause)
 
 
 def _silent(before: list[Beat], now: list[Beat], ranks: list[int]) -> list[int]:
