@@ -26,6 +26,7 @@ from lightning_hsdp.scope import Scope
 from lightning_hsdp.sharding import hooks
 from lightning_hsdp.sharding.apply import make_whole, shard_model
 from lightning_hsdp.sharding.origins import Origins
+from lightning_hsdp.sharding.pretrained import warn_if_other_source
 from lightning_hsdp.sharding.slots import plain_name, slots_of
 from lightning_hsdp.sharding.units import select
 from lightning_hsdp.tensors import own_box, whole
@@ -94,13 +95,13 @@ class ShardedModel:
             # A parameter may have been replaced or moved, as by `model.cpu()`, and on only some ranks.
             fits = same_place and options == model.options and model._devices() == model._devices_at_first
             if topology.world.maximum([not fits]) == [0]:
+                warn_if_other_source(module, origins.pretrained, origins.restored)
                 model._return_to_device()
                 return model
             for undo in model._undo:
                 undo()
             make_whole(module)
             del vars(module)[_ATTRIBUTE]
-            origins.pretrained = None
         if layer_sync is not None:
             layer_sync.apply(module)
         return cls(module, topology, options, origins)

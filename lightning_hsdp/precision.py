@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.plugins import DoublePrecision, FSDPPrecision, HalfPrecision, MixedPrecision, Precision
+from lightning.pytorch.utilities import rank_zero_warn
 from lightning_utilities import apply_to_collection
-from torch import Tensor
+from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -19,6 +20,7 @@ from lightning_hsdp._compat import local
 from lightning_hsdp.attributes import temporarily
 from lightning_hsdp.mesh import Topology
 from lightning_hsdp.options import Dtypes
+from lightning_hsdp.sharding.slots import listed
 
 HALF = (torch.bfloat16, torch.float16)
 _STORED = {"32-true": None, "64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
@@ -74,6 +76,14 @@ class HSDPPrecision(Precision):
         if self.precision == "16-mixed":
             self.scaler = self.scaler or GradScaler(self._device_type)
             _compat.share_overflow(self.scaler, lambda found: dist.all_reduce(found, dist.ReduceOp.MAX))
+
+    @override
+    def connect(
+        self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
+    ) -> tuple[nn.Module, list[Optimizer], list[Any]]:
+        if self.stored_dtype is None and self.compute_dtype in HALF:
+            _warn_of_half_master_weights(model, optimizers)
+        return super().connect(model, optimizers, lr_schedulers)
 
     @override
     def tensor_init_context(self) -> AbstractContextManager[None]:
@@ -203,6 +213,16 @@ class HSDPPrecision(Precision):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self.scaler and (state := checkpoint.get("MixedPrecision") or checkpoint.get("FSDPPrecision")):
             self.scaler.load_state_dict(state)
+
+
+def _warn_of_half_master_weights(model: nn.Module, optimizers: list[Optimizer]) -> None:
+    stepped = {id(param) for optimizer in optimizers for group in optimizer.param_groups for param in group["params"]}
+    half = {name: p for name, p in model.named_parameters() if p.dtype in HALF and p.requires_grad and id(p) in stepped}
+    if half:
+        rank_zero_warn(
+            f"Mixed precision is meant to update float32 weights, but these are trained in {next(iter(half.values())).dtype}, where small updates are rounded away: {listed(list(half), 3)}."
+            " Build the model with `dtype=torch.float32`, since transformers otherwise takes the dtype of its config."
+        )
 
 
 def _nothing() -> None:

@@ -1,9 +1,10 @@
-"""Writing a checkpoint's weights as a folder that ``from_pretrained`` or PEFT reads."""
+"""Writing a checkpoint's weights as a folder that ``from_pretrained`` or PEFT reads, one file at a time."""
 
 import json
-import os
 import re
-import tempfile
+import shutil
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,15 @@ from torch import Tensor
 from lightning_hsdp.checkpoint.integrity import Progress
 from lightning_hsdp.checkpoint.layout import SECTION
 from lightning_hsdp.checkpoint.reading import Stored
+from lightning_hsdp.checkpoint.swapping import scratch_in, swap_files
 from lightning_hsdp.extras import require
-from lightning_hsdp.sharding.slots import listed
+from lightning_hsdp.sharding.huggingface.saving import Contents, contents_of
+from lightning_hsdp.sharding.slots import listed, plain_name
+from lightning_hsdp.sharding.sources import ADAPTER, INDEX, SINGLE
 
-_WEIGHT_FILE = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_MODEL_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+# The files by which a loader finds that a folder holds a model or an adapter.
+_ENTRANCES = (SINGLE, INDEX, "adapter_config.json")
 
 
 class Export:
@@ -28,73 +34,96 @@ class Export:
         dtype: torch.dtype | None,
         file_size: int,
     ) -> None:
-        self._stored, self._dtype = stored, dtype
+        self._stored, self._dtype, self._file_size = stored, dtype, file_size
         weights = {key: value for key, value in checkpoint["state_dict"].items() if isinstance(value, Tensor)}
-        models = checkpoint.get(SECTION, {}).get("models", {})
-        prefix = _choose_prefix(prefix, models)
-        self._model = models.get(prefix, {})
-        # From each key of the checkpoint to its name in the files.
-        self._names = {key: key.removeprefix(prefix) for key in weights if key.startswith(prefix)}
-        if not self._names:
+        models = {plain_name(key): entry for key, entry in checkpoint.get(SECTION, {}).get("models", {}).items()}
+        self._prefix = prefix = _choose_prefix(prefix, models)
+        held = {
+            key.removeprefix(prefix): torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            for key, tensor in weights.items()
+            if key.startswith(prefix)
+        }
+        if not held:
             starts = sorted({key.partition(".")[0] + "." for key in weights})
             raise ValueError(
                 f"`--prefix` must begin some keys, but {prefix!r} begins none. They begin with: {listed(starts)}"
             )
-        if adapter := self._model.get("adapter"):
-            self._names = _adapter_names(self._names, adapter)
-        self._names = {key: name for key, name in self._names.items() if name not in self._model.get("tied", ())}
-        self._sizes = {key: weights[key].numel() * self._dtype_of(weights[key]).itemsize for key in self._names}
-        self._groups: list[list[str]] = [[]]
-        for key, size in self._sizes.items():
-            if (
-                not adapter
-                and self._groups[-1]
-                and sum(map(self._sizes.__getitem__, self._groups[-1])) + size > file_size
-            ):
-                self._groups.append([])
-            self._groups[-1].append(key)
-        self.size, self.count = sum(self._sizes.values()), len(self._sizes)
+        self._parts = contents_of(models.get(prefix, {}), held, dtype)
+        sizes = [size for part in self._parts for size in self._sizes(part)]
+        self.size, self.count = sum(sizes), len(sizes)
+        self.remarks = [remark for part in self._parts for remark in part.remarks]
 
     def _dtype_of(self, tensor: Tensor) -> torch.dtype:
         return self._dtype if self._dtype and tensor.is_floating_point() else tensor.dtype
 
-    def write(self, folder: Path, progress: Progress) -> None:
-        """Everything is written aside first, so a failure leaves an earlier export whole."""
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".export-") as scratch:
-            self._write_files(Path(scratch), progress)
-            for old in filter(lambda path: _WEIGHT_FILE.fullmatch(path.name), list(folder.iterdir())):
-                old.unlink()
-            for name in sorted(os.listdir(scratch), key=lambda name: name.endswith(".json")):
-                os.replace(Path(scratch, name), folder / name)
+    def _sizes(self, part: Contents) -> list[int]:
+        tensors = [tensor for conversion in part.conversions for tensor in conversion.outputs.values()]
+        return [tensor.numel() * self._dtype_of(tensor).itemsize for tensor in tensors]
 
-    def _write_files(self, folder: Path, progress: Progress) -> None:
+    def write(self, folder: Path, progress: Progress) -> None:
+        """A model replaces a model, and an adapter an adapter. Whatever else is in the folder stays."""
+        is_model = not self._parts[0].is_adapter
+        with scratch_in(folder) as scratch:
+            for part in self._parts:
+                self._write_part(part, scratch / part.subfolder, progress)
+            obsolete = [path.name for path in folder.iterdir() if is_model and _MODEL_FILE.fullmatch(path.name)]
+            swap_files(scratch, folder, obsolete, _ENTRANCES)
+        if is_model and (folder / "adapter_config.json").exists():
+            self.remarks.append("The folder also holds an adapter, which `from_pretrained` will apply to this model.")
+
+    def _files(self, part: Contents) -> dict[str, int]:
+        """The number of tensors in each file, by its name."""
+        counts, filled = [0], 0
+        for size in self._sizes(part):
+            if counts[-1] and filled + size > self._file_size and not part.is_adapter:
+                counts.append(0)
+                filled = 0
+            counts[-1] += 1
+            filled += size
+        if len(counts) == 1:
+            return {ADAPTER if part.is_adapter else SINGLE: counts[0]}
+        return {f"model-{n:05}-of-{len(counts):05}.safetensors": count for n, count in enumerate(counts, start=1)}
+
+    def _tensors(self, part: Contents, progress: Progress) -> Iterator[tuple[str, Tensor]]:
+        stored = self._stored.weights([self._prefix + name for each in part.conversions for name in each.inputs])
+        for conversion in part.conversions:
+            read = islice(stored, len(conversion.inputs))
+            results = conversion.run({key.removeprefix(self._prefix): tensor for key, tensor in read})
+            for name in conversion.outputs:
+                tensor = results.pop(name)
+                progress(tensor.numel() * self._dtype_of(tensor).itemsize)
+                yield name, tensor.detach().to(self._dtype_of(tensor))
+
+    def _write_part(self, part: Contents, folder: Path, progress: Progress) -> None:
         save_file = require("safetensors.torch", "`export`").save_file
-        is_adapter = "adapter" in self._model
+        folder.mkdir(exist_ok=True)
+        tensors, files = self._tensors(part, progress), self._files(part)
         weight_map: dict[str, str] = {}
-        for number, keys in enumerate(self._groups, start=1):
-            file = (
-                "adapter_model.safetensors"
-                if is_adapter
-                else f"model-{number:05}-of-{len(self._groups):05}.safetensors"
-            )
-            tensors: dict[str, Tensor] = {}
-            for key, tensor in self._stored.weights(keys):
-                # Tied tensors would share memory, which safetensors refuses.
-                repeated = any(tensor.data_ptr() == other.data_ptr() for other in tensors.values())
-                tensors[self._names[key]] = tensor.to(self._dtype_of(tensor), copy=repeated).contiguous()
-                progress(self._sizes[key])
-            save_file(tensors, folder / file, metadata={"format": "pt"})
-            weight_map.update(dict.fromkeys(tensors, file))
-        if not is_adapter:
-            index = {"metadata": {"total_size": self.size}, "weight_map": weight_map}
-            (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-        for name in ("config.json", "generation_config.json", "adapter_config.json"):
-            if name in self._model:
-                settings = json.loads(self._model[name])
-                if name == "config.json" and self._dtype:
-                    settings["dtype"] = str(self._dtype).removeprefix("torch.")
-                (folder / name).write_text(json.dumps(settings, indent=2))
+        for file, count in files.items():
+            found = _unshared(islice(tensors, count))
+            save_file(found, folder / file, metadata={"format": "pt"})
+            weight_map.update(dict.fromkeys(found, file))
+            del found
+        texts = dict(part.configs)
+        if not part.is_adapter:
+            index = {"metadata": {"total_size": sum(self._sizes(part))}, "weight_map": weight_map}
+            texts[INDEX] = json.dumps(index, indent=2)
+        for name, text in texts.items():
+            (folder / name).write_text(text, "utf-8")
+        for file in files:  # safetensors lets only the owner read its files, whatever the umask is.
+            shutil.copymode(folder / next(iter(texts)), folder / file)
+
+
+def _unshared(tensors: Iterator[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that share memory, as tied ones and the parts of a fused one do."""
+    found, storages = {}, set()
+    for name, tensor in tensors:
+        is_part = tensor.untyped_storage().nbytes() != tensor.nbytes or not tensor.is_contiguous()
+        if is_part or tensor.data_ptr() in storages:
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+        found[name] = tensor
+        storages.add(tensor.data_ptr())
+    return found
 
 
 def _choose_prefix(given: str | None, models: dict[str, Any]) -> str:
@@ -103,9 +132,3 @@ def _choose_prefix(given: str | None, models: dict[str, Any]) -> str:
     if len(models) > 1:
         raise ValueError(f"`--prefix` must choose one of the checkpoint's models: {', '.join(models)}")
     return next(iter(models), "")
-
-
-def _adapter_names(names: dict[str, str], adapter: str) -> dict[str, str]:
-    """PEFT's files hold one adapter's tensors, without the adapter's name."""
-    pattern = re.compile(rf"(\.modules_to_save)?\.{re.escape(adapter)}(?=\.|$)")
-    return {key: pattern.sub("", name) for key, name in names.items() if pattern.search(name)}

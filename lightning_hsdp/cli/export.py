@@ -1,6 +1,7 @@
 """Write a checkpoint's weights as safetensors, for from_pretrained or PEFT."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from lightning_hsdp import options
@@ -30,4 +31,6 @@ def run(arguments: argparse.Namespace) -> None:
         )
         with common.progress_bar("Writing", export.size) as progress:
             export.write(folder, progress)
+    for remark in export.remarks:
+        print(f"warning: {common.plain(remark)}", file=sys.stderr)
     print(f"Wrote {export.count} tensors ({common.size_text(export.size)}) to {common.plain(folder)}.")

@@ -1,6 +1,6 @@
 """What is noted about a model before it is sharded."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +9,11 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 from torch.distributed.fsdp.wrap import enable_wrap
 
+from lightning_hsdp.sharding import huggingface, loaded
 from lightning_hsdp.sharding.recording import Recording
+
+# On import, since users load weights before they make a strategy.
+loaded.watch_load_state_dict()
 
 
 @dataclass
@@ -36,6 +40,11 @@ class Origins:
                 yield
         finally:
             self._building = False
+
+    def restoring(self, module: nn.Module, keys: Iterable[str], models: Mapping[str, Any]) -> None:
+        """A checkpoint with these keys, and with this description of its models, is about to be loaded."""
+        self.restored = set(keys)
+        huggingface.restore(module, models, self.restored)
 
     def used(self) -> None:
         """Forget what was noted for the model that has just been set up."""

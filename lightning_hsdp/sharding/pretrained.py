@@ -1,139 +1,152 @@
-"""Reading pretrained weights from safetensors files, each rank only its own rows."""
+"""Filling models from safetensors files as ``from_pretrained`` would, each rank reading only its own rows."""
 
-import json
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+import hashlib
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
-from lightning_hsdp.extras import require
-from lightning_hsdp.sharding import huggingface
-from lightning_hsdp.sharding.slots import Slot, listed, plain_name
-
-_INDEX = "model.safetensors.index.json"
-
-
-def _find_files(source: str) -> list[Path]:
-    path = Path(source).expanduser()
-    if not path.exists():
-        hub = require("huggingface_hub", "Loading `pretrained` by name")
-        try:
-            path = Path(hub.snapshot_download(source, allow_patterns=["model*.safetensors", _INDEX]))
-        except Exception as error:
-            raise FileNotFoundError(
-                f"`pretrained` must be a folder, a safetensors file or a Hugging Face model name, but {source!r} is none of them: {error}"
-            ) from error
-    if (path / _INDEX).is_file():
-        return [path / name for name in sorted(set(json.loads((path / _INDEX).read_text())["weight_map"].values()))]
-    if files := [path] if path.is_file() else sorted(path.glob("*.safetensors")):
-        return files
-    raise FileNotFoundError(f"`pretrained` must hold safetensors files, but {source!r} has none.")
+from lightning_hsdp.ranks import Ranks
+from lightning_hsdp.sharding import loaded, sources
+from lightning_hsdp.sharding.huggingface import adapters, conversions, models
+from lightning_hsdp.sharding.matching import Match, Origin, uses_of
+from lightning_hsdp.sharding.slots import Slot, listed, plain_name, slots_of, walk
 
 
-class _Files:
-    """A file is opened anew for each tensor, so that the pages read from it do not stay mapped."""
-
-    def __init__(self, source: str) -> None:
-        self._open = require("safetensors", "`pretrained`").safe_open
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._paths: dict[str, Path] = {}
-        for path in _find_files(source):
-            with self._open(path, "pt") as file:
-                for key in list(file.keys()):
-                    self.shapes[key], self._paths[key] = tuple(file.get_slice(key).get_shape()), path
-
-    def read(self, key: str, rows: slice | None = None) -> Tensor:
-        with self._open(self._paths[key], "pt") as file:
-            return file.get_tensor(key) if rows is None else file.get_slice(key)[rows]
-
-    def meta(self, key: str) -> Tensor:
-        return torch.empty(self.shapes[key], device="meta")
-
-
-@dataclass
-class _Origin:
-    files: _Files
-    model: nn.Module
-    name: str
-    source: huggingface.Source
-
-    def shape(self) -> tuple[int, ...]:
-        if self.source.converter is None:
-            return self.files.shapes[self.source.keys[0][0]]
-        return tuple(self.source.convert(self.model, self.name, self.files.meta).shape)
-
-    def read(self, rows: slice | None) -> Tensor:
-        if self.source.converter is None:
-            return self.files.read(self.source.keys[0][0], rows)
-        return self.source.convert(self.model, self.name, self.files.read)[... if rows is None else rows]
+def holds_users_weights(slot: Slot) -> bool:
+    by_transformers = not slot.tensor.is_meta and any(map(models.came_from_pretrained, slot.paths[0]))
+    return by_transformers or loaded.was_loaded(slot)
 
 
 class Pretrained:
-    """Matches the files' keys with the model's tensors when it is made, and reports the differences."""
+    """Made on all ranks at once, and before any slots are, since the files may untie tensors.
 
-    def __init__(self, root: nn.Module, slots: list[Slot], pretrained: Mapping[str, str] | None) -> None:
-        self._origins: dict[Slot, _Origin] = {}
+    ``restored`` are names that a checkpoint gives values to, so that nothing needs saying about those that they have.
+    """
+
+    def __init__(
+        self, root: nn.Module, pretrained: Mapping[str, str] | None, ranks: Ranks, restored: Collection[str] = ()
+    ) -> None:
+        self._root, self._ranks, self._restored = root, ranks, restored
+        # By the name of the slot.
+        self._origins: dict[str, Origin] = {}
+        self._filled: list[tuple[Match, str]] = []
         for name, source in (pretrained or {}).items():
-            self._match(*_target(root, name), slots, source)
+            self._add(name, source)
 
     def __contains__(self, slot: Slot) -> bool:
-        return slot in self._origins
+        return slot.name in self._origins
+
+    def read(self, slot: Slot, rows: slice | None = None) -> Tensor:
+        return self._origins[slot.name].read(rows)
 
     def fill(self, slot: Slot, rows: slice | None, device: torch.device) -> None:
         """Install a whole tensor in which only ``rows`` are set: sharding keeps no others."""
         value = torch.empty(slot.tensor.shape, dtype=slot.tensor.dtype, device=device)
         if rows is None or rows.stop > rows.start:
-            value[... if rows is None else rows] = self._origins[slot].read(rows)
+            value[... if rows is None else rows] = self.read(slot, rows)
         slot.put(value)
 
-    def _match(self, prefix: str, model: Any, slots: list[Slot], source: str) -> None:
-        files = _Files(source)
-        persistent = {plain_name(prefix + key) for key in model.state_dict()}
-        by_name: dict[str, list[Slot]] = {}
-        for slot in slots:
-            for name in map(plain_name, slot.names):
-                if name in persistent and not huggingface.is_adapter_name(name):
-                    inner = huggingface.name_without_peft(name.removeprefix(plain_name(prefix)))
-                    by_name.setdefault(inner, []).append(slot)
-        sources = huggingface.match_keys(model, set(by_name), list(files.shapes))
-        body = {id(tensor) for tensor in getattr(model, "base_model", model).state_dict(keep_vars=True).values()}
+    def finish(self) -> None:
+        """Once the models are filled, leave on them what saving and later runs need to know."""
+        for match, resolved in self._filled:
+            loaded.mark_source(match.model, match.source, resolved)
+            if models.is_model(match.model):
+                conversions.remember_transforms(match.model, match.transforms)
+                models.label(match.model, sources.without_revision(match.source))
 
-        misshapen, fatal = {}, False
-        for name in filter(sources.__contains__, by_name):
-            origin = _Origin(files, model, name, sources[name])
-            for slot in by_name[name]:
-                if origin.shape() == tuple(slot.tensor.shape):
-                    self._origins[slot] = origin
-                else:
-                    misshapen[name] = f"{name} ({origin.shape()} in the files, {tuple(slot.tensor.shape)} in the model)"
-                    fatal |= id(slot.tensor) in body
-        missing = [name for name, found in by_name.items() if found[0] not in self and name not in misshapen]
-        extra = [key for name, found in sources.items() if name not in by_name for key, _ in found.keys]
-        kinds = (("Missing", missing), ("Extra", extra), ("Misshapen", list(misshapen.values())))
-        report = "".join(f"\n  {kind}: {listed(names, 20)}" for kind, names in kinds if names)
-        if fatal or len(missing) == len(by_name):
-            raise ValueError(f"`pretrained` must fit the model, but {source!r} does not.{report}")
-        if missing or misshapen:
-            rank_zero_warn(f"{source!r} does not cover the model. The rest starts from its own initialization.{report}")
-        else:
-            rank_zero_info(f"Reading pretrained weights from {source!r}.{report}")
+    def _add(self, name: str, source: str) -> None:
+        ranks = self._ranks
+        model = ranks.together(lambda: _target(self._root, name))
+        # Every rank starts from rank 0's values, so only what the user has done there counts.
+        kept = ranks.on_first(lambda: self._kept(model, source))
+        if kept is None:
+            return
+        resolved, path = sources.resolve(source, ranks)
+        files = ranks.together(lambda: sources.Files(source, path, models.is_model(model)))
+        _check_same_files(source, files, ranks)
+        match = ranks.together(lambda: Match(model, source, files))
+        apart = ranks.on_first(match.held_apart)
+        ranks.together(lambda: self._take(match, apart, kept))
+        self._filled.append((match, resolved))
+
+    def _kept(self, model: nn.Module, source: str) -> set[str] | None:
+        """The names of the model's tensors that hold the user's weights, or None if the files have nothing to add."""
+        wanted = {id(use.slot.tensor) for use in uses_of(model)}
+        slots = [slot for slot in slots_of(self._root) if id(slot.tensor) in wanted]
+        kept = [slot for slot in slots if holds_users_weights(slot)]
+        if not loaded.came_from(model, source):
+            warn_unused(source, [slot.name for slot in kept if plain_name(slot.name) not in self._restored])
+        return None if kept and len(kept) == len(slots) else {name for slot in kept for name in slot.names}
+
+    def _take(self, match: Match, apart: list[str], kept_names: set[str]) -> None:
+        match.untie(apart)
+        slots = slots_of(self._root)
+        kept = {id(slot.tensor) for slot in slots if slot.name in kept_names}
+        match.widen(kept)
+        origins = match.origins(kept)
+        filled = [slot for slot in slots if id(slot.tensor) in origins]
+        self._origins.update({slot.name: origins[id(slot.tensor)] for slot in filled})
+
+        real = [slot for slot in filled if slot.is_parameter and not slot.tensor.is_meta]
+        # A few constructors make a vector on the host whatever the default device is.
+        if any(slot.tensor.ndim > 1 and plain_name(slot.name) not in self._restored for slot in real):
+            rank_zero_warn(
+                f"`pretrained` replaces values that these already have: {listed([slot.name for slot in real], 3)}."
+                " If they are only a random start, build the model on the meta device, which takes no memory."
+            )
+        if (folder := match.files.folder) is not None and models.is_model(match.model):
+            models.read_generation_config(match.model, folder)
+            if (folder / "adapter_config.json").is_file():
+                rank_zero_warn(f"`pretrained` reads the base model in {match.source!r}, and not the adapter beside it.")
 
 
-def _target(root: nn.Module, name: str) -> tuple[str, nn.Module]:
-    """The key prefix and the module that the files describe: the transformers model inside, if there is one."""
+def warn_unused(source: str, names: list[str]) -> None:
+    if names:
+        rank_zero_warn(
+            f"`pretrained` is not applied to weights that have already been loaded or trained: {listed(names, 3)}."
+            f" To start from {source!r}, build the model anew, on the meta device."
+        )
+
+
+def warn_if_other_source(root: nn.Module, pretrained: Mapping[str, str] | None, restored: Collection[str]) -> None:
+    """For a model that stays as an earlier run has sharded it."""
+    for name, source in (pretrained or {}).items():
+        if not loaded.came_from(model := _target(root, name), source):
+            inside = set(map(id, model.parameters()))
+            names = [plain_name(key) for key, param in root.named_parameters() if id(param) in inside]
+            warn_unused(source, [key for key in names if key not in restored])
+
+
+def _check_same_files(source: str, files: sources.Files, ranks: Ranks) -> None:
+    layout = sorted((key, tuple(tensor.shape), str(tensor.dtype)) for key, tensor in files.tensors.items())
+    mine = hashlib.sha256(repr(layout).encode()).digest()
+    first = ranks.first(mine)
+
+    def compare() -> None:
+        if mine != first:
+            raise ValueError(
+                f"`pretrained` must be the same on every node, but {source!r} has other tensors on rank {ranks.rank} than on rank 0."
+            )
+
+    ranks.together(compare)
+
+
+def _target(root: nn.Module, name: str) -> Any:
+    """The module that the files describe: the transformers model inside, if there is one."""
     try:
         module = root.get_submodule(name)
     except AttributeError as error:
         raise ValueError(f"The keys of `pretrained` must name submodules, but the model has no {name!r}.") from error
-    models = huggingface.outermost(module, huggingface.is_model) or {"": module}
-    if len(models) > 1:
+    found = models.outermost(module, models.is_model) or {"": module}
+    if len(found) > 1:  # An adapter may have a small model of its own.
+        paths = dict(walk(module))
+        found = {key: model for key, model in found.items() if not adapters.belongs_to_adapter(paths[f"{key}."])}
+    if len(found) > 1:
         raise ValueError(
-            f"`pretrained` must say which model it is for, since there are several: {', '.join(models)}."
-            f" Write it as a mapping, such as {{{next(iter(models))!r}: ...}}."
+            f"`pretrained` must say which model it is for, since there are several: {', '.join(found)}."
+            f" Write it as a mapping, such as {{{next(iter(found))!r}: ...}}."
         )
-    ((inner, model),) = models.items()
-    return "".join(f"{part}." for part in (name, inner) if part), model
+    return next(iter(found.values()))

@@ -1,5 +1,6 @@
 """Real architectures, pretrained weights, adapters and generation."""
 
+import copy
 import warnings
 
 import lightning as L
@@ -71,7 +72,7 @@ class Wrapper(L.LightningModule):
 def build(name, seed=0):
     torch.manual_seed(seed)
     cls, config = ARCHITECTURES[name]
-    return cls(config)
+    return cls(copy.deepcopy(config))
 
 
 def on_meta(make):

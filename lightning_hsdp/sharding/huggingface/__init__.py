@@ -1,0 +1,17 @@
+"""What the package knows about transformers and PEFT. Neither is imported unless the model comes from it."""
+
+from lightning_hsdp.sharding.huggingface.adapters import initializes, reset_adapters
+from lightning_hsdp.sharding.huggingface.description import describe, note, restore
+from lightning_hsdp.sharding.huggingface.models import is_cache, is_model, is_peft_model, outermost
+
+__all__ = [
+    "describe",
+    "initializes",
+    "is_cache",
+    "is_model",
+    "is_peft_model",
+    "note",
+    "outermost",
+    "reset_adapters",
+    "restore",
+]

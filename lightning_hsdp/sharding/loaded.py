@@ -1,0 +1,71 @@
+"""Telling weights that somebody has loaded from those that a constructor drew, which ``pretrained`` may replace.
+
+Values do not show it, so ``load_state_dict`` leaves a note on each module that it fills.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_hsdp import _compat
+from lightning_hsdp.sharding.slots import Slot
+
+# Set on a module, to a dict from the name of each tensor that was given a value, to whether it could take it.
+_GIVEN = "_hsdp_given"
+# Set on a model that `pretrained` has filled, to the source as the user wrote it and as it was resolved.
+_SOURCE = "_hsdp_source"
+
+
+def _mark(module: nn.Module, attribute: str, tensor: Tensor) -> None:
+    vars(module).setdefault(_GIVEN, {})[attribute] = not tensor.is_meta
+
+
+def watch_load_state_dict() -> None:
+    original: Callable[..., Any] = nn.Module.load_state_dict
+
+    @functools.wraps(original)
+    def load_state_dict(self: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        result = original(self, state_dict, *args, **kwargs)
+        for prefix, module in self.named_modules(remove_duplicate=False):
+            for attribute, tensor in (*_compat.own_parameters(module).items(), *_compat.own_buffers(module).items()):
+                key = f"{prefix}.{attribute}" if prefix else attribute
+                if tensor is not None and key in state_dict and not getattr(state_dict[key], "is_meta", True):
+                    _mark(module, attribute, tensor)
+        return result
+
+    nn.Module.load_state_dict = load_state_dict  # type: ignore[method-assign]
+
+
+def mark(slots: Iterable[Slot]) -> None:
+    """From now on these hold the user's weights, which training changes."""
+    for slot in slots:
+        for module, attribute in slot.holders:
+            _mark(module, attribute, slot.tensor)
+
+
+def _notes(slot: Slot) -> list[bool | None]:
+    return [vars(module).get(_GIVEN, {}).get(attribute) for module, attribute in slot.holders]
+
+
+def was_loaded(slot: Slot) -> bool:
+    return not slot.tensor.is_meta and True in _notes(slot)
+
+
+def was_lost(slot: Slot) -> bool:
+    """Whether values were copied into it on the meta device, which keeps none."""
+    return slot.tensor.is_meta and False in _notes(slot)
+
+
+def mark_source(model: nn.Module, written: str, resolved: str) -> None:
+    vars(model)[_SOURCE] = written, resolved
+
+
+def source_of(model: nn.Module) -> str | None:
+    """An absolute path, or a name with its commit."""
+    return vars(model).get(_SOURCE, (None, None))[1]
+
+
+def came_from(model: nn.Module, source: str) -> bool:
+    return source in vars(model).get(_SOURCE, ())
