@@ -5,7 +5,6 @@ Checked against the source of torch 2.11, 2.13 and 2.16 and of Lightning 2.6.
 
 import functools
 import itertools
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import MethodType, SimpleNamespace
@@ -18,7 +17,7 @@ from lightning.fabric.utilities.data import _auto_add_worker_init_fn, _set_sampl
 from lightning.fabric.utilities.device_dtype_mixin import _DeviceDtypeModuleMixin
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper, _init_dist_connection
 from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, throughput_monitor
 from lightning.pytorch.core.saving import _load_state
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
@@ -685,7 +684,6 @@ def extend_trainer(strategy_class: type, precision_class: type, searching: Any) 
     and an unfinished checkpoint for a finished one, and run before the ranks can agree. And ``ThroughputMonitor``
     takes unknown plugins for float32.
     """
-    searching = sys.modules[searching.__module__]
     compute_dtype = throughput_monitor._plugin_to_compute_dtype
     choose_precision = _AcceleratorConnector._check_and_init_precision
     parse_path, start_resume = _CheckpointConnector._parse_ckpt_path, _CheckpointConnector.resume_start
@@ -740,6 +738,11 @@ def mark_step_saved(trainer: Trainer) -> None:
     for callback in trainer.checkpoint_callbacks:
         if isinstance(callback, ModelCheckpoint) and callback._every_n_train_steps:
             callback._last_global_step_saved = trainer.global_step
+
+
+def has_been_run_by(module: LightningModule, strategy: object) -> bool:
+    trainer = module._trainer
+    return trainer is not None and trainer.strategy is strategy and trainer.state.fn is not None
 
 
 def uploads_checkpoints(logger: object) -> bool:

@@ -44,15 +44,27 @@ def state_dict(module: LightningModule) -> dict[str, Any]:
     return _renamed(module.state_dict(), plain_name)
 
 
-def save_unsharded(checkpoint: dict[str, Any], path: str, module: LightningModule, sharded: bool) -> None:
-    """From one process, a module that no run has set up."""
+def save_without_run(
+    checkpoint: dict[str, Any], path: str, module: LightningModule, sharded: bool, is_first: bool
+) -> None:
+    """After ``strategy.connect(module)`` alone. The module is plain, or another Trainer has sharded it."""
     if empty := [key for key, value in checkpoint["state_dict"].items() if isinstance(value, Tensor) and value.is_meta]:
         raise RuntimeError(
             f"A checkpoint needs values, but these tensors are on the meta device: {listed(empty)}."
             " Save it once a Trainer has run the model."
         )
     section = {"format": FORMAT, "optimizer_params": [], "models": huggingface.describe(module), "own": {}}
-    Saver(Ranks(), Ranks()).save({**checkpoint, SECTION: section}, path, sharded, background=False)
+    checkpoint = {**checkpoint, SECTION: section}
+    if (model := ShardedModel.of(module)) is not None:
+        world = model.topology.world
+        Saver(world, world, model.topology.device).save(checkpoint, world.first(path), sharded, background=False)
+    elif is_first:
+        Saver(Ranks(), Ranks()).save(checkpoint, path, sharded, background=False)
+
+
+def remove_without_run(path: str, is_first: bool) -> None:
+    if is_first:
+        Saver(Ranks(), Ranks()).remove(path, background=False)
 
 
 def _warn_of_missed_uploads(trainer: Trainer, sharded: bool, in_background: bool) -> None:
@@ -98,8 +110,6 @@ class Checkpoints:
     def close(self) -> None:
         self._running = False
         self.saver.wait()
-
-    state_dict = staticmethod(state_dict)
 
     def save(self, checkpoint: dict[str, Any], path: str) -> None:
         model = ShardedModel.of(self._trainer.lightning_module)

@@ -6,7 +6,7 @@ import warnings
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -14,7 +14,20 @@ from lightning_hsdp import DiLoCo, read_checkpoint
 from lightning_hsdp.callbacks import EMA
 from lightning_hsdp.tensors import whole
 from tests.ranks import run
-from tests.support import VOCAB, Net, alone, assert_close, assert_equal, fit, hsdp, rank, stateful_loader, weights
+from tests.support import (
+    VOCAB,
+    Net,
+    alone,
+    assert_close,
+    assert_equal,
+    batches,
+    fit,
+    hsdp,
+    loader,
+    rank,
+    stateful_loader,
+    weights,
+)
 
 
 def part(tensor):
@@ -266,3 +279,35 @@ def test_a_logger_that_would_miss_checkpoints_says_so(options):
         return any("`Uploading(log_model=...)` skips" in str(warning.message) for warning in caught)
 
     assert run(body, 1) == [bool(options)]
+
+
+def saved_after_connect(device, kind):
+    model, options = Net(1), {"state_dict_type": kind}
+    for name in ("plain.ckpt", "sharded.ckpt"):
+        trainer = hsdp(device, options=options)
+        trainer.strategy.connect(model)
+        trainer.save_checkpoint(name)
+        expected = weights(model)
+        hsdp(device).validate(model, loader(batches(1)), verbose=False)
+        assert_equal(read_checkpoint(name)["state_dict"], expected)
+        resumed = fit(hsdp(device), Net(2), ckpt_path=name)
+        assert_equal(fit(hsdp(device), model), resumed)
+
+
+def test_a_connected_model_is_saved_without_a_run(device, kind):
+    run(lambda: saved_after_connect(device, kind), 2)
+
+
+def failed_before_set_up(device):
+    fit(trainer := hsdp(device), Net(1))
+    trainer.save_checkpoint("run/on_exception.ckpt")
+    model = Net(2)
+    model.training_step = None
+    with pytest.raises(Exception, match="No `training_step"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        fit(hsdp(device, callbacks=[OnExceptionCheckpoint("run")]), model)
+    assert read_checkpoint("run/on_exception.ckpt")["global_step"] == 4
+
+
+def test_a_run_that_fails_to_start_keeps_the_earlier_checkpoint(device):
+    run(lambda: failed_before_set_up(device), 2)

@@ -158,7 +158,7 @@ def test_a_rank_reads_only_its_own_state_and_files(kind):
 
     def body():
         trainer = hsdp("cpu", 5, {"state_dict_type": kind}, callbacks=[ModelCheckpoint(".", "saved")])
-        trainer.fit(model := Net(), [(torch.zeros(2, dtype=torch.long),) * 2])
+        trainer.fit(model := Net(), iter([(torch.zeros(2, dtype=torch.long),) * 2]))
         with failing_disk(os.path.abspath("saved.ckpt")) as faults:
             checkpoint = trainer.strategy.load_checkpoint("saved.ckpt")
         return weights(model), list(checkpoint["hsdp"]["ranks"]), faults.calls.count("open")
