@@ -167,7 +167,8 @@ def test_a_rank_reads_only_its_own_state_and_files(kind):
     saved = read_checkpoint("saved.ckpt")
     assert_equal(dict(saved["state_dict"]), results[0][0])
     assert [ranks for _, ranks, _ in results] == [[rank] for rank in saved["hsdp"]["ranks"]] == [[n] for n in range(5)]
-    assert max(opened for _, _, opened in results[1:]) <= 4
+    if kind == "sharded":  # It has five files of data.
+        assert max(opened for _, _, opened in results[1:]) <= 4
 
 
 def test_s3_takes_one_request_for_a_file_of_many_pieces():

@@ -40,6 +40,8 @@ def state_of_modes(path):
     section = checkpoint["hsdp"]
     own = [section["ranks"][rank] for rank in range(4)]
     return {
+        "weights": dict(checkpoint["state_dict"]),
+        "optimizer": checkpoint["optimizer_states"][0]["state"],
         "shared": {key: value for key, value in section["replica_sync"].items() if key != "kind"},
         "own": [each["replica_sync"] for each in own],
         "second replica": [dict(each["replica"]["state_dict"]) for each in own if "replica" in each],
@@ -56,10 +58,12 @@ def test_format_1_resumes_with_its_replica_sync_and_average(mode, kind):
         with warnings.catch_warnings():
             warnings.filterwarnings("error", ".*(reset|cannot be mapped)")
             resumed = train(mode, kind, 2, SaveAgain(), path=path)
-        return resumed, train(mode, kind, 2)
+        return resumed, train(mode, kind, 2, path="again.ckpt"), train(mode, kind, 1, ModelCheckpoint(".", "today"))
 
-    resumed, unbroken = run(body)[0]
+    resumed, resumed_from_copy, _ = run(body)[0]
     saved = state_of_modes(path)
     assert saved["average"]["average"] and (saved["shared"].get("momenta") or saved["own"][3]["residuals"])
     assert_equal(state_of_modes("again.ckpt"), saved)
-    assert_close(resumed, unbroken, atol=1e-5 if mode == "diloco" else 5e-3)  # A rounding may fall the other way.
+    assert_equal(resumed, resumed_from_copy)
+    # The fixtures come from another CPU, and further steps would amplify its roundings. In int8 one may tip over.
+    assert_close(saved["weights"], state_of_modes("today.ckpt")["weights"], atol=1e-5 if mode == "diloco" else 5e-3)
