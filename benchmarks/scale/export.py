@@ -1,10 +1,8 @@
 """The time of `export`, and of reading `pretrained`, at 1,000 and at 10,000 tensors."""
 
 import contextlib
-import gc
 import io
 import tempfile
-import time
 from pathlib import Path
 
 import lightning as L
@@ -12,7 +10,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 
-from benchmarks.measure import hush, table, verdict
+from benchmarks.measure import hush, table
+from benchmarks.scale._growth import cpu_seconds, growth
 from lightning_hsdp.checkpoint.layout import SECTION
 from lightning_hsdp.cli.main import main as command
 from lightning_hsdp.ranks import Ranks
@@ -20,7 +19,7 @@ from lightning_hsdp.sharding import huggingface
 from lightning_hsdp.sharding.pretrained import Pretrained
 from lightning_hsdp.sharding.slots import slots_of
 
-COUNTS, REPEATS = (1_000, 10_000), 3
+COUNTS = (1_000, 10_000)
 # Each has nine tensors in a layer. A Mixtral's are renamed and its experts are split, on their way to the files.
 MODELS = {"Llama": transformers.LlamaForCausalLM, "Mixtral": transformers.MixtralForCausalLM}
 
@@ -32,24 +31,9 @@ def build(cls, count):
     return module
 
 
-def processor_seconds(work, prepare=lambda: None):
-    """The least of some tries. Processor time leaves out other processes and the disk.
-
-    As in `timeit`, the garbage collector is off: whether a full collection falls into a short run is chance.
-    """
-    times = []
-    for _ in range(REPEATS):
-        prepared = prepare()
-        gc.collect()
-        gc.disable()
-        started = time.process_time()
-        work(prepared)
-        times.append(time.process_time() - started)
-        gc.enable()
-    return min(times)
-
-
-def measure(cls, count, folder):
+def prepare(cls, count, folder):
+    """Functions that each do one piece of work, and return its seconds."""
+    folder.mkdir()
     module = build(cls, count)
     state = module.state_dict()
     torch.save({"state_dict": state, SECTION: {"models": huggingface.describe(module)}}, folder / "full")
@@ -58,35 +42,30 @@ def measure(cls, count, folder):
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as said:
             assert not command(["export", str(folder / kind), str(folder / f"{kind} out")]), said.getvalue()
 
-    def build_empty():
-        with torch.device("meta"):
-            return build(cls, count)
-
     def read(empty):
         pretrained = Pretrained(empty, {"": str(folder / "full out")}, Ranks())
         for slot in filter(pretrained.__contains__, slots_of(empty)):
             pretrained.fill(slot, None, torch.device("cpu"))
         assert not any(param.is_meta for param in empty.parameters())
 
-    seconds = {"`export` of a full checkpoint": processor_seconds(lambda _: export("full"))}
+    def time_reading():
+        with torch.device("meta"):
+            empty = build(cls, count)
+        return cpu_seconds(lambda: read(empty))
+
+    works = {"`export` of a full checkpoint": lambda: cpu_seconds(lambda: export("full"))}
     if cls is transformers.LlamaForCausalLM:  # As `FSDPStrategy` lays it out, with nothing to convert.
         dcp.save({"model": state}, checkpoint_id=folder / "sharded")
         torch.save({}, folder / "sharded" / "meta.pt")
-        seconds["`export` of a sharded checkpoint"] = processor_seconds(lambda _: export("sharded"))
-    return seconds | {"Reading `pretrained`": processor_seconds(read, build_empty)}
+        works["`export` of a sharded checkpoint"] = lambda: cpu_seconds(lambda: export("sharded"))
+    return works | {"Reading `pretrained`": time_reading}
 
 
 def main():
     hush()
     rows = []
     for name, cls in MODELS.items():
-        results = []
-        for count in COUNTS:
-            with tempfile.TemporaryDirectory() as folder:
-                results.append(measure(cls, count, Path(folder)))
-        few, many = results
-        rows += [
-            [what, name, f"{few[what]:.2f}", f"{many[what]:.2f}", verdict(many[what] / few[what], at_most=12, digits=1)]
-            for what in few
-        ]
+        with tempfile.TemporaryDirectory() as folder:
+            few, many = (prepare(cls, count, Path(folder) / str(count)) for count in COUNTS)
+            rows += [[what, name, *growth(few[what], many[what])] for what in few]
     table("Seconds of processor time", ["", "Model", *(f"{count:,} tensors" for count in COUNTS), "Ratio"], rows)

@@ -6,21 +6,19 @@ All figures are measured, as CPU time of one process that is rank 0 on the fake 
 bytes travel. The tensors are tiny, so the time is all bookkeeping.
 """
 
-import gc
-import time
 from contextlib import nullcontext
+from functools import partial
 
 import lightning as L
 import torch
 from torch import nn
 
 from benchmarks import fake_mesh, measure
+from benchmarks.scale._growth import AT_MOST, cpu_seconds, growth
 from lightning_hsdp import HSDPStrategy
 from lightning_hsdp.ranks import name_ranks, who_says_what
 
 TENSORS, RANKS = (1_000, 10_000), (64, 1_024, 16_384)
-# For ten times the input.
-AT_MOST = 12
 
 
 class Stack(L.LightningModule):
@@ -52,17 +50,6 @@ SOURCES = {
 }
 
 
-def cpu_seconds(work):
-    gc.collect()
-    gc.disable()  # As in `timeit`. A full collection goes over all of torch, and would fall on either size by chance.
-    try:
-        started = time.process_time()
-        work()
-        return time.process_time() - started
-    finally:
-        gc.enable()
-
-
 def set_up(tensors, cls=Stack, recorded=False, options=None, ranks=RANKS[0]):
     """Seconds for a `fit` of no steps."""
     with fake_mesh.joined(ranks // fake_mesh.SHARDS):
@@ -77,10 +64,8 @@ def set_up(tensors, cls=Stack, recorded=False, options=None, ranks=RANKS[0]):
         return seconds
 
 
-def row(name, measure_at, sizes, digits):
-    """The best of a few turns, since other work on the machine only adds."""
-    small, large = (min(measure_at(size) for _ in range(turns)) for size, turns in zip(sizes, (3, 2), strict=True))
-    return [name, f"{small:.{digits}f}", f"{large:.{digits}f}", measure.verdict(large / small, AT_MOST)]
+def row(name, measure_at, sizes):
+    return [name, *growth(*(partial(measure_at, size) for size in sizes))]
 
 
 def main():
@@ -90,7 +75,7 @@ def main():
     measure.table(
         f"Set-up of a meta model on rank 0 of {RANKS[0]}, CPU seconds",
         ["Values from", *(f"{count:,} tensors" for count in TENSORS), "Ratio"],
-        [row(name, lambda count: set_up(count, *source), TENSORS, 2) for name, source in SOURCES.items()],
+        [row(name, lambda count: set_up(count, *source), TENSORS) for name, source in SOURCES.items()],
     )
     seconds = [min(set_up(8, ranks=ranks) for _ in range(3)) for ranks in RANKS]
     most = round(AT_MOST / 10 * RANKS[2] / RANKS[1], 1)
@@ -111,7 +96,7 @@ def main():
         "Naming ranks in a message, CPU milliseconds",
         ["Call", *(f"{ranks:,} ranks" for ranks in sizes), "Ratio"],
         [
-            row(name, lambda ranks: 50 * cpu_seconds(lambda: [call(ranks) for _ in range(20)]), sizes, 2)
+            row(name, lambda ranks: 50 * cpu_seconds(lambda: [call(ranks) for _ in range(20)]), sizes)
             for name, call in messages.items()
         ],
     )
