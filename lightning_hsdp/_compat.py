@@ -784,7 +784,9 @@ def is_accumulating(trainer: Trainer) -> bool:
 
 
 def epoch_data_is_used_up(trainer: Trainer) -> bool:
-    return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+    """A stream may end before ``limit_train_batches``, which only the fetcher notices."""
+    loop = trainer.fit_loop
+    return loop.epoch_loop._num_ready_batches_reached() or getattr(loop._data_fetcher, "done", False)
 
 
 def validation_follows(trainer: Trainer) -> bool:

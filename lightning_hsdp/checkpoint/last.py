@@ -30,7 +30,10 @@ def _on_exception(trainer: Trainer) -> list[Location]:
 
 
 def _named(folder: Location, pattern: str) -> list[Location]:
-    return [folder / name for name in sorted(commit.names_in(folder)) if re.fullmatch(pattern, name)]
+    """A slash in the pattern, as from a metric named "val/loss", leads into a subfolder."""
+    first, _, rest = pattern.partition("/")
+    found = [folder / name for name in sorted(commit.names_in(folder)) if re.fullmatch(first, name)]
+    return [each for inner in found if inner.is_dir() for each in _named(inner, rest)] if rest else found
 
 
 # SLURM's requeue checkpoints
@@ -136,7 +139,7 @@ def find_last(trainer: Trainer, asked: bool = True) -> str | None:
         )
         return None
     # An object store gives times in whole seconds, and then the higher number is the later one.
-    newest = max(times, key=lambda each: (times[each], list(map(int, re.findall(r"\d+", each.name)))))
+    newest = max(times, key=lambda each: (times[each], list(map(int, re.findall(r"\d+", each.path)))))
     if is_lacking:
         cause = _not_whole(broken) or "There is no last checkpoint. "
         rank_zero_warn(f'{cause}`ckpt_path="last"` takes {newest}, the newest whole checkpoint of this run.')

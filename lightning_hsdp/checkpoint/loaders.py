@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_hsdp import _compat
 
@@ -31,6 +32,11 @@ def restore_after_epoch(loader: Any, state: Any, is_limited: bool) -> None:
     """
     loader.load_state_dict(copy.deepcopy(state))
     has_ended = _compat.iterator_has_ended(state)
+    if getattr(loader, "persistent_workers", False) and hasattr(loader.dataset, "load_state_dict"):
+        rank_zero_warn(
+            "With `persistent_workers`, a resumed loader drops the items that its workers have read ahead."
+            " If the dataset goes on from one epoch to the next and does not rewind, the resumed run skips those."
+        )
     if has_ended or (has_ended is None and sized_len(loader) is None and not is_limited):
         loader.state_dict()  # Torchdata takes up a state only when it is next used.
     elif has_ended is not None:

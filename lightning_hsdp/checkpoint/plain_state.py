@@ -68,7 +68,7 @@ def set_apart(checkpoint: dict[str, Any], params: dict[str, Tensor], topology: T
     for number, name, holder in _holders(optimizers, section["optimizer_params"]):
         param = params.get(name) if name else None
         for key, value in holder.items():
-            is_common = isinstance(value, DTensor) or key in (("state", "param_groups") if name is None else ("step",))
+            is_common = isinstance(value, DTensor) or key == ("state" if name is None else "step")
             if is_common or any(isinstance(leaf, DTensor) for leaf in tree_leaves(value)):
                 continue
             # The moments of a parameter that is whole here become shards in a run that shards it.
@@ -79,7 +79,8 @@ def set_apart(checkpoint: dict[str, Any], params: dict[str, Tensor], topology: T
     if not addresses:
         return
     differing = {address for address in addresses if len({each.get(address) for each in everyones}) > 1}
-    own = {address: holder.pop(address[2]) for address, holder in found.items() if address in differing}
+    # The groups name the parameters, so rank 0's stay in their place as well.
+    own = {a: h[a[2]] if a[2] == "param_groups" else h.pop(a[2]) for a, h in found.items() if a in differing}
     for (_, name, key), holder in ((a, h) for a, h in found.items() if a not in differing and mine[a] == _PART):
         holder[key] = with_part(params[name], holder[key])  # type: ignore[index]
     section["plain_state"] = {"entries": addresses}
@@ -128,7 +129,7 @@ def plain_keys(section: dict[str, Any], number: int) -> dict[str, set[Any]]:
 def warn_if_from_one_shard(checkpoint: dict[str, Any]) -> None:
     """Format 1 took plain entries from rank 0, even those that were shaped like its shard."""
     section, weights = checkpoint.get(SECTION, {}), checkpoint["state_dict"]
-    if section.get("format") != 1 or "plain_state" in section:
+    if section.get("format") != 1:
         return
     partial = set()
     for _, name, holder in _holders(checkpoint.get("optimizer_states", []), section["optimizer_params"]):

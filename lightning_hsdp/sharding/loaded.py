@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_hsdp import _compat
+from lightning_hsdp.sharding.huggingface import adapters
 from lightning_hsdp.sharding.slots import Slot
 
 # Set on a module, to a dict from the name of each tensor that was given a value, to whether it could take it.
@@ -54,8 +55,15 @@ def was_loaded(slot: Slot) -> bool:
 
 
 def was_lost(slot: Slot) -> bool:
-    """Whether values were copied into it on the meta device, which keeps none."""
-    return slot.tensor.is_meta and False in _notes(slot)
+    """Whether it was given values on the meta device, which keeps none."""
+    return slot.tensor.is_meta and (False in _notes(slot) or was_moved_to_meta(slot))
+
+
+def was_moved_to_meta(slot: Slot) -> bool:
+    """PEFT and transformers move an adapter that they have read to the device of its base layer."""
+    was_given = True in _notes(slot) or adapters.was_read_from_file(slot.tensor)
+    is_adapter = adapters.belongs_to_adapter(slot.paths[0]) or adapters.is_trainable_copy(slot.name)
+    return slot.tensor.is_meta and was_given and is_adapter
 
 
 def mark_source(model: nn.Module, written: str, resolved: str) -> None:

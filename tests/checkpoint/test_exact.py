@@ -56,7 +56,8 @@ class Momentum(torch.optim.Optimizer):
             else:  # Flat, with a number for each shard, as quantized state is.
                 state["exp_avg"] = 0.9 * state.get("exp_avg", 0) + grad.reshape(1, 1, -1)
                 state["seen"] = [*state.get("seen", []), grad.square().sum().item()]
-                update = state["exp_avg"].view_as(grad) / (1 + sum(state["seen"]))
+                self.param_groups[0]["most"] = most = max(self.param_groups[0].get("most", 0), *state["seen"])
+                update = state["exp_avg"].view_as(grad) / (1 + sum(state["seen"]) + most * param.ndim)
             part(param).sub_(update, alpha=0.1)
 
 
@@ -88,7 +89,9 @@ def test_optimizer_state_in_plain_tensors_resumes(device, kind):
             assert_equal({form: train(form, 2, f"{form}0/epoch=0.ckpt")}, {form: unbroken})
             if form != "flat":
                 assert_close({form: train(form, 4, f"{form}0/epoch=0.ckpt")}, {form: unbroken})
-        with pytest.raises(ValueError, match=r"state \(exp_avg, seen\) differs from shard to shard.*`shard_size=2`"):
+        with pytest.raises(
+            ValueError, match=r"state \(exp_avg, param_groups, seen\) differs from shard to shard.*`shard_size=2`"
+        ):
             train("flat", 4, "flat0/epoch=0.ckpt")
         apart = train("flat", 2, replica_sync=DiLoCo(3))
         assert_equal(train("flat", 2, "flat1/epoch=0.ckpt", replica_sync=DiLoCo(3)), apart)
@@ -220,12 +223,25 @@ def test_a_resume_at_an_epochs_end_starts_each_loader_once(name):
 
     def body():
         limits = [{}, {"limit_train_batches": 2}] if name in ("torchdata", "own", "own with a length") else [{}]
-        for arguments, saves in itertools.product(limits, ({}, {"every_n_train_steps": 1})):
-            step = arguments.get("limit_train_batches", 3)
+        never_reached = {"limit_train_batches": 5}, {}
+        for arguments, saves in (*itertools.product(limits, ({}, {"every_n_train_steps": 1})), never_reached):
+            step = min(arguments.get("limit_train_batches", 3), 3)
             seen, unbroken = stream_run(lambda: make(0), saves=saves, **arguments)
             assert arguments or seen == list(range(9))
             resumed = stream_run(lambda: make(3), f"run/step={step}.ckpt", **arguments)
             assert_equal({str((arguments, saves)): resumed}, {str((arguments, saves)): (seen[step:], unbroken)})
+
+    run(body, 1)
+
+
+def test_lasting_workers_that_may_skip_items_are_warned_of():
+    def make():
+        return stateful_loader(Counting(), None, num_workers=1, persistent_workers=True)
+
+    def body():
+        stream_run(make, saves={})
+        with pytest.warns(UserWarning, match="drops the items that its workers have read ahead"):
+            stream_run(make, "run/step=3.ckpt")
 
     run(body, 1)
 

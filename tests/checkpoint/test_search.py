@@ -54,6 +54,7 @@ def test_last_says_which_checkpoint_it_takes_instead(damage, kind):
     [
         ({"filename": "[a] {epoch:03d}-{loss:.2e}"}, "[a] epoch=007-loss=-1.50e-03"),
         ({"filename": "s{step}_{val/loss:.2f}", "auto_insert_metric_name": False}, "s20_nan"),
+        ({"filename": "{epoch}-{val/loss:.2f}"}, "epoch=3-val/loss=2.55"),
         ({"filename": "best"}, "best-v2"),
     ],
 )
@@ -61,7 +62,7 @@ def test_last_knows_the_names_that_the_run_gives(arguments, name):
     save(1, f"run/{name}.ckpt", "full")
     save(2, "run/epoch=9.ckpt", "full")
     with pytest.warns(UserWarning, match="takes"):
-        assert Path(last_of(**arguments)).stem == name
+        assert last_of(**arguments).endswith(f"run/{name}.ckpt")
 
 
 @pytest.mark.parametrize("damage", [without_index, dangling])

@@ -167,8 +167,11 @@ def test_saving_does_not_change_the_model(name):
     assert_equal(logits(model, "llama"), before[1])
 
 
-def test_trained_weights_that_peft_leaves_out_are_named(capsys):
+@pytest.mark.parametrize("others", [[], ["reference"]])
+def test_trained_weights_that_peft_leaves_out_are_named(others, capsys):
     model = adapted(peft.LoraConfig(r=2))
+    for name in others:
+        model.add_adapter(name, peft.LoraConfig(r=2))
     model.get_base_model().model.norm.requires_grad_(True)
     save(model, "kept.ckpt")
     assert main(["export", "kept.ckpt", "out"]) == 0

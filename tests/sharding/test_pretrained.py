@@ -240,6 +240,65 @@ def test_adapters_start_from_the_pretrained_weights(device):
         assert_close({key: state[key] for key in not_random}, {key: one[key] for key in not_random})
 
 
+def test_a_saved_adapter_on_a_meta_model_is_never_dropped_in_silence():
+    build("llama", 1).save_pretrained("base")
+    for name, dora in (("lora", False), ("dora", True)):
+        config = peft.LoraConfig(r=2, use_dora=dora, init_lora_weights=False)
+        peft.get_peft_model(build("llama", 1), config).save_pretrained(name)
+
+    class Adapted(Wrapper):
+        def __init__(self, adapt):
+            super().__init__(lambda: None)
+            self.adapt = adapt
+
+        def configure_model(self):
+            self.model = self.adapt(on_meta(lambda: build("llama"))())
+
+    def with_peft(name):
+        return lambda model: peft.PeftModel.from_pretrained(model, name, low_cpu_mem_usage=True)
+
+    def body():
+        def start(adapt):
+            return predict(hsdp("cpu", 2, {"pretrained": "base"}), Adapted(adapt))
+
+        with pytest.raises(ValueError, match="keep no values.*lora"):
+            start(lambda model: model.load_adapter("lora") and model)
+        with told() as messages:
+            start(lambda model: with_peft("lora")(model).merge_and_unload())
+        assert rank() or about(messages, "replaces what was copied or merged")
+        return {name: start(with_peft(name)) for name in ("lora", "dora")}
+
+    for name, found in run(body, 2)[1].items():
+        assert_close(found, logits(peft.PeftModel.from_pretrained(build("llama", 1), name), "llama"))
+
+
+def test_a_start_that_rewrites_the_base_at_random_is_repeated_on_resume():
+    build("llama", 1).save_pretrained("base")
+
+    def adapted():
+        return peft.get_peft_model(build("llama"), peft.LoraConfig(r=2, init_lora_weights="pissa_niter_0"))
+
+    class AdapterOnly(Wrapper):
+        def __init__(self):
+            super().__init__(on_meta(adapted))
+            self.strict_loading = False
+
+        def setup(self, stage):
+            self.configure_model()
+            torch.seed()
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["state_dict"] = {key: value for key, value in checkpoint["state_dict"].items() if "lora" in key}
+
+    def body():
+        predict(trainer := hsdp("cpu", 1, {"pretrained": "base"}), first := AdapterOnly())
+        trainer.save_checkpoint("adapter.ckpt")
+        predict(hsdp("cpu", 1, {"pretrained": "base"}), second := AdapterOnly(), ckpt_path="adapter.ckpt")
+        assert_equal(weights(second), weights(first))
+
+    run(body, 1)
+
+
 def test_weights_on_demand_are_read_again_once_others_took_their_memory():
     reads, source = [], OnDemand()
     values = torch.arange(3 * 4096.0).view(3, 4096)

@@ -92,7 +92,6 @@ def key_map(model: Any, adapter: str) -> dict[str, Any]:
     keys = {name: aliases[id(tensor)] for name, tensor in saved.items() if id(tensor) in aliases}
     encoder = [key for key in state if computes_prompt and key.startswith(f"prompt_encoder.{adapter}.")]
     used = {key for names in keys.values() for key in names} | set(encoder)
-    is_active = adapter in active_adapters(model) and len(model.peft_config) == 1
     return {
         "keys": keys,
         # Tensors that are in no `state_dict`, such as SHiRA's indices.
@@ -100,7 +99,7 @@ def key_map(model: Any, adapter: str) -> dict[str, Any]:
         "encoder": encoder,
         # What a checkpoint of only the trained weights may lack.
         "optional": [name for name, names in keys.items() if is_unchanged_base(names[0])],
-        "unsaved": [key for key in state if is_active and key not in used and state[key].requires_grad],
+        "unsaved": [key for key in state if key not in used and state[key].requires_grad],
     }
 
 

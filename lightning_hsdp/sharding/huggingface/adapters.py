@@ -6,12 +6,15 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lightning_hsdp import _compat
 from lightning_hsdp.sharding.huggingface.models import ancestors, is_model, is_peft_model, outermost
 
 Path = tuple[nn.Module, ...]
+# Set on a model, to the seed of its adapters' start. A start may rewrite the base, which a resume must do alike.
+SEED = "_hsdp_adapter_seed"
 
 # Where each kind of PEFT's wrappers keeps the module that it took the place of.
 _WRAPPED = {
@@ -47,6 +50,11 @@ def belongs_to_adapter(path: Path) -> bool:
         if (kinds := ancestors(module, "peft"))
     )
     return in_table or _in_adapter(path) or is_from_peft(path[-1])
+
+
+def was_read_from_file(tensor: Tensor) -> bool:
+    """transformers' ``load_adapter`` marks what it has read, and does not go through ``load_state_dict``."""
+    return getattr(tensor, "_is_hf_initialized", False)
 
 
 def base_name(name: str, path: Path) -> str:
@@ -148,6 +156,7 @@ def adapt_like(model: Any, bare: nn.Module) -> nn.Module:
 
     if "config" in vars(bare):  # PEFT may edit it.
         vars(bare)["config"] = copy.deepcopy(bare.config)
+    torch.default_generator.manual_seed(vars(model).setdefault(SEED, int(torch.randint(2**31, ()))))
     result: Any = bare
     for name, config in copy.deepcopy(model.peft_config).items():
         if not is_peft_model(model):

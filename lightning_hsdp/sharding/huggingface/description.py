@@ -6,8 +6,8 @@ Each model's entry has the text of its config files under their names, and:
     The names that are tied to another, those that are never saved, and all of them.
 ``transforms``, ``dtype``
     What ``save_pretrained`` would undo, and what it would put into the config.
-``adapter``, ``adapters``
-    The active adapter's name, and each adapter's config and key map.
+``adapter``, ``adapters``, ``adapter_seed``
+    The active adapter's name, each adapter's config and key map, and the seed from which they were started.
 ``pretrained``
     The sources that the strategy filled it from, by the name of the submodule.
 ``error``
@@ -93,8 +93,12 @@ def _describe_adapters(model: Any, entry: dict[str, Any], notes: dict[str, Any])
     question = active, texts, [param.requires_grad for param in model.parameters()]
     if notes.get("question") != question:
         notes["adapters"] = {name: {"config": texts[name], **adapter_files.key_map(model, name)} for name in names}
+        unsaved = set.intersection(*(set(each["unsaved"]) for each in notes["adapters"].values()))
+        for name, each in notes["adapters"].items():  # What no adapter saves is told once.
+            each["unsaved"] = sorted(unsaved) if name in active else []
         notes["question"] = question
     entry["adapters"], entry["injected"] = notes["adapters"], not models.is_peft_model(model)
+    entry["adapter_seed"] = vars(model).get(adapters.SEED)
 
 
 def _tied(model: nn.Module) -> dict[str, tuple[Slot, tuple[nn.Module, str]]]:
@@ -120,6 +124,8 @@ def restore(root: nn.Module, entries: Mapping[str, Mapping[str, Any]], keys: Col
         entry, base = entries.get(prefix, {}), adapters.base_of(model)
         if "generation_config.json" in entry and models.is_model(base):
             models.restore_generation_config(base, entry["generation_config.json"])
+        if entry.get("adapter_seed") is not None:
+            vars(model)[adapters.SEED] = entry["adapter_seed"]
         if "tied" not in entry:
             continue
         inner = prefix + next(f"{name}." if name else "" for name, module in model.named_modules() if module is base)
