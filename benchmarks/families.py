@@ -192,6 +192,10 @@ def assert_same(what, found, expected):
             )
         elif isinstance(value, dict) and isinstance(found[name], dict):
             assert_same(f"{what}, {name}", found[name], value)
+        elif (
+            name == "dtype" and value is None
+        ):  # `from_pretrained` leaves it unset two levels down. A constructor sets it.
+            assert found[name] in (None, "float32"), f"{what}: {name} is {found[name]!r}"
         else:
             assert found[name] == value, f"{what}: {name} is {found[name]!r}, not {value!r}"
 
