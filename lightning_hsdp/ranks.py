@@ -155,13 +155,11 @@ def _portable(error: Exception) -> Exception:
 
 def name_ranks(ranks: Iterable[int]) -> str:
     """For messages: "rank 3", or "ranks 0-2, 5"."""
-    runs: list[list[int]] = []
-    for rank in (ordered := sorted(ranks)):
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    spans = [str(start) if start == end else f"{start}-{end}" for start, end in runs]
+    ordered, spans, start = sorted(ranks), [], 0
+    for end, rank in enumerate(ordered):
+        if ordered[end + 1 : end + 2] != [rank + 1]:
+            spans.append(str(rank) if start == end else f"{ordered[start]}-{rank}")
+            start = end + 1
     return f"rank{'s' * (len(ordered) > 1)} {', '.join(spans)}"
 
 
