@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from contextlib import redirect_stdout
+from dataclasses import replace
 
 import lightning as L
 import torch
@@ -20,8 +21,8 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from benchmarks import measure
-from lightning_hsdp import HSDPStrategy
 from lightning_hsdp.cli.main import main as lightning_hsdp_command
+from lightning_hsdp.strategy import HSDPStrategy
 
 EXPORT_FILES = 4
 
@@ -64,10 +65,11 @@ class Measure(L.Callback):
     def on_train_end(self, trainer, module):
         module.zero_grad()
         strategy, folder, stock_group = trainer.strategy, self.folder, dist.new_group(backend="gloo")
-        checkpoints = strategy._checkpoints
+        checkpoints = strategy.job.checkpoints
 
         def ours(name, sharded=True, background=False):
-            checkpoints._sharded, checkpoints._async = sharded, background
+            kind = "sharded" if sharded else "full"
+            checkpoints._settings = replace(strategy.settings, state_dict_type=kind, async_save=background)
             trainer.save_checkpoint(f"{folder}/{name}")
 
         def stock_state():

@@ -15,8 +15,8 @@ import torch.distributed as dist
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from torch.testing._internal.distributed import fake_pg  # noqa: F401  (registers the backend)
 
-from lightning_hsdp.guards.failures import Failures
-from lightning_hsdp.ranks import Ranks
+from lightning_hsdp.health.failures import Failures
+from lightning_hsdp.mesh.host import HostGroup
 
 REPLICAS, SHARDS = 4, 8
 
@@ -27,7 +27,7 @@ def placement(device):
 
 
 def _receive(ranks, tensor, rank, tag=0):
-    """`Ranks.maximum` hears nothing that is above its own values."""
+    """`HostGroup.maximum` hears nothing that is above its own values."""
     tensor.fill_(torch.iinfo(tensor.dtype).min)
     return SimpleNamespace(wait=lambda: None)
 
@@ -47,7 +47,7 @@ def joined(replicas=REPLICAS, store=None) -> Iterator[None]:
         mock.patch.dict(os.environ, {name: str(value) for name, value in place.items()}),
         mock.patch.object(dist, "new_subgroups_by_enumeration", lambda rows, **_: subgroups(rows)),
         mock.patch.object(dist, scatter, _reduce_scatter),
-        mock.patch.multiple(Ranks, receive=_receive, gather_on_first=lambda ranks, value: [value] * ranks.size),
+        mock.patch.multiple(HostGroup, receive=_receive, gather_on_first=lambda ranks, value: [value] * ranks.size),
         # After an exception, there is nobody to wait for.
         mock.patch.multiple(Failures, spread=lambda *_: None, failed_together=lambda *_: True),
     ):

@@ -21,7 +21,9 @@ from benchmarks import measure, network
 from benchmarks.stock import StockFSDP
 from benchmarks.turns import WARM_UP, Run
 from examples.gpt import GPT, Block
-from lightning_hsdp import DiLoCo, HSDPStrategy, create_device_mesh
+from lightning_hsdp.mesh.building import create_device_mesh
+from lightning_hsdp.replica_sync.diloco import DiLoCo
+from lightning_hsdp.strategy import HSDPStrategy
 
 ZERO2 = "HYBRID_SHARD_ZERO2"
 STOCK, BY_HAND = "FSDPStrategy, hybrid ZERO2", "hand-written FSDP2"
@@ -204,7 +206,7 @@ class Bench:
         start = time.perf_counter()
         for index in range(repeats):
             strategy.on_train_batch_start(None, index)
-            strategy.topology.world.maximum(flags[: len(strategy.steps.model.units[0].params)])
+            strategy.topology.world.maximum(flags[: len(strategy._sharded.units[0].params)])
             strategy.topology.world.maximum(flags)
         cost, step = (time.perf_counter() - start) / repeats, statistics.mean(run.seconds)
         network.set_rate(None)

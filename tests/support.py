@@ -13,8 +13,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_hsdp import HSDPStrategy
-from lightning_hsdp.tensors import whole
+from lightning_hsdp.mesh.placement import whole
+from lightning_hsdp.strategy import HSDPStrategy
 from tests.devices import accelerator_class, backend
 
 # Neither size is a multiple of 2 or 4, so shards are uneven.

@@ -5,8 +5,9 @@ from unittest import mock
 
 import pytest
 
-from lightning_hsdp import HSDPStrategy
-from lightning_hsdp.accelerate import accelerate_arguments
+from lightning_hsdp.config.accelerate import accelerate_arguments
+from lightning_hsdp.mesh.axes import mesh_shape
+from lightning_hsdp.strategy import HSDPStrategy
 from tests.ranks import free_port, run
 from tests.support import Net, alone, assert_close, fit, placement, trainer_for
 
@@ -126,9 +127,9 @@ def test_the_environment_is_read_only_without_a_path(monkeypatch):
     monkeypatch.setenv("FSDP_TRANSFORMER_CLS_TO_WRAP", "Linear")
     monkeypatch.setenv("PARALLELISM_CONFIG_DP_REPLICATE_SIZE", "4")
     strategy = HSDPStrategy.from_accelerate()
-    assert (strategy.options.wrap_policy, strategy._mesh_request.shape(4, 4)) == (["Linear"], (4, 1))
+    assert (strategy.settings.sharding.wrap_policy, mesh_shape(strategy.settings.mesh, 4, 4)) == (["Linear"], (4, 1))
     assert read(VERSION_1) == EXPECTED
-    assert HSDPStrategy().options.wrap_policy == "auto"
+    assert HSDPStrategy().settings.sharding.wrap_policy == "auto"
 
 
 @pytest.mark.parametrize(

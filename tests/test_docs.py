@@ -12,8 +12,9 @@ import yaml
 from jsonargparse import ArgumentParser
 from lightning.pytorch.strategies import Strategy
 
-from lightning_hsdp import HSDPStrategy, _compat
 from lightning_hsdp.cli.main import main
+from lightning_hsdp.cli.models import instantiate
+from lightning_hsdp.strategy import HSDPStrategy
 from tests.ranks import ROOT, run
 from tests.support import QUIET, Net, batches, fit, hsdp, loader
 
@@ -56,7 +57,7 @@ def test_python_and_command_snippets_run():
 def test_yaml_snippets_give_a_strategy():
     parser = ArgumentParser(exit_on_error=False)
     parser.add_argument("--trainer.strategy", type=Strategy)
-    built = [_compat.instantiate(parser, parser.parse_object(yaml.safe_load(text))) for text in snippets("yaml")]
+    built = [instantiate(parser, parser.parse_object(yaml.safe_load(text))) for text in snippets("yaml")]
     assert {type(config.trainer.strategy) for config in built} == {HSDPStrategy}
 
 

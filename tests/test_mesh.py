@@ -8,9 +8,11 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from lightning_hsdp import HSDPStrategy, create_device_mesh
-from lightning_hsdp.mesh import adjacent_grid, divisors, mesh_shape
-from lightning_hsdp.tensors import chunk
+from lightning_hsdp.config.settings import MeshRequest
+from lightning_hsdp.mesh.axes import adjacent_grid, divisors, mesh_shape
+from lightning_hsdp.mesh.building import create_device_mesh
+from lightning_hsdp.mesh.placement import chunk
+from lightning_hsdp.strategy import HSDPStrategy
 from tests.ranks import run
 from tests.support import Net, Traffic, alone, assert_close, fit, hsdp, placement, rank, trainer_for
 
@@ -22,10 +24,14 @@ def test_either_size_implies_the_other():
         world = nodes * per_node
         shards = generator.choice(divisors(world))
         shape = (world // shards, shards)
-        assert mesh_shape(world, per_node, shards, None) == mesh_shape(world, per_node, None, shape[0]) == shape
-        assert mesh_shape(world, per_node, None, None) == (nodes, per_node)
-        assert mesh_shape(world, per_node, None, None, "FULL_SHARD") == (1, world)
-        assert mesh_shape(world, per_node, None, None, "NO_SHARD") == (world, 1)
+        assert (
+            mesh_shape(MeshRequest(shards, None), world, per_node)
+            == mesh_shape(MeshRequest(None, shape[0]), world, per_node)
+            == shape
+        )
+        assert mesh_shape(MeshRequest(None, None), world, per_node) == (nodes, per_node)
+        assert mesh_shape(MeshRequest(None, None, "FULL_SHARD"), world, per_node) == (1, world)
+        assert mesh_shape(MeshRequest(None, None, "NO_SHARD"), world, per_node) == (world, 1)
         assert [member for row in adjacent_grid(*shape) for member in row] == list(range(world))
 
 
@@ -49,7 +55,7 @@ def test_chunks_are_torchs():
 )
 def test_impossible_sizes_are_explained(sizes, message):
     with pytest.raises(ValueError, match=message):
-        mesh_shape(8, 4, *sizes)
+        mesh_shape(MeshRequest(*sizes), 8, 4)
 
 
 def test_each_node_is_a_shard_group_by_default_and_more_gets_a_warning(device):

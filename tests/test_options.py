@@ -13,26 +13,17 @@ from lightning.pytorch.strategies import FSDPStrategy, Strategy
 from torch import nn
 from torch.distributed import fsdp
 
-from lightning_hsdp import DiLoCo, HSDPStrategy, _compat
-from lightning_hsdp._compat import local
-from lightning_hsdp.options import Dtypes
+from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp.cli.models import instantiate
+from lightning_hsdp.config.options import Dtypes
+from lightning_hsdp.replica_sync.diloco import DiLoCo
+from lightning_hsdp.strategy import HSDPStrategy
 from tests.ranks import run
 from tests.support import Block, Net, fit, hsdp, rank, traffic_of_steps
 
 
 def settings(strategy):
-    s = strategy
-    return (
-        s.options,
-        s.sharding_strategy,
-        s._mesh_request,
-        s._state_dict_type,
-        s.dtypes,
-        s._timeout,
-        s._stuck_exit_delay,
-        s._async_save,
-        s._weights_only,
-    )
+    return strategy.settings, strategy.sharding_strategy
 
 
 def from_yaml(argument, text):
@@ -42,7 +33,7 @@ def from_yaml(argument, text):
         f"strategy: {{class_path: lightning_hsdp.HSDPStrategy, init_args: {{{argument}: {text}}}}}"
     )
     saved = parser.dump(config, skip_none=False)  # As SaveConfigCallback writes it.
-    return _compat.instantiate(parser, parser.parse_object(yaml.safe_load(saved))).strategy
+    return instantiate(parser, parser.parse_object(yaml.safe_load(saved))).strategy
 
 
 # The argument, Python spellings of one value, and YAML spellings of it.
@@ -100,7 +91,9 @@ def test_the_name_needs_no_gpu_and_is_an_fsdp_strategy():
     assert isinstance(strategy, HSDPStrategy) and isinstance(strategy, FSDPStrategy)
     assert strategy.precision_plugin.precision == "64-true"
     assert "hsdp" not in FSDPStrategy.get_registered_strategies()
-    assert HSDPStrategy(mixed_precision={"param_dtype": "fp16"}).dtypes == Dtypes(torch.float16, torch.float16)
+    assert HSDPStrategy(mixed_precision={"param_dtype": "fp16"}).settings.mixed_precision == Dtypes(
+        torch.float16, torch.float16
+    )
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,10 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from lightning_hsdp import groups
-from lightning_hsdp.connection import connect
-from lightning_hsdp.ranks import Ranks, name_ranks, who_says_what
+from lightning_hsdp.mesh import groups
+from lightning_hsdp.mesh.connection import connect
+from lightning_hsdp.mesh.host import HostGroup
+from lightning_hsdp.support.messages import name_ranks, who_says_what
 from tests.ranks import run
 from tests.support import Net, fit, hsdp, rank, world
 
@@ -54,7 +55,7 @@ def test_every_message_arrives_over_the_links_to_neighbors_alone():
         for size in (2, 3, 5, 6, 7, 8):
             before = connections()
             dist.barrier()
-            ranks = groups.host_ranks("test", TIMEOUT, [list(range(size)), *([r] for r in range(size, world()))])
+            ranks = groups.host_group("test", TIMEOUT, [list(range(size)), *([r] for r in range(size, world()))])
             if rank() < size:
                 apart = {
                     other for other in range(size) if {(other - rank()) % size, (rank() - other) % size} & {1, 2, 4}
@@ -108,7 +109,7 @@ def test_the_host_half_that_offload_adds_to_the_default_group_connects_only_neig
 def test_ranks_that_wait_on_a_link_are_released_when_the_other_end(how):
     def body():
         join()
-        ranks = groups.host_ranks("test", TIMEOUT)
+        ranks = groups.host_group("test", TIMEOUT)
         dist.barrier()
         started = time.monotonic()
         if rank() == 3 and how == "dies":
@@ -139,7 +140,7 @@ def test_a_neighbor_that_never_connects_is_reported_after_the_timeout():
 
 
 def test_one_process_needs_no_group():
-    ranks = Ranks()
+    ranks = HostGroup()
     tensor = torch.ones(1)
     assert ranks.gather(tensor)[0] is ranks.first(tensor) is ranks.on_first(lambda: tensor) is tensor
     assert ranks.maximum([3]) == [3] and ranks.neighbors == set()

@@ -1,7 +1,7 @@
 import torch
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 
-from lightning_hsdp.tensors import whole
+from lightning_hsdp.mesh.placement import whole
 from tests.ranks import run
 from tests.support import Net, assert_equal, fit, hsdp
 

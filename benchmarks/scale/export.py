@@ -12,11 +12,11 @@ import transformers
 
 from benchmarks.measure import hush, table
 from benchmarks.scale._growth import cpu_seconds, growth
-from lightning_hsdp.checkpoint.layout import SECTION
+from lightning_hsdp.checkpoint.format.layout import SECTION
 from lightning_hsdp.cli.main import main as command
-from lightning_hsdp.ranks import Ranks
+from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.sharding import huggingface
-from lightning_hsdp.sharding.pretrained import Pretrained
+from lightning_hsdp.sharding.init.pretrained import Pretrained
 from lightning_hsdp.sharding.slots import slots_of
 
 COUNTS = (1_000, 10_000)
@@ -43,7 +43,7 @@ def prepare(cls, count, folder):
             assert not command(["export", str(folder / kind), str(folder / f"{kind} out")]), said.getvalue()
 
     def read(empty):
-        pretrained = Pretrained(empty, {"": str(folder / "full out")}, Ranks())
+        pretrained = Pretrained(empty, {"": str(folder / "full out")}, HostGroup())
         for slot in filter(pretrained.__contains__, slots_of(empty)):
             pretrained.fill(slot, None, torch.device("cpu"))
         assert not any(param.is_meta for param in empty.parameters())

@@ -21,8 +21,9 @@ import torch.distributed as dist
 
 from benchmarks import fake_mesh, measure
 from benchmarks.host import Llama, batches
-from lightning_hsdp import HSDPStrategy, groups
-from lightning_hsdp.ranks import Ranks
+from lightning_hsdp.mesh import groups
+from lightning_hsdp.mesh.host import HostGroup
+from lightning_hsdp.strategy import HSDPStrategy
 
 REAL_RANKS, PER_NODE, FAKE_RANKS = 12, 2, (64, 1_024, 16_384)
 TO_THE_STORE = 2
@@ -81,7 +82,7 @@ def on_the_fake_backend(ranks):
 
     with (
         fake_mesh.joined(ranks // fake_mesh.SHARDS),
-        mock.patch.multiple(Ranks, send=noting(Ranks.send), receive=noting(Ranks.receive)),
+        mock.patch.multiple(HostGroup, send=noting(HostGroup.send), receive=noting(HostGroup.receive)),
         mock.patch.object(groups, "_has_gloo", lambda _: True),
     ):
         train(HSDPStrategy(**fake_mesh.placement("cpu")), num_nodes=ranks // fake_mesh.SHARDS)

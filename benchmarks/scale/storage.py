@@ -19,11 +19,13 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from benchmarks import fake_mesh, measure
-from lightning_hsdp.checkpoint import commit, full, index, integrity, reading
-from lightning_hsdp.checkpoint.layout import SECTION, key_of
-from lightning_hsdp.checkpoint.location import Location
-from lightning_hsdp.checkpoint.snapshot import to_bytes
-from lightning_hsdp.ranks import Ranks
+from lightning_hsdp.checkpoint import reading
+from lightning_hsdp.checkpoint.format import full, index
+from lightning_hsdp.checkpoint.format.layout import SECTION, key_of
+from lightning_hsdp.checkpoint.format.snapshot import to_bytes
+from lightning_hsdp.checkpoint.storage import commit, integrity
+from lightning_hsdp.checkpoint.storage.location import Location
+from lightning_hsdp.mesh.host import HostGroup
 
 RANKS, TENSORS, SHARDS = (64, 1_024, 16_384), (1_000, 10_000), fake_mesh.SHARDS
 # Finding the checkpoint, its index and its meta.pt, and the size of the file that the rank verifies.
@@ -80,7 +82,7 @@ def load(path, ranks):
     """The checkpoint as rank 0 gets it in a resume, and the seconds that took."""
     with fake_mesh.joined(ranks // SHARDS):
         mesh = DeviceMesh("cpu", torch.arange(ranks).view(-1, SHARDS), mesh_dim_names=("replicate", "shard"))
-        world, started = Ranks(dist.group.WORLD), time.perf_counter()
+        world, started = HostGroup(dist.group.WORLD), time.perf_counter()
         with reading.opened(path, None, world) as stored:
             reading.verify(stored, world)
             checkpoint = stored.load(mesh, 0, optimizers=True)

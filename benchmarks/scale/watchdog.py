@@ -22,8 +22,7 @@ from unittest import mock
 import torch.distributed as dist
 
 from benchmarks import measure
-from lightning_hsdp import _compat
-from lightning_hsdp.guards import failures, watchdog
+from lightning_hsdp.health import failures, watchdog
 
 RANKS, TIMEOUT, STEADY_SECONDS, CONNECTIONS = (64, 1_024, 16_384), timedelta(minutes=10), 5, 32
 AT_MOST_PERCENT = 5
@@ -69,7 +68,7 @@ def job(size, port):
     connections = itertools.cycle([dist.TCPStore("127.0.0.1", port) for _ in range(CONNECTIONS)])
     begun = {"world 0": 7, "shard 0": 7, "replicate 0": 7}
     with (
-        mock.patch.object(_compat, "default_store", lambda: next(connections)),
+        mock.patch.object(failures, "default_store", lambda: next(connections)),
         mock.patch.object(failures, "another_connection", lambda *_: next(connections)),
         mock.patch.object(watchdog.Watchdog, "start", watchdog.Watchdog.beat),
     ):

@@ -7,11 +7,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_hsdp import options
-from lightning_hsdp._compat import foreach_lerp, local
-from lightning_hsdp.model import ShardedModel
+from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp._torch.tensors import foreach_lerp
+from lightning_hsdp.config import options
+from lightning_hsdp.engine.model import ShardedModel
+from lightning_hsdp.mesh.placement import conform, with_part
 from lightning_hsdp.sharding.slots import plain_name
-from lightning_hsdp.tensors import conform, mean_over, with_part
 
 
 class EMA(Callback):
@@ -82,8 +83,8 @@ class EMA(Callback):
         model = ShardedModel.of(pl_module)
         for part, average in self._pairs(pl_module).values():
             part.copy_(average)
-            if model is not None and model.replicas_differ:  # Under DiLoCo, each replica has an average of its own.
-                mean_over(model.topology.replicate_group, [part], model.topology.device)
+            if model is not None and model.link.replicas_train_alone:  # Each replica then has an average of its own.
+                model.link.average_over_replicas([part])
 
     @override
     def state_dict(self) -> dict[str, Any]:

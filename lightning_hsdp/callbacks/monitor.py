@@ -8,10 +8,10 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
-from lightning_hsdp import options
-from lightning_hsdp.guards.agreement import check_replicas
-from lightning_hsdp.model import ShardedModel
-from lightning_hsdp.stopwatch import Stopwatch
+from lightning_hsdp.config import options
+from lightning_hsdp.engine.model import ShardedModel
+from lightning_hsdp.health.agreement import check_replicas
+from lightning_hsdp.support.stopwatch import Stopwatch
 
 
 class Monitor(Callback):
@@ -45,15 +45,13 @@ class Monitor(Callback):
         self._logged_at = self._checked_at = trainer.global_step
         model = self._model(pl_module)
         self._batches = Stopwatch(model.topology.device)
-        self._batches.enabled = model.gradients.replica_wait.enabled = model.gradients.peer_wait.enabled = True
-        for unit in model.units:
-            unit.time_waits(model.gradients.peer_wait, model.gradients.replica_wait)
-        _take_waits(model)
+        self._batches.enabled = True
+        model.time_waits(True)
+        model.take_waits()
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        gradients = self._model(pl_module).gradients
-        gradients.replica_wait.enabled = gradients.peer_wait.enabled = False
+        self._model(pl_module).time_waits(False)
 
     @override
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
@@ -66,14 +64,13 @@ class Monitor(Callback):
         if step - self._logged_at >= (self.log_every or trainer.log_every_n_steps or 50):  # type: ignore[attr-defined]
             self._log(trainer, model, step - self._logged_at)
             self._logged_at = step
-        in_round = model.sync is not None and model.sync.between_rounds
-        if self.check_every and step - self._checked_at >= self.check_every and not in_round:
+        if self.check_every and step - self._checked_at >= self.check_every and not model.sync.in_round:
             self._checked_at = step
             trainer.strategy.barrier()
             check_replicas(model)
 
     def _log(self, trainer: Trainer, model: ShardedModel, steps: int) -> None:
-        mine = (self._batches.take(), *_take_waits(model), _peak_memory(model.topology.device))
+        mine = (self._batches.take(), *model.take_waits(), _peak_memory(model.topology.device))
         trainer.strategy.barrier()
         seconds, replica_waits, waits, peaks = zip(*model.topology.world.gather(mine), strict=True)
         metrics = {
@@ -88,14 +85,6 @@ class Monitor(Callback):
         trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
         for logger in trainer.loggers:
             logger.log_metrics(metrics, trainer.global_step)
-
-
-def _take_waits(model: ShardedModel) -> tuple[float, float]:
-    """Seconds since the last call that this rank waited on replicas, and on anyone."""
-    waited = model.gradients.peer_wait.take()
-    for ranks in (model.topology.world, model.topology.shard_peers):
-        waited, ranks.waited = waited + ranks.waited, 0.0
-    return model.gradients.replica_wait.take(), waited
 
 
 def _peak_memory(device: torch.device) -> int:

@@ -7,14 +7,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_hsdp._compat import local
-from lightning_hsdp.checkpoint.layout import rewrite
-from lightning_hsdp.sharding.slots import listed, plain_name
-from lightning_hsdp.tensors import conform, with_part
-
-
-def parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
+from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp.checkpoint.format.layout import rewrite
+from lightning_hsdp.engine.optimizers import parameters
+from lightning_hsdp.mesh.placement import conform, with_part
+from lightning_hsdp.sharding.slots import plain_name
+from lightning_hsdp.support.messages import listed
 
 
 def parameter_names(optimizer: Optimizer, names: dict[int, str]) -> list[str]:
@@ -50,7 +48,7 @@ def load_state(
     state = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
     for index, (param, saved_id) in enumerate(zip(params, ids, strict=True)):
         if saved_id in saved["state"]:
-            state[index] = _laid_out(saved["state"][saved_id], param, plain.get(own_names[index], set()))
+            state[index] = laid_out(saved["state"][saved_id], param, plain.get(own_names[index], set()))
     positions = iter(range(len(params)))
     groups = [
         {**group, "params": [next(positions) for _ in range(size)]}
@@ -59,7 +57,7 @@ def load_state(
     optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})
 
 
-def _laid_out(state: Any, param: Tensor, plain: set[Any]) -> Any:
+def laid_out(state: Any, param: Tensor, plain: set[Any]) -> Any:
     def copy(path: Any, value: Any) -> Any:
         """The optimizer would go on using the very tensor, which may be mapped from the file."""
         if not isinstance(value, Tensor):

@@ -11,18 +11,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lightning_hsdp._compat import local, tree_leaves
-from lightning_hsdp.checkpoint import integrity
-from lightning_hsdp.checkpoint.layout import SECTION
-from lightning_hsdp.checkpoint.location import Location
-from lightning_hsdp.checkpoint.snapshot import pack
-from lightning_hsdp.mesh import Topology
-from lightning_hsdp.sharding.slots import listed
-from lightning_hsdp.tensors import as_bytes, chunk, sharded_along, with_part
+from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp._torch.tensors import tree_leaves
+from lightning_hsdp.checkpoint.format.layout import SECTION
+from lightning_hsdp.checkpoint.format.snapshot import pack
+from lightning_hsdp.checkpoint.storage import integrity
+from lightning_hsdp.checkpoint.storage.location import Location
+from lightning_hsdp.mesh.axes import SHARD
+from lightning_hsdp.mesh.flat import as_bytes
+from lightning_hsdp.mesh.placement import chunk, sharded_along, with_part
+from lightning_hsdp.mesh.topology import Topology
+from lightning_hsdp.support.messages import listed, rank_zero_warn
 
 # The optimizer's number, a parameter's name or None for the optimizer as a whole, and the key.
 Address = tuple[int, str | None, Any]
@@ -44,20 +46,18 @@ def _editable(optimizer: dict[str, Any]) -> dict[str, Any]:
 
 
 def _fingerprint(value: Any, param: Tensor | None) -> str | int:
-    if (
-        isinstance(value, Tensor)
-        and param is not None
-        and value.shape == local(param).shape
-        and value.layout == torch.strided
-    ):
-        return _PART
-    checksum = 0
+    is_dense = isinstance(value, Tensor) and value.layout == torch.strided
+    return _PART if is_dense and param is not None and value.shape == local(param).shape else checksum(value)
+
+
+def checksum(value: Any) -> int:
+    total = 0
     for leaf in tree_leaves(value):
         is_dense = isinstance(leaf, Tensor) and leaf.layout == torch.strided
         is_simple = isinstance(leaf, int | float | str | None)
         data = repr(leaf).encode() if is_simple else as_bytes(leaf.cpu() if is_dense else pack(leaf)).numpy().data
-        checksum = zlib.crc32(data, checksum)
-    return checksum
+        total = zlib.crc32(data, total)
+    return total
 
 
 def set_apart(checkpoint: dict[str, Any], params: dict[str, Tensor], topology: Topology) -> None:
@@ -94,7 +94,7 @@ def set_apart(checkpoint: dict[str, Any], params: dict[str, Tensor], topology: T
 def _one_row_a_shard(data: Tensor, topology: Topology) -> dict[str, Any]:
     lengths = topology.shard_peers.gather(len(data))
     row = torch.nn.functional.pad(data, (0, max(lengths) - len(data)))[None]
-    return {"lengths": lengths, "rows": sharded_along(topology.mesh["shard"], 0, (len(lengths), max(lengths)), row)}
+    return {"lengths": lengths, "rows": sharded_along(topology.mesh[SHARD], 0, (len(lengths), max(lengths)), row)}
 
 
 def put_back(checkpoint: dict[str, Any], topology: Topology, file: Location, weights_only: bool | None) -> None:

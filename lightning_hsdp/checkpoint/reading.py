@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from lightning_hsdp.checkpoint import commit, integrity
-from lightning_hsdp.checkpoint.fetching import becomes_visible
-from lightning_hsdp.checkpoint.file import File, download
-from lightning_hsdp.checkpoint.folder import Folder, Head
-from lightning_hsdp.checkpoint.layout import SECTION
-from lightning_hsdp.checkpoint.location import Location
-from lightning_hsdp.ranks import Ranks
+from lightning_hsdp.checkpoint.format.fabric import as_fabric_state
+from lightning_hsdp.checkpoint.format.file import File, download
+from lightning_hsdp.checkpoint.format.folder import Folder, Head
+from lightning_hsdp.checkpoint.storage import commit, integrity
+from lightning_hsdp.checkpoint.storage.fetching import becomes_visible
+from lightning_hsdp.checkpoint.storage.location import Location
+from lightning_hsdp.mesh.host import HostGroup
 
 Stored = File | Folder
 # How often opening starts over, because a save came in between.
@@ -23,7 +23,7 @@ class ReplacedCheckpointError(OSError):
 
 
 @contextmanager
-def opened(path: str | os.PathLike[str], weights_only: bool | None, ranks: Ranks) -> Iterator[Stored]:
+def opened(path: str | os.PathLike[str], weights_only: bool | None, ranks: HostGroup) -> Iterator[Stored]:
     """All that is read inside comes from one save, whatever a running job does meanwhile."""
     with ExitStack() as cleanup:
         for attempt in range(1, _ATTEMPTS + 1):
@@ -73,7 +73,7 @@ def _look(location: Location) -> tuple[str, str, Head | None]:
         return str(place), str(proof), Head.read(place, index)
 
 
-def _open(location: Location, weights_only: bool | None, ranks: Ranks, cleanup: ExitStack) -> Stored:
+def _open(location: Location, weights_only: bool | None, ranks: HostGroup, cleanup: ExitStack) -> Stored:
     path, proof, head = ranks.on_first(lambda: _look(location))
     place = Location.of(path)
 
@@ -96,7 +96,7 @@ def _open(location: Location, weights_only: bool | None, ranks: Ranks, cleanup: 
     return file
 
 
-def _check_same_file(file: File, ranks: Ranks) -> None:
+def _check_same_file(file: File, ranks: HostGroup) -> None:
     mine = hash((file.size, *(block.crc32 for block in file.blocks()))) >> 1
     highest, lowest = ranks.maximum([mine, -mine])
     if highest != -lowest:
@@ -106,7 +106,7 @@ def _check_same_file(file: File, ranks: Ranks) -> None:
         )
 
 
-def verify(stored: Stored, ranks: Ranks, progress: integrity.Progress = integrity.silently) -> None:
+def verify(stored: Stored, ranks: HostGroup, progress: integrity.Progress = integrity.silently) -> None:
     """Each rank checks a run of the blocks, so the checkpoint is read once in all, and a rank opens few files."""
 
     def check() -> None:
@@ -117,16 +117,19 @@ def verify(stored: Stored, ranks: Ranks, progress: integrity.Progress = integrit
     ranks.together(check)
 
 
-def checked(checkpoint: dict[str, Any], location: Location) -> dict[str, Any]:
-    integrity.check_format(checkpoint.get(SECTION, {}).get("format", 0), location)
+def lightning_only(checkpoint: dict[str, Any], where: object) -> dict[str, Any]:
+    """Refuse a file of another Fabric strategy, in which only the user knows the model's key."""
+    if "state_dict" not in checkpoint:
+        raise ValueError(f"The file {where} is not a Lightning checkpoint: it has no `state_dict`.")
     return checkpoint
 
 
 def read_checkpoint(path: str | os.PathLike[str], weights_only: bool | None = None) -> dict[str, Any]:
     """Any checkpoint, full or sharded, as an ordinary Lightning checkpoint dict on the host. Needs no GPU or group.
 
+    One that Fabric has saved comes with the keys that it was given.
     ``weights_only`` is as in ``torch.load``: by default, no file of the checkpoint can run code.
     """
-    with opened(path, weights_only, Ranks()) as stored:
-        verify(stored, Ranks())
-        return checked(stored.load(None, None, optimizers=True), stored.location)
+    with opened(path, weights_only, HostGroup()) as stored:
+        verify(stored, HostGroup())
+        return as_fabric_state(lightning_only(stored.load(None, None, optimizers=True), stored.location))

@@ -1,18 +1,19 @@
 """The state of a ``replica_sync`` mode in a checkpoint, and under DiLoCo that of the replicas after the first."""
 
+from collections.abc import Mapping
 from typing import Any
 
-import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_hsdp._compat import local
-from lightning_hsdp.checkpoint.layout import SECTION, Path, key_of, rewrite
-from lightning_hsdp.checkpoint.optimizers import parameters
-from lightning_hsdp.model import ShardedModel
+from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp.checkpoint.format.layout import SECTION, Path, key_of, rewrite
+from lightning_hsdp.engine.model import ShardedModel
+from lightning_hsdp.engine.optimizers import parameters
+from lightning_hsdp.mesh.placement import with_part
+from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.sharding.slots import plain_name
-from lightning_hsdp.tensors import with_part
+from lightning_hsdp.support.messages import rank_zero_warn
 
 # What a replica has of its own in any case. The other tensors of a checkpoint come from callbacks and hooks.
 _CORE = ("state_dict", "optimizer_states")
@@ -22,11 +23,12 @@ def _others(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in checkpoint.items() if key not in (*_CORE, SECTION, "loops")}
 
 
-def add_state(section: dict[str, Any], checkpoint: dict[str, Any], model: ShardedModel) -> None:
-    if model.sync is not None:
-        section["replica_sync"] = {"kind": model.sync.saved_as, **model.sync.shared_state()}
-        section["own"]["replica_sync"] = model.sync.own_state()
-    if model.replicas_differ and model.topology.mesh.get_local_rank(0) > 0:
+def add_state(checkpoint: dict[str, Any], models: Mapping[str, ShardedModel], link: Link) -> None:
+    section = checkpoint[SECTION]
+    for prefix, sync in ((prefix, model.sync) for prefix, model in models.items() if model.sync.saved_as):
+        section[f"{prefix}replica_sync"] = {"kind": sync.saved_as, **sync.shared_state()}
+        section["own"][f"{prefix}replica_sync"] = sync.own_state()
+    if link.replicas_train_alone and link.topology.replicate_group.rank() > 0:
         others: dict[str, Tensor] = {}
 
         def note(path: Path, value: Any) -> Any:
@@ -50,31 +52,37 @@ def with_own_tensors(checkpoint: dict[str, Any], own: dict[str, Any]) -> dict[st
 
 
 def load_state(
-    section: dict[str, Any], own: dict[str, Any] | None, live: list[Optimizer], model: ShardedModel
-) -> list[dict[str, Any]] | None:
+    section: dict[str, Any],
+    own: dict[str, Any] | None,
+    models: Mapping[str, ShardedModel],
+    live: Mapping[int, Optimizer],
+) -> dict[int, dict[str, Any]]:
     """``own`` is None on another mesh. Returns this replica's optimizer states, if it has its own."""
-    shared = section.get("replica_sync")
-    if model.sync is not None:  # The model may have trained before.
-        model.sync.load_state({}, None)
-    if shared is None:
-        return None
-    if model.sync is None or model.sync.saved_as != shared["kind"]:
-        rank_zero_warn(
-            "The checkpoint's `replica_sync` state does not apply to this run and was reset."
-            " Every replica starts from replica 0's weights and optimizer state."
-        )
-        return None
-    if reset := model.sync.load_state(shared, own["replica_sync"] if own else None):
-        rank_zero_warn(f"The checkpoint was saved on a {' x '.join(map(str, section['mesh']))} mesh. {reset}")
-    return _load_own_replica(own["replica"], live, model) if own and "replica" in own else None
+    resumed = {}
+    for prefix, model in models.items():
+        model.sync.load_state({}, None)  # The model may have trained before.
+        if (shared := section.get(f"{prefix}replica_sync")) is None:
+            continue
+        if model.sync.saved_as != shared["kind"]:
+            rank_zero_warn(
+                "The checkpoint's `replica_sync` state does not apply to this run and was reset."
+                " Every replica starts from replica 0's weights and optimizer state."
+            )
+            continue
+        resumed[prefix] = model
+        if reset := model.sync.load_state(shared, own[f"{prefix}replica_sync"] if own else None):
+            rank_zero_warn(f"The checkpoint was saved on a {' x '.join(map(str, section['mesh']))} mesh. {reset}")
+    return _load_own_replica(own["replica"], resumed, live) if resumed and own and "replica" in own else {}
 
 
-def _load_own_replica(replica: dict[str, Any], live: list[Optimizer], model: ShardedModel) -> list[dict[str, Any]]:
+def _load_own_replica(
+    replica: dict[str, Any], models: Mapping[str, ShardedModel], live: Mapping[int, Optimizer]
+) -> dict[int, dict[str, Any]]:
     """Under DiLoCo the checkpoint proper is replica 0's. The others saved their parts as they held them."""
-    with torch.no_grad():
+    for prefix, model in models.items():
         for key, tensor in model.module.state_dict().items():
-            if isinstance(part := replica["state_dict"].get(plain_name(key)), Tensor):
-                local(tensor).copy_(part)
+            if isinstance(part := replica["state_dict"].get(prefix + plain_name(key)), Tensor):
+                local(tensor).detach().copy_(part)
 
     def as_shards(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         params = parameters(optimizer)
@@ -85,4 +93,4 @@ def _load_own_replica(replica: dict[str, Any], live: list[Optimizer], model: Sha
 
         return {**saved, "state": rewrite(saved["state"], lay_out)}
 
-    return list(map(as_shards, live, replica["optimizer_states"]))
+    return {number: as_shards(optimizer, replica["optimizer_states"][number]) for number, optimizer in live.items()}

@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 
-from lightning_hsdp.checkpoint import commit, full, sharded
-from lightning_hsdp.checkpoint.location import Location
-from lightning_hsdp.checkpoint.snapshot import take_snapshot
+from lightning_hsdp.checkpoint.format import full, sharded
+from lightning_hsdp.checkpoint.format.snapshot import take_snapshot
 from lightning_hsdp.checkpoint.staging import HostBuffers
-from lightning_hsdp.ranks import Ranks
+from lightning_hsdp.checkpoint.storage import commit
+from lightning_hsdp.checkpoint.storage.location import Location
+from lightning_hsdp.mesh.host import HostGroup
 
 
 class Saver:
     """Every rank makes the same calls. ``world`` belongs to the calling thread and ``writers`` to the saves."""
 
-    def __init__(self, world: Ranks, writers: Ranks, device: torch.device | None = None) -> None:
+    def __init__(self, world: HostGroup, writers: HostGroup, device: torch.device | None = None) -> None:
         self._world, self._writers = world, writers
         self._pool = ThreadPoolExecutor(1, "hsdp-checkpoint")
         self._buffers = HostBuffers(device or torch.device("cpu"))

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lightning_hsdp.checkpoint.layout import Path
-from lightning_hsdp.checkpoint.snapshot import Snapshot
-from lightning_hsdp.ordering import before_next_use
-from lightning_hsdp.tensors import as_words
+from lightning_hsdp.checkpoint.format.layout import Path
+from lightning_hsdp.checkpoint.format.snapshot import Snapshot
+from lightning_hsdp.engine.ordering import before_next_use
+from lightning_hsdp.mesh.flat import as_words
 
 # Parts up to this many bytes, such as counters and random state, are copied anew for every save.
 _SMALL = 2**14

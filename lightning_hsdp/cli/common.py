@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager, contextmanager
 from tqdm import tqdm
 
 from lightning_hsdp.checkpoint import reading
-from lightning_hsdp.checkpoint.integrity import Progress
-from lightning_hsdp.ranks import Ranks
+from lightning_hsdp.checkpoint.storage.integrity import Progress
+from lightning_hsdp.mesh.host import HostGroup
 
 
 def plain(text: object) -> str:
@@ -43,12 +43,12 @@ def add_checkpoint(parser: argparse.ArgumentParser) -> None:
 
 
 def open_checkpoint(arguments: argparse.Namespace) -> AbstractContextManager[reading.Stored]:
-    return reading.opened(arguments.checkpoint, not arguments.trust, Ranks())
+    return reading.opened(arguments.checkpoint, not arguments.trust, HostGroup())
 
 
 def verify_with_bar(stored: reading.Stored) -> int:
     """Returns the bytes that had a checksum."""
     total = sum(block.size for block in stored.blocks())
     with progress_bar("Verifying", total) as progress:
-        reading.verify(stored, Ranks(), progress)
+        reading.verify(stored, HostGroup(), progress)
     return total

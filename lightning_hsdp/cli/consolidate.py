@@ -3,9 +3,10 @@
 import argparse
 import posixpath
 
-from lightning_hsdp.checkpoint import commit, full
-from lightning_hsdp.checkpoint.location import Location
-from lightning_hsdp.checkpoint.reading import checked
+from lightning_hsdp.checkpoint.format import full
+from lightning_hsdp.checkpoint.reading import lightning_only
+from lightning_hsdp.checkpoint.storage import commit
+from lightning_hsdp.checkpoint.storage.location import Location
 from lightning_hsdp.cli.common import add_checkpoint, open_checkpoint, plain, progress_bar, size_text, verify_with_bar
 
 
@@ -31,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
     with open_checkpoint(arguments) as stored:
         verify_with_bar(stored)
         with progress_bar("Reading", stored.size) as progress:
-            checkpoint = checked(stored.load(None, None, optimizers=True, progress=progress), stored.location)
+            checkpoint = lightning_only(stored.load(None, None, optimizers=True, progress=progress), stored.location)
         with progress_bar("Writing", stored.size) as progress:
             full.write(checkpoint, output, progress)
     print(f"Wrote {plain(output)} ({size_text(output.size())}).")

@@ -4,10 +4,10 @@ import argparse
 import sys
 from pathlib import Path
 
-from lightning_hsdp import options
 from lightning_hsdp.checkpoint.export import Export
-from lightning_hsdp.checkpoint.reading import checked
+from lightning_hsdp.checkpoint.reading import lightning_only
 from lightning_hsdp.cli import common
+from lightning_hsdp.config import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     with common.open_checkpoint(arguments) as stored:
         common.verify_with_bar(stored)
         export = Export(
-            stored, checked(stored.outline(), stored.location), arguments.prefix, dtype, arguments.max_shard_size
+            stored, lightning_only(stored.outline(), stored.location), arguments.prefix, dtype, arguments.max_shard_size
         )
         with common.progress_bar("Writing", export.size) as progress:
             export.write(folder, progress)

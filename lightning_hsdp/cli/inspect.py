@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_hsdp._compat import tree_leaves
-from lightning_hsdp.checkpoint.folder import Folder
-from lightning_hsdp.checkpoint.integrity import check_files
-from lightning_hsdp.checkpoint.layout import SECTION
-from lightning_hsdp.checkpoint.reading import checked
+from lightning_hsdp._torch.tensors import tree_leaves
+from lightning_hsdp.checkpoint.format.folder import Folder
+from lightning_hsdp.checkpoint.format.layout import SECTION
+from lightning_hsdp.checkpoint.reading import lightning_only
+from lightning_hsdp.checkpoint.storage.integrity import check_files
 from lightning_hsdp.cli.common import add_checkpoint, open_checkpoint, plain, size_text
 
 
@@ -26,7 +26,7 @@ def _bytes(tree: Any) -> int:
 def run(arguments: argparse.Namespace) -> None:
     with open_checkpoint(arguments) as stored:
         check_files(stored.blocks())
-        checkpoint = checked(stored.outline(), stored.location)
+        checkpoint = lightning_only(stored.outline(), stored.location)
     section = checkpoint.get(SECTION, {})
     weights = {str(key): value for key, value in checkpoint["state_dict"].items() if isinstance(value, Tensor)}
     facts = {

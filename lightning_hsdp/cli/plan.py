@@ -10,9 +10,9 @@ from typing import Any
 import yaml
 
 from lightning_hsdp.cli.common import parse_size, plain, size_text
+from lightning_hsdp.cli.models import load_source
 from lightning_hsdp.planning.optimizers import OPTIMIZERS
 from lightning_hsdp.planning.plan import Request, make_plan
-from lightning_hsdp.planning.sources import load_source
 
 _COLUMNS = "shard_size params grads optimizer gathered activations peak fits inside between"
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from lightning_hsdp.checkpoint.reading import checked
+from lightning_hsdp.checkpoint.reading import lightning_only
 from lightning_hsdp.cli.common import add_checkpoint, open_checkpoint, plain, size_text, verify_with_bar
 
 add_arguments = add_checkpoint
@@ -11,7 +11,7 @@ add_arguments = add_checkpoint
 def run(arguments: argparse.Namespace) -> None:
     with open_checkpoint(arguments) as stored:
         size = verify_with_bar(stored)
-        checked(stored.outline(), stored.location)
+        lightning_only(stored.outline(), stored.location)
     extent = (
         f"{size_text(size)} match their checksums" if size else "it has no checksums, so only its structure was checked"
     )

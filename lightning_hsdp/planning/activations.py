@@ -4,20 +4,20 @@ import inspect
 import logging
 import warnings
 import weakref
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from lightning_hsdp import _compat
-from lightning_hsdp.attributes import temporarily
+from lightning_hsdp._torch.modules import RunningStatsNorm
+from lightning_hsdp._torch.tensors import FakeTensorMode, TorchDispatchMode, storage_id, tree_leaves
 from lightning_hsdp.sharding import huggingface
 from lightning_hsdp.sharding.hooks import checkpoint_activations
 from lightning_hsdp.sharding.slots import slots_of
+from lightning_hsdp.support.patches import Patches
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Activations:
     method: str = ""
 
 
-class _Meter(_compat.TorchDispatchMode):
+class _Meter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._live: dict[int, int] = {}
@@ -37,9 +37,9 @@ class _Meter(_compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        inputs = {_compat.storage_id(leaf) for leaf in _compat.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
-        for leaf in _compat.tree_leaves(result):
-            if isinstance(leaf, Tensor) and (key := _compat.storage_id(leaf)) not in inputs and key not in self._live:
+        inputs = {storage_id(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
+        for leaf in tree_leaves(result):
+            if isinstance(leaf, Tensor) and (key := storage_id(leaf)) not in inputs and key not in self._live:
                 self._live[key] = leaf.untyped_storage().nbytes()
                 self._total += self._live[key]
                 weakref.finalize(leaf.untyped_storage(), self._free, key)
@@ -63,30 +63,27 @@ def _quietly() -> Iterator[None]:
         logging.disable(level)
 
 
-def _fused_attention() -> AbstractContextManager[None]:
+def _without_dropout(attention: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
     """With dropout, attention on CPU keeps the whole matrix of scores, which the kernels for GPUs do not."""
-    original = nn.functional.scaled_dot_product_attention
-
-    def attention(
-        query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0, *args: Any, **kwargs: Any
-    ) -> Tensor:
-        return original(query, key, value, attn_mask, 0.0, *args, **kwargs)
-
-    return temporarily(nn.functional, "scaled_dot_product_attention", attention)
+    return (
+        attention(*args[:4], 0.0, *args[5:], **kwargs) if args[4:] else attention(*args, **kwargs | {"dropout_p": 0.0})
+    )
 
 
 def measure(
     model: nn.Module, shape: tuple[int, ...], dtype: torch.dtype | None, checkpointed: list[nn.Module], gpu: bool
 ) -> Activations:
     """This uses the model up: its tensors are replaced by fake ones, in the dtype that a step would gather."""
-    with _compat.FakeTensorMode(allow_non_fake_inputs=True), _quietly(), _fused_attention() if gpu else nullcontext():
+    with FakeTensorMode(allow_non_fake_inputs=True), _quietly(), Patches() as patches:
+        if gpu:
+            patches.wrap(nn.functional, "functional.scaled_dot_product_attention", _without_dropout)
         for slot in slots_of(model):
-            cast = dtype and slot.is_parameter and not isinstance(slot.module, _compat.RunningStatsNorm)
+            cast = dtype and slot.is_parameter and not isinstance(slot.module, RunningStatsNorm)
             slot.put(torch.empty(slot.tensor.shape, dtype=dtype if cast else slot.tensor.dtype, device="cpu"))
             if slot.tensor.requires_grad:
                 slot.tensor.register_post_accumulate_grad_hook(lambda param: setattr(param, "grad", None))
         for module in checkpointed:
-            checkpoint_activations(module, torch.device("cpu"))
+            checkpoint_activations(module, torch.device("cpu"), patches)
         half = dtype in (torch.bfloat16, torch.float16)
         with _Meter() as meter:
             with torch.autocast("cpu", dtype, cache_enabled=False) if half else nullcontext():
@@ -112,10 +109,10 @@ def _loss(model: Any, shape: tuple[int, ...], dtype: torch.dtype | None) -> tupl
             return inner[0](**arguments, labels=batch).loss, "the transformers model with its own loss"
         output = inner[0](**arguments)
     else:
-        if isinstance(model, LightningModule):
+        if hasattr(model, "training_step"):
             with suppress(Exception):  # The batch that a step expects can only be guessed.
                 loss: Any = model.training_step((batch, batch), 0)
                 return (loss["loss"] if isinstance(loss, dict) else loss).mean(), "`training_step`"
         output = model(batch)
-    outputs = [leaf for leaf in _compat.tree_leaves(output) if isinstance(leaf, Tensor) and leaf.requires_grad]
+    outputs = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.requires_grad]
     return outputs[0].mean(), "`forward` alone, without the loss"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lightning_hsdp.options import ShardingOptions
+from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.planning.activations import Activations
 from lightning_hsdp.planning.optimizers import Copies
 from lightning_hsdp.replica_sync.diloco import DiLoCo
@@ -31,7 +31,7 @@ def weights_by_unit(layout: Layout, options: ShardingOptions) -> list[list[Weigh
     """The root comes last."""
 
     def weight(tensor: torch.Tensor, sharded: bool) -> Weight:
-        stored = options.stored_dtype if options.stored_dtype and tensor.is_floating_point() else tensor.dtype
+        stored = options.dtypes.stored if options.dtypes.stored and tensor.is_floating_point() else tensor.dtype
         reduced = options.dtypes.reduce_for(stored)
         gathered = options.dtypes.param or stored
         return Weight(
@@ -45,7 +45,7 @@ def weights_by_unit(layout: Layout, options: ShardingOptions) -> list[list[Weigh
 
 
 @dataclass(frozen=True)
-class Run:
+class Estimate:
     units: list[list[Weight]]
     options: ShardingOptions
     nodes: int

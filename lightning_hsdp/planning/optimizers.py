@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
-from lightning_hsdp._compat import tree_leaves
-from lightning_hsdp.planning.sources import Source
+from lightning_hsdp._torch.tensors import tree_leaves
 
 
 class Copies(NamedTuple):
@@ -27,11 +26,11 @@ def _kind(name: str, settings: dict[str, Any]) -> str | None:
     return None
 
 
-def find_optimizer(source: Source) -> str | None:
+def find_optimizer(model: Any, config: dict[str, Any]) -> str | None:
     """A key of `OPTIMIZERS`, or None for an optimizer that is not among them or cannot be seen."""
-    if source.optimizer:
-        return _kind(source.optimizer.get("class_path", "").rpartition(".")[2], source.optimizer.get("init_args") or {})
+    if config:
+        return _kind(config.get("class_path", "").rpartition(".")[2], config.get("init_args") or {})
     with suppress(Exception):  # It may be missing, or need a Trainer.
-        found = [leaf for leaf in tree_leaves(source.model.configure_optimizers()) if isinstance(leaf, Optimizer)]  # type: ignore[operator]
+        found = [leaf for leaf in tree_leaves(model.configure_optimizers()) if isinstance(leaf, Optimizer)]
         return _kind(type(found[0]).__name__, found[0].defaults)
     return None

@@ -1,19 +1,18 @@
 """A plan: the estimate for each shard size, and the one to choose."""
 
 import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import yaml
 from torch import nn
 
-from lightning_hsdp.mesh import divisors
-from lightning_hsdp.options import ShardingOptions, count
+from lightning_hsdp.config.options import count, dtypes_for
+from lightning_hsdp.config.settings import Settings, ShardingOptions
+from lightning_hsdp.mesh.axes import divisors
 from lightning_hsdp.planning.activations import Activations, measure
-from lightning_hsdp.planning.estimate import Run, weights_by_unit
+from lightning_hsdp.planning.estimate import Estimate, weights_by_unit
 from lightning_hsdp.planning.optimizers import OPTIMIZERS, find_optimizer
-from lightning_hsdp.planning.sources import Source
-from lightning_hsdp.precision import HSDPPrecision
 from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.replica_sync.modes import parse_mode
 from lightning_hsdp.sharding.units import Layout, plan_layout, select
@@ -21,6 +20,20 @@ from lightning_hsdp.sharding.units import Layout, plan_layout, select
 _SHORT_PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 # The rest of a device is for the CUDA context, NCCL's buffers and fragmentation.
 _USABLE = 0.9
+
+
+@dataclass
+class Source:
+    """The model to plan for, and what its config says."""
+
+    model: nn.Module
+    settings: Settings
+    strategy_class: str
+    strategy_args: dict[str, Any] = field(default_factory=dict)
+    # The config's `trainer` section, whose values stand in for flags that are not given.
+    trainer: dict[str, Any] = field(default_factory=dict)
+    optimizer: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -43,14 +56,14 @@ class Request:
 
 def make_plan(source: Source, request: Request) -> dict[str, Any]:
     trainer = _trainer(source, request)
-    sharding = _sharding(source, request, HSDPPrecision(trainer["precision"]))
+    sharding = _sharding(source, request, trainer["precision"])
     layout = plan_layout(source.model, sharding)
     units, parameters = weights_by_unit(layout, sharding), sum(param.numel() for param in source.model.parameters())
     gloo = request.backend == "gloo" if request.backend else source.trainer.get("accelerator") == "cpu"
-    optimizer = request.optimizer or find_optimizer(source)
+    optimizer = request.optimizer or find_optimizer(source.model, source.optimizer)
     activations, about_activations = _activations(source.model, layout, sharding, request.batch_shape, not gloo)
     nodes, devices, micro_batches = trainer["num_nodes"], trainer["devices"], trainer["accumulate_grad_batches"]
-    run = Run(units, sharding, nodes, devices, micro_batches, OPTIMIZERS[optimizer or "adam"], activations, gloo)
+    run = Estimate(units, sharding, nodes, devices, micro_batches, OPTIMIZERS[optimizer or "adam"], activations, gloo)
     rows = [_row(run, shards, request) for shards in divisors(nodes * devices)]
     best = _recommend(rows, devices)
 
@@ -103,12 +116,11 @@ def _trainer(source: Source, request: Request) -> dict[str, Any]:
     }
 
 
-def _sharding(source: Source, request: Request, precision: HSDPPrecision) -> ShardingOptions:
-    given = source.strategy.options
+def _sharding(source: Source, request: Request, precision: str) -> ShardingOptions:
+    given = source.settings.sharding
     return replace(
         given,
-        dtypes=source.strategy.dtypes or precision.dtypes,
-        stored_dtype=precision.stored_dtype,
+        dtypes=dtypes_for(precision, source.settings.mixed_precision),
         reshard_after_forward=given.reshard_after_forward and not request.zero2,
         checkpointing_policy="auto" if request.activation_checkpointing else given.checkpointing_policy,
         replica_sync=parse_mode(request.replica_sync) or given.replica_sync,
@@ -125,14 +137,14 @@ def _activations(
         list(layout.units)[:-1] if policy == "auto" else select("activation_checkpointing_policy", policy, model)
     )
     try:
-        found = measure(model, shape, sharding.dtypes.param or sharding.stored_dtype, recomputed, gpu)
+        found = measure(model, shape, sharding.dtypes.param or sharding.dtypes.stored, recomputed, gpu)
     except Exception as error:
         reason = f"the model did not run on fake tensors of that shape ({str(error)[:200]})"
         return Activations(), f"Activations are LEFT OUT: {reason}."
     return found, f"Activations are estimated by running {found.method} on fake tensors, with CPU kernels."
 
 
-def _row(run: Run, shards: int, request: Request) -> dict[str, Any]:
+def _row(run: Estimate, shards: int, request: Request) -> dict[str, Any]:
     memory, traffic = run.memory(shards), run.traffic(shards)
     return {
         "shard_size": shards,
@@ -165,5 +177,5 @@ def _yaml(trainer: dict[str, Any], source: Source, sharding: ShardingOptions, sh
         init_args["activation_checkpointing_policy"] = "auto"
     if sync := sharding.replica_sync:
         init_args["replica_sync"] = asdict(sync) if isinstance(sync, DiLoCo) else sync
-    strategy = {"class_path": "lightning_hsdp.HSDPStrategy", "init_args": init_args}
+    strategy = {"class_path": source.strategy_class, "init_args": init_args}
     return yaml.safe_dump({"trainer": {**trainer, "strategy": strategy}}, sort_keys=False)

@@ -1,1 +1,1 @@
-"""Our own ways for replicas to agree across a slow link."""
+"""All traffic between replicas. `link.py` has what every run sends, and each mode says how gradients cross."""

@@ -4,17 +4,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_hsdp import options
-from lightning_hsdp._compat import local
-from lightning_hsdp.mesh import Topology
-from lightning_hsdp.replica_sync.base import ReplicaSync
+from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp.config import options
+from lightning_hsdp.mesh.placement import conform, with_part
+from lightning_hsdp.replica_sync.all_reduce import ReplicaSync
+from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.replica_sync.wire import WIRES, Averager, wire_name
-from lightning_hsdp.tensors import conform, with_part
 
 # Elements averaged at once, which bounds the memory that a round needs.
 _BUCKET = 2**24
@@ -35,6 +34,7 @@ class DiLoCo:
     outer_lr: float = 0.7
     outer_momentum: float = 0.6
     wire: str = "fp32"
+    trains_alone = True
 
     def __post_init__(self) -> None:
         options.count("every", self.every)
@@ -46,22 +46,22 @@ class DiLoCo:
 
 
 class Rounds(ReplicaSync):
-    saved_as = "Rounds"
-    replicas_train_alone = True
+    """What a model keeps for `DiLoCo`."""
 
-    def __init__(self, settings: DiLoCo, topology: Topology, params: dict[str, Any]) -> None:
-        self._settings, self._params = settings, params
-        self._names = {id(param): name for name, param in params.items()}
-        self._group: dist.ProcessGroup = topology.replicate_group
-        self._averager = Averager(WIRES[settings.wire], self._group, topology.device)
-        self._exact = Averager(WIRES["fp32"], self._group, topology.device)
+    saved_as = "Rounds"
+
+    def __init__(self, link: Link, params: dict[str, Any]) -> None:
+        super().__init__(link, params)
+        self._settings, group, device = link.mode, link.topology.replicate_group, link.topology.device
+        self._averager = Averager(WIRES[self._settings.wire], group, device)
+        self._exact = Averager(WIRES["fp32"], group, device)
         self._steps = 0
         # The weights at the start of the round, for the parameters that have trained in it.
         self._anchors: dict[str, Tensor] = {}
         self._momenta: dict[str, Tensor] = {}
 
     @property
-    def between_rounds(self) -> bool:
+    def in_round(self) -> bool:  # type: ignore[override]
         return self._steps > 0
 
     def before_step(self, optimizer: Optimizer) -> None:
@@ -77,9 +77,9 @@ class Rounds(ReplicaSync):
         if self._steps >= self._settings.every:
             self._end_round(self._settings.outer_lr, self._settings.outer_momentum)
 
-    def on_train_end(self) -> None:
+    def finish_round(self) -> None:
         """The momentum was built on whole rounds, so a last, shorter one ends in a plain average."""
-        if self.between_rounds:
+        if self.in_round:
             self._end_round(1.0, 0.0)
 
     @torch.no_grad()

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_hsdp.mesh import Topology
-from lightning_hsdp.replica_sync.base import ReplicaSync
+from lightning_hsdp.replica_sync.all_reduce import AllReduce, ReplicaSync
 from lightning_hsdp.replica_sync.diloco import DiLoCo, Rounds
+from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.replica_sync.overlapped import Overlapped
-from lightning_hsdp.replica_sync.wire import WIRES, wire_name
+from lightning_hsdp.replica_sync.wire import wire_name
 
 
 def parse_mode(value: object) -> str | DiLoCo | None:
@@ -18,7 +18,6 @@ def parse_mode(value: object) -> str | DiLoCo | None:
     return DiLoCo() if str(value).strip().lower() == "diloco" else wire_name("replica_sync", value, " or a DiLoCo(...)")
 
 
-def build_sync(mode: str | DiLoCo | None, topology: Topology, params: dict[str, Any]) -> ReplicaSync | None:
-    if mode is None or topology.replicas == 1:
-        return None
-    return Rounds(mode, topology, params) if isinstance(mode, DiLoCo) else Overlapped(WIRES[mode], topology, params)
+def build_sync(link: Link, params: dict[str, Any]) -> ReplicaSync:
+    mode = AllReduce if link.mode is None else Rounds if isinstance(link.mode, DiLoCo) else Overlapped
+    return mode(link, params)

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_hsdp._compat import local
-from lightning_hsdp.tensors import flattened
+from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp.mesh.flat import flattened
 
 # One float32 scale for this many int8 values adds 1.6% to the bytes.
 BLOCK = 256

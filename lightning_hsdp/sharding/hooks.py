@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,14 +10,17 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
-from lightning_hsdp import _compat
+from lightning_hsdp._torch.fsdp2 import Unit
+from lightning_hsdp._torch.modules import own_buffers, own_parameters
+from lightning_hsdp._torch.tensors import is_view, tree_leaves, tree_map_only
+from lightning_hsdp.mesh.placement import conform
 from lightning_hsdp.sharding import huggingface
-from lightning_hsdp.tensors import conform
+from lightning_hsdp.support.patches import Patches
 
 
-def checkpoint_activations(module: nn.Module, device: torch.device) -> Callable[[], None]:
-    """Recompute the module in backward, and return the way to undo that. A wrapper would change class and names."""
-    forward, was_own = module.forward, "forward" in vars(module)
+def checkpoint_activations(module: nn.Module, device: torch.device, patches: Patches) -> None:
+    """Recompute the module in backward."""
+    forward = module.forward
 
     @functools.wraps(forward)
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
@@ -30,21 +33,19 @@ def checkpoint_activations(module: nn.Module, device: torch.device) -> Callable[
         marker = torch.empty(0, device=device)
         return checkpoint(lambda _, *args: forward(*args, **kwargs), marker, *args, use_reentrant=False)
 
-    module.forward = checkpointed
-    return lambda: setattr(module, "forward", forward) if was_own else delattr(module, "forward")
+    patches.replace(module, "Module.forward", checkpointed)
 
 
-def keep_weights_apart(module: nn.RNNBase) -> Callable[[], None]:
+def keep_weights_apart(module: nn.RNNBase, patches: Patches) -> None:
     """Stop an RNN from moving its gathered weights into cuDNN's buffer, where later gathers would not reach them.
 
-    cuDNN then copies them in each call, which costs the same as flattening after each gather. Returns the undoing.
+    cuDNN then copies them in each call, which costs the same as flattening after each gather.
     """
     warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
-    vars(module)["flatten_parameters"] = lambda: None
-    return lambda: delattr(module, "flatten_parameters")
+    patches.replace(module, "RNNBase.flatten_parameters", lambda: None)
 
 
-def _tensors_within(value: Any, seen: set[int]) -> Iterator[Tensor]:
+def tensors_within(value: Any, seen: set[int]) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif id(value) not in seen and not isinstance(value, nn.Module | type):
@@ -54,10 +55,10 @@ def _tensors_within(value: Any, seen: set[int]) -> Iterator[Tensor]:
         if isinstance(value, Mapping | list | tuple | set):
             members += value.values() if isinstance(value, Mapping) else value
         for member in members:
-            yield from _tensors_within(member, seen)
+            yield from tensors_within(member, seen)
 
 
-def guard_outputs(unit: _compat.Unit) -> RemovableHandle:
+def guard_outputs(unit: Unit) -> RemovableHandle:
     """FSDP2 gathers a unit for backward from a hook on its outputs. Make sure that they all keep one.
 
     It does not look inside objects such as a ``Distribution``, and an in-place edit of a view drops the view's hooks.
@@ -76,11 +77,11 @@ def guard_outputs(unit: _compat.Unit) -> RemovableHandle:
             return None
         if isinstance(output, Tensor):
             return output.clone() if _is_live_view(output) else None
-        leaves = _compat.tree_leaves(output)
-        if hidden := [t for leaf in leaves if not isinstance(leaf, Tensor) for t in _tensors_within(leaf, set())]:
+        leaves = tree_leaves(output)
+        if hidden := [t for leaf in leaves if not isinstance(leaf, Tensor) for t in tensors_within(leaf, set())]:
             unit.gather_before_backward_of([tensor for tensor in hidden if tensor.requires_grad])
         if any(isinstance(leaf, Tensor) and _is_live_view(leaf) for leaf in leaves):
-            return _compat.tree_map_only(Tensor, lambda t: t.clone() if _is_live_view(t) else t, output)
+            return tree_map_only(Tensor, lambda t: t.clone() if _is_live_view(t) else t, output)
         return None
 
     unit.before_backward(refuse_second_order)
@@ -88,7 +89,7 @@ def guard_outputs(unit: _compat.Unit) -> RemovableHandle:
 
 
 def _is_live_view(tensor: Tensor) -> bool:
-    return tensor.requires_grad and _compat.is_view(tensor)
+    return tensor.requires_grad and is_view(tensor)
 
 
 def match_input_dtype(module: nn.Module) -> RemovableHandle:
@@ -107,7 +108,7 @@ def accept_any_layout(module: nn.Module) -> RemovableHandle:
     """Let ``load_state_dict`` take whole tensors, and shards for tensors that are whole here."""
 
     def hook(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-        for name, own in (_compat.own_parameters(module) | _compat.own_buffers(module)).items():
+        for name, own in (own_parameters(module) | own_buffers(module)).items():
             value = state.get(prefix + name)
             if own is not None and isinstance(value, Tensor) and value.shape == own.shape:
                 state[prefix + name] = conform(value, own)

@@ -3,15 +3,15 @@
 Values do not show it, so ``load_state_dict`` leaves a note on each module that it fills.
 """
 
-import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_hsdp import _compat
+from lightning_hsdp._torch.modules import own_buffers, own_parameters
 from lightning_hsdp.sharding.huggingface import adapters
 from lightning_hsdp.sharding.slots import Slot
+from lightning_hsdp.support.patches import PERMANENT
 
 # Set on a module, to a dict from the name of each tensor that was given a value, to whether it could take it.
 _GIVEN = "_hsdp_given"
@@ -23,20 +23,18 @@ def _mark(module: nn.Module, attribute: str, tensor: Tensor) -> None:
     vars(module).setdefault(_GIVEN, {})[attribute] = not tensor.is_meta
 
 
-def watch_load_state_dict() -> None:
-    original: Callable[..., Any] = nn.Module.load_state_dict
+def _load_state_dict(original: Any, self: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+    result = original(self, state_dict, *args, **kwargs)
+    for prefix, module in self.named_modules(remove_duplicate=False):
+        for attribute, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
+            key = f"{prefix}.{attribute}" if prefix else attribute
+            if tensor is not None and key in state_dict and not getattr(state_dict[key], "is_meta", True):
+                _mark(module, attribute, tensor)
+    return result
 
-    @functools.wraps(original)
-    def load_state_dict(self: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        result = original(self, state_dict, *args, **kwargs)
-        for prefix, module in self.named_modules(remove_duplicate=False):
-            for attribute, tensor in (*_compat.own_parameters(module).items(), *_compat.own_buffers(module).items()):
-                key = f"{prefix}.{attribute}" if prefix else attribute
-                if tensor is not None and key in state_dict and not getattr(state_dict[key], "is_meta", True):
-                    _mark(module, attribute, tensor)
-        return result
 
-    nn.Module.load_state_dict = load_state_dict  # type: ignore[method-assign]
+# On import, since users load weights before they make a strategy.
+PERMANENT.wrap(nn.Module, "Module.load_state_dict", _load_state_dict)
 
 
 def mark(slots: Iterable[Slot]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_hsdp import _compat
+from lightning_hsdp._torch.modules import own_buffers, own_modules, own_parameters
 
 
 @dataclass(eq=False)
@@ -50,14 +50,14 @@ class Slot:
         return slot if slot is not None and slot.tensor is tensor else None
 
     def _table(self, module: nn.Module) -> dict[str, Any]:
-        return _compat.own_parameters(module) if self.is_parameter else _compat.own_buffers(module)
+        return own_parameters(module) if self.is_parameter else own_buffers(module)
 
 
 def walk(module: nn.Module, prefix: str = "", above: tuple[nn.Module, ...] = ()) -> Iterator[tuple[str, tuple]]:
     """Every route from the root to a module, as its key prefix and the modules on the way."""
     path = (*above, module)
     yield prefix, path
-    for name, child in _compat.own_modules(module).items():
+    for name, child in own_modules(module).items():
         if child is not None and all(child is not each for each in path):  # A metric equals anything.
             yield from walk(child, f"{prefix}{name}.", path)
 
@@ -66,7 +66,7 @@ def slots_of(root: nn.Module) -> list[Slot]:
     found: dict[int, Slot] = {}
     for prefix, path in walk(root):
         module = path[-1]
-        for is_parameter, table in ((True, _compat.own_parameters(module)), (False, _compat.own_buffers(module))):
+        for is_parameter, table in ((True, own_parameters(module)), (False, own_buffers(module))):
             for attribute, tensor in table.items():
                 if tensor is not None:
                     slot = found.setdefault(id(tensor), Slot(is_parameter, _by_tensor=found))
@@ -79,8 +79,3 @@ def slots_of(root: nn.Module) -> list[Slot]:
 def plain_name(name: str) -> str:
     """A name without the parts that ``torch.compile`` and torch's checkpoint wrapper add."""
     return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
-
-
-def listed(names: list[str], limit: int = 12) -> str:
-    """For messages."""
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")

@@ -8,14 +8,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 from torchmetrics import Metric
 
-from lightning_hsdp import _compat
-from lightning_hsdp.options import Policy, ShardingOptions
-from lightning_hsdp.sharding.slots import Slot, listed, slots_of
+from lightning_hsdp._torch.modules import RunningStatsNorm, plain_class, run_policy_object
+from lightning_hsdp.config.options import Policy
+from lightning_hsdp.config.settings import ShardingOptions
+from lightning_hsdp.sharding import huggingface
+from lightning_hsdp.sharding.slots import Slot, slots_of
+from lightning_hsdp.support.messages import listed, rank_zero_warn
 
 # A list with such a name holds alternatives, which ranks may choose between, and every rank must call every unit.
 _ROUTED = re.compile("expert|head|branch|adapter|task|route|lora", re.IGNORECASE)
@@ -38,7 +40,7 @@ def select(argument: str, policy: Policy, root: nn.Module) -> list[nn.Module]:
         chosen = list(_automatic(root, set()))
     elif isinstance(policy, list):
         chosen = [module for wanted in policy for module in _instances(argument, wanted, root)]
-    elif (picked := _compat.run_policy_object(policy, root)) is not None:
+    elif (picked := run_policy_object(policy, root)) is not None:
         if any(picked.values()):
             rank_zero_warn(f"`{argument}` returns options for single modules. They have no effect here.")
         chosen = list(picked)
@@ -75,7 +77,7 @@ def _matches_nothing(argument: str, policy: object, root: nn.Module) -> ValueErr
 
 
 def _class_name(module: nn.Module) -> str:
-    return _compat.plain_class(module).__name__
+    return plain_class(module).__name__
 
 
 def _instances(argument: str, wanted: Any, root: nn.Module) -> list[nn.Module]:
@@ -97,7 +99,7 @@ def _instances(argument: str, wanted: Any, root: nn.Module) -> list[nn.Module]:
 
 def _automatic(module: nn.Module, declared: set[str]) -> Iterator[nn.Module]:
     """The outermost modules that Hugging Face declares indivisible or, without such a list, that repeat."""
-    if names := set(getattr(module, "_no_split_modules", None) or ()):
+    if names := huggingface.indivisible_classes(module):
         declared = declared | (names & {_class_name(inner) for inner in module.modules()})
     stack = isinstance(module, nn.ModuleList | nn.Sequential) or _is_numbered(module)
     repeats = Counter(map(_class_name, module.children()))
@@ -136,7 +138,7 @@ def _by_size(module: nn.Module, policy: Any, chosen: list[nn.Module]) -> int:
     return size
 
 
-def _ignored_slots(ignored: Any, root: nn.Module, slots: list[Slot]) -> set[Slot]:
+def ignored_slots(ignored: Any, root: nn.Module, slots: list[Slot]) -> set[Slot]:
     found: set[Slot] = set()
     by_tensor = {id(slot.tensor): slot for slot in slots}
     for item in ignored or ():
@@ -166,12 +168,12 @@ def plan_layout(root: nn.Module, options: ShardingOptions, marked: Iterable[nn.M
     params = [slot for slot in slots if slot.is_parameter]
 
     # FSDP2 rejects scalars, and a norm with running statistics needs weights in the dtype of those statistics.
-    replicated = _ignored_slots(options.ignored, root, params)
+    replicated = ignored_slots(options.ignored, root, params)
     replicated |= {slot for slot in params if slot.tensor.ndim == 0 or slot.tensor.numel() == 0}
     # Lightning moves a logged metric between devices, with any network inside it.
     replicated |= {slot for slot in params if any(isinstance(module, Metric) for module in slot.paths[0])}
     if options.dtypes.param is not None:
-        replicated |= {slot for slot in params if isinstance(slot.module, _compat.RunningStatsNorm)}
+        replicated |= {slot for slot in params if isinstance(slot.module, RunningStatsNorm)}
 
     def owner(slot: Slot) -> nn.Module:
         """The lowest unit that contains every use."""

@@ -11,12 +11,14 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_hsdp import read_checkpoint
-from lightning_hsdp.checkpoint import commit, fetching, folder, integrity, reading, remote
-from lightning_hsdp.checkpoint.fetching import Stretch
-from lightning_hsdp.checkpoint.location import Location
+from lightning_hsdp.checkpoint import reading
+from lightning_hsdp.checkpoint.format import folder
+from lightning_hsdp.checkpoint.reading import read_checkpoint
+from lightning_hsdp.checkpoint.storage import commit, fetching, integrity, remote
+from lightning_hsdp.checkpoint.storage.fetching import Stretch
+from lightning_hsdp.checkpoint.storage.location import Location
 from lightning_hsdp.cli.main import main
-from lightning_hsdp.ranks import Ranks
+from lightning_hsdp.mesh.host import HostGroup
 from tests.checkpoint.storages import failing_disk, storage
 from tests.checkpoint.test_safety import last_step, save
 from tests.ranks import run
@@ -57,9 +59,9 @@ def test_reading_writes_nothing_even_between_a_dead_jobs_two_renames(kind):
 
 def test_a_reader_keeps_its_step_while_training_saves_over_it(kind):
     save(1, "last.ckpt", kind)
-    with reading.opened("last.ckpt", None, Ranks()) as stored:
+    with reading.opened("last.ckpt", None, HostGroup()) as stored:
         save(2, "last.ckpt", kind)
-        reading.verify(stored, Ranks())
+        reading.verify(stored, HostGroup())
         assert stored.outline()["global_step"] == 1
         save(3, "last.ckpt", kind)
         assert dict(stored.weights(["w"]))["w"].unique().tolist() == [1]
@@ -86,7 +88,7 @@ def test_a_remote_reader_is_told_that_a_save_overtook_it():
         save(1, f"{root}/last.ckpt", "sharded")
         with (
             pytest.raises(OSError, match="replaced or removed while it was being read"),
-            reading.opened(f"{root}/last.ckpt", None, Ranks()) as stored,
+            reading.opened(f"{root}/last.ckpt", None, HostGroup()) as stored,
         ):
             save(2, f"{root}/last.ckpt", "sharded")
             dict(stored.weights(["w"]))
@@ -175,7 +177,7 @@ def test_s3_takes_one_request_for_a_file_of_many_pieces():
     with storage("s3") as (root, faults):
         source = Path(__file__).parent / "fixtures" / "torch-2.13" / "sharded.ckpt"
         fsspec.filesystem("s3").pipe({f"{root}/saved/{file.name}": file.read_bytes() for file in source.iterdir()})
-        with reading.opened(f"{root}/saved", None, Ranks()) as stored, faults.at(None):
+        with reading.opened(f"{root}/saved", None, HostGroup()) as stored, faults.at(None):
             loaded = stored.load(None, None, optimizers=True)
         assert sorted(faults.calls) == sorted(f"GET /{root[5:]}/saved/{file.name}" for file in source.glob("*.distcp"))
     assert_equal(loaded["state_dict"], read_checkpoint(source)["state_dict"])

@@ -15,12 +15,12 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_hsdp import read_checkpoint
-from lightning_hsdp.checkpoint import commit, fetching, integrity
-from lightning_hsdp.checkpoint.last import find_last
-from lightning_hsdp.checkpoint.location import Location
+from lightning_hsdp.checkpoint.reading import read_checkpoint
 from lightning_hsdp.checkpoint.saver import Saver
-from lightning_hsdp.ranks import Ranks
+from lightning_hsdp.checkpoint.storage import commit, fetching, integrity
+from lightning_hsdp.checkpoint.storage.location import Location
+from lightning_hsdp.mesh.host import HostGroup
+from lightning_hsdp.trainer.last import find_last
 from tests.ranks import launch, run
 from tests.support import Net, assert_equal, batches, fit, hsdp, loader, rank, weights
 
@@ -31,7 +31,7 @@ def state(step):
 
 
 def save(step, path, kind):
-    Saver(Ranks(), Ranks()).save(state(step), str(path), kind == "sharded", background=False)
+    Saver(HostGroup(), HostGroup()).save(state(step), str(path), kind == "sharded", background=False)
 
 
 def last_step(run):
@@ -76,7 +76,7 @@ def disk_full():
 
 def top_one_with_link(step, folder, kind):
     """What ModelCheckpoint(save_last="link") asks for, in its order."""
-    saver = Saver(Ranks(), Ranks())
+    saver = Saver(HostGroup(), HostGroup())
     saver.save(state(step), f"{folder}/{step}.ckpt", kind == "sharded", False)
     saver.remove(f"{folder}/{step - 1}.ckpt", False)
     saver.link(f"{folder}/{step}.ckpt", f"{folder}/last.ckpt", False)
@@ -134,7 +134,7 @@ def test_a_failed_write_on_one_rank_raises_on_all_and_harms_nothing(kind, async_
     class Fill(L.Callback):
         def on_train_batch_start(self, trainer, module, batch, index):
             if index == 1:
-                trainer.strategy._checkpoints.saver.wait()
+                trainer.strategy.job.checkpoints.saver.wait()
                 if rank() == (kind == "sharded"):
                     start = integrity.Summing.__init__
                     integrity.Summing.__init__ = lambda self, file, *args: start(self, FullDisk(file), *args)
@@ -264,7 +264,7 @@ class Trap:
 def test_no_part_of_a_checkpoint_runs_code(kind, place):
     checkpoint = state(1)
     {"meta": checkpoint, "item": checkpoint["state_dict"], "rank": checkpoint["hsdp"]["own"]}[place]["trap"] = Trap()
-    Saver(Ranks(), Ranks()).save(checkpoint, "saved.ckpt", True, False) if kind == "sharded" else torch.save(
+    Saver(HostGroup(), HostGroup()).save(checkpoint, "saved.ckpt", True, False) if kind == "sharded" else torch.save(
         checkpoint, "saved.ckpt"
     )
     with pytest.raises(pickle.UnpicklingError, match=r"mkdir.*add_safe_globals.*weights_only=False"):

@@ -10,7 +10,7 @@ import lightning as L
 import pytest
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
 
-from lightning_hsdp.checkpoint.last import find_last
+from lightning_hsdp.trainer.last import find_last
 from tests.checkpoint.storages import failing_disk
 from tests.checkpoint.test_safety import save
 from tests.ranks import run

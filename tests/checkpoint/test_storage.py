@@ -10,12 +10,12 @@ import lightning as L
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_hsdp import read_checkpoint
-from lightning_hsdp.checkpoint import commit, fetching, integrity
-from lightning_hsdp.checkpoint.last import find_last
-from lightning_hsdp.checkpoint.location import Location
+from lightning_hsdp.checkpoint.reading import read_checkpoint
 from lightning_hsdp.checkpoint.saver import Saver
-from lightning_hsdp.ranks import Ranks
+from lightning_hsdp.checkpoint.storage import commit, fetching, integrity
+from lightning_hsdp.checkpoint.storage.location import Location
+from lightning_hsdp.mesh.host import HostGroup
+from lightning_hsdp.trainer.last import find_last
 from tests.checkpoint.storages import storage
 from tests.checkpoint.test_safety import SCENARIOS, last_step, save
 
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(is not whole|could not be cle
 
 def top_one(step, folder, kind):
     save(step, f"{folder}/last-v{step}.ckpt", kind)
-    Saver(Ranks(), Ranks()).remove(f"{folder}/last-v{step - 1}.ckpt", False)
+    Saver(HostGroup(), HostGroup()).remove(f"{folder}/last-v{step - 1}.ckpt", False)
 
 
 WRITES = {**SCENARIOS, "next version": top_one}
@@ -118,7 +118,7 @@ def test_removing_leaves_nothing(name, kind):
         warnings.simplefilter("error", UserWarning)
         for step in (1, 2):
             save(step, f"{root}/run/[best].ckpt", kind)
-        Saver(Ranks(), Ranks()).remove(f"{root}/run/[best].ckpt", False)
+        Saver(HostGroup(), HostGroup()).remove(f"{root}/run/[best].ckpt", False)
         folder = Location.of(f"{root}/run")
         assert not commit.names_in(folder) and not (folder / commit.STAGING).names()
 

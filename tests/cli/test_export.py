@@ -15,9 +15,9 @@ import transformers as T
 from safetensors.torch import load_file
 
 from lightning_hsdp.cli.main import main
-from lightning_hsdp.ranks import Ranks
+from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.sharding import huggingface
-from lightning_hsdp.sharding.pretrained import Pretrained
+from lightning_hsdp.sharding.init.pretrained import Pretrained
 from tests.ranks import run
 from tests.sharding.test_transformers import Wrapper, build, data, logits, on_meta
 from tests.support import assert_close, assert_equal, hsdp, weights
@@ -254,7 +254,7 @@ def test_an_interrupted_export_never_leaves_a_mix(monkeypatch):
     for folder in Path().glob("killed *"):
         if not (folder / "model.safetensors.index.json").exists():
             try:
-                Pretrained(build("llama"), {"": str(folder)}, Ranks())
+                Pretrained(build("llama"), {"": str(folder)}, HostGroup())
             except FileNotFoundError:
                 continue
         found = {key: value for (where, key), value in contents(folder)[0].items() if where == Path()}

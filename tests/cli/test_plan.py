@@ -6,9 +6,9 @@ import pytest
 import transformers
 import yaml
 
-from lightning_hsdp import HSDPStrategy
-from lightning_hsdp._compat import local
+from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.cli.main import main
+from lightning_hsdp.strategy import HSDPStrategy
 from tests.ranks import ROOT, run
 from tests.support import Net, fit, hsdp, traffic_of_steps
 
@@ -66,7 +66,11 @@ def test_a_config_supplies_the_cluster_and_gets_yaml_back(plan):
     found = plan(*arguments, "--batch-shape=8,257", "--replica-sync=int8")
     trainer = yaml.safe_load(found["yaml"])["trainer"]
     strategy = HSDPStrategy(**trainer["strategy"]["init_args"])
-    assert (trainer["num_nodes"], strategy._mesh_request.shard_size, strategy.options.replica_sync) == (2, 8, "int8")
+    assert (trainer["num_nodes"], strategy.settings.mesh.shard_size, strategy.settings.sharding.replica_sync) == (
+        2,
+        8,
+        "int8",
+    )
     full, doubled, recomputed = (
         other["options"][8]["memory"]["activations"]
         for other in (

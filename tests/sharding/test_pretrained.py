@@ -14,11 +14,11 @@ import torch
 import transformers as T
 from safetensors.torch import load_file, save_file
 
-from lightning_hsdp import load_from_checkpoint
 from lightning_hsdp.cli.main import main
-from lightning_hsdp.ranks import Ranks
-from lightning_hsdp.sharding.on_demand import OnDemand
-from lightning_hsdp.sharding.pretrained import Pretrained
+from lightning_hsdp.mesh.host import HostGroup
+from lightning_hsdp.sharding.init.on_demand import OnDemand
+from lightning_hsdp.sharding.init.pretrained import Pretrained
+from lightning_hsdp.trainer.loading import load_from_checkpoint
 from tests.ranks import run
 from tests.sharding.test_transformers import Wrapper, build, data, logits, on_meta
 from tests.support import assert_close, assert_equal, hsdp, rank, single, weights
@@ -112,13 +112,13 @@ def test_quantized_files_are_refused(scheme, declared):
     if declared:
         edit_config("base", quantization_config={"quant_method": scheme})
     with pytest.raises(ValueError, match="'base' is quantized"):
-        Pretrained(build("llama"), {"": "base"}, Ranks())
+        Pretrained(build("llama"), {"": "base"}, HostGroup())
 
 
 def test_files_that_cannot_be_the_model_are_refused():
     def refuses(kind, message):
         with pytest.raises(kind, match=message):
-            Pretrained(build("llama"), {"": "base"}, Ranks())
+            Pretrained(build("llama"), {"": "base"}, HostGroup())
         shutil.rmtree("base")
 
     build("llama").save_pretrained("base", max_shard_size="5KB")

@@ -11,8 +11,8 @@ from torch.distributed.fsdp.wrap import (
     transformer_auto_wrap_policy,
 )
 
-from lightning_hsdp import options
-from lightning_hsdp.options import ShardingOptions
+from lightning_hsdp.config import options
+from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.sharding.units import plan_layout
 from tests.support import Block, Net
 

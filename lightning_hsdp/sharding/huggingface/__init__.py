@@ -2,16 +2,4 @@
 
 from lightning_hsdp.sharding.huggingface.adapters import initializes, reset_adapters
 from lightning_hsdp.sharding.huggingface.description import describe, note, restore
-from lightning_hsdp.sharding.huggingface.models import is_cache, is_model, is_peft_model, outermost
-
-__all__ = [
-    "describe",
-    "initializes",
-    "is_cache",
-    "is_model",
-    "is_peft_model",
-    "note",
-    "outermost",
-    "reset_adapters",
-    "restore",
-]
+from lightning_hsdp.sharding.huggingface.models import indivisible_classes, is_cache, is_model, is_peft_model, outermost

@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_hsdp._compat import plain_class
-from lightning_hsdp.extras import require
+from lightning_hsdp._torch.modules import plain_class
 from lightning_hsdp.sharding.huggingface.adapters import base_of, belongs_to_adapter, hollow_copy
 from lightning_hsdp.sharding.huggingface.conversions import Conversion, Tensors
 from lightning_hsdp.sharding.huggingface.models import is_model, is_peft_model
-from lightning_hsdp.sharding.slots import listed, plain_name, slots_of
+from lightning_hsdp.sharding.slots import plain_name, slots_of
+from lightning_hsdp.support.extras import require
+from lightning_hsdp.support.messages import listed
 
 _PROMPT = "prompt_embeddings"
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_hsdp import _compat
+from lightning_hsdp._torch.modules import own_buffers, own_modules, own_parameters, plain_class
 from lightning_hsdp.sharding.huggingface.models import ancestors, is_model, is_peft_model, outermost
 
 Path = tuple[nn.Module, ...]
@@ -130,16 +130,16 @@ def hollow_copy(module: nn.Module, replace: Callable[[Tensor], Tensor], without_
         while without_adapters and old is not None and (inner := _wrapped(old)) is not None:
             old = inner
         if old is not None and id(old) not in copies:
-            new: nn.Module = object.__new__(_compat.plain_class(old))
+            new: nn.Module = object.__new__(plain_class(old))
             copies[id(old)] = new
             for key, value in vars(old).items():
                 if key not in ("peft_config", "_peft_config"):
                     vars(new)[key] = copy.copy(value) if isinstance(value, dict | list | set) else value
                 elif not without_adapters:
                     vars(new)[key] = copy.deepcopy(value, configs)
-            for table in (_compat.own_parameters(new), _compat.own_buffers(new)):
+            for table in (own_parameters(new), own_buffers(new)):
                 table.update({key: copy_tensor(tensor) for key, tensor in table.items()})
-            children = _compat.own_modules(new)
+            children = own_modules(new)
             children.update({key: copy_module(child) for key, child in children.items()})
         return copies.get(id(old))
 

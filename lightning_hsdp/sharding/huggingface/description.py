@@ -23,7 +23,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_hsdp._compat import plain_class
+from lightning_hsdp._torch.modules import plain_class
 from lightning_hsdp.sharding import loaded
 from lightning_hsdp.sharding.huggingface import adapter_files, adapters, conversions, models
 from lightning_hsdp.sharding.slots import Slot, plain_name, slots_of

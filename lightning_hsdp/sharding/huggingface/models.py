@@ -38,6 +38,10 @@ def is_peft_model(module: nn.Module) -> bool:
     return "PeftModel" in ancestors(module, "peft")
 
 
+def indivisible_classes(module: nn.Module) -> set[str]:
+    return set(getattr(module, "_no_split_modules", None) or ())
+
+
 def is_cache(value: object) -> bool:
     return "Cache" in ancestors(value, "transformers")
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from lightning_hsdp.extras import require
 from lightning_hsdp.sharding.huggingface import adapter_files, conversions
 from lightning_hsdp.sharding.huggingface.conversions import Conversion, Tensors
-from lightning_hsdp.sharding.slots import listed
+from lightning_hsdp.support.extras import require
+from lightning_hsdp.support.messages import listed
 
 
 @dataclass

@@ -1,0 +1,68 @@
+"""Reaching the parts of a ``DTensor``, and handling operators on one ourselves."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+from lightning_hsdp.support.patches import PERMANENT, Patches
+
+_part_slot: Any = vars(DTensor)["_local_tensor"]
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor, outside autograd and without the cost of ``to_local``."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def watch_parts(callback: Callable[[], None]) -> None:
+    """From now on, call ``callback`` before any ``DTensor`` gives up its part, as it does for every operation.
+
+    Version counters would not do: they miss edits through ``.data`` and by foreach operators.
+    """
+    if vars(DTensor)["_local_tensor"] is _part_slot:
+
+        def get(tensor: DTensor, read: Callable[[DTensor], Tensor] = _part_slot.__get__) -> Tensor:
+            callback()
+            return read(tensor)
+
+        PERMANENT.replace(DTensor, "DTensor._local_tensor", property(get, _part_slot.__set__))
+
+
+def distributed(part: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
+    """Like ``DTensor.from_local``, which would move an offloaded part to the GPU."""
+    meta = TensorMeta(torch.Size(shape), torch.empty(tuple(shape), device="meta").stride(), part.dtype)
+    return DTensor(part, DTensorSpec(mesh, tuple(placements), tensor_meta=meta), requires_grad=False)
+
+
+def _handle(patches: Patches, target: str, operators: Iterable[Any], handler: Callable[..., Any]) -> None:
+    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
+    added = [operator for operator in operators if operator not in handlers]
+    patches.undo_with(target, lambda: list(map(handlers.pop, added)))
+    handlers.update(dict.fromkeys(added, handler))
+
+
+def run_fused_optimizers_on_parts(patches: Patches) -> None:
+    """Hand this rank's parts straight to the kernels, which are elementwise."""
+
+    def on_parts(operator: Any, args: Any, kwargs: Any) -> None:
+        operator(*([local(tensor) for tensor in arg] if isinstance(arg, list) else arg for arg in args), **kwargs)
+
+    packets = (getattr(torch.ops.aten, f"_fused_{name}_") for name in ("sgd", "adam", "adamw", "adagrad"))
+    _handle(patches, "aten._fused_optimizers", (op for p in packets for op in (p.default, p.tensor_lr)), on_parts)
+
+
+@functools.cache
+def check_before_item(check: Callable[[DTensor], None]) -> None:
+    """From now on, call ``check`` before any ``DTensor`` becomes a Python number."""
+
+    def item(operator: Any, args: Any, kwargs: Any) -> Any:
+        check(args[0])
+        return operator(local(args[0]))
+
+    _handle(PERMANENT, "aten._local_scalar_dense", [torch.ops.aten._local_scalar_dense.default], item)

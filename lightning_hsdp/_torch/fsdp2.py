@@ -1,0 +1,342 @@
+"""What FSDP2 keeps about a sharded module, behind the few operations that the engine needs."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
+from torch.distributed._composable_state import _module_state_mapping
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_param_group
+from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, TrainingState
+
+from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp._torch.modules import plain_class
+from lightning_hsdp.support.patches import Patches, temporarily
+
+
+class ShardedParameter:
+    """One parameter of a unit: the shard that the optimizer sees and the gathered copy that autograd sees."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+        # Up to 2.13, a gradient in another dtype than its parameter has a slot of its own.
+        self._has_slot = "unsharded_accumulated_grad" in vars(inner)
+
+    @property
+    def shard(self) -> nn.Parameter:
+        return self._inner.sharded_param
+
+    @property
+    def gathered(self) -> nn.Parameter | None:
+        """None until the unit is first gathered. Its storage is empty while the unit is sharded."""
+        return getattr(self._inner, "_unsharded_param", None)
+
+    def has_gathered_grad(self) -> bool:
+        if (gathered := getattr(self._inner, "_unsharded_param", None)) is not None and gathered.grad is not None:
+            return True
+        return self._has_slot and self._inner.unsharded_accumulated_grad is not None
+
+    def take_gathered_grad(self) -> Tensor | None:
+        if (gathered := self.gathered) is None:
+            return None
+        grad, gathered.grad = gathered.grad, None
+        if self._has_slot and (earlier := self._inner.unsharded_accumulated_grad) is not None:
+            self._inner.unsharded_accumulated_grad = None
+            return earlier if grad is None else earlier.add_(grad)
+        return grad
+
+    def put_gathered_grad(self, grad: Tensor) -> None:
+        if self._has_slot:
+            self._inner.unsharded_accumulated_grad = grad
+        else:
+            self._inner.unsharded_param.grad_dtype = grad.dtype
+            self._inner.unsharded_param.grad = grad
+
+
+class Unit:
+    """A module that ``fully_shard`` was applied to. Only the root may be without parameters of its own."""
+
+    def __init__(self, module: Any, name: str, patches: Patches) -> None:
+        self.module, self.name, self._patches = module, name, patches
+        self._state: Any = module._get_fsdp_state()
+        self._group: Any = self._state._fsdp_param_group
+        self.params = [ShardedParameter(inner) for inner in self._group.fsdp_params] if self._group else []
+        self._mesh_info: Any = self._group.mesh_info if self._group else None
+        self._timed = False
+        _hide_from_compiler_once(self._state, "FSDPState._pre_backward", patches)
+        _hide_from_compiler_once(self._group, "FSDPParamGroup.pre_backward", patches)
+        _hide_from_compiler_once(self._group, "FSDPParamGroup.post_backward", patches)
+
+    @property
+    def reduce_dtype(self) -> torch.dtype | None:
+        return self._state._mp_policy.reduce_dtype or self._state._mp_policy.param_dtype
+
+    @property
+    def averages(self) -> bool:
+        """Whether its reduction is the plain mean, which the user can change through ``FSDPModule``'s setters."""
+        return self._group.gradient_divide_factor is None and not self._group.force_sum_reduction_for_comms
+
+    @property
+    def is_gathered(self) -> bool:
+        return self._group is None or self._group.is_unsharded
+
+    @property
+    def in_backward(self) -> bool:
+        """Whether the running backward has entered this unit and not yet left it."""
+        return self._group._training_state == TrainingState.PRE_BACKWARD
+
+    @property
+    def in_forward(self) -> bool:
+        return self._state._training_state == TrainingState.FORWARD
+
+    @property
+    def is_idle(self) -> bool:
+        return self._state._training_state == TrainingState.IDLE
+
+    def take_over_root_hooks(self) -> None:
+        """Initialize the tree and take the root's hooks off its ``forward``: `enter` and `leave` replace them."""
+        self._state._lazy_init()
+        self._state._pre_forward_hook_handle.remove()
+        self._state._post_forward_hook_handle.remove()
+
+    def enter(self) -> None:
+        # On an accelerator, torch 2.11 moves the arguments there, and fails if there are none.
+        self._state._pre_forward(self.module, (None,), {})
+
+    def leave(self, output: Any) -> Any:
+        return self._state._post_forward(self.module, (), output)
+
+    def gather_before_backward_of(self, tensors: list[Tensor]) -> None:
+        self._state._register_pre_backward_hook(tensors)
+
+    def reshard(self) -> None:
+        """Free the gathered weights, and those of a prefetch that nothing used, which would go stale."""
+        if self._group:
+            self._group.wait_for_unshard()
+            self._group._to_sharded()
+
+    def before_gather(self, callback: Callable[[], object]) -> None:
+        if self._group:
+            self._patches.before(self._group, "FSDPParamGroup.unshard", lambda: self._needs_gather and callback())
+
+    def around_gather(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
+        """Call ``wrapper(work)`` for both halves of each gather: its start, and the copy out of its buffer."""
+
+        def start(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            if self._needs_gather:
+                wrapper(functools.partial(original, *args, **kwargs))
+
+        def finish(original: Callable[[], None]) -> None:
+            if self._group._all_gather_result is not None:
+                wrapper(original)
+
+        if self._group:
+            self._patches.wrap(self._group, "FSDPParamGroup.unshard", start)
+            self._patches.wrap(self._group, "FSDPParamGroup.wait_for_unshard", finish)
+
+    @property
+    def _needs_gather(self) -> bool:
+        return self._group._all_gather_result is None and not self._group.is_unsharded
+
+    def wait_for_prefetch(self) -> bool:
+        """If a gather of this unit has begun and not been used yet, make the current stream wait for it."""
+        result = self._group._all_gather_result if self._group else None
+        if result is not None and result.all_gather_event is not None:
+            self._state._device_handle.current_stream().wait_event(result.all_gather_event)
+        return result is not None and result.all_gather_output.numel() > 0  # With one shard, nothing is read early.
+
+    def gather_after_current_stream(self) -> None:
+        """Make all units' gathers wait for what is queued, as FSDP2 does only once, at the start of a forward."""
+        self._state._comm_ctx.all_gather_copy_in_stream.wait_stream(self._state._device_handle.current_stream())
+
+    def before_backward(self, callback: Callable[[], None]) -> None:
+        self._patches.before(self._group, "FSDPParamGroup.pre_backward", callback)
+
+    def join_gather(self) -> None:
+        """Take part in an all-gather that another rank needs, and end up as before."""
+        group = self._group
+        group.wait_for_unshard()
+        was_gathered = group.is_unsharded
+        group._to_sharded()
+        # An idle group gathers on the current stream, behind any kernel that still reads the old copy.
+        with group.use_training_state(TrainingState.IDLE):
+            type(group).unshard(group)
+            group.wait_for_unshard()
+        if not was_gathered:
+            group._to_sharded()
+
+    def around_reduce(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
+        """Call ``wrapper(reduce)`` wherever FSDP2 would reduce this unit's gradients."""
+        if self._group:
+            self._patches.wrap(self._group, "FSDPParamGroup.post_backward", lambda original, *_: wrapper(original))
+
+    def reduce_early(self) -> None:
+        """Reduce in the middle of this unit's backward, and leave it as it was for the rest."""
+        group = self._group
+        with temporarily(group, "reshard_after_backward", False), group.use_training_state(group._training_state):
+            group.post_backward()
+
+    def drop_download_waits(self) -> None:
+        """FSDP2 would hold up the host at the end of backward, until each offloaded gradient has arrived."""
+        for inner in self._group.fsdp_params:
+            inner.grad_offload_event = None
+
+    def time_waits(self, peers: Any, replicas: Any) -> None:
+        """Run two stopwatches: one while the unit waits for other ranks, one from reduce-scatter to all-reduce's end."""
+        if self._timed:
+            return
+        self._timed, group = True, self._group
+
+        def timed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+            with peers.running():
+                original(*args, **kwargs)
+
+        if self._state._is_root:  # At the end of backward, it waits for every reduction that is still under way.
+            self._patches.wrap(self._state, "FSDPState._root_post_backward_final_callback", timed)
+        if group is None:
+            return
+        comm = group._reduce_scatter_comm
+
+        class Marked:
+            allocate = comm.allocate
+
+            def __call__(self, *args: Any, **kwargs: Any) -> Any:
+                work = comm(*args, **kwargs)
+                if group._is_hsdp and group.all_reduce_grads:
+                    replicas.start()
+                return work
+
+        self._patches.wrap(group, "FSDPParamGroup.unshard", timed)
+        self._patches.wrap(group, "FSDPParamGroup.wait_for_unshard", timed)
+        if group._is_hsdp and group._all_reduce_hook is None:
+            self.module.set_custom_reduce_scatter(Marked())
+            self.module.set_all_reduce_hook(lambda _: replicas.stop())
+
+    @contextmanager
+    def within_replica(self) -> Iterator[None]:
+        """Reduce over the shard axis alone, into ``.grad``.
+
+        ``set_requires_all_reduce(False)`` hides the sum in a flat buffer instead, which ``zero_grad`` does not clear
+        and whose layout, up to torch 2.13, breaks when micro-batches use different parameters.
+        """
+        group, hook = self._group, self._group._all_reduce_hook
+        # With a hook but no all-reduce, FSDP2 frees the result while its all-reduce stream still reads it.
+        group._all_reduce_hook = None if group._is_hsdp else hook
+        group.mesh_info = self._shard_axis
+        try:
+            yield
+        finally:
+            group.mesh_info, group._all_reduce_hook = self._mesh_info, hook
+
+    @functools.cached_property
+    def _shard_axis(self) -> FSDPMeshInfo:
+        return FSDPMeshInfo(self._mesh_info.mesh, shard_mesh_dim=self._mesh_info.mesh.ndim - 1)
+
+    def buffer_behind_grads(self, params: list[ShardedParameter]) -> Tensor | None:
+        """After a reduction of ``params`` that found no earlier gradients: the flat tensor that theirs are views of.
+
+        None unless it is what `adding_to` needs: FSDP2's own sum for a window, in its dtype and divided alike.
+        """
+        group, first = self._group, local(params[0].shard.grad)  # type: ignore[arg-type]
+        averaged = first.dtype in (torch.float32, torch.bfloat16) and first.dtype == self.reduce_dtype
+        has_hooks = any(param.shard._post_accumulate_grad_hooks for param in params)
+        if not (group._is_hsdp and averaged and self.averages and first.device.type == group.device.type) or has_hooks:
+            return None
+        flat, (*starts, end) = first.new_empty(0).set_(first.untyped_storage()), _starts(params)
+        found = [local(param.shard.grad).storage_offset() for param in params]  # type: ignore[arg-type]
+        return flat if (found, len(flat)) == (starts, end) and group.mesh_info.shard_mesh_size > 1 else None
+
+    @contextmanager
+    def adding_to(self, flat: Tensor, params: list[ShardedParameter], crosses: bool) -> Iterator[None]:
+        """Add the reduce-scatter's result to ``flat`` with one kernel. If it ``crosses``, all-reduce the sum instead."""
+        group = self._group
+        group._partial_reduce_output, group.all_reduce_grads = flat, crosses
+        layout = getattr(group, "_partial_reduce_output_layout", None)  # Torch 2.13 has none.
+        if layout is not None:
+            layout.clear()
+            for param, (start, end) in zip(params, itertools.pairwise(_starts(params)), strict=True):
+                layout[param._inner] = start, end - start
+        try:
+            yield
+        finally:
+            group._partial_reduce_output, group.all_reduce_grads = None, True
+            if layout is not None:
+                layout.clear()
+
+    @property
+    def reduced_event(self) -> Any:
+        """The event, on FSDP2's own stream, after which the last reduce's gradients may be read."""
+        return self._group._post_reduce_event
+
+    def refresh_dtypes(self) -> None:
+        """FSDP2 notes the dtypes of the trainable parameters once, so it misses those that thaw later."""
+        self._group._init_mp_dtypes()
+
+    def forget_pass(self) -> None:
+        """On the root: drop what an unfinished forward or backward left, as ``reset_iter_state`` does from 2.13."""
+        if hasattr(self.module, "reset_iter_state"):
+            self.module.reset_iter_state()
+            return
+        context = self._state._state_ctx
+        context.iter_forward_root, context.post_backward_final_callback_queued = None, False
+        self._state._comm_ctx.post_forward_order.clear()
+        for state in context.all_states:
+            state._training_state = TrainingState.IDLE
+            if group := state._fsdp_param_group:
+                group._training_state = TrainingState.IDLE
+                group.finalize_backward()
+                group._to_sharded()
+
+
+def _hide_from_compiler_once(owner: Any, target: str, patches: Patches) -> None:
+    """From 2.13, FSDP2 applies ``torch.compiler.disable`` anew in every call of a hook, for 3% of the host time."""
+    decorator = getattr(_fsdp_common, "_dynamo_disable", None)
+    method: Any = getattr(type(owner), target.partition(".")[2], None)
+    if decorator and getattr(method, "__code__", None) is decorator(_no_hook).__code__:
+        patches.replace(owner, target, MethodType(torch.compiler.disable(method.__wrapped__), owner))
+
+
+def without_profiler_labels() -> Patches:
+    """FSDP2 labels a dozen stretches of each unit's step for the profiler, and pays for that even when none runs."""
+    patches = Patches()
+    if not torch.autograd._profiler_enabled():
+        patches.replace(_fsdp_param_group, "_fsdp_param_group.record_function", nullcontext)
+    return patches
+
+
+def _starts(params: list[ShardedParameter]) -> list[int]:
+    """Where each parameter's shard begins in a flat buffer of them all, and then where that ends."""
+    return list(itertools.accumulate((p._inner.padded_sharded_param_size.numel() for p in params), initial=0))
+
+
+def without_fsdp_hooks(root: nn.Module) -> Patches:
+    """Let the tree run as a plain module. FSDP2's hooks keep their places in the order."""
+    patches = Patches()
+    for module in root.modules():
+        for hooks in (module._forward_pre_hooks, module._forward_hooks, module._load_state_dict_post_hooks):
+            for key, hook in list(hooks.items()):
+                if (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp"):
+                    patches.undo_with("Module._forward_hooks", hooks.update, {key: hook})
+                    hooks[key] = _no_hook
+    return patches
+
+
+def _no_hook(*_: Any) -> None:
+    return None
+
+
+def remove_fsdp(root: nn.Module) -> None:
+    """Undo ``fully_shard``, apart from the parameters, which the caller replaces."""
+    without_fsdp_hooks(root)
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            module.__class__ = plain_class(module)
+            _module_state_mapping.pop(module, None)
+            for key in (STATE_KEY, REGISTRY_KEY):
+                vars(module).pop(key, None)

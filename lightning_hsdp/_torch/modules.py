@@ -1,0 +1,66 @@
+"""The tables inside a module, a metric and a state dict."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.modules.batchnorm import _NormBase
+from torchmetrics import Metric
+
+RunningStatsNorm = _NormBase
+
+
+def metric_defaults(module: nn.Module) -> list[dict[str, Any]]:
+    return [module._defaults] if isinstance(module, Metric) else []
+
+
+def move_metrics(root: nn.Module, device: torch.device) -> None:
+    """Move their state, but not a network inside one, which is placed with the other parameters."""
+    for metric in [module for module in root.modules() if isinstance(module, Metric)]:
+        modules, metric._modules = metric._modules, {}
+        metric._device = device  # It may still say meta.
+        metric.to(device)
+        metric._modules = modules
+
+
+def own_modules(module: nn.Module) -> dict[str, Any]:
+    """The live table of children. Unlike ``named_children``, it lists a module again under its second name."""
+    return module._modules
+
+
+def plain_class(module: nn.Module) -> type:
+    """The class that the module had before ``fully_shard`` replaced it."""
+    return type(module).__mro__[2] if isinstance(module, FSDPModule) else type(module)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's live table of parameters. Unlike ``named_parameters``, it can be written to."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def persistent_buffer_names(module: nn.Module) -> list[str]:
+    skipped = module._non_persistent_buffers_set
+    return [name for name, buffer in module._buffers.items() if buffer is not None and name not in skipped]
+
+
+def run_policy_object(policy: Any, root: nn.Module) -> dict[nn.Module, dict[str, Any]] | None:
+    """What a ``ModuleWrapPolicy`` or ``CustomPolicy`` selects, or None for any other object."""
+    return policy._run_policy(root, set(), {}) if hasattr(policy, "_run_policy") else None
+
+
+def module_versions(state: Mapping[str, Any]) -> dict[str, Any]:
+    """What ``state_dict`` notes for ``load_state_dict`` about each module, by its name."""
+    return dict(getattr(state, "_metadata", None) or {})
+
+
+def with_module_versions(state: Mapping[str, Any], versions: Mapping[str, Any]) -> dict[str, Any]:
+    result: Any = OrderedDict(state)
+    result._metadata = OrderedDict(versions)
+    return result

@@ -1,0 +1,41 @@
+"""The private names that the files beside this one, and the table of patches, rely on."""
+
+import torch
+
+from lightning_hsdp.support.versions import check_library
+
+_FSDP = "torch.distributed.fsdp._fully_shard"
+NAMES = {
+    "torch": "_foreach_copy_ _foreach_lerp_ _foreach_mul_ _foreach_norm",
+    "torch:Tensor": "_base _version _post_accumulate_grad_hooks",
+    "torch:UntypedStorage": "_cdata",
+    "torch._ops:OpOverload": "_schema",
+    "torch._subclasses.fake_tensor": "FakeTensorMode",
+    "torch.amp:GradScaler": "_per_optimizer_states _unscale_grads_ _step_supports_amp_scaling?",
+    "torch.autograd": "_profiler_enabled",
+    "torch.nn:Module": "_modules _parameters _buffers _non_persistent_buffers_set _forward_pre_hooks _forward_hooks _load_state_dict_post_hooks _metadata",
+    "torch.nn.init": "_no_grad_trunc_normal_",
+    "torch.nn.modules.batchnorm": "_NormBase",
+    "torch.ops.aten": "_local_scalar_dense?",
+    "torch.optim:Adam": "_init_group _optimizer_step_pre_hooks",
+    "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes",
+    "torch.utils._pytree": "tree_leaves tree_map_only",
+    "torch.distributed:ProcessGroup": "_get_backend _get_sequence_number_for_group",
+    "torch.distributed._composable.contract": "REGISTRY_KEY STATE_KEY",
+    "torch.distributed._composable_state": "_module_state_mapping",
+    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
+    "torch.distributed.distributed_c10d": "_get_default_store _set_pg_timeout",
+    "torch.distributed.fsdp:FSDPModule": "_get_fsdp_state",
+    "torch.distributed.fsdp.wrap:CustomPolicy": "_run_policy",
+    "torch.distributed.tensor:DTensor": "_local_tensor _op_dispatcher",
+    "torch.distributed.tensor._dispatch:OpDispatcher": "_custom_op_handlers",
+    "torch.distributed.tensor._dtensor_spec": "DTensorSpec TensorMeta",
+    f"{_FSDP}._fsdp_common": "FSDPMeshInfo TrainingState _dynamo_disable?",
+    f"{_FSDP}._fsdp_param:FSDPParam": "_unsharded_param sharded_param padded_sharded_param_size grad_offload_event",
+    f"{_FSDP}._fsdp_param_group": "record_function",
+    f"{_FSDP}._fsdp_param_group:FSDPParamGroup": "unshard wait_for_unshard pre_backward post_backward finalize_backward use_training_state _to_sharded _training_state _all_gather_result _all_reduce_hook _is_hsdp _reduce_scatter_comm _post_reduce_event _init_mp_dtypes _partial_reduce_output _partial_reduce_output_layout?",
+    f"{_FSDP}._fsdp_state:FSDPState": "_lazy_init _fsdp_param_group _mp_policy _is_root _comm_ctx _state_ctx _device_handle _pre_forward _post_forward _pre_backward _register_pre_backward_hook _root_post_backward_final_callback _pre_forward_hook_handle _post_forward_hook_handle",
+    "torchmetrics:Metric": "_defaults _device",
+}
+
+check_library("torch", torch.__version__, ("2.11", "2.13", "2.16"), NAMES)

@@ -1,0 +1,125 @@
+"""Reading the full format, and anyone's checkpoint file."""
+
+import io
+import os
+import shutil
+import socket
+import struct
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from lightning_hsdp.checkpoint.format.fabric import from_fabric_state
+from lightning_hsdp.checkpoint.format.full import PACKED
+from lightning_hsdp.checkpoint.format.layout import SECTION, Path, item_key, rewrite
+from lightning_hsdp.checkpoint.storage import integrity
+from lightning_hsdp.checkpoint.storage.integrity import Progress, silently
+from lightning_hsdp.checkpoint.storage.location import Location
+from lightning_hsdp.mesh.host import HostGroup
+from lightning_hsdp.mesh.placement import box_along, sharded_along
+
+# Zip readers look this far from the end, so the seal lies there too.
+_TAIL = 2**16
+# The file is mapped anew once this many bytes of weights were handed out, which lets go of their pages.
+_REMAP_AFTER = 2**28
+
+
+class File:
+    """It is mapped, so a rank reads only the rows that it takes. It is held open, so a later save cannot show through."""
+
+    file_count = 1
+
+    def __init__(self, location: Location, copy: Location, weights_only: bool | None, until: ExitStack) -> None:
+        self.location, self._weights_only = location, weights_only
+        self._file = replace(copy.held(until), text=str(location))
+        self.size = self._file.size()
+        self.seal = integrity.read_seal(location, self._file.read(max(self.size - _TAIL, 0), _TAIL), self.size)
+        self._is_zip = self._file.read(0, 4) == b"PK\x03\x04"
+        if self.seal:
+            self._blocks = integrity.blocks(self._file, self.seal["self"], is_sealed=True)
+        else:
+            self._blocks = _zip_records(self._file) if self._is_zip else []
+        self._state: dict[str, Any] | None = None
+        self._handed_out = 0
+
+    def blocks(self) -> list[integrity.Block]:
+        return self._blocks
+
+    def outline(self) -> dict[str, Any]:
+        """The checkpoint, of which only what is touched gets read."""
+        with self._file.open() as stream:
+            os.lseek(stream.fileno(), 0, os.SEEK_SET)  # On macOS, all who open a held file share one position.
+        checkpoint = integrity.load(self._file.path, self.location, self._weights_only, mmap=self._is_zip)
+        if not isinstance(checkpoint, dict):
+            raise ValueError(f"The file {self.location} is not a Lightning checkpoint: it holds no dict.")
+        integrity.check_format(checkpoint.get(SECTION, {}).get("format", 0), self.location)
+        return from_fabric_state(checkpoint)
+
+    def weights(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+        if self._state is None or self._handed_out > _REMAP_AFTER:
+            self._state, self._handed_out = self.outline()["state_dict"], 0
+        found = [(name, self._state[name]) for name in names]
+        self._handed_out += sum(tensor.numel() * tensor.itemsize for _, tensor in found if isinstance(tensor, Tensor))
+        return iter(found)
+
+    def load(
+        self, mesh: DeviceMesh | None, rank: int | None, optimizers: bool, progress: Progress = silently
+    ) -> dict[str, Any]:
+        """Weights stay whole. Other tensors that were sharded, such as a callback's, become shards again."""
+        checkpoint = self.outline()
+        section = checkpoint.get(SECTION, {})
+        if packed := section.pop(PACKED, None):
+            section["ranks"] = self._unpack(packed["bytes"], packed["starts"].tolist(), rank)
+        if mesh is None or not section.get("sharded"):
+            return checkpoint
+
+        def reshard(path: Path, value: Any) -> Any:
+            if isinstance(value, Tensor) and (key := item_key(path, section)) in section["sharded"]:
+                dim = section["sharded"][key]
+                # Lightning deep-copies callback state, and a copy of a view takes all of the storage behind it.
+                part = value[box_along(mesh, dim, value.shape)].to("cpu", copy=path[0] != "optimizer_states")
+                return sharded_along(mesh, dim, value.shape, part)
+            return value
+
+        return rewrite(checkpoint, reshard)
+
+    def _unpack(self, data: Tensor, starts: list[int], only: int | None) -> dict[int, Any]:
+        wanted = [rank for rank in range(len(starts) - 1) if only in (None, rank)]
+        files = ((rank, io.BytesIO(data[starts[rank] : starts[rank + 1]].numpy().data)) for rank in wanted)
+        return {rank: integrity.load(file, self.location, self._weights_only) for rank, file in files}
+
+
+def _zip_records(file: Location) -> list[integrity.Block]:
+    """``torch.save`` writes a checksum for each record, which ``torch.load`` never reads."""
+    found = []
+    try:
+        with file.open() as stream, zipfile.ZipFile(stream) as archive:
+            for record in archive.infolist():
+                if record.CRC and record.compress_type == zipfile.ZIP_STORED:
+                    stream.seek(record.header_offset + 26)
+                    start = record.header_offset + 30 + sum(struct.unpack("<HH", stream.read(4)))
+                    found.append(integrity.Block(file, start, record.file_size, record.CRC))
+    except (zipfile.BadZipFile, struct.error, ValueError, NotImplementedError) as error:
+        raise integrity.damaged(file, "its table of contents cannot be read") from error
+    return found
+
+
+def download(location: Location, ranks: HostGroup, cleanup: ExitStack) -> Location:
+    """One temporary copy for each host. A mapping of it outlives its removal."""
+    hosts = ranks.gather(socket.gethostname())
+    leader = hosts.index(hosts[ranks.rank])
+
+    def fetch() -> str:
+        path = os.path.join(cleanup.enter_context(tempfile.TemporaryDirectory()), "checkpoint")
+        with location.open() as source, open(path, "wb") as copy:
+            shutil.copyfileobj(source, copy, 2**25)
+        return path
+
+    shared = ranks.gather(ranks.together(lambda: fetch() if ranks.rank == leader else ""))[leader]
+    return Location(ranks.together(lambda: shared if Location(shared).is_file() else fetch()))

@@ -1,0 +1,56 @@
+"""Bringing every rank's tensors to rank 0, without a connection from each rank to it.
+
+Rank 6 sends to rank 4, which passes that on to rank 0 after its own tensors and rank 5's. So they arrive in the order
+of the ranks, and no rank talks to more than log2(ranks) others.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from lightning_hsdp.mesh.flat import as_bytes
+from lightning_hsdp.mesh.host import HostGroup
+
+# Each tensor follows a message with its length in bytes. This length says that no more will come.
+_END = -1
+
+
+def relay_to_first(mine: list[Tensor], places: Iterator[Tensor], ranks: HostGroup) -> None:
+    """On rank 0, ``places`` yields a host tensor to fill for each tensor of each rank. Elsewhere it is not used."""
+    if ranks.rank == 0:
+        for tensor in mine:
+            next(places).copy_(tensor)
+        for sender, length in _announced(ranks):
+            place = next(places)
+            buffer = place.contiguous()
+            if length:
+                ranks.receive(as_bytes(buffer), sender).wait()
+            place.copy_(buffer)
+        return
+    parent = ranks.rank & (ranks.rank - 1)
+
+    def send(length: int, data: Tensor | None = None) -> None:
+        ranks.send(torch.tensor([length], device="cpu"), parent).wait()
+        if data is not None and length:
+            ranks.send(data, parent).wait()
+
+    for tensor in mine:
+        send(tensor.nbytes, as_bytes(tensor.cpu()))
+    for sender, length in _announced(ranks):
+        data = torch.empty(length, dtype=torch.uint8, device="cpu")
+        if length:
+            ranks.receive(data, sender).wait()
+        send(length, data)
+    send(_END)
+
+
+def _announced(ranks: HostGroup) -> Iterator[tuple[int, int]]:
+    """The sender and the length of each tensor that this rank must receive next."""
+    distance, length = 1, torch.zeros(1, dtype=torch.int64, device="cpu")
+    while ranks.rank % (2 * distance) == 0 and (sender := ranks.rank + distance) < ranks.size:
+        ranks.receive(length, sender).wait()
+        if length.item() == _END:
+            distance *= 2
+        else:
+            yield sender, int(length.item())

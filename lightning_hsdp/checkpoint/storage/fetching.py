@@ -1,0 +1,79 @@
+"""Reading many stretches of many files with few requests, several of which are under way at once."""
+
+import time
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+from lightning_hsdp.checkpoint.storage.location import AT_ONCE, Location
+
+# Stretches that lie closer than the gap share a request, up to a length. Requests run ahead by a number of bytes.
+_GAP, _REQUEST, _AHEAD = 2**18, 2**24, 2**26
+# NFS may remember for a minute that a name was missing. The user hears of the wait long before.
+_VISIBLE_WITHIN, _TELL_AFTER = 70.0, 5.0
+
+
+class Stretch(NamedTuple):
+    file: Location
+    start: int
+    length: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+
+def _requests(stretches: Iterable[Stretch]) -> Iterator[tuple[Stretch, list[Stretch]]]:
+    """Each request, with the stretches inside it."""
+    request, inside = None, list[Stretch]()
+    for stretch in sorted(stretches, key=lambda each: (each.file.path, each.start)):
+        is_near = request and stretch.file == request.file and stretch.start <= request.end + _GAP
+        if request and is_near and stretch.end - request.start <= _REQUEST:
+            request = request._replace(length=max(request.end, stretch.end) - request.start)
+            inside.append(stretch)
+            continue
+        if request:
+            yield request, inside
+        request, inside = stretch, [stretch]
+    if request:
+        yield request, inside
+
+
+def fetch(stretches: Iterable[Stretch]) -> Iterator[tuple[Stretch, bytes]]:
+    """The bytes of each stretch, file by file and from the start of each."""
+    running: deque[tuple[Stretch, list[Stretch], Future[bytes]]] = deque()
+
+    def finish_one() -> Iterator[tuple[Stretch, bytes]]:
+        request, inside, answer = running.popleft()
+        data = answer.result()
+        return ((each, data[each.start - request.start : each.end - request.start]) for each in inside)
+
+    with ThreadPoolExecutor(AT_ONCE, "hsdp-storage") as pool:
+        for request, inside in _requests(stretches):
+            while running and (len(running) > AT_ONCE or request.length + sum(r[0].length for r in running) > _AHEAD):
+                yield from finish_one()
+            running.append((request, inside, pool.submit(request.file.read, request.start, request.length)))
+        while running:
+            yield from finish_one()
+
+
+def becomes_visible(file: Location, rank: int) -> bool:
+    """Wait for a file that rank 0 has seen."""
+    started, told = time.monotonic(), False
+    while not file.is_file():
+        waited = time.monotonic() - started
+        if waited > (_VISIBLE_WITHIN if file.is_local else _TELL_AFTER):
+            return False
+        if waited > _TELL_AFTER and not told:
+            told = True
+            warnings.warn(
+                f"Rank {rank} does not see {file}, which rank 0 does. It waits up to {_VISIBLE_WITHIN:.0f} seconds, in case its node has cached the absence.",
+                stacklevel=1,
+            )
+        time.sleep(min(0.1 + waited / 10, 2))
+        folder = file.parent
+        while folder.is_local and not folder.names() and folder != folder.parent:  # Listing makes NFS look again.
+            folder = folder.parent
+    return True

@@ -1,0 +1,120 @@
+"""Building a model on the meta device from a LightningCLI config, an import path or a Hugging Face config."""
+
+import importlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from jsonargparse import ArgumentParser
+from torch import nn
+
+from lightning_hsdp.config.yaml_limits import check_limits
+from lightning_hsdp.job import BaseStrategy
+from lightning_hsdp.planning.plan import Source
+from lightning_hsdp.strategy import HSDPStrategy
+from lightning_hsdp.support.extras import require
+
+_MAX_DEPTH = 64
+
+
+def load_source(text: str, model_class: str | None, init_args: dict[str, Any]) -> Source:
+    if os.getcwd() not in sys.path:  # As `python -m` would have it, so that the user's own modules are found.
+        sys.path.append(os.getcwd())
+    path = Path(text).expanduser()
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return _from_config(path, model_class, init_args)
+    if not path.exists() and "/" not in text and (factory := _imported(text)) is not None:
+        return _source(_build(text, lambda: factory(**init_args)))
+    transformers = require(
+        "transformers", f"{text!r} is neither a YAML file nor an import path, and a Hugging Face config"
+    )
+    try:
+        config = transformers.AutoConfig.from_pretrained(str(path) if path.exists() else text, **init_args)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"{text!r} must be a YAML file, an import path or a Hugging Face config, but is none: {error}"
+        ) from error
+    cls = getattr(transformers, (config.architectures or [""])[0], None)
+    return _source(_build(text, lambda: cls(config) if cls else transformers.AutoModelForCausalLM.from_config(config)))
+
+
+def _source(model: nn.Module, **sections: Any) -> Source:
+    is_old_style = any(cls.__module__.startswith("pytorch_lightning.") for cls in type(model).__mro__)
+    return Source(
+        model, HSDPStrategy().settings, f"lightning_hsdp{'.pytorch_lightning' * is_old_style}.HSDPStrategy", **sections
+    )
+
+
+def _imported(text: str) -> Any:
+    module, _, name = text.replace(":", ".").rpartition(".")
+    try:
+        return getattr(importlib.import_module(module), name) if module else None
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):  # The module is there, but something that it imports is not.
+            raise
+        return None
+
+
+def instantiate(parser: Any, config: Any) -> Any:
+    """jsonargparse 4.49 renamed the method."""
+    return (parser.instantiate if hasattr(parser, "instantiate") else parser.instantiate_classes)(config)
+
+
+def _instantiate(kind: Any, value: Any) -> Any:
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_argument("--value", type=kind)
+    return instantiate(parser, parser.parse_object({"value": value})).value
+
+
+def _from_config(path: Path, model_class: str | None, init_args: dict[str, Any]) -> Source:
+    with path.open("rb") as file:
+        check_limits(yaml.parse(file, yaml.SafeLoader), path, _MAX_DEPTH)
+        file.seek(0)
+        config = yaml.safe_load(file)
+    if not isinstance(config, dict):
+        raise ValueError(f"{path} must be a LightningCLI config, with `model` and `trainer` sections.")
+    config = config.get("fit", config)
+    model, trainer = _section(config, "model"), _section(config, "trainer")
+    if "class_path" not in model:
+        if model_class is None:
+            raise ValueError(f"{path} does not name the model's class. Add `--model-class package.module.Class`.")
+        model = {"class_path": model_class.replace(":", "."), "init_args": model}
+    model["init_args"] = {**(model.get("init_args") or {}), **init_args}
+    built = _build(model["class_path"], lambda: _instantiate(nn.Module, model))
+    source = _source(built, trainer=trainer, optimizer=_section(config, "optimizer"))
+    strategy = _section(trainer, "strategy")
+    name = str(strategy.get("class_path", ""))
+    arguments = {**(strategy.get("init_args") or {}), **(strategy.get("dict_kwargs") or {})}
+    if "HSDP" in name or name.endswith("FSDPStrategy"):  # Ours takes the arguments of FSDPStrategy.
+        cls = name if "HSDP" in name and "." in name else source.strategy_class
+        source.settings = _instantiate(BaseStrategy, {"class_path": cls, "init_args": arguments}).settings
+        source.strategy_args = arguments
+    elif arguments:
+        source.notes.append(f"The arguments of the config's {name} are LEFT OUT: {', '.join(arguments)}.")
+    return source
+
+
+def _section(config: dict[str, Any], name: str) -> dict[str, Any]:
+    section = config.get(name) or {}
+    if not isinstance(section, str | dict):
+        raise ValueError(f"The config's `{name}` must be a mapping, but is {section!r}.")
+    return {"class_path": section} if isinstance(section, str) else section
+
+
+def _build(name: str, factory: Any) -> nn.Module:
+    try:
+        with torch.device("meta"):
+            model = factory()
+            if hasattr(model, "configure_model"):
+                model.configure_model()
+    except Exception as error:
+        raise ValueError(
+            f"{name} cannot be built on the meta device without a Trainer: {error}"
+            "\nGive its arguments with `--init-args`. If it calls `from_pretrained`, plan with that model's name instead."
+        ) from error
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"{name} must give a torch module, but gives a {type(model).__name__}.")
+    return model

@@ -1,0 +1,1 @@
+"""The spellings that users write, turned into one frozen, typed record."""

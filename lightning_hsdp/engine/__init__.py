@@ -1,0 +1,1 @@
+"""Running a sharded module. Adapters use `model.py`, `step.py` and `precision.py`."""

@@ -1,0 +1,253 @@
+"""When gradients are reduced and over which ranks.
+
+A backward inside an accumulation window reduces over the shard axis only, into ``.grad``. The last one adds that sum
+to its own gradients, so torch's all-reduce carries both across the link at once. While a unit's gradients are still the
+views of one buffer that its first reduction made, adding takes one kernel; otherwise it goes parameter by parameter.
+
+Every unit that a backward enters reduces all its trainable parameters, with zeros for those that this rank did not
+use, so ranks never disagree on a collective's size. A gradient that no rank contributed to is dropped afterwards.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp._torch.fsdp2 import ShardedParameter, Unit
+from lightning_hsdp.config.settings import ShardingOptions
+from lightning_hsdp.engine.head import Head
+from lightning_hsdp.engine.schedule import DIFFERENT_UNITS, GatherSchedule, Phase
+from lightning_hsdp.mesh.placement import own_box
+from lightning_hsdp.replica_sync.all_reduce import ReplicaSync
+from lightning_hsdp.replica_sync.link import Link
+from lightning_hsdp.support.messages import listed, rank_zero_warn
+from lightning_hsdp.support.patches import temporarily
+from lightning_hsdp.support.stopwatch import Stopwatch
+
+
+class _Sum(NamedTuple):
+    """A unit's gradients so far in this window, and the flat tensor that they are views of."""
+
+    params: list[ShardedParameter]
+    grads: list[Tensor | None]
+    flat: Tensor
+
+    def is_current(self, params: list[ShardedParameter]) -> bool:
+        return params == self.params and all(p.shard.grad is grad for p, grad in zip(params, self.grads, strict=True))
+
+
+class Gradients:
+    """Takes over one model's reductions from FSDP2, and keeps track of its accumulation window."""
+
+    def __init__(
+        self, schedule: GatherSchedule, params: dict[str, Any], link: Link, sync: ReplicaSync, options: ShardingOptions
+    ) -> None:
+        self._schedule, self._link, self._sync, self._options = schedule, link, sync, options
+        self._topology, self._names = link.topology, {id(param): name for name, param in params.items()}
+        self.replicated = [param for param in params.values() if not isinstance(param, DTensor)]
+        self._params = [param.shard for unit in schedule.units for param in unit.params] + self.replicated
+        # Whether more backwards will follow before the gradients cross between the replicas.
+        self.deferred = False
+        # Time spent on other replicas, and on any other rank.
+        self.replica_wait, self.peer_wait = Stopwatch(link.topology.device), Stopwatch(link.topology.device)
+        # Whether there are gradients that have not been averaged over all ranks yet.
+        self.in_window = False
+        self._warned = options.find_unused_parameters
+        # By id: gradients that have not crossed the link yet, and those that hold only zeros that we made up.
+        self._local: set[int] = set()
+        self._made_up: set[int] = set()
+        self._trainable: dict[Unit, list[bool]] = {}
+        self._sums: dict[Unit, _Sum] = {}
+        self._head = Head(schedule.root, link.peers)
+        self._reducing_head = False
+        for index, unit in enumerate(schedule.units):
+            unit.around_reduce(partial(self._on_reduce, unit, index))
+
+    def reset(self) -> None:
+        """Forget a window that will never end."""
+        self.discard()
+        for param in self._params if self.in_window else ():
+            param.grad = None
+        self._end_window()
+        self.deferred = False
+
+    def _end_window(self) -> None:
+        self._local.clear()
+        self._made_up.clear()
+        self._sums.clear()
+        self.in_window = False
+
+    @contextmanager
+    def backward(self, loss: Tensor) -> Iterator[Tensor]:
+        """Yields the tensor to run backward from. Afterwards the gradients are reduced, unless they are deferred."""
+        if self._options.accumulate_unsharded:
+            reshard = self._options.reshard_after_forward or not self.deferred
+            for unit in self._schedule.units:  # Recursing from the root would walk every module, for each micro-batch.
+                unit.module.set_requires_gradient_sync(not self.deferred, recurse=False)
+                unit.module.set_reshard_after_backward(reshard, recurse=False)
+        order = self._schedule.call_order
+        may_overlap = not self.deferred and len(self._schedule.units) > 1 and self._link.peers.size > 1
+        with self._schedule.backward(loss) as loss, self._head.watching() if may_overlap else nullcontext():
+            yield loss
+        self.in_window = True
+        if not self.deferred:
+            self._finish(order)
+
+    def complete(self) -> None:
+        """Before an optimizer step: finish what a deferred backward, or one that bypassed the strategy, left."""
+        if self.in_window or any(param.has_gathered_grad() for param in self._schedule.root.params):
+            self._reduce_what_is_left()
+
+    def _reduce_what_is_left(self) -> None:
+        nothing = torch.zeros((), device=self._topology.device, requires_grad=True)
+        with temporarily(self, "deferred", False), self.backward(nothing) as loss:
+            loss.backward()
+
+    def discard(self, shards: Iterable[Tensor] | None = None) -> None:
+        """Drop sums that ``accumulate_unsharded`` keeps where ``zero_grad`` does not look."""
+        ids = None if shards is None else set(map(id, shards))
+        for unit in self._schedule.units:
+            for param in unit.params:
+                if ids is None or id(param.shard) in ids:
+                    param.take_gathered_grad()
+
+    def _on_reduce(self, unit: Unit, index: int, reduce: Callable[[], None]) -> None:
+        """FSDP2 is about to reduce a unit. The root may come twice: first for its head, and then for the rest."""
+        if self._head.choose(early=bool(index)):
+            with temporarily(self, "_reducing_head", True):
+                self._schedule.root.reduce_early()
+        with torch.no_grad(), self._schedule.ordering.reducing(unit):
+            if index or not self._head.params:
+                return self._reduce(unit, index, unit.params, reduce)
+            head = set(self._head.params)
+            aside = {p: p.take_gathered_grad() for p in unit.params if (p in head) != self._reducing_head}
+            self._reduce(unit, index, [param for param in unit.params if param not in aside], reduce)
+            for param, grad in aside.items():
+                if grad is not None:
+                    param.put_gathered_grad(grad)
+            return None
+
+    def _reduce(self, unit: Unit, index: int, params: list[ShardedParameter], reduce: Callable[[], None]) -> None:
+        trainable = [param.shard.requires_grad for param in params]
+        if self._trainable.get(unit) != trainable:
+            self._trainable[unit] = trainable
+            unit.refresh_dtypes()
+        if self.deferred and self._options.accumulate_unsharded:
+            return reduce() if unit.params[0].gathered is not None else None
+        used = [param.has_gathered_grad() for param in params]
+        # A unit that ran twice gets here twice, and the first time no gradient is complete.
+        entered = self._schedule.phase is Phase.BACKWARD and unit.in_backward and self._schedule.calls[index] <= 1
+        if not (any(used) or (entered and any(trainable))):
+            return reduce()
+
+        self.in_window = True
+        self._topology.world.count_collective()
+        if not all(used):
+            params = [param for param, use, trains in zip(params, used, trainable, strict=True) if use or trains]
+            used = [use for use, trains in zip(used, trainable, strict=True) if use or trains]
+        shards = [param.shard for param in params]
+        self._sync.wait_for(shards)
+        if self._made_up or not all(used):
+            for shard, use in zip(shards, used, strict=True):
+                self._note_use(shard, use)
+        self._add_up(unit, params, all(used), reduce)
+        if self.deferred and self._topology.replicas > 1:
+            return self._local.update(map(id, shards))
+        self._local.difference_update(map(id, shards))
+        return self._sync.start(shards, unit.reduced_event)
+
+    def _add_up(self, unit: Unit, params: list[ShardedParameter], all_used: bool, reduce: Callable[[], None]) -> None:
+        """Reduce the gathered gradients of ``params``, and add the result to those that their shards have."""
+        crosses = not self.deferred and self._sync.runs_in_fsdp
+        so_far = self._sums.pop(unit, None)
+        so_far = so_far if so_far is not None and so_far.is_current(params) else None
+        earlier = [] if so_far else [param for param in params if param.shard.grad is not None]
+        carried = {param for param in earlier if self._is_carried(unit, param.shard, crosses)}
+        if carried and unit in self._schedule.ordering.offloaded and unit.reduced_event is not None:
+            unit.reduced_event.wait()  # It ran twice, and its first gradients are still on their way to the host.
+        # What `accumulate_unsharded` has kept may have another dtype than this backward's gradients.
+        mixed = self._options.accumulate_unsharded and unit.reduce_dtype != (
+            self._options.dtypes.param or params[0].shard.dtype
+        )
+        if carried or not all_used or mixed:
+            for param in params:
+                self._fill(param, unit.reduce_dtype or param.shard.dtype, param in carried)
+
+        if so_far is None:
+            route = nullcontext() if crosses else unit.within_replica()
+        else:
+            route = unit.adding_to(so_far.flat, params, crosses)
+            for param in params if crosses else ():
+                param.shard.grad = None
+        if crosses and self._topology.replicas > 1:
+            self.replica_wait.start()  # Started again after the reduce-scatter, if there is one.
+        with self.peer_wait.running(), route:
+            reduce()
+
+        if self.deferred and not so_far and not earlier and (flat := unit.buffer_behind_grads(params)) is not None:
+            so_far = _Sum(params, [param.shard.grad for param in params], flat)
+        if self.deferred and so_far:
+            self._sums[unit] = so_far
+
+    def _is_carried(self, unit: Unit, shard: Tensor, crosses: bool) -> bool:
+        """Whether the shard's gradient goes into the reduce-scatter, or else has its result added afterwards."""
+        if crosses and id(shard) in self._local:
+            return True
+        # FSDP2 adds to an offloaded gradient on the host, which has to wait for it. A narrower dtype would round it.
+        exact = unit.averages and (unit.reduce_dtype or shard.dtype).itemsize >= shard.itemsize
+        return exact and unit in self._schedule.ordering.offloaded
+
+    def _note_use(self, param: Tensor, used: bool) -> None:
+        if used:
+            self._made_up.discard(id(param))
+        elif param.grad is None:
+            self._made_up.add(id(param))
+
+    def _fill(self, param: ShardedParameter, dtype: torch.dtype, carry: bool) -> None:
+        shard, grad = param.shard, param.take_gathered_grad()
+        grad = torch.zeros(shard.shape, dtype=dtype, device=self._topology.device) if grad is None else grad.to(dtype)
+        if carry:
+            # The reduce-scatter will divide by the shard size. Freeing the old sum is safe on a GPU: its memory goes
+            # back to a stream of FSDP2's that waits for this one before it next writes.
+            assert shard.grad is not None
+            grad[own_box(shard)].add_(local(shard.grad).to(grad.device, non_blocking=True), alpha=self._topology.shards)
+            shard.grad = None
+        param.put_gathered_grad(grad)
+
+    @torch.no_grad()
+    def _finish(self, order: int) -> None:
+        if left := [param for param in self._params if id(param) in self._local and param.grad is not None]:
+            with nullcontext() if self._sync.runs_in_fsdp else self._schedule.ordering.reducing(self._schedule.root):
+                self._sync.start_late(left)
+        with self.peer_wait.running(), self.replica_wait.running():
+            self._sync.finish()
+
+        real = [param.grad is not None and id(param) not in self._made_up for param in self._params]
+        late = any(param.has_gathered_grad() for unit in self._schedule.units for param in unit.params)
+        highest, lowest, late_anywhere, *real_anywhere = self._link.peers.maximum([order, -order, late, *real])
+        if highest != -lowest:
+            raise RuntimeError(f"The ranks called different units in this step. {DIFFERENT_UNITS}")
+        needed = {id(param) for param, is_real in zip(self._params, real_anywhere, strict=True) if is_real}
+        whole = [param for param in self.replicated if id(param) in needed]
+        for param in whole:
+            param.grad = torch.zeros_like(param) if param.grad is None else param.grad
+        self._link.average_over_peers([param.grad for param in whole])
+
+        unused = [param for param in self._params if param.grad is not None and id(param) not in needed]
+        for param in unused:
+            param.grad = None
+        if unused and not self._warned:
+            self._warned = True
+            rank_zero_warn(
+                f"These parameters got no gradient on any rank, and still cost traffic: {listed([self._names[id(param)] for param in unused])}."
+                " If that is intended, freeze them or pass `find_unused_parameters=True`."
+            )
+        self._end_window()
+        if late_anywhere:  # A nested backward, as of reentrant checkpointing, added to a unit after it was reduced.
+            with torch.enable_grad(), temporarily(self, "_warned", True):
+                self._reduce_what_is_left()

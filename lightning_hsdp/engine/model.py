@@ -1,0 +1,248 @@
+"""A sharded module, as adapters use it. It stays with the module from one run to the next."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp._torch.fsdp2 import Unit, without_fsdp_hooks
+from lightning_hsdp._torch.modules import move_metrics, own_buffers, own_parameters, plain_class
+from lightning_hsdp.config.settings import ShardingOptions
+from lightning_hsdp.engine.buffers import Buffers
+from lightning_hsdp.engine.gradients import Gradients
+from lightning_hsdp.engine.optimizers import check_optimizer, parameters
+from lightning_hsdp.engine.schedule import GatherSchedule, Phase
+from lightning_hsdp.mesh.placement import own_box, whole
+from lightning_hsdp.mesh.topology import Topology
+from lightning_hsdp.replica_sync.link import Link
+from lightning_hsdp.replica_sync.modes import build_sync
+from lightning_hsdp.sharding import hooks
+from lightning_hsdp.sharding.apply import make_whole, shard_model
+from lightning_hsdp.sharding.init.sources import InitSources
+from lightning_hsdp.sharding.slots import plain_name, slots_of
+from lightning_hsdp.sharding.units import select
+from lightning_hsdp.support.messages import name_ranks, rank_zero_warn
+from lightning_hsdp.support.patches import Patches, temporarily
+
+_ATTRIBUTE = "_hsdp_model"
+
+
+class ShardedModel:
+    """Shards a module in place, and ties together the parts that run it. `step.py` has the order in which they do."""
+
+    def __init__(self, module: nn.Module, link: Link, options: ShardingOptions, sources: InitSources) -> None:
+        self.module, self.link, self.topology, self.options = module, link, link.topology, options
+        policy = options.checkpointing_policy
+        named = [] if policy == "auto" else select("activation_checkpointing_policy", policy, module)
+        layout = shard_model(module, self.topology, options, sources)
+
+        self._patches = Patches()
+        found = [Unit(m, name, self._patches) for name, m in module.named_modules() if isinstance(m, FSDPModule)]
+        self.units = [unit for unit in found if unit.params or unit.module is module]
+        self.units[0].take_over_root_hooks()
+        self._slots = [slot for slot in slots_of(module) if slot.is_parameter]
+        self.params: dict[str, Any] = {plain_name(slot.name): slot.tensor for slot in self._slots}
+        self.names = {id(param): name for name, param in self.params.items()}
+        self._devices_at_first = self._devices()
+
+        self.sync = build_sync(link, self.params)
+        self.schedule = GatherSchedule(self.units, self.topology, self.names, options)
+        self.gradients = Gradients(self.schedule, self.params, link, self.sync, options)
+        self._buffers = Buffers(module, link)
+        # While the weights are not fit to resume from, the reason. No checkpoint is saved on an exception then.
+        self.unsafe_to_save_because: str | None = None
+
+        self._checkpointed = [unit.module for unit in self.units[1:]] if policy == "auto" else named
+        if policy == "auto" and not self._checkpointed:
+            rank_zero_warn("`activation_checkpointing_policy='auto'` has no effect, since the model is a single unit.")
+        in_root = [slot for slot in layout.units[module] if slot.is_parameter and slot not in layout.replicated]
+        self._install_hooks({holder for slot in in_root for path in slot.paths for holder in path} | {module})
+        self._set_prefetch()
+        vars(module)[_ATTRIBUTE] = self
+
+    @staticmethod
+    def of(module: nn.Module | None) -> "ShardedModel | None":
+        return vars(module).get(_ATTRIBUTE) if module is not None else None
+
+    def reuse_or_undo(self, topology: Topology, options: ShardingOptions) -> bool:
+        """Whether the shards fit a new run. If they do not, the module is plain and whole afterwards."""
+        if self.phase is Phase.UNSHARDED:
+            raise RuntimeError("A Trainer cannot run inside `strategy.unsharded()`. Call it after the block.")
+        self.reshard()
+        self.unsafe_to_save_because = None
+        old, new = ([*each.mesh.get_all_groups(), each.shard_peers] for each in (self.topology, topology))
+        # A parameter may have been replaced or moved, as by `model.cpu()`, and on only some ranks.
+        fits = old == new and options == self.options and self._devices() == self._devices_at_first
+        if topology.world.maximum([not fits]) == [0]:
+            self._return_to_device()
+            return True
+        self._patches.close()
+        make_whole(self.module)
+        del vars(self.module)[_ATTRIBUTE]
+        return False
+
+    def _devices(self) -> dict[int, torch.device | None]:
+        """Each parameter's identity, and where it lies if it is a shard."""
+        return {id(p): local(p).device if isinstance(p, DTensor) else None for p in self.module.parameters()}
+
+    def _return_to_device(self) -> None:
+        """Between runs, Lightning moves logged metrics to the host, and users may add buffers there."""
+        for slot in slots_of(self.module):
+            if not isinstance(slot.tensor, DTensor) and slot.tensor.device != self.topology.device:
+                slot.tensor.grad = None
+                slot.tensor.data = slot.tensor.data.to(self.topology.device)
+        move_metrics(self.module, self.topology.device)
+
+    def _install_hooks(self, above_root_params: set[nn.Module]) -> None:
+        for module in self._checkpointed:
+            hooks.checkpoint_activations(module, self.topology.device, self._patches)
+        handles = [hooks.guard_outputs(unit) for unit in self.units[1:]] + self.schedule.install(above_root_params)
+        for module in self.module.modules():
+            if own_parameters(module) or own_buffers(module):
+                handles.append(hooks.accept_any_layout(module))
+            if isinstance(module, nn.RNNBase) and any(isinstance(p, DTensor) for p in module.parameters()):
+                hooks.keep_weights_apart(module, self._patches)
+            is_norm = "Norm" in type(module).__name__ and any(True for _ in module.parameters(recurse=False))
+            if is_norm and self.options.dtypes.param is not None and self.topology.device.type == "cpu":
+                handles.append(hooks.match_input_dtype(module))
+        for handle in handles:
+            self._patches.enter_context(handle)
+
+    def _set_prefetch(self) -> None:
+        for unit, following in zip(self.units, [*self.units[1:], None], strict=True):
+            # Not from the root, which is gathered before `training_step` has had its chance to edit weights.
+            if self.options.forward_prefetch and following is not None and unit is not self.units[0]:
+                unit.module.set_modules_to_forward_prefetch([following.module])
+            # An empty list means the default, so name the unit itself, which is already gathered.
+            if not self.options.backward_prefetch:
+                unit.module.set_modules_to_backward_prefetch([unit.module])
+
+    @property
+    def phase(self) -> Phase:
+        return self.schedule.phase
+
+    def updating(self) -> AbstractContextManager[None]:
+        """Around the parts of a training batch that are neither forward nor backward."""
+        return self.schedule.updating()
+
+    def accumulating(self, enabled: bool = True) -> AbstractContextManager[None]:
+        """Around a backward whose gradients stay inside the replica for now."""
+        return temporarily(self.gradients, "deferred", enabled)
+
+    @property
+    def is_accumulating(self) -> bool:
+        return self.gradients.in_window
+
+    def reshard(self) -> None:
+        """Free all gathered weights, so that ``parameters()`` gives what the optimizer holds."""
+        self.schedule.reshard()
+
+    def pass_on_freezing(self) -> None:
+        """Give the gathered copies their shards' ``requires_grad``."""
+        for param in (param for unit in self.units for param in unit.params):
+            if param.gathered is not None:
+                param.gathered.requires_grad_(param.shard.requires_grad)
+
+    def shards_by_copy(self) -> dict[int, nn.Parameter]:
+        """Each shard, by the identity of its gathered copy."""
+        return {id(p.gathered): p.shard for unit in self.units for p in unit.params if p.gathered is not None}
+
+    def zero_grad(self, module: nn.Module, set_to_none: bool = True) -> None:
+        """For the model or a part of it, also while its modules hold gathered copies."""
+        shards = self.shards_by_copy()
+        params = nn.ParameterList(shards.get(id(param), param) for param in module.parameters())
+        self.gradients.discard(params)
+        params.zero_grad(set_to_none)
+
+    def add_optimizer(self, optimizer: Optimizer, patches: Patches) -> None:
+        check_optimizer(optimizer, self.names, self.options.dtypes)
+        if self.options.accumulate_unsharded:
+            patches.before(optimizer, "Optimizer.zero_grad", lambda: self.gradients.discard(parameters(optimizer)))
+
+    def finish_reductions(self) -> None:
+        """Make each parameter's ``grad`` the gradient that the optimizer is to use."""
+        self.gradients.complete()
+        self.reshard()
+
+    def share_buffers(self, everything: bool = False) -> None:
+        self._buffers.share(everything)
+
+    def finish_round(self) -> None:
+        """Leave replicas that train alone with the same weights and buffers."""
+        if self.link.replicas_train_alone:
+            self.reshard()
+            self.sync.finish_round()
+            self._buffers.share_across_replicas()
+
+    def reset(self) -> None:
+        """Forget the step that an exception or the end of a run has cut short."""
+        self.schedule.reset()
+        self.gradients.reset()
+
+    def time_waits(self, enabled: bool) -> None:
+        self.gradients.replica_wait.enabled = self.gradients.peer_wait.enabled = enabled
+        for unit in self.units:
+            unit.time_waits(self.gradients.peer_wait, self.gradients.replica_wait)
+
+    def take_waits(self) -> tuple[float, float]:
+        """Seconds since the last call that this rank waited on replicas, and on anyone."""
+        waited = self.gradients.peer_wait.take()
+        for ranks in (self.topology.world, self.topology.shard_peers):
+            waited, ranks.waited = waited + ranks.waited, 0.0
+        return self.gradients.replica_wait.take(), waited
+
+    @contextmanager
+    def unsharded(self) -> Iterator[None]:
+        if self.phase is Phase.UNSHARDED:
+            yield
+            return
+        self.reshard()
+        shards = {slot: slot.tensor for slot in self._slots if isinstance(slot.tensor, DTensor)}
+        with without_fsdp_hooks(self.module) as undo, temporarily(self.schedule, "phase", Phase.UNSHARDED):
+            for slot, shard in shards.items():
+                undo.callback(slot.put, shard)
+                with torch.no_grad():
+                    slot.put(whole(shard).clone())
+                if shard.requires_grad:
+                    slot.tensor.register_hook(_refuse_gradient)
+            yield
+            with torch.no_grad():
+                for slot, shard in shards.items():
+                    local(shard).copy_(slot.tensor[own_box(shard)])
+        if self.phase in (Phase.FORWARD, Phase.EVALUATION):
+            self.schedule.enter()
+
+    def describe(self) -> str:
+        topology = self.topology
+        rows = [name_ranks(row) for row in topology.mesh.mesh.tolist()]
+        kinds = Counter(plain_class(unit.module).__name__ for unit in self.units[1:])
+        units = [f"{count} x {name}" for name, count in kinds.items()]
+        in_root = sum(param.shard.numel() for param in self.units[0].params)
+        total = sum(param.numel() for param in self.params.values())
+        held = sum(local(param).numel() for param in self.params.values())
+        lines = [
+            f"HSDP mesh: {topology.replicas} x {topology.shards} (replicate x shard) on {topology.device.type}",
+            f"  Shard groups: {' | '.join(rows if len(rows) <= 4 else [*rows[:2], '...', rows[-1]])}",
+            f"  Units: {', '.join([*units, f'the root ({in_root:,} parameters)'])}",
+            f"  Parameters per rank: {held:,} of {total:,}",
+        ]
+        if self._checkpointed:
+            lines.append(f"  Activation checkpointing: {len(self._checkpointed)} modules")
+        if self.options.replica_sync is not None:
+            effect = "" if self.link.mode else ", which does nothing with one replica"
+            lines.append(f"  Replica sync: {self.options.replica_sync}{effect}")
+        return "\n".join(lines)
+
+
+def _refuse_gradient(grad: Tensor) -> NoReturn:
+    raise RuntimeError(
+        "Gradients cannot reach the weights through `strategy.unsharded()`, whose weights are copies."
+        " Compute the loss outside it. To use whole weights in a loss, pass `auto_wrap_policy=None`."
+    )

@@ -1,0 +1,78 @@
+"""A training step, from top to bottom. ``models`` are those that take part: one under a Trainer, any under Fabric."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.optim import Optimizer
+
+from lightning_hsdp._torch.fsdp2 import without_profiler_labels
+from lightning_hsdp.engine.model import ShardedModel
+from lightning_hsdp.engine.optimizers import updating_parts
+from lightning_hsdp.engine.precision import ShardedPrecision
+
+
+def optimizer_step(
+    models: Sequence[ShardedModel],
+    precision: ShardedPrecision,
+    optimizer: Optimizer,
+    forward_and_backward: Callable[[], Any],
+    update: Callable[[Callable[[], Any]], Any],
+    clip: Callable[[], object] = lambda: None,
+    clip_may_edit: bool = False,
+) -> Any:
+    """Forward, backward, reduce, clip and update. ``update`` takes the first four as the optimizer's closure."""
+    with ExitStack() as step, ExitStack() as updating:
+        for model in models:
+            step.enter_context(model.updating())
+        step.enter_context(updating_parts(optimizer))
+
+        def closure() -> Any:
+            updating.close()  # An optimizer may call it again.
+            _mark_unsafe(models, None)
+            loss = forward_and_backward()
+            for model in models:
+                model.finish_reductions()
+                model.sync.before_step(optimizer)
+            # Foreach and fused optimizers put whole and sharded parameters in one call.
+            if any(model.gradients.replicated for model in models):
+                updating.enter_context(implicit_replication())
+            precision.unscale_gradients(optimizer)
+            precision.measure_and_clip(optimizer, clip, clip_may_edit)
+            _mark_unsafe(
+                models, "the exception came in the middle of an optimizer step, which left some weights updated"
+            )
+            return loss
+
+        result = update(closure)
+    for model in models:
+        model.reshard()  # A hook may have run a forward, and its gathered weights are now out of date.
+        with model.gradients.peer_wait.running(), model.gradients.replica_wait.running():
+            model.sync.after_step()
+    _mark_unsafe(models, None)
+    return result
+
+
+@contextmanager
+def forward(model: ShardedModel, training: bool) -> Iterator[None]:
+    """Around the user's code for one batch."""
+    with without_profiler_labels(), model.schedule.forward(training):
+        yield
+
+
+def backward(
+    models: Sequence[ShardedModel], precision: ShardedPrecision, scaled_loss: Tensor, run: Callable[[Tensor], object]
+) -> None:
+    """``run`` starts autograd. Each unit's gradients are reduced as soon as they are complete."""
+    with without_profiler_labels(), ExitStack() as reducing:
+        for model in models:
+            model.sync.before_backward(precision.loss_scale)
+            scaled_loss = reducing.enter_context(model.gradients.backward(scaled_loss))
+        run(scaled_loss)
+
+
+def _mark_unsafe(models: Sequence[ShardedModel], reason: str | None) -> None:
+    for model in models:
+        model.unsafe_to_save_because = reason

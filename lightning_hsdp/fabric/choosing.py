@@ -1,0 +1,64 @@
+"""Sharing out the options that name parts of a model, when a job sets up several."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from torch import nn
+
+from lightning_hsdp.config.options import Policy
+from lightning_hsdp.config.settings import ShardingOptions
+from lightning_hsdp.sharding import huggingface
+from lightning_hsdp.sharding.init.pretrained import pretrained_target
+from lightning_hsdp.sharding.slots import slots_of
+from lightning_hsdp.sharding.units import ignored_slots, select
+
+
+class Choices:
+    """A class, pattern or submodule need be in only one of the models. One that is in none is refused in `check`."""
+
+    def __init__(self) -> None:
+        # For each thing that an option names: None once a model has had it, and until then the error.
+        self._unmatched: dict[tuple[str, object], ValueError | None] = {}
+
+    def _matches(self, argument: str, item: object, find: Callable[[], object]) -> bool:
+        key = argument, item if isinstance(item, str) else id(item)
+        try:
+            find()
+        except ValueError as error:
+            self._unmatched.setdefault(key, error.with_traceback(None))
+            return False
+        self._unmatched[key] = None
+        return True
+
+    def _policy(self, argument: str, policy: Policy, module: nn.Module) -> Policy:
+        if isinstance(policy, list):
+            return [c for c in policy if self._matches(argument, c, partial(select, argument, [c], module))] or None
+        return policy if self._matches(argument, policy, partial(select, argument, policy, module)) else None
+
+    def options_for(self, module: nn.Module, options: ShardingOptions) -> ShardingOptions:
+        slots = slots_of(module)
+        return replace(
+            options,
+            wrap_policy=self._policy("auto_wrap_policy", options.wrap_policy, module),
+            checkpointing_policy=self._policy("activation_checkpointing_policy", options.checkpointing_policy, module),
+            ignored=[
+                item
+                for item in options.ignored or ()
+                if self._matches("ignored_modules", item, partial(ignored_slots, [item], module, slots))
+            ],
+        )
+
+    def pretrained_for(self, module: nn.Module, sources: dict[str, str] | None, is_first: bool) -> dict[str, str]:
+        """A source without a name is for the first model, and for later transformers models on the meta device."""
+        models = huggingface.outermost(module, huggingface.is_model).values()
+        wants_it = is_first or any(param.is_meta for model in models for param in model.parameters())
+        return {
+            name: source
+            for name, source in (sources or {}).items()
+            if (self._matches("pretrained", name, partial(pretrained_target, module, name)) if name else wants_it)
+        }
+
+    def check(self) -> None:
+        for error in filter(None, self._unmatched.values()):
+            raise error

@@ -1,0 +1,64 @@
+"""What the adapter needs of Fabric's private classes."""
+
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+from lightning.fabric.strategies.launchers.multiprocessing import _MultiProcessingLauncher
+from lightning.fabric.strategies.strategy import _BackwardSyncControl
+from lightning.fabric.wrappers import _FabricModule
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from typing_extensions import override
+
+from lightning_hsdp._torch.tensors import tree_leaves
+from lightning_hsdp.engine.model import ShardedModel
+from lightning_hsdp.support.patches import PERMANENT
+
+# Unlike an `atexit` function, one of these may still start threads, as a save does.
+before_threads_end = threading._register_atexit  # type: ignore[attr-defined]
+
+
+class Accumulation(_BackwardSyncControl):
+    @override
+    def no_backward_sync(self, module: Any, enabled: bool) -> AbstractContextManager[None]:
+        return module.model.accumulating(enabled)
+
+
+class Launcher(_MultiProcessingLauncher):
+    """A child process runs no ``sys.excepthook``, and must not hand back a result before its saves are done."""
+
+    @override
+    def launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return super().launch(partial(_run_rank, self._strategy, function), *args, **kwargs)
+
+
+def _run_rank(strategy: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        result = function(*args, **kwargs)
+        strategy.wait_for_saves()
+    except BaseException as error:
+        strategy.on_exception(error)
+        raise
+    if any(isinstance(leaf, DTensor) or getattr(leaf, "_original_module", None) for leaf in tree_leaves(result)):
+        raise TypeError(
+            "The function given to `fabric.launch` returned shards, which have no use in another process."
+            " Return `fabric.strategy.full_state_dict(model)`, called on every rank."
+        )
+    return result
+
+
+def set_device_mesh(module: nn.Module, mesh: DeviceMesh) -> None:
+    if hasattr(module, "_device_mesh"):  # A LightningModule, of either package.
+        vars(module)["_device_mesh"] = mesh
+
+
+def redirect_zero_grad() -> None:
+    def zero_grad(original: Callable[..., None], wrapper: Any, set_to_none: bool = True) -> None:
+        model = ShardedModel.of(wrapper._original_module)
+        model.zero_grad(wrapper, set_to_none) if model else original(wrapper, set_to_none)
+
+    PERMANENT.wrap(_FabricModule, "_FabricModule.zero_grad", zero_grad)

@@ -1,0 +1,76 @@
+"""Turning a model's calls into the engine's steps, and finding the models that a loss comes from."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from lightning_hsdp.engine import step
+from lightning_hsdp.engine.model import ShardedModel
+from lightning_hsdp.engine.schedule import Phase
+from lightning_hsdp.job import Job
+from lightning_hsdp.sharding.hooks import tensors_within
+
+_TAG = "hsdp model"
+_SAME_CALLS = "Every rank must run the same training forwards and backwards, so even out the data. Evaluation may be uneven under `torch.no_grad()`."
+
+
+class SteppedModule(nn.Module):
+    """Wraps a sharded module, as ``DistributedDataParallel`` wraps a plain one. ``number`` counts the job's models."""
+
+    def __init__(self, model: ShardedModel, number: int, job: Job, before_forward: Callable[[], None]) -> None:
+        super().__init__()
+        self.module, self.model, self.number = model.module, model, number
+        self._job, self._before_forward = job, before_forward
+        # Some models are trained in eval mode, which shows only at their first backward.
+        self.trains_in_eval = self.has_graph = False
+
+    @torch.compiler.disable(recursive=False)
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as running:
+            self._begin(running)
+            return self._end(self.module(*args, **kwargs), running)
+
+    @torch.compiler.disable
+    def _begin(self, running: ExitStack) -> None:
+        self._before_forward()
+        training = torch.is_grad_enabled() and (self.module.training or self.trains_in_eval)
+        if training and self.model.phase in (Phase.IDLE, Phase.UPDATE):
+            self._job.meetings.meet(f"a training forward of model {self.number}", _SAME_CALLS)
+            if not self.model.is_accumulating:
+                self.model.share_buffers()
+        running.enter_context(step.forward(self.model, training))
+
+    @torch.compiler.disable
+    def _end(self, output: Any, running: ExitStack) -> Any:
+        running.close()
+        nodes: list[Any] = [tensor.grad_fn for tensor in tensors_within(output, set()) if tensor.grad_fn is not None]
+        for node in nodes:
+            node.metadata[_TAG, self.number] = self.has_graph = True
+        if not nodes and self.model.phase is Phase.IDLE:  # Such as a frozen teacher, for which no backward will come.
+            self.model.reshard()
+        return output
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            "A model that Fabric has sharded cannot be copied or pickled. Copy it before `fabric.setup`, or save it with `fabric.save`."
+        )
+
+
+def behind(loss: Tensor, modules: list[SteppedModule], job: Job) -> list[SteppedModule]:
+    """The models that a backward from ``loss`` runs through: those whose outputs or parameters are in its graph."""
+    owners = {key: m.number for m in modules for key in (*m.model.names, *m.model.shards_by_copy())}
+    left = {m.number for m in modules if m.has_graph or any(p.requires_grad for p in m.model.params.values())}
+    candidates, waiting, seen = set(left), deque[Any]([loss.grad_fn]), {None}
+    while waiting and left:
+        if (node := waiting.popleft()) not in seen:
+            seen.add(node)
+            left -= {number for number in left if (_TAG, number) in node.metadata}
+            left.discard(owners.get(id(getattr(node, "variable", None)), 0))
+            waiting.extend(following for following, _ in node.next_functions)
+    found = sorted(candidates - left)
+    job.meetings.meet(f"a backward through models {found}", _SAME_CALLS)
+    return [module for module in modules if module.number in found]

@@ -1,0 +1,56 @@
+"""A Fabric script has no teardown and no hook for exceptions, so the process's own hooks stand in for them."""
+
+import functools
+import os
+import sys
+import traceback
+import weakref
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from lightning_hsdp.fabric import internals
+from lightning_hsdp.support.patches import PERMANENT
+
+# The strategies whose ranks have connected.
+_running: WeakSet[Any] = WeakSet()
+
+
+def watch(strategy: Any) -> None:
+    _install()
+    _running.add(strategy)
+    weakref.finalize(strategy, strategy.job.patches.close)
+
+
+@functools.cache
+def _install() -> None:
+    PERMANENT.wrap(sys, "sys.excepthook", _on_exception)
+    internals.redirect_zero_grad()
+    internals.before_threads_end(_on_exit)
+    register_optimizer_step_pre_hook(_on_optimizer_step)
+
+
+def _on_exception(original: Callable[..., None], kind: type, error: BaseException, trace: Any) -> None:
+    for strategy in list(_running):
+        strategy.on_exception(error)
+    original(kind, error, trace)
+
+
+def _on_exit() -> None:
+    try:
+        for strategy in list(_running):
+            strategy.wait_for_saves()
+    except Exception:  # Python would print it and still exit with 0.
+        traceback.print_exc()
+        sys.stdout.flush()
+        os._exit(1)
+
+
+@torch.compiler.disable
+def _on_optimizer_step(optimizer: Optimizer, *_: Any) -> None:
+    for strategy in list(_running):
+        strategy.refuse_foreign_step(optimizer)

@@ -1,0 +1,338 @@
+"""``HSDPStrategy`` for Fabric: its hooks, in the order that a script calls them."""
+
+import copy
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from lightning.fabric.accelerators import Accelerator
+from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment, Precision
+from lightning.fabric.strategies import STRATEGY_REGISTRY, DDPStrategy, ParallelStrategy
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import (
+    BackwardPrefetch,
+    CPUOffload,
+    MixedPrecision,
+    MixedPrecisionPolicy,
+    ShardingStrategy,
+    StateDictType,
+)
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_hsdp.config.options import DEFAULT_TIMEOUT, Policy
+from lightning_hsdp.config.settings import GroupPair, Settings
+from lightning_hsdp.engine import step
+from lightning_hsdp.engine.model import ShardedModel
+from lightning_hsdp.engine.optimizers import parameters
+from lightning_hsdp.engine.schedule import Phase
+from lightning_hsdp.fabric import checkpoints, internals, process
+from lightning_hsdp.fabric.checkpoints import full_tensors
+from lightning_hsdp.fabric.choosing import Choices
+from lightning_hsdp.fabric.module import SteppedModule, behind
+from lightning_hsdp.fabric.optimizers import Successors, accept_whole_state
+from lightning_hsdp.fabric.precision import HSDPPrecision
+from lightning_hsdp.health.meetings import LOADING
+from lightning_hsdp.job import BaseStrategy, Job
+from lightning_hsdp.replica_sync.diloco import DiLoCo
+from lightning_hsdp.replica_sync.modes import parse_mode
+from lightning_hsdp.sharding.init.sources import InitSources
+from lightning_hsdp.sharding.slots import plain_name
+from lightning_hsdp.support.messages import listed, rank_zero_info
+from lightning_hsdp.support.patches import temporarily
+
+_Path = str | os.PathLike[str]
+
+
+class HSDPStrategy(BaseStrategy, DDPStrategy):
+    """Shard each model inside each group of ``shard_size`` ranks, and replicate it across the groups.
+
+    The arguments are those of ``lightning_hsdp.HSDPStrategy``.
+    """
+
+    def __init__(
+        self,
+        shard_size: int | None = None,
+        replicate_size: int | None = None,
+        *,
+        device_mesh: tuple[int, int] | DeviceMesh | Callable[[], DeviceMesh] | None = None,
+        process_group: GroupPair | Callable[[], GroupPair] | None = None,
+        sharding_strategy: str | int | ShardingStrategy = "HYBRID_SHARD",
+        auto_wrap_policy: Policy = "auto",
+        activation_checkpointing_policy: Policy = None,
+        cpu_offload: bool | CPUOffload | None = False,
+        mixed_precision: dict[str, str | None] | MixedPrecision | MixedPrecisionPolicy | None = None,
+        backward_prefetch: str | int | BackwardPrefetch | None = "BACKWARD_PRE",
+        forward_prefetch: bool = False,
+        accumulate_unsharded: bool = False,
+        find_unused_parameters: bool = False,
+        replica_sync: str | DiLoCo | None = None,
+        state_dict_type: str | int | StateDictType = "full",
+        async_save: bool = False,
+        weights_only: bool | None = None,
+        pretrained: str | dict[str, str] | None = None,
+        param_init_fn: Callable[[nn.Module], None] | None = None,
+        ignored_modules: str | list[str] | Iterable[nn.Module] | None = None,
+        ignored_states: Iterable[nn.Module] | Iterable[nn.Parameter] | None = None,
+        timeout: float | timedelta | None = DEFAULT_TIMEOUT,
+        stuck_exit_delay: float | timedelta | None = 15.0,
+        process_group_backend: str | None = None,
+        start_method: str = "popen",
+        activation_checkpointing: bool | Policy = None,
+        use_orig_params: bool = True,
+        sync_module_states: bool = True,
+        limit_all_gathers: bool = True,
+        device_id: int | None = None,
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision: Precision | None = None,
+    ) -> None:
+        self.settings = Settings.parse(locals(), parse_mode(replica_sync))
+        super().__init__(
+            accelerator,
+            parallel_devices,
+            cluster_environment,
+            checkpoint_io,
+            precision,
+            process_group_backend,
+            self.settings.timeout,
+        )
+        self._backward_sync_control = internals.Accumulation()
+        self._sources = InitSources(self.settings.param_init_fn, None)
+        # Whether we are in an optimizer step, or loading an optimizer's state.
+        self._owns_optimizer = False
+
+    @property
+    def precision(self) -> HSDPPrecision:
+        return self._precision or HSDPPrecision()  # type: ignore[return-value]
+
+    @precision.setter
+    def precision(self, plugin: Precision | None) -> None:
+        self._precision = plugin and HSDPPrecision.replacing(plugin)
+
+    # Launching
+
+    @override
+    def _configure_launcher(self) -> None:
+        super()._configure_launcher()
+        if self.settings.start_method != "popen":
+            self._launcher = internals.Launcher(self, self.settings.start_method)  # type: ignore[arg-type]
+        self._check_start_method()
+
+    @override
+    def setup_environment(self) -> None:
+        if self._job is not None:  # `launch` has been called again.
+            return
+        ParallelStrategy.setup_environment(self)
+        self._set_world_ranks()
+        self._process_group_backend = self._get_process_group_backend()
+        self._job = Job(self, self.precision, interrupted=lambda: False)
+        self._choices, self._successors = Choices(), Successors()
+        # Weakly, so that a model which the script has dropped is freed.
+        self._modules: WeakValueDictionary[int, SteppedModule] = WeakValueDictionary()
+        self._count = 0
+        process.watch(self)
+        self.topology.touch_groups()
+
+    # Setting up
+
+    @contextmanager
+    @override
+    def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """On the host, or with ``empty_init`` on the meta device: a whole model may not fit on the accelerator."""
+        place = torch.device("meta") if empty_init else nullcontext()
+        with self._sources.building(), place, self.precision.module_init_context():
+            yield
+
+    @override
+    def module_to_device(self, module: nn.Module) -> None:
+        is_sharded = any(ShardedModel.of(each) for each in module.modules())
+        if module is not self.precision.setting_up and not is_sharded:
+            super().module_to_device(module)
+
+    @override
+    def setup_module(self, module: nn.Module) -> SteppedModule:  # type: ignore[override]
+        self.precision.setting_up = None
+        self._meet("`fabric.setup`")
+        known = {key for model in self._models() if model.module is not module for key in model.names}
+        if shared := [name for name, p in module.named_parameters() if id(p) in known or p in self._successors]:
+            raise ValueError(
+                f"These parameters belong to a model that has already been set up: {listed(shared, 3)}."
+                " Put models that share weights into one `nn.Module`, and set that up."
+            )
+        self._count += 1
+        pretrained = self._choices.pretrained_for(module, self.settings.pretrained, is_first=self._count == 1)
+        sources = replace(self._sources, pretrained=self.topology.world.first(pretrained))
+        with self._successors.noting(module):
+            model = self.job.shard(module, self._choices.options_for(module, self.job.options), sources)
+        rank_zero_info(model.describe())
+        internals.set_device_mesh(module, self.device_mesh)
+        self._modules[self._count] = stepped = SteppedModule(model, self._count, self.job, self._choices.check)
+        return stepped
+
+    def _models(self, optimizer: Optimizer | None = None) -> list[ShardedModel]:
+        """All of them, or those that an optimizer trains."""
+        models = dict.fromkeys(module.model for module in self._modules.values())
+        return [m for m in models if optimizer is None or any(id(param) in m.names for param in parameters(optimizer))]
+
+    @override
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        self._successors.put_in(optimizer, self._models())
+        for model in self._models(optimizer):
+            model.add_optimizer(optimizer, self.job.patches)
+        optimizer.register_load_state_dict_pre_hook(self._lay_out_state)
+        return optimizer
+
+    def _lay_out_state(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any] | None:
+        return None if self._owns_optimizer else accept_whole_state(optimizer, saved)
+
+    # Training
+
+    @override
+    def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
+        self.job.meetings.finish_pending_gathers()
+        modules = list(self._modules.values())
+        modules = behind(tensor, modules, self.job) if self._count > 1 else modules
+        for each in modules:
+            each.trains_in_eval = not each.module.training
+        models = list(dict.fromkeys(each.model for each in modules))
+        run = super().backward
+        step.backward(
+            models, self.precision, self.precision.scale(tensor), lambda end: run(end, module, *args, **kwargs)
+        )
+
+    def _trained_by(self, optimizer: Optimizer) -> list[ShardedModel]:
+        self.job.meetings.finish_pending_gathers()
+        if self._successors.is_outdated(
+            optimizer
+        ):  # It was set up before its model, or has been given more parameters.
+            self.setup_optimizer(optimizer)
+        return self._models(optimizer)
+
+    @override
+    def clip_gradients_norm(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
+    ) -> Tensor:
+        if not float(norm_type) > 0:
+            raise ValueError(f"`norm_type` must be above 0, but is {norm_type!r}.")
+        self._prepare_clipping(optimizer)
+        norm = self.precision.clip_grad_by_norm(optimizer, max_norm, float(norm_type))
+        if error_if_nonfinite and not norm.isfinite():
+            raise RuntimeError(
+                f"The gradient's norm is {norm.item()}, so it cannot be clipped. To go on all the same, as a loss scaler needs, pass `error_if_nonfinite=False`."
+            )
+        return norm
+
+    @override
+    def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
+        self._prepare_clipping(optimizer)
+        self.precision.clip_grad_by_value(optimizer, clip_val)
+
+    def _prepare_clipping(self, optimizer: Optimizer) -> None:
+        for model in self._trained_by(optimizer):
+            model.finish_reductions()
+        self.precision.unscale_gradients(optimizer)
+
+    @override
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        models, closure = self._trained_by(optimizer), kwargs.pop("closure", None)
+
+        def update(prepare: Callable[[], Any]) -> Any:
+            if closure is not None:
+                return self.precision.optimizer_step(optimizer, closure=prepare, **kwargs)
+            prepare()  # Outside the Trainer, an optimizer need not take a closure.
+            return self.precision.optimizer_step(optimizer, **kwargs)
+
+        with temporarily(self, "_owns_optimizer", True):
+            result = step.optimizer_step(models, self.precision, optimizer, closure or (lambda: None), update)
+        for model in models:
+            model.share_buffers()
+        return result
+
+    def refuse_foreign_step(self, optimizer: Optimizer) -> None:
+        if not self._owns_optimizer and (self._models(optimizer) or self._successors.is_outdated(optimizer)):
+            raise RuntimeError(
+                f"This {type(optimizer).__name__} trains a sharded model, so its steps must go through Fabric."
+                " Call `optimizer = fabric.setup_optimizers(optimizer)`, and then `step()` on what that returns."
+            )
+
+    def finish_round(self) -> None:
+        """Under DiLoCo, average the replicas now, as at the end of training. Every rank must call it."""
+        self._meet("`finish_round()`")
+        for model in self._models():
+            model.finish_round()
+
+    @contextmanager
+    def unsharded(self) -> Iterator[None]:
+        """Whole weights in all models, in their stored dtype. Every rank must enter; edits are kept."""
+        self._meet("`unsharded()`")
+        with ExitStack() as stack:
+            for model in self._models():
+                stack.enter_context(model.unsharded())
+            yield
+
+    @override
+    def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        self._may_reduce(tensor, group)
+        return super().all_reduce(tensor, group, reduce_op)
+
+    # Saving and loading
+
+    def _put_shards_back(self) -> None:
+        for model in self._models():
+            if model.phase is Phase.UNSHARDED:
+                raise RuntimeError("A checkpoint cannot be used inside `strategy.unsharded()`. Do so after the block.")
+            model.reshard()
+
+    def full_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        """A model's whole weights on the host of every rank. Every rank must call it."""
+        self._meet("`full_state_dict()`")
+        self._put_shards_back()
+        return {plain_name(key): value for key, value in copy.deepcopy(full_tensors(module.state_dict())).items()}
+
+    @override
+    def save_checkpoint(
+        self, path: _Path, state: dict[str, Any], storage_options: Any = None, filter: Any = None
+    ) -> None:
+        if storage_options is not None:
+            raise TypeError("`storage_options` must be left out. Configure remote storage through fsspec instead.")
+        self.job.meetings.meet_to_save(self._models())
+        self._put_shards_back()
+        checkpoints.save(self.job, os.fspath(path), state, filter or {})
+
+    @override
+    def load_checkpoint(
+        self, path: _Path, state: Any = None, strict: bool = True, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        self._meet(LOADING)
+        self._put_shards_back()
+        with temporarily(self, "_owns_optimizer", not isinstance(state, Optimizer)):
+            return checkpoints.load(self.job, os.fspath(path), state, strict, weights_only)
+
+    def wait_for_saves(self) -> None:
+        """With ``async_save``, wait until this rank's checkpoints are committed, and raise if one has failed."""
+        if self._job is not None:
+            self._job.checkpoints.saver.wait()
+
+    # Ending
+
+    @override
+    def teardown(self) -> None:
+        self.wait_for_saves()
+        super().teardown()
+
+
+HSDPStrategy.register_strategies(STRATEGY_REGISTRY)

@@ -1,0 +1,178 @@
+"""Ending every rank promptly, and with the cause, when only some of them fail.
+
+A failing rank writes its error to the job's store, which works when no collective does. The first to do so waits a
+moment for the others. If all fail at the same point, the groups stay usable, for a last checkpoint for instance. If not,
+it gives a verdict, and each failing rank closes its connections, so that ranks waiting for it over gloo raise. A rank
+that is stuck elsewhere, as in NCCL, is ended by its watchdog.
+
+Only the first rank to fail reads what the others wrote. Each of those makes a few small requests, however many they are.
+"""
+
+import atexit
+import faulthandler
+import json
+import time
+import traceback
+import uuid
+from collections.abc import Callable
+from concurrent.futures import wait
+from contextlib import suppress
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from lightning_hsdp._torch.distributed import default_store
+from lightning_hsdp.config.options import DEFAULT_TIMEOUT
+from lightning_hsdp.health.watchdog import (
+    BEATS_PER_SECOND,
+    TOGETHER,
+    VERDICT,
+    Beat,
+    Position,
+    Watchdog,
+    furthest_behind,
+)
+from lightning_hsdp.mesh.groups import disconnect_all
+from lightning_hsdp.mesh.host import HostGroup
+from lightning_hsdp.mesh.store import FROZEN, LOST, Server, another_connection, is_from_a_collective, without_prefixes
+from lightning_hsdp.support.background import in_background
+from lightning_hsdp.support.messages import name_ranks
+
+# Seconds that the first failing rank waits for the others to fail too.
+_TOGETHER_WITHIN = 5.0
+# How often a rank looks, at most, while it waits for the others.
+_LOOKS = 250
+
+
+class Failures:
+    """One rank's side of that, for one run. It owns the watchdog."""
+
+    def __init__(
+        self,
+        world: HostGroup,
+        position: Callable[[], Position],
+        collectives_begun: Callable[[], dict[str, int | None]],
+        timeout: timedelta | None,
+        exit_delay: timedelta | None,
+    ) -> None:
+        self._world, self._position, self._collectives_begun = world, position, collectives_begun
+        self._exit_delay = exit_delay.total_seconds() if exit_delay else None
+        # The store outlives a run, and under torchrun a restart.
+        prefix, shared = f"hsdp/{world.first(uuid.uuid4().hex)}", without_prefixes(default_store())
+        self._store, self._server = dist.PrefixStore(prefix, shared), Server.of(shared)
+        timeout = timeout or DEFAULT_TIMEOUT
+        own = dist.PrefixStore(prefix, another_connection(shared, timeout)) if world.size > 1 else self._store
+        self.watchdog = Watchdog(world, own, self._server, position, timeout.total_seconds(), self._exit_delay)
+        # In a large job, long enough for every living rank to beat.
+        self._window = max(_TOGETHER_WITHIN, 1.25 * self.watchdog.pace)
+        # None until this rank fails. Then whether all ranks are at one point, and else the reason why not.
+        self._together: bool | None = True if world.size == 1 else None
+        self._verdict, self._is_first = "", False
+        if world.size > 1:
+            self.watchdog.start()
+
+    def _all_counted(self, counter: str, seconds: float, pause: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while self._store.add(counter, 0) < self._world.size:
+            if time.monotonic() + pause > deadline:
+                time.sleep(max(deadline - time.monotonic(), 0))
+                return False
+            time.sleep(pause)
+        return True
+
+    def roll_call(self, seconds: float) -> list[int]:
+        """The ranks that will not get here. For places where the others may be stuck in a collective.
+
+        A rank that is alive and has not gone past this point is only late, and gets the whole timeout. The store is
+        asked only after ``seconds``, and by one rank. The others wait on, until that one's error releases them.
+        """
+        self.watchdog.roll_calls += 1
+        number, pace = self.watchdog.roll_calls, self.watchdog.pace
+        arrived = in_background(self._world.barrier)
+        turn = pace * self._world.rank / self._world.size
+        if wait([arrived], seconds + turn).not_done and self.watchdog.is_first_at(f"roll call {number}"):
+            before = None
+            while not arrived.done():
+                beats = self.watchdog.beats()
+                absent = [rank for rank, beat in enumerate(beats) if beat.roll_calls < number]
+                past = [rank for rank in absent if beats[rank].position > self._position()]
+                if gone := {*past, *(_silent(before, beats, absent) if before else ())}:
+                    return sorted(gone)
+                before = beats
+                wait([arrived], max(seconds, 1.25 * pace))
+        arrived.result()
+        return []
+
+    def expect(self) -> None:
+        """All ranks have agreed to raise here, so it does not matter how long each takes over it."""
+        self._together = True
+
+    def failed_together(self, error: BaseException | None) -> bool:
+        """Report this rank's error, and say whether all ranks are at the same point and can still talk."""
+        if self._together is None:
+            try:
+                with self._server.must_answer_within(3 * self._window):
+                    self._verdict = self._report(error)
+            except RuntimeError:
+                self._verdict = FROZEN if self._server.is_frozen else LOST
+            self._together = not self._verdict
+        return self._together
+
+    def _report(self, error: BaseException | None) -> str:
+        store, mine = self._store, f"Rank {self._world.rank} failed first, with {type(error).__name__}: {error}"
+        first = store.compare_set("first", "", mine).decode()
+        self._is_first = first == mine
+        # Ranks in one unit may still differ by a collective, such as a prefetch that only some had the memory to begin.
+        counts = {"position": self._position(), **self._collectives_begun()}
+        store.append("reports", json.dumps([self._world.rank, counts]) + "\n")  # type: ignore[attr-defined]
+        store.add("failed", 1)
+        if self._is_first:
+            first = self._judge(error, mine)
+        else:
+            with suppress(dist.DistStoreError):  # The first may have died since. Its error then stands as the verdict.
+                store.wait([VERDICT], timedelta(seconds=2 * self._window))
+        return "" if (verdict := store.compare_set(VERDICT, "", first).decode()) == TOGETHER else verdict
+
+    def _judge(self, error: BaseException | None, mine: str) -> str:
+        before = self.watchdog.beats()
+        self._all_counted("failed", self._window, self._window / _LOOKS)
+        reports = dict(map(json.loads, self._store.get("reports").splitlines()))
+        if absent := [rank for rank in range(self._world.size) if rank not in reports]:
+            return f"{_blame(absent, before, self.watchdog.beats())} {mine}" if is_from_a_collective(error) else mine
+        agreed: dict[str, object] = {}
+        alike = all(agreed.setdefault(name, n) == n for counts in reports.values() for name, n in counts.items())
+        return TOGETHER if alike else mine
+
+    def spread(self, error: BaseException) -> None:
+        """Release the other ranks, and add the first cause to this rank's error."""
+        if self._world.size == 1:
+            return
+        if not self.failed_together(error):
+            if not self._verdict.startswith(f"Rank {self._world.rank} ") and isinstance(error, RuntimeError):
+                error.args = (f"{self._verdict}\nOn rank {self._world.rank}, that led to: {error}",)
+            if self._is_first:  # Now, since a launcher or the watchdog may end this rank before Python prints it.
+                traceback.print_exception(error)
+            disconnect_all()
+            if self._exit_delay is not None:
+                # At exit, NCCL waits for kernels that the other ranks will never match. This timer needs no GIL.
+                atexit.register(faulthandler.dump_traceback_later, 2 * self._exit_delay, exit=True, file=2)
+        if self._verdict not in (FROZEN, LOST):
+            self._leave_last()
+
+    def _leave_last(self) -> None:
+        """Leaving now could take the store away, or make the launcher kill ranks before they have said why."""
+        with suppress(RuntimeError), self._server.must_answer_within(3 * _TOGETHER_WITHIN):
+            if self._store.add("done", 1) < self._world.size:
+                pause = max(_TOGETHER_WITHIN / _LOOKS, self._world.size / BEATS_PER_SECOND)  # All ranks look here.
+                self._all_counted("done", _TOGETHER_WITHIN, pause)
+
+
+def _silent(before: list[Beat], now: list[Beat], ranks: list[int]) -> list[int]:
+    return [rank for rank in ranks if now[rank] == before[rank]]
+
+
+def _blame(absent: list[int], before: list[Beat], now: list[Beat]) -> str:
+    """Of the ranks that have not failed, most only wait for another."""
+    if dead := _silent(before, now, absent):
+        return f"Contact with {name_ranks(dead)} was lost: it was killed, crashed, froze or left."
+    return f"A collective timed out because {name_ranks(furthest_behind(now, absent))} did not take part."

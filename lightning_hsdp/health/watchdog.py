@@ -1,0 +1,143 @@
+"""A thread on each rank that says how far the rank has got, and ends it if it is stuck after another has failed."""
+
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from lightning_hsdp.mesh.host import HostGroup
+from lightning_hsdp.mesh.store import FROZEN, Server
+from lightning_hsdp.support.background import if_longer_than
+from lightning_hsdp.support.messages import name_ranks
+
+# The key under which a failure is announced, and its value if no rank needs ending.
+VERDICT, TOGETHER = "verdict", "together"
+# Counts of collective calls begun, which are equal on ranks that are at the same point.
+Position = list[int]
+
+_SHORTEST_PACE = 0.5
+# One thread of the store serves all ranks, so this is for the whole job.
+BEATS_PER_SECOND = 256
+# NCCL's timeout aborts a rank that waits, without naming the one waited for. This share of it is when we do.
+_WARN_AT = 0.8
+
+
+class Beat(NamedTuple):
+    position: Position
+    roll_calls: int
+    # By the rank's own clock, so it tells only whether this is a new beat.
+    time: float
+
+
+class Watchdog:
+    """``store`` is a connection of its own: NCCL's start-up blocks the shared one while it waits for a rank."""
+
+    def __init__(
+        self,
+        world: HostGroup,
+        store: dist.Store,
+        server: Server,
+        position: Callable[[], Position],
+        timeout: float,
+        exit_delay: float | None,
+    ) -> None:
+        self._world, self._store, self._server, self._position = world, store, server, position
+        self._timeout, self._patience, self._exit_delay = timeout, _WARN_AT * timeout, exit_delay
+        # Seconds from one of a rank's beats to its next.
+        self.pace = max(_SHORTEST_PACE, world.size / BEATS_PER_SECOND)
+        self.roll_calls = 0
+        self._last: Position | None = None
+        self._warn_at = 0.0
+        self._seen_late: Position | None = None
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="hsdp-watchdog", daemon=True)
+
+    def start(self) -> None:
+        """On all ranks at once."""
+        self.beat()
+        self._world.barrier()  # From here on, every rank's beat can be read without waiting.
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(_SHORTEST_PACE)  # Python may abort if it exits during a call to the store.
+
+    def beat(self) -> str | None:
+        """Say where this rank is, and return the verdict if there is one."""
+        position = self._position()
+        self._store.set(f"beat/{self._world.rank}", json.dumps(Beat(position, self.roll_calls, time.monotonic())))
+        if self._store.check([VERDICT]):
+            return self._store.get(VERDICT).decode()
+        if position != self._last:
+            self._last, self._warn_at = position, time.monotonic() + self._patience
+        elif time.monotonic() > self._warn_at:
+            self._warn_at = float("inf")
+            self._warn_of_stall(position)
+        return None
+
+    def beats(self) -> list[Beat]:
+        """Every rank's latest. It is a large request, so only one rank at a time should make it."""
+        keys = [f"beat/{rank}" for rank in range(self._world.size)]
+        return [Beat(*json.loads(text)) for text in self._store.multi_get(keys)]
+
+    def is_first_at(self, event: str) -> bool:
+        """True on one of the ranks that ask."""
+        return self._store.add(event, 1) == 1
+
+    def _watch(self) -> None:
+        verdict, pause = None, self.pace * (self._world.rank + 1) / self._world.size  # The ranks take turns.
+        while verdict is None and not self._stopped.wait(pause):
+            pause = self.pace
+            try:
+                with (
+                    if_longer_than(self._patience, self._note_silence),
+                    self._server.must_answer_within(self._timeout),
+                ):
+                    verdict = self.beat()
+            except RuntimeError:
+                if not self._server.is_frozen:
+                    return  # The store is gone, with the rank that ran it. The launcher ends the rest.
+                verdict = FROZEN
+                self._wait_for_standstill()
+        if verdict in (None, TOGETHER) or self._exit_delay is None or self._stopped.wait(self._exit_delay):
+            return
+        _say(f"Rank {self._world.rank} is stuck, and exits. {verdict}")
+        os._exit(1)
+
+    def _wait_for_standstill(self) -> None:
+        """If torchrun ran the store, the ranks may be training on without it."""
+        last = self._seen_late
+        while (position := self._position()) != last and not self._stopped.wait(self._timeout):
+            last = position
+
+    def _warn_of_stall(self, position: Position) -> None:
+        """One rank at each position looks at the others, and the first of those that is ahead speaks for all."""
+        if self.is_first_at(f"stall at {position}"):
+            beats = self.beats()
+            behind = furthest_behind(beats, range(self._world.size))
+            if self._world.rank not in behind and self.is_first_at(f"stall behind {beats[behind[0]].position}"):
+                _say(
+                    f"The run has stood still for {self._patience:.0f} seconds and will soon reach `timeout`. Furthest behind: {name_ranks(behind)}."
+                )
+
+    def _note_silence(self) -> None:
+        """Without the store the ranks cannot choose a speaker. The last is the least likely to share its node."""
+        self._seen_late = self._position()
+        if self._world.rank == self._world.size - 1 and not self._stopped.is_set():
+            _say(f"{FROZEN} It has been silent for {self._patience:.0f} seconds, and will soon reach `timeout`.")
+
+
+def furthest_behind(beats: list[Beat], ranks: Iterable[int]) -> list[int]:
+    positions = {rank: beats[rank].position for rank in ranks}
+    least = min(positions.values())
+    return [rank for rank, position in positions.items() if position == least]
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

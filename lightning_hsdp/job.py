@@ -1,0 +1,155 @@
+"""One rank's part in a running job, and what the strategies for the Trainer and for Fabric have in common."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from typing_extensions import Self
+
+from lightning_hsdp._torch.dtensor import check_before_item
+from lightning_hsdp.checkpoint.manager import Checkpoints
+from lightning_hsdp.config.accelerate import accelerate_arguments
+from lightning_hsdp.config.fsdp1 import refuse_checkpoint_io
+from lightning_hsdp.config.options import DEFAULT_TIMEOUT
+from lightning_hsdp.config.settings import Settings, ShardingOptions
+from lightning_hsdp.engine.model import ShardedModel
+from lightning_hsdp.engine.precision import ShardedPrecision
+from lightning_hsdp.health.hints import add_hint, refuse_partial_item
+from lightning_hsdp.health.meetings import Meetings
+from lightning_hsdp.mesh.axes import mesh_shape
+from lightning_hsdp.mesh.building import build_topology
+from lightning_hsdp.mesh.connection import connect, store_server
+from lightning_hsdp.mesh.topology import Topology
+from lightning_hsdp.replica_sync.link import Link
+from lightning_hsdp.sharding.init.pretrained import warn_if_other_source
+from lightning_hsdp.sharding.init.sources import InitSources
+from lightning_hsdp.support.messages import RIGHT_IMPORTS
+from lightning_hsdp.support.patches import Patches
+
+T = TypeVar("T")
+
+
+class Job:
+    """Connects the ranks, and holds what they share until teardown. ``strategy`` is one of Lightning's parallel ones."""
+
+    def __init__(self, strategy: Any, precision: ShardedPrecision, interrupted: Callable[[], bool]) -> None:
+        settings, environment, device = strategy.settings, strategy.cluster_environment, strategy.root_device
+        refuse_checkpoint_io(strategy.checkpoint_io)
+        mesh_shape(settings.mesh, strategy.world_size, strategy.num_processes)  # Fail before waiting for other nodes.
+        self.precision, self.patches = precision, Patches()
+        with store_server(environment).watched(settings.timeout or DEFAULT_TIMEOUT):  # Then the watchdog takes over.
+            connect(
+                environment, strategy.process_group_backend, device, settings.timeout, settings.sharding.cpu_offload
+            )
+            self.topology = build_topology(settings, device, strategy.num_processes, strategy.node_rank)
+            self.link = Link(self.topology, settings.sharding.replica_sync)
+            self.checkpoints = Checkpoints(self.link, settings)
+            self.meetings = Meetings(self.link, self.checkpoints.saver, settings.stuck_exit_delay, interrupted)
+        self.patches.callback(self.meetings.failures.watchdog.stop)
+        precision.attach(self.link, settings.mixed_precision, self.patches)
+        self.options: ShardingOptions = replace(settings.sharding, dtypes=precision.dtypes)
+        check_before_item(refuse_partial_item)
+
+    def shard(
+        self, module: nn.Module, options: ShardingOptions, sources: InitSources, convert: Any = None
+    ) -> ShardedModel:
+        """Reuse the module's shards if they fit. If not, ``convert`` may first change the plain module."""
+        if (model := ShardedModel.of(module)) and model.reuse_or_undo(self.topology, options):
+            warn_if_other_source(module, sources.pretrained, sources.restored)
+        else:
+            if convert is not None:
+                convert(module)
+            model = ShardedModel(module, self.link, options, sources)
+        model.schedule.autocast = self.precision.forward_context
+        return model
+
+    def fail(self, error: BaseException) -> None:
+        add_hint(error)
+        try:
+            self.checkpoints.saver.wait()  # The other ranks' writers still need this one's.
+        except Exception as save_error:
+            warnings.warn(f"A checkpoint that was being saved in the background failed: {save_error!r}", stacklevel=1)
+        self.meetings.failures.spread(error)
+
+
+class BaseStrategy:
+    """Comes before Lightning's class among the bases of each ``HSDPStrategy``."""
+
+    settings: Settings
+    root_device: Any
+    _job: Job | None = None
+
+    @classmethod
+    def from_accelerate(cls, path: str | os.PathLike[str] | None = None, **overrides: Any) -> Self:
+        """The strategy that an Accelerate config file describes, or with no path Accelerate's environment variables."""
+        return cls(**accelerate_arguments(path, overrides))
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        if "hsdp" not in strategy_registry:
+            strategy_registry.register("hsdp", cls, description="Hybrid sharded data parallel training")
+
+    def __repr__(self) -> str:
+        """Lightning shows this when it is given the strategy of another of its packages."""
+        return f"<{type(self).__module__}.{type(self).__name__}. {RIGHT_IMPORTS}>"
+
+    @property
+    def job(self) -> Job:
+        if self._job is None:
+            raise RuntimeError(
+                "The mesh exists once the ranks run. Use it in `setup` or `configure_model`, or after `fabric.launch()`."
+            )
+        return self._job
+
+    @property
+    def topology(self) -> Topology:
+        return self.job.topology
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        """The ``("replicate", "shard")`` mesh, from ``setup_environment`` on."""
+        return self.topology.mesh
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The global gradient norm at the latest optimizer step, before clipping. The same on all ranks."""
+        return self._job.precision.grad_norm if self._job else None
+
+    def _check_start_method(self) -> None:
+        if self.settings.start_method != "fork" and (hasattr(sys, "ps1") or sys.flags.interactive):
+            raise RuntimeError(
+                f"`start_method` must be 'fork' in a notebook, but is {self.settings.start_method!r}."
+                " Use `strategy=HSDPStrategy(start_method='fork')`."
+            )
+
+    def on_exception(self, exception: BaseException) -> None:
+        """Tell the other ranks, which would otherwise wait for this one."""
+        if self._job is not None:
+            self._job.fail(exception)
+
+    # Before each collective the ranks meet, since one may still need the others for a forward.
+
+    def _meet(self, place: str) -> bool:
+        return self._job is None or self._job.meetings.meet(place)
+
+    def _may_reduce(self, value: object, group: Any, place: str = "a reduction") -> bool:
+        return group not in (None, dist.group.WORLD) or not isinstance(value, Tensor) or self._meet(place)
+
+    def barrier(self, name: str | None = None) -> None:
+        # After a save, only the hosts need to have arrived, and the device may go on copying.
+        on_device = self.root_device.type != "cpu" and name != "Trainer.save_checkpoint"
+        if self._meet("a barrier") and dist.is_initialized() and on_device:
+            dist.barrier(device_ids=[self.root_device.index] if dist.get_backend() != "gloo" else None)
+
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        return super().broadcast(obj, src) if self._meet("a broadcast") else obj  # type: ignore[misc]
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        self._may_reduce(tensor, group, "an all-gather")
+        return super().all_gather(tensor, group, sync_grads)  # type: ignore[misc]

@@ -1,0 +1,1 @@
+"""The ranks, their groups, and where each part of a tensor lies."""

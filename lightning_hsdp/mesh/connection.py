@@ -1,0 +1,67 @@
+"""Starting the default process group. An ``environment`` is one of Lightning's ``ClusterEnvironment``s."""
+
+import atexit
+import os
+import time
+import uuid
+from contextlib import nullcontext
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lightning_hsdp._torch.distributed import default_store
+from lightning_hsdp.config.options import DEFAULT_TIMEOUT
+from lightning_hsdp.mesh.groups import connecting_lazily, link, with_host
+from lightning_hsdp.mesh.network import choose_gloo_interface
+from lightning_hsdp.mesh.store import Server
+
+
+def store_server(environment: Any) -> Server:
+    """The store that `connect` will use."""
+    if dist.is_initialized():
+        return Server.of(default_store())
+    return Server((environment.main_address, environment.main_port))
+
+
+def connect(environment: Any, backend: str, device: torch.device, timeout: timedelta | None, offload: bool) -> None:
+    rank, world_size, wait = environment.global_rank(), environment.world_size(), timeout or DEFAULT_TIMEOUT
+    if dist.is_initialized():
+        choose_gloo_interface(default_store(), world_size)
+        return
+    os.environ.update(MASTER_ADDR=environment.main_address, MASTER_PORT=str(environment.main_port))
+    store, _, _ = next(dist.rendezvous("env://", rank, world_size, timeout=wait))
+    store = dist.PrefixStore(_name_attempt(store, rank, world_size, wait), store)
+    choose_gloo_interface(store, world_size)
+    # Offloaded shards are host tensors. Without them, the default group is the one that DDP would make.
+    wanted = with_host(backend, device.type) if offload else backend
+    # No `device_id`: with one, every new group splits the NCCL communicator on the ranks outside it, also a gloo group.
+    with connecting_lazily() if wanted != backend else nullcontext():
+        dist.init_process_group(wanted, store=store, timeout=timeout, rank=rank, world_size=world_size)
+    if wanted == "nccl":
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    if wanted != backend:
+        link(dist.group.WORLD, timeout)  # type: ignore[arg-type]
+
+
+def _name_attempt(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> str:
+    """A name that the ranks now running share with no earlier ones.
+
+    A store outlives torchrun's restarts and may outlive ``destroy_process_group``, so new ranks would read the
+    addresses of dead ones. Torchrun's restart count does not help, since each node keeps its own.
+    """
+    if rank > 0:
+        name = store.get(f"hsdp/answer/{store.add('hsdp/questions', 1)}").decode()
+        store.add(f"{name}/joined", 1)
+        return name
+    name, answered, deadline = f"hsdp/{uuid.uuid4().hex}", 0, time.monotonic() + timeout.total_seconds()
+    while (joined := store.add(f"{name}/joined", 0)) < world_size - 1:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Only {joined + 1} of {world_size} ranks started within `timeout` ({timeout}).")
+        asked = store.add("hsdp/questions", 0)
+        for question in range(answered + 1, asked + 1):
+            store.set(f"hsdp/answer/{question}", name)
+        answered = asked
+        time.sleep(0.01)
+    return name

@@ -1,0 +1,48 @@
+"""Tensors as flat memory, so that one collective carries many."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_hsdp._torch.tensors import foreach_copy
+
+
+@contextmanager
+def flattened(tensors: list[Tensor], device: torch.device, non_blocking: bool = False) -> Iterator[Tensor]:
+    """The tensors as one flat tensor on ``device``, whose values are written back afterwards.
+
+    With ``non_blocking``, pinned tensors are read and written by the current stream alone, and the host does not wait.
+    """
+    flat = torch.cat([(t.to(device, non_blocking=True) if non_blocking else t).reshape(-1) for t in tensors]).to(device)
+    yield flat
+    pieces = (flat if non_blocking else flat.to(tensors[0].device)).split([tensor.numel() for tensor in tensors])
+    foreach_copy(
+        tensors, [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)], non_blocking
+    )
+
+
+def for_each_dtype(tensors: list[Tensor], device: torch.device, collective: Callable[[Tensor], object]) -> None:
+    """Run an in-place collective once for all the tensors of a dtype."""
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        with torch.no_grad(), flattened([tensor.data for tensor in tensors if tensor.dtype == dtype], device) as flat:
+            if flat.numel():
+                collective(flat)
+
+
+def mean_over(group: dist.ProcessGroup | None, tensors: list[Tensor], device: torch.device) -> None:
+    if (size := dist.get_world_size(group)) > 1:
+        for_each_dtype(tensors, device, lambda flat: dist.all_reduce(flat.div_(size), group=group))
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A contiguous tensor's memory. Every backend can send bytes, but not every dtype."""
+    return tensor.detach().reshape(-1).view(torch.uint8) if tensor.numel() else tensor.new_empty(0, dtype=torch.uint8)
+
+
+def as_words(tensor: Tensor, word: torch.dtype = torch.int64) -> Tensor:
+    """A tensor's bits, in which a NaN equals itself. They are wide integers, which are quicker, if they line up."""
+    raw = as_bytes(tensor)
+    return raw if raw.numel() % word.itemsize or raw.storage_offset() % word.itemsize else raw.view(word)

@@ -1,0 +1,98 @@
+"""Making process groups whose gloo connections grow with the logarithm of the ranks.
+
+Gloo connects all pairs of a group, unless it is told to connect each at its first use. Our groups are, and at once use
+the connections to their `HostGroup.neighbors`. Those serve gloo's rings and trees as well.
+"""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import wait
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch.distributed as dist
+
+from lightning_hsdp.config.options import DEFAULT_TIMEOUT
+from lightning_hsdp.mesh.axes import Grid
+from lightning_hsdp.mesh.host import ALONE, HostGroup
+from lightning_hsdp.support.background import in_background
+from lightning_hsdp.support.messages import name_ranks
+
+_LAZY = "TORCH_GLOO_LAZY_INIT"
+
+# Groups are never freed, so each Trainer in a process reuses those of the one before.
+_groups: WeakKeyDictionary[Any, dict[Any, HostGroup]] = WeakKeyDictionary()
+_linked: WeakSet[dist.ProcessGroup] = WeakSet()
+
+
+def with_host(backend: str, device_type: str) -> str:
+    """A backend that also takes host tensors: "cpu:gloo,cuda:nccl" for "nccl"."""
+    devices = dist.BackendConfig(dist.Backend(backend)).get_device_backend_map()
+    return backend if "cpu" in devices or device_type == "cpu" else f"cpu:gloo,{device_type}:{devices[device_type]}"
+
+
+@contextmanager
+def connecting_lazily() -> Iterator[None]:
+    """For groups made inside the block, and no others. Torch takes this setting only from the environment."""
+    before = os.environ.get(_LAZY)
+    os.environ[_LAZY] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_LAZY]
+        else:
+            os.environ[_LAZY] = before
+
+
+def _has_gloo(group: dist.ProcessGroup) -> bool:
+    return "cpu:gloo" in dist.get_backend_config(group)
+
+
+def link(group: dist.ProcessGroup, timeout: timedelta | None) -> None:
+    """Connect a lazy group's neighbors now, so that a network fault shows in set-up and a death shows at once."""
+    if not _has_gloo(group):
+        return
+    ranks, limit = HostGroup(group), timeout or DEFAULT_TIMEOUT
+    linking = in_background(ranks.barrier)  # Gloo would wait five times as long for a connection.
+    if wait([linking], limit.total_seconds()).not_done:
+        peers = name_ranks(dist.get_global_rank(group, peer) for peer in ranks.neighbors)
+        raise dist.DistNetworkError(
+            f"Rank {dist.get_rank()} could not exchange a first message with {peers} within `timeout` ({limit})."
+            " Check that all ranks are running, and that `GLOO_SOCKET_IFNAME` names a network that joins all nodes."
+        )
+    linking.result()
+    _linked.add(group)
+
+
+def _host_side(purpose: str, rows: Grid, timeout: timedelta | None, backend: str | None) -> HostGroup:
+    known = _groups.setdefault(dist.group.WORLD, {})
+    key = (purpose, str(rows), timeout)
+    if key not in known:
+        with connecting_lazily():
+            group, _ = dist.new_subgroups_by_enumeration(rows, timeout=timeout, backend=backend)
+        link(group, timeout)
+        known[key] = HostGroup(group)
+    return known[key]
+
+
+def own_group(purpose: str, rows: Grid, timeout: timedelta | None, backend: str | None = None) -> Any:
+    """This rank's group among ``rows``. ``init_device_mesh`` would make one that ignores the timeout."""
+    return _host_side(purpose, rows, timeout, backend).group
+
+
+def host_group(purpose: str, timeout: timedelta | None, rows: Grid | None = None) -> HostGroup:
+    """Each purpose gets its own gloo group, because one group cannot serve two threads."""
+    rows = rows or [list(range(dist.get_world_size()))]
+    return _host_side(purpose, rows, timeout, "gloo") if len(rows[0]) > 1 else ALONE
+
+
+def disconnect_all() -> None:
+    """Release the ranks that wait for this one over gloo, in the default group or one of ours."""
+    groups: list[Any] = [dist.group.WORLD, *(each.group for each in _groups.get(dist.group.WORLD, {}).values())]
+    for group in filter(_has_gloo, groups):
+        ranks = HostGroup(group)
+        # In a lazy group, turning to any other rank would wait for it to connect.
+        ranks.disconnect(ranks.neighbors if group in _linked else set(range(ranks.size)) - {ranks.rank})

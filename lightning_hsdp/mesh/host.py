@@ -1,0 +1,162 @@
+"""Talking between ranks on the host, over gloo, so that no GPU has to wait.
+
+Every message goes to a rank that is a power of two away, counting round the end, so a rank needs at most
+2 log2(size) connections. Among eight ranks, rank 0 talks to 1, 2, 4, 6 and 7.
+"""
+
+import pickle
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+# Gloo aborts the process if a message has another length than expected, so each kind has a tag of its own. Tag 0 is the
+# caller's, and `maximum` adds the number of its values to the last.
+_NEVER_SENT, _BARRIER, _LENGTH, _OBJECT, _MAXIMUM = range(1, 6)
+
+
+class HostGroup:
+    """Sends Python values and small host tensors over a gloo group. With no group, it is one process on its own."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        self.group = group
+        self.rank = group.rank() if group is not None else 0
+        self.size = group.size() if group is not None else 1
+        self._distances = [2**power for power in range((self.size - 1).bit_length())]
+        # Seconds spent in `maximum`, which is where ranks meet.
+        self.waited = 0.0
+        # On the group of all ranks: how many collectives training has begun on the device since they last met.
+        self.collectives = 0
+
+    def count_collective(self) -> None:
+        """Ranks that fail or stall compare their counts, to see whether they are at the same point."""
+        self.collectives += 1
+
+    @property
+    def neighbors(self) -> set[int]:
+        """The ranks that this one talks to."""
+        return {(self.rank + step) % self.size for distance in self._distances for step in (distance, -distance)}
+
+    def disconnect(self, peers: Iterable[int]) -> None:
+        """Close this rank's connections, so that ranks that wait for it fail at once.
+
+        Gloo has no call for that, but it closes all of a group's connections when a receive times out. That takes one
+        of ``peers`` whose connection is still open.
+        """
+        for peer in peers:
+            with suppress(RuntimeError):
+                self.receive(torch.empty(1, device="cpu"), peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
+
+    def barrier(self) -> None:
+        """Wait for all ranks. It uses the connection to every neighbor."""
+        self._spread(torch.zeros(1, dtype=torch.int64, device="cpu"), _BARRIER)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        return self.first(self.gather_on_first(value))
+
+    def gather_on_first(self, value: T) -> list[T]:
+        """Every rank's value on the first rank, and an empty list on the others.
+
+        Among eight ranks, 4 hears from 5 and then from 6, who has heard from 7, and passes all four values to 0.
+        """
+        # Only the first rank unpickles the values. Those in between pass them on as they are.
+        pickled = [pickle.dumps(value)] if self.rank else []
+        for distance in self._distances:
+            if self.rank & distance:
+                self._send_bytes(pickle.dumps(pickled), self.rank - distance)
+                return []
+            if self.rank + distance < self.size:
+                pickled += pickle.loads(self._receive_bytes(self.rank + distance))
+        return [value, *map(pickle.loads, pickled)]
+
+    def first(self, value: T) -> T:
+        """The first rank's value."""
+        return self._broadcast(value, 0)
+
+    def _broadcast(self, value: T, source: int) -> T:
+        """The ranks that have the value double in each round."""
+        place = (self.rank - source) % self.size
+        pickled = pickle.dumps(value) if place == 0 and self.size > 1 else b""
+        for distance in self._distances:
+            if distance <= place < 2 * distance:
+                pickled = self._receive_bytes((self.rank - distance) % self.size)
+            elif place < distance and place + distance < self.size:
+                self._send_bytes(pickled, (self.rank + distance) % self.size)
+        return value if place == 0 else pickle.loads(pickled)
+
+    def _send_bytes(self, data: bytes, rank: int) -> None:
+        self.send(torch.tensor([len(data)], device="cpu"), rank, _LENGTH).wait()
+        self.send(_over(bytearray(data)), rank, _OBJECT).wait()
+
+    def _receive_bytes(self, rank: int) -> bytes:
+        length = torch.empty(1, dtype=torch.int64, device="cpu")
+        self.receive(length, rank, _LENGTH).wait()
+        data = bytearray(int(length))
+        self.receive(_over(data), rank, _OBJECT).wait()
+        return bytes(data)
+
+    def maximum(self, values: list[int]) -> list[int]:
+        """The elementwise maximum. It takes log2(size) hops, where gloo's ring would take two for each rank."""
+        started = time.perf_counter()
+        mine = torch.tensor(values, dtype=torch.int64, device="cpu")
+        self._spread(mine, _MAXIMUM + len(values))
+        self.waited += time.perf_counter() - started
+        return mine.tolist()
+
+    def _spread(self, mine: Tensor, tag: int) -> None:
+        """Turn ``mine`` into the maximum over all ranks."""
+        theirs = torch.empty_like(mine)
+        for distance in self._distances:
+            receiving = self.receive(theirs, (self.rank - distance) % self.size, tag)
+            self.send(mine, (self.rank + distance) % self.size, tag).wait()
+            receiving.wait()
+            torch.maximum(mine, theirs, out=mine)
+
+    def send(self, tensor: Tensor, rank: int, tag: int = 0) -> Any:
+        """Start sending to one of `neighbors`. Any other rank would cost a connection more."""
+        return dist.isend(tensor, group=self.group, group_dst=rank, tag=tag)
+
+    def receive(self, tensor: Tensor, rank: int, tag: int = 0) -> Any:
+        return dist.irecv(tensor, group=self.group, group_src=rank, tag=tag)
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Run ``work`` on every rank. If it fails anywhere, every rank raises the first failure."""
+        result, error = None, None
+        try:
+            result = work()
+        except Exception as caught:
+            error = caught
+        lowest = -self.maximum([-self.size if error is None else -self.rank])[0]
+        if lowest == self.size:
+            return result  # type: ignore[return-value]
+        failure = self._broadcast(_portable(error) if error is not None else None, lowest)
+        if error is not None:
+            raise error
+        assert failure is not None
+        raise failure from RuntimeError(f"The error below happened on rank {lowest}.")
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Run ``work`` on the first rank, and give every rank its result or its failure."""
+        return self.first(self.together(lambda: work() if self.rank == 0 else None))  # type: ignore[return-value]
+
+
+ALONE = HostGroup()
+
+
+def _over(data: bytearray) -> Tensor:
+    return torch.frombuffer(data, dtype=torch.uint8)
+
+
+def _portable(error: Exception) -> Exception:
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")

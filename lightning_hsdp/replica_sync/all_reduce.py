@@ -1,0 +1,73 @@
+"""The interface of a mode, and the default one: torch's own all-reduce."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp.replica_sync.link import Link
+
+
+class ReplicaSync:
+    """How one model's replicas agree. The hooks are called in the same order on every rank.
+
+    Gradients arrive averaged over the shard group only, unless the mode ``runs_in_fsdp``.
+    """
+
+    runs_in_fsdp = False
+    # The name under which checkpoints hold this mode's state. Released checkpoints fix it.
+    saved_as: str | None = None
+    # Whether weights differ between the replicas right now.
+    in_round = False
+
+    def __init__(self, link: Link, params: dict[str, Any]) -> None:
+        self._link, self._params = link, params
+        self._names = {id(param): name for name, param in params.items()}
+
+    def before_backward(self, loss_scale: Callable[[], Tensor | None]) -> None:
+        """``loss_scale`` gives what 16-mixed multiplies this backward's gradients by."""
+
+    def start(self, params: list[nn.Parameter], ready: Any) -> None:
+        """These gradients are final. On an accelerator they may be read after the event ``ready``, if there is one."""
+
+    def start_late(self, params: list[nn.Parameter]) -> None:
+        """These had gradients earlier in the accumulation window, but none in its last backward."""
+        self.start(params, None)
+
+    def wait_for(self, params: list[nn.Parameter]) -> None:
+        """These gradients are about to be added to."""
+
+    def finish(self) -> None:
+        """Backward has ended, and the gradients are about to be used."""
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        pass
+
+    def after_step(self) -> None:
+        pass
+
+    def finish_round(self) -> None:
+        """Leave the replicas in agreement."""
+
+    def shared_state(self) -> dict[str, Any]:
+        """State that all replicas have alike. It is restored on any mesh."""
+        return {}
+
+    def own_state(self) -> dict[str, Any]:
+        """State of this rank alone. It is restored on the same mesh only."""
+        return {}
+
+    def load_state(self, shared: dict[str, Any], own: dict[str, Any] | None) -> str | None:
+        """``own`` is None on another mesh, and ``shared`` empty to start afresh. Returns what was reset, if anything."""
+        return None
+
+
+class AllReduce(ReplicaSync):
+    """FSDP2 all-reduces each unit's gradients after their reduce-scatter, on a stream of its own."""
+
+    runs_in_fsdp = True
+
+    def start_late(self, params: list[nn.Parameter]) -> None:
+        self._link.average_over_replicas([local(param.grad) for param in params if param.grad is not None])

@@ -1,0 +1,91 @@
+"""Host tensors that are read when an operation needs them, and give their memory back when it moves on to others."""
+
+import mmap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from lightning_hsdp._torch.tensors import (
+    TorchDispatchMode,
+    storage_id,
+    tree_leaves,
+    without_dispatch_modes,
+    written_arguments,
+)
+
+
+@dataclass(eq=False)
+class _Entry:
+    memory: mmap.mmap
+    tensor: Tensor
+    read: Callable[[], Tensor]
+    is_present: bool = False
+    is_changed: bool = False
+
+
+class OnDemand:
+    """Its tensors are ordinary ones to the code that gets them, but have their values only inside ``serving``."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, _Entry] = {}
+        self._evictable: set[_Entry] = set()
+        self.was_read = False
+
+    def tensor(self, like: Tensor, read: Callable[[], Tensor]) -> Tensor:
+        if not like.numel():
+            return torch.empty(like.shape, dtype=like.dtype, device="cpu")
+        # Pages take memory only once they are written to.
+        memory = mmap.mmap(-1, like.numel() * like.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        tensor = torch.frombuffer(memory, dtype=like.dtype).view(like.shape)
+        self._entries[storage_id(tensor)] = _Entry(memory, tensor.data, read)
+        return tensor
+
+    def is_as_read(self, tensor: Tensor) -> bool:
+        entry = self._entries.get(storage_id(tensor))
+        return entry is not None and not entry.is_changed and tensor.shape == entry.tensor.shape
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        owner = self
+
+        class Operations(TorchDispatchMode):
+            def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+                takes_only_shape = "_like" in func.__name__ or func.__name__.startswith("new_")
+                if not (takes_only_shape or func.is_view):
+                    owner._bring(owner._among((args, kwargs)))
+                for entry in owner._among(written_arguments(func, args, kwargs or {})):
+                    entry.is_changed = True
+                    owner._evictable.discard(entry)
+                return func(*args, **(kwargs or {}))
+
+        class Escapes(TorchFunctionMode):
+            """These use the memory without an operation, and an array goes on using it."""
+
+            def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+                if func in (Tensor.numpy, Tensor.__array__, Tensor.tolist):
+                    with without_dispatch_modes():
+                        owner._bring(entries := owner._among(args))
+                    owner._evictable -= entries
+                return func(*args, **(kwargs or {}))
+
+        with Operations(), Escapes():
+            yield
+
+    def _among(self, tree: Any) -> set[_Entry]:
+        tensors = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and not leaf.is_sparse]
+        return {self._entries[key] for key in map(storage_id, tensors) if key in self._entries}
+
+    def _bring(self, needed: set[_Entry]) -> None:
+        if absent := [entry for entry in needed if not entry.is_present]:
+            for entry in self._evictable - needed:
+                entry.memory.madvise(mmap.MADV_DONTNEED)
+                entry.is_present = False
+            self._evictable = (self._evictable & needed) | set(absent)
+            for entry in absent:
+                entry.tensor.copy_(entry.read())
+                entry.is_present = self.was_read = True

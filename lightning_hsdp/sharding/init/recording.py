@@ -1,0 +1,186 @@
+"""Recording what constructors do to meta tensors, so that it can be done again with memory behind it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lightning_hsdp._torch.tensors import (
+    TorchDispatchMode,
+    storage_id,
+    tree_leaves,
+    tree_map_only,
+    without_dispatch_modes,
+    written_arguments,
+)
+from lightning_hsdp.mesh.flat import as_bytes
+from lightning_hsdp.support.messages import rank_zero_warn
+from lightning_hsdp.support.patches import Patches
+
+_UNSET_BYTE = 0xA5
+
+
+def unset_like(tensor: Tensor, device: torch.device) -> Tensor:
+    """A tensor that `is_unset` recognizes until something has written to it."""
+    result = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    as_bytes(result).fill_(0xFF if tensor.is_floating_point() else _UNSET_BYTE)  # 0xFF bytes are a NaN.
+    return result
+
+
+def is_unset(tensor: Tensor) -> bool:
+    if tensor.is_meta or tensor.is_floating_point():
+        return tensor.is_meta or bool(tensor.isnan().any())
+    return tensor.numel() > 0 and bool((as_bytes(tensor) == _UNSET_BYTE).all())
+
+
+class _Operation(NamedTuple):
+    function: Callable[..., Any]
+    args: Any
+    kwargs: Any
+    created: list[Tensor]
+
+
+def _on_meta(tree: Any) -> list[Tensor]:
+    plain = (Tensor, torch.nn.Parameter)
+    return [leaf for leaf in tree_leaves(tree) if type(leaf) in plain and leaf.is_meta]
+
+
+class Recording:
+    """A log of operations on meta tensors, by the storage that they write to."""
+
+    def __init__(self) -> None:
+        self._log: list[_Operation] = []
+        self._writers: dict[int, list[int]] = {}
+        self._created: set[int] = set()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        recording = self
+
+        class Operations(TorchDispatchMode):
+            def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+                result = func(*args, **(kwargs or {}))
+                written = _on_meta(written_arguments(func, args, kwargs or {}))
+                recording._add(func, args, kwargs or {}, written, result)
+                return result
+
+        class Literals(TorchFunctionMode):
+            """``torch.tensor`` drops its data before any operation runs."""
+
+            def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+                result = func(*args, **(kwargs or {}))
+                if func is torch.tensor and result.is_meta and not _on_meta(args):
+                    recording._add(func, args, {**(kwargs or {}), "device": result.device}, [], result)
+                return result
+
+        with Operations(), Literals(), Patches() as patches:
+            for target in ("init._no_grad_trunc_normal_", "init.orthogonal_", "init.dirac_", "init.sparse_"):
+                patches.wrap(nn.init, target, self._skipped_init)
+            yield
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._log:
+            rank_zero_warn(
+                "A spawned process cannot replay the constructor of a meta model, whose values then come from its `reset_parameters`."
+                " Build the model in `configure_model`, or use `start_method='fork'`."
+            )
+        return Recording, ()
+
+    def _skipped_init(self, original: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self._add(original, (tensor, *args), kwargs, _on_meta(tensor), None)
+        # Some versions of torch do run it on meta, and the replay would then draw from a generator twice.
+        return tensor if tensor.is_meta else original(tensor, *args, **kwargs)
+
+    def _add(self, function: Any, args: Any, kwargs: Any, written: list[Tensor], result: Any) -> None:
+        if not (written or _on_meta(result)):
+            return
+        inputs = {storage_id(tensor) for tensor in _on_meta((args, kwargs))}
+        created = [tensor for tensor in _on_meta(result) if storage_id(tensor) not in inputs]
+        self._created.update(map(storage_id, created))
+        for tensor in written + created:
+            self._writers.setdefault(storage_id(tensor), []).append(len(self._log))
+        # Aliases, because `.data = ...` may later point the tensors themselves at other storage.
+        args, kwargs, created = tree_map_only(Tensor, _alias, (args, kwargs, created))
+        self._log.append(_Operation(function, args, kwargs, created))
+
+    def has_generator(self) -> bool:
+        return any(isinstance(leaf, torch.Generator) for step in self._log for leaf in tree_leaves(step[1:3]))
+
+    def has_written(self, storage: int) -> bool:
+        return storage in self._writers
+
+    def _history(self, tensor: Tensor) -> tuple[set[int], set[int]]:
+        """The storages that the tensor's values come from, and the steps that wrote to them."""
+        needed, steps, waiting = set[int](), set[int](), [storage_id(tensor)]
+        while waiting:
+            if (storage := waiting.pop()) not in needed:
+                needed.add(storage)
+                steps.update(writers := self._writers.get(storage, []))
+                waiting += [storage_id(t) for step in writers for t in _on_meta(self._log[step][1:3])]
+        return needed, steps
+
+    def took_real_values(self, tensor: Tensor) -> bool:
+        """Whether a meta tensor was computed from real ones, as when a saved adapter is merged into it."""
+        arguments = tree_leaves([self._log[step][1:3] for step in self._history(tensor)[1]])
+        return any(isinstance(each, Tensor) and not each.is_meta and each.numel() > 1 for each in arguments)
+
+    def replay(
+        self, tensor: Tensor, device: torch.device, seed: int, given: dict[int, Tensor] | None = None
+    ) -> Tensor | None:
+        """The value that the tensor would have had off the meta device, or None if that is not known.
+
+        ``given`` holds, by storage, the first values of tensors that are older than the recording.
+        """
+        given = given or {}
+        needed, steps = self._history(tensor)
+        if any(storage not in self._created and storage not in given for storage in needed):
+            return None
+
+        # A generator that the constructor passed works only on its own device.
+        arguments = tree_leaves([self._log[step][1:3] for step in steps])
+        target, device = device, next((a.device for a in arguments if isinstance(a, torch.Generator)), device)
+        memory = {
+            storage: given[storage].to(device, copy=True).detach().flatten() for storage in needed if storage in given
+        }
+
+        def real(meta: Tensor) -> Tensor:
+            if not meta.is_meta:
+                return meta.to(device)
+            if storage_id(meta) not in memory:
+                length = meta.untyped_storage().nbytes() // meta.itemsize
+                memory[storage_id(meta)] = unset_like(meta.new_empty(length), device)
+            return (
+                memory[storage_id(meta)].view(meta.dtype).as_strided(meta.shape, meta.stride(), meta.storage_offset())
+            )
+
+        with torch.no_grad(), torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            for step in sorted(steps):
+                function, args, kwargs, created = self._log[step]
+                if "empty" in function.__name__:
+                    continue
+                args, kwargs = tree_map_only(Tensor, real, (args, kwargs))
+                # A seed for each operation, so that a copy replays to its original's values from this generator.
+                _generator(device).manual_seed(seed + step)
+                result = function(*args, **({**kwargs, "device": device} if "device" in kwargs else kwargs))
+                values = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+                for meta, value in zip(created, values, strict=False):
+                    real(meta).copy_(value)
+        value = real(tensor)
+        return None if is_unset(value) else value.contiguous().to(target)
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    if not tensor.is_meta:
+        return tensor
+    with without_dispatch_modes():
+        return tensor.detach()
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    index = torch.accelerator.current_device_index() if device.index is None else device.index
+    return torch.get_device_module(device).default_generators[index]

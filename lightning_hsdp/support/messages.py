@@ -1,0 +1,31 @@
+"""Saying things once for the whole job, and listing names and ranks."""
+
+from collections.abc import Iterable
+
+from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_warn
+
+__all__ = ["rank_zero_info", "rank_zero_warn"]
+
+RIGHT_IMPORTS = "Import from `lightning_hsdp` for `lightning.pytorch`, from `lightning_hsdp.pytorch_lightning` for `pytorch_lightning`, and from `lightning_hsdp.fabric` for `lightning.fabric`."
+
+
+def listed(names: list[str], limit: int = 12) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Such as "rank 3", or "ranks 0-2, 5"."""
+    ordered, spans, start = sorted(ranks), [], 0
+    for end, rank in enumerate(ordered):
+        if ordered[end + 1 : end + 2] != [rank + 1]:
+            spans.append(str(rank) if start == end else f"{ordered[start]}-{rank}")
+            start = end + 1
+    return f"rank{'s' * (len(ordered) > 1)} {', '.join(spans)}"
+
+
+def who_says_what(answers: list[str]) -> str:
+    """Such as "ranks 0-2: one answer; rank 3: another"."""
+    sayers: dict[str, list[int]] = {}
+    for rank, answer in enumerate(answers):
+        sayers.setdefault(answer, []).append(rank)
+    return "; ".join(f"{name_ranks(ranks)}: {answer}" for answer, ranks in sayers.items())

@@ -1,0 +1,107 @@
+"""Every change that the package makes to an object of another library, and the one way to make it."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+# Each target, with the reason why no public hook does the job.
+TABLE = {
+    # From import on, since they come before any set-up.
+    "Module.load_state_dict": "Notes which weights the user has loaded, so that `pretrained` spares them.",
+    "_AcceleratorConnector._check_and_init_precision": "It would build `FSDPPrecision`, which has no `64-true`.",
+    "_CallbackConnector.on_trainer_init": "It would not say that a callback is for the other Lightning package.",
+    "_CheckpointConnector._parse_ckpt_path": "Its search takes an error for an absence, before the ranks can agree.",
+    "_CheckpointConnector._hpc_resume_path": "It would pick an unfinished requeue checkpoint.",
+    # From the first set-up on, since shards outlive a run, and a Fabric script has no teardown.
+    "DTensor._local_tensor": "Code that reaches for a shard must first wait for the device's copies of it.",
+    "aten._local_scalar_dense": "`item()` on a sum of shards would give one rank's share.",
+    "_FabricModule.zero_grad": "Between forward and backward, it would clear the gathered copies' gradients.",
+    "sys.excepthook": "Fabric has no hook for an exception, which the other ranks must hear of.",
+    # For as long as a model is sharded.
+    "FSDPParamGroup.unshard": "Ranks agree on a gather outside training, and it waits for edits of the shards.",
+    "FSDPParamGroup.wait_for_unshard": "Its read of the shards must not count as the user's.",
+    "FSDPParamGroup.pre_backward": "A backward of a backward would read freed weights.",
+    "FSDPParamGroup.post_backward": "We choose which gradients are reduced, and over which ranks.",
+    "FSDPState._pre_backward": "It would hide itself from the compiler anew in every call.",
+    "FSDPState._root_post_backward_final_callback": "`Monitor` times its wait for the last reductions.",
+    "Module.forward": "Activation checkpointing, for which torch's wrapper would change classes and names.",
+    "RNNBase.flatten_parameters": "It would move gathered weights to where later gathers do not reach them.",
+    # From set-up to teardown.
+    "GradScaler.__class__": "The scaler, which may be the user's, becomes a subclass that checks shards.",
+    "Module.zero_grad": "Inside a step, it would clear the gathered copies' gradients.",
+    "Optimizer.zero_grad": "`accumulate_unsharded` keeps sums where it does not look.",
+    "LightningModule.toggle_optimizer": "The gathered copies must be frozen with their shards.",
+    "LightningModule.untoggle_optimizer": "The gathered copies must be thawed with their shards.",
+    "ModelCheckpoint.file_exists": "It must see checkpoints that are still being written.",
+    "ModelCheckpoint._link_checkpoint": "A link must change in one step, and after the save that it points to.",
+    "throughput_monitor._plugin_to_compute_dtype": "It takes a precision plugin that it does not know for float32.",
+    "_CheckpointConnector.resume_start": "Our search runs here, once the ranks have connected.",
+    "_DatasetSamplerWrapper.reset": "A resumed epoch must draw the order that it had before.",
+    "_EvaluationLoop._store_dataloader_outputs": "Ranks with fewer batches must serve gathers before metrics sync.",
+    "_PredictionLoop.on_run_end": "Ranks with fewer batches must serve gathers before the hooks run.",
+    "_FitLoop.setup_data": "It would start a resumed stream too early.",
+    "_FitLoop._load_combined_loader_states": "It is the last moment before `setup_data` starts the loaders.",
+    "_FitLoop.on_advance_end": "Ranks meet before an epoch's hooks, and stop for a signal after its saves.",
+    "_TrainingEpochLoop.on_run_start": "The first epoch after a resume must start its loaders exactly once.",
+    "_TrainingEpochLoop.on_advance_end": "Ranks stop for a signal after a batch's validation and saves.",
+    "_TrainingEpochLoop._broadcast_sigterm_tensor": "It stalls the host before each batch, where random state is restored.",
+    "_SignalConnector._sigterm_notifier_fn": "It runs a collective at whatever point the signal arrives.",
+    "_SignalConnector.teardown": "The watchdog must outlast the rest of the teardown, which may be stuck on a GPU.",
+    # For one block of code.
+    "Module._forward_hooks": "Inside `unsharded()`, FSDP2's hooks must do nothing.",
+    "Optimizer._init_group": "Torch's optimizers take half the time on plain parts that they take on DTensors.",
+    "aten._fused_optimizers": "DTensor has no rule for fused SGD, and its rule for Adam is slower than the kernel.",
+    "_fsdp_param_group.record_function": "FSDP2 pays for profiler labels even when no profiler runs.",
+    "functional.scaled_dot_product_attention": "`plan` must count attention as a GPU's kernels keep it.",
+    **dict.fromkeys(
+        ("init._no_grad_trunc_normal_", "init.orthogonal_", "init.dirac_", "init.sparse_"),
+        "It skips meta tensors, so a recording of the constructor would miss it.",
+    ),
+}
+
+
+class Patches(ExitStack):
+    """Changes that are undone together, the latest first. Each names its row of `TABLE`."""
+
+    def undo_with(self, target: str, undo: Callable[..., object], *args: object) -> None:
+        assert target in TABLE, f"{target} needs a row in the table of patches."
+        self.callback(undo, *args)
+
+    def replace(self, owner: Any, target: str, value: object) -> None:
+        name = target.rpartition(".")[2]
+        if name in vars(owner):
+            self.undo_with(target, setattr, owner, name, vars(owner)[name])
+        else:
+            self.undo_with(target, delattr, owner, name)
+        setattr(owner, name, value)
+
+    def wrap(self, owner: Any, target: str, wrapper: Callable[..., Any]) -> None:
+        """Send calls through ``wrapper(original, ...)``. The owner is an object, a class or a module."""
+        original = getattr(owner, target.rpartition(".")[2])
+        bound = partial(wrapper, original)
+        if isinstance(owner, type):  # Only a function becomes a method.
+            self.replace(owner, target, functools.wraps(original)(lambda *args, **kwargs: bound(*args, **kwargs)))
+        else:
+            self.replace(owner, target, bound)
+
+    def before(self, owner: Any, target: str, callback: Callable[[], object]) -> None:
+        self.wrap(owner, target, lambda original, *args, **kwargs: (callback(), original(*args, **kwargs))[1])
+
+    def after(self, owner: Any, target: str, callback: Callable[[], object]) -> None:
+        self.wrap(owner, target, lambda original, *args, **kwargs: (original(*args, **kwargs), callback())[0])
+
+
+# Those that are never undone.
+PERMANENT = Patches()
+
+
+@contextmanager
+def temporarily(owner: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)

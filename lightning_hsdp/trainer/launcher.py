@@ -1,0 +1,67 @@
+"""Running the ranks as child processes, for any ``start_method`` but "popen", and getting the weights back."""
+
+import os
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
+from lightning.pytorch.trainer.call import _call_and_handle_interrupt, _call_configure_model
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import nn
+from torch.distributed.tensor import DTensor
+from typing_extensions import override
+
+from lightning_hsdp.checkpoint.modules import fill_module
+from lightning_hsdp.mesh.placement import whole
+from lightning_hsdp.sharding import huggingface
+from lightning_hsdp.support.messages import listed, rank_zero_warn
+from lightning_hsdp.trainer import internals
+
+
+class Launcher(_MultiProcessingLauncher):
+    """Lightning's would hand back shards, skip the children's ``on_exception`` hooks, and fill no meta model."""
+
+    @override
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+        return super().launch(partial(_run_rank, trainer, function), *args, trainer=trainer, **kwargs)
+
+    @override
+    def get_extra_results(self, trainer: Trainer) -> dict[str, Any]:
+        return {**super().get_extra_results(trainer), "models": huggingface.describe(trainer.lightning_module)}
+
+    @override
+    def _recover_results_in_main_process(self, worker_output: Any, trainer: Any) -> None:
+        if path := worker_output.weights_path:
+            module, weights = trainer.lightning_module, torch.load(path, weights_only=False)
+            if not weights.keys() <= module.state_dict().keys():
+                _call_configure_model(trainer)
+            if lacking := [key for key in weights if key not in module.state_dict()]:
+                rank_zero_warn(f"Only the ranks have built {listed(lacking, 3)}. Their weights are kept in {path}.")
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
+                module.load_state_dict(weights, strict=False)
+            fill_module(module, weights, worker_output.extra["models"], trainer.strategy.sources.recording, path)
+            internals.set_device(module, torch.device("cpu"))
+            if not lacking:
+                os.remove(path)
+        super()._recover_results_in_main_process(worker_output._replace(weights_path=None), trainer)
+
+
+def _run_rank(trainer: Trainer, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def make_whole(module: nn.Module, state: dict[str, Any], *_: Any) -> None:
+        for key in [key for key, value in state.items() if isinstance(value, DTensor)]:
+            gathered = whole(state[key])
+            state[key] = gathered.cpu() if trainer.local_rank == 0 else None
+
+    trainer.strategy._launcher = None
+    try:
+        result = _call_and_handle_interrupt(trainer, function, *args, **kwargs)
+    except SystemExit as stopped:  # After an exit without an error, the parent would wait for a result for ever.
+        raise RuntimeError(f"The run was stopped by {type(stopped).__name__}.") from stopped
+    if trainer.state.fn == TrainerFn.FITTING:
+        trainer.lightning_module.register_state_dict_post_hook(make_whole)
+    return result

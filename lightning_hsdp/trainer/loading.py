@@ -1,0 +1,44 @@
+"""Making a plain LightningModule from a checkpoint."""
+
+import os
+import warnings
+from typing import Any, TypeVar
+
+import torch
+from lightning.pytorch import LightningModule
+
+from lightning_hsdp.checkpoint.format.layout import SECTION
+from lightning_hsdp.checkpoint.modules import fill_module
+from lightning_hsdp.checkpoint.reading import lightning_only, opened, verify
+from lightning_hsdp.mesh.host import HostGroup
+from lightning_hsdp.sharding.init.recording import Recording
+from lightning_hsdp.support.messages import RIGHT_IMPORTS
+from lightning_hsdp.trainer import internals
+
+ModuleT = TypeVar("ModuleT", bound=LightningModule)
+
+
+def load_from_checkpoint(
+    cls: type[ModuleT],
+    path: str | os.PathLike[str],
+    strict: bool | None = None,
+    weights_only: bool | None = None,
+    **hyperparameters: Any,
+) -> ModuleT:
+    """Like ``cls.load_from_checkpoint(path)``, which can read no sharded checkpoint and fill no meta model.
+
+    The result is whole and on the host. Weights that the checkpoint leaves out, such as an adapter's base model, are
+    read from the ``pretrained`` of the run that saved it.
+    """
+    if not issubclass(cls, LightningModule):
+        raise TypeError(f"`cls` must be a `{LightningModule.__module__}.LightningModule`. {RIGHT_IMPORTS}")
+    with opened(path, weights_only, HostGroup()) as stored:
+        verify(stored, HostGroup())
+        checkpoint = lightning_only(stored.load(None, 0, optimizers=False), stored.location)
+    recording = Recording()
+    with warnings.catch_warnings(), recording.running():
+        warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
+        module: Any = internals.instantiate_from_checkpoint(cls, checkpoint, strict=strict, **hyperparameters)
+    fill_module(module, checkpoint["state_dict"], checkpoint.get(SECTION, {}).get("models", {}), recording, path)
+    internals.set_device(module, torch.device("cpu"))
+    return module

@@ -1,0 +1,35 @@
+"""The private names of Lightning that the adapter and the table of patches rely on."""
+
+from lightning.fabric import __name__ as fabric
+from lightning.pytorch import __name__ as pl
+from lightning.pytorch import __version__
+
+from lightning_hsdp.support.versions import check_library
+
+_CONNECTORS = f"{pl}.trainer.connectors"
+NAMES = {
+    f"{fabric}.utilities.data": "_auto_add_worker_init_fn _set_sampler_epoch",
+    f"{fabric}.utilities.device_dtype_mixin:_DeviceDtypeModuleMixin": "_device",
+    f"{fabric}.utilities.distributed:_DatasetSamplerWrapper": "_sampler reset",
+    f"{fabric}.utilities.seed": "_collect_rng_states _set_rng_states",
+    f"{pl}:LightningModule": "_trainer _device_mesh",
+    f"{pl}:Trainer": "_checkpoint_connector _signal_connector",
+    f"{pl}.callbacks:ModelCheckpoint": "_link_checkpoint _every_n_train_steps _last_global_step_saved _ModelCheckpoint__resolve_ckpt_dir",
+    f"{pl}.callbacks.throughput_monitor": "_plugin_to_compute_dtype",
+    f"{pl}.core.saving": "_load_state",
+    f"{pl}.loggers:WandbLogger": "_log_model",
+    f"{pl}.loops:_EvaluationLoop": "_store_dataloader_outputs",
+    f"{pl}.loops:_FitLoop": "_combined_loader _data_fetcher _should_accumulate _load_combined_loader_states _last_train_dl_reload_epoch",
+    f"{pl}.loops:_TrainingEpochLoop": "_broadcast_sigterm_tensor _num_ready_batches_reached _should_check_val_fx",
+    f"{pl}.plugins:Precision": "_after_closure",
+    f"{pl}.strategies:FSDPStrategy": "_configure_launcher _launcher _layer_sync _precision_plugin _process_group_backend _get_process_group_backend",
+    f"{pl}.strategies.launchers.multiprocessing:_MultiProcessingLauncher": "_recover_results_in_main_process",
+    f"{pl}.trainer.call": "_call_and_handle_interrupt _call_configure_model",
+    f"{pl}.utilities.combined_loader:CombinedLoader": "_flattened",
+    f"{_CONNECTORS}.accelerator_connector:_AcceleratorConnector": "_check_and_init_precision _precision_flag _precision_plugin_flag",
+    f"{_CONNECTORS}.callback_connector:_CallbackConnector": "on_trainer_init",
+    f"{_CONNECTORS}.checkpoint_connector:_CheckpointConnector": "_parse_ckpt_path _hpc_resume_path resume_start",
+    f"{_CONNECTORS}.signal_connector:_SignalConnector": "_sigterm_notifier_fn",
+}
+
+check_library("Lightning", __version__, ("2.6",), NAMES)

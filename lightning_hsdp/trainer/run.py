@@ -1,0 +1,70 @@
+"""One call of ``fit``, ``validate``, ``test`` or ``predict``: where its ranks meet, and where they may stop."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lightning_hsdp.engine.model import ShardedModel
+from lightning_hsdp.health.meetings import EVALUATED, EVALUATING, Meetings
+from lightning_hsdp.job import Job
+from lightning_hsdp.trainer import internals
+from lightning_hsdp.trainer.preemption import STOP, listen_for_requeue, stop, stop_if_agreed
+from lightning_hsdp.trainer.resume import Resume
+from lightning_hsdp.trainer.saving import Saving
+from lightning_hsdp.trainer.workers import Workers
+
+
+class Run(Job):
+    """A job that a Trainer drives."""
+
+    def __init__(self, trainer: Trainer, strategy: Any) -> None:
+        super().__init__(strategy, strategy.precision_plugin, lambda: trainer.interrupted)
+        self._trainer = trainer
+        self.resume = Resume(trainer, self.topology.device, self.patches)
+        self.saving = Saving(trainer, self, self.resume, strategy.settings)
+        self.workers = Workers(self.topology.world.rank)
+        listen_for_requeue(trainer, self.patches)
+
+    def start_batch(self, index: int) -> None:
+        """A last batch ends a window and an epoch, so ranks must find out before it that they disagree."""
+        trainer, self.saving.has_trained = self._trainer, True
+        ends_run = trainer.global_step + 1 == trainer.max_steps and (index + 1) % trainer.accumulate_grad_batches == 0
+        last = trainer.fit_loop.epoch_loop.batch_progress.is_last_batch and not ends_run
+        self.meetings.meet(f"training batch {index + 1}{', its last' if last else ''}")
+
+    def end_batch(self) -> None:
+        trainer = self._trainer
+        at_end = internals.epoch_data_is_used_up(trainer) or trainer.global_step == trainer.max_steps
+        if not (at_end or internals.is_accumulating(trainer)):
+            stop_if_agreed(trainer, self)
+
+    def end_epoch(self, original: Callable[[], None]) -> None:
+        self.meetings.meet("the end of the epoch")
+        original()
+        if not self._trainer.fit_loop.done:
+            stop_if_agreed(self._trainer, self)
+
+    def start_evaluation(self, model: ShardedModel) -> None:
+        self.meetings.meet(EVALUATING)
+        self.resume.on_validation()
+        model.share_buffers(everything=True)
+
+    def start_evaluation_batch(self) -> None:
+        """Outside ``fit`` nothing is there to save, and ranks do not meet between batches, so each stops by itself."""
+        if Meetings.signalled & STOP and self._trainer.state.fn != TrainerFn.FITTING:
+            stop(self._trainer, self)
+
+    def end_evaluation(self) -> None:
+        """Epoch-end hooks reduce metrics, which would block a rank that another still needs for its batches."""
+        self.meetings.meet(EVALUATED)
+
+    def finish(self) -> None:
+        self.saving.is_over = True
+        if not self._trainer.interrupted:
+            self.meetings.meet("the end of the run")
+            self.checkpoints.saver.wait()
+        self.workers.close()
+        if model := ShardedModel.of(self._trainer.lightning_module):
+            model.reset()

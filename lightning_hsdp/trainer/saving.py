@@ -1,0 +1,118 @@
+"""Saving for a Trainer: whether a save may go ahead, and what ``ModelCheckpoint`` does after it."""
+
+import math
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+from torch import Tensor, nn
+
+from lightning_hsdp.checkpoint.format.layout import SECTION
+from lightning_hsdp.checkpoint.reading import lightning_only
+from lightning_hsdp.checkpoint.saver import Saver
+from lightning_hsdp.checkpoint.storage.integrity import FORMAT
+from lightning_hsdp.config.settings import Settings
+from lightning_hsdp.engine.model import ShardedModel
+from lightning_hsdp.job import Job
+from lightning_hsdp.mesh.host import HostGroup
+from lightning_hsdp.sharding import huggingface
+from lightning_hsdp.sharding.apply import parameter_mesh
+from lightning_hsdp.support.messages import listed, rank_zero_warn
+from lightning_hsdp.trainer import internals
+from lightning_hsdp.trainer.resume import Resume
+
+
+class Saving:
+    """A run's saves, links and removals, and the load that starts it."""
+
+    def __init__(self, trainer: Trainer, job: Job, resume: Resume, settings: Settings) -> None:
+        self._trainer, self._job, self._resume, self._saver = trainer, job, resume, job.checkpoints.saver
+        self._async = settings.async_save
+        self.has_trained = self.is_over = self._refused = False
+        if trainer.state.fn == TrainerFn.FITTING and trainer.checkpoint_callbacks:
+            _warn_of_missed_uploads(trainer, settings.state_dict_type == "sharded", settings.async_save)
+
+    @property
+    def _may_be_async(self) -> bool:
+        """Outside a run, nothing would wait for the save or report its failure."""
+        return not self.is_over and self._trainer.state.status == TrainerStatus.RUNNING
+
+    def _objection(self, model: ShardedModel | None) -> str | None:
+        if not self._job.meetings.meet_to_save([model] if model else []):
+            return "a checkpoint takes every rank, and only some have stopped here"
+        if self._trainer.interrupted and not (self.has_trained or self.is_over):
+            # From an `on_exception` hook. The Trainer's step and optimizers may not belong to these weights.
+            return "the exception came before any training in this run, so earlier checkpoints hold more"
+        if model is None:
+            return "the model has not been set up"
+        reasons = self._job.topology.world.gather(model.unsafe_to_save_because) if self._trainer.interrupted else []
+        return next(filter(None, reasons), None)
+
+    def save(self, checkpoint: dict[str, Any], path: str) -> None:
+        """After a refusal, ``ModelCheckpoint`` goes on as if it had saved, so its links and removals are skipped too."""
+        model = ShardedModel.of(self._trainer.lightning_module)
+        reason = self._objection(model)
+        self._refused = reason is not None
+        if reason or model is None:
+            rank_zero_warn(f"{path} was not saved: {reason}.")
+            return
+        own = self._resume.own_state(checkpoint) if "optimizer_states" in checkpoint else {}
+        checkpoint = {**checkpoint, SECTION: {"models": huggingface.describe(model.module), "own": own}}
+        self._job.checkpoints.save(checkpoint, path, {"": model}, self._trainer.optimizers, self._may_be_async)
+
+    def file_exists(self, path: str, trainer: Trainer) -> bool:
+        exists = trainer.is_global_zero and self._saver.will_exist(path)
+        return trainer.strategy.reduce_boolean_decision(exists, all=False)
+
+    def link(self, trainer: Trainer, source: str, path: str) -> None:
+        if not self._refused:
+            self._saver.link(source, path, self._async and self._may_be_async)
+
+    def remove(self, path: str) -> None:
+        if not self._refused:
+            self._saver.remove(path, self._async and self._may_be_async)
+
+    def load(self, path: str, weights_only: bool | None) -> dict[str, Any]:
+        job, fitting = self._job, self._trainer.state.fn == TrainerFn.FITTING
+        mesh = parameter_mesh(job.topology, job.options)
+        checkpoint = lightning_only(job.checkpoints.load(path, weights_only, mesh, fitting), path)
+        section = checkpoint.get(SECTION, {})
+        if "own" in section and "optimizer_states" in checkpoint and "fabric" not in section:
+            self._resume.load(checkpoint, section["own"], math.prod(section["mesh"]))
+        return checkpoint
+
+
+def save_without_run(checkpoint: dict[str, Any], path: str, module: nn.Module, sharded: bool, is_first: bool) -> None:
+    """After ``strategy.connect(module)`` alone, or where other processes ran. Another Trainer may have sharded it."""
+    if empty := [key for key, value in checkpoint["state_dict"].items() if isinstance(value, Tensor) and value.is_meta]:
+        raise RuntimeError(
+            f"A checkpoint needs values, but these tensors are on the meta device: {listed(empty)}."
+            " Save it once a Trainer has run the model."
+        )
+    section = {"format": FORMAT, "optimizer_params": [], "models": huggingface.describe(module), "own": {}}
+    checkpoint = {**checkpoint, SECTION: section}
+    if (model := ShardedModel.of(module)) is not None:
+        world = model.topology.world
+        Saver(world, world, model.topology.device).save(checkpoint, world.first(path), sharded, background=False)
+    elif is_first:
+        Saver(HostGroup(), HostGroup()).save(checkpoint, path, sharded, background=False)
+
+
+def remove_without_run(path: str, is_first: bool) -> None:
+    if is_first:
+        Saver(HostGroup(), HostGroup()).remove(path, background=False)
+
+
+def _warn_of_missed_uploads(trainer: Trainer, sharded: bool, in_background: bool) -> None:
+    """Lightning's loggers upload only what is a file at the moment when they look."""
+    for name in (type(logger).__name__ for logger in trainer.loggers if internals.uploads_checkpoints(logger)):
+        if sharded:
+            rank_zero_warn(
+                f"`{name}(log_model=...)` skips folders, so it will upload no sharded checkpoint."
+                " Use `state_dict_type='full'`, or save to a URL."
+            )
+        elif in_background:
+            rank_zero_warn(
+                f"`{name}(log_model=...)` skips a checkpoint that is still being written, so it may upload only some."
+                " Leave out `async_save`, or save to a URL."
+            )
