@@ -21,8 +21,8 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from benchmarks import measure
+from lightning_hsdp import HSDPStrategy
 from lightning_hsdp.cli.main import main as lightning_hsdp_command
-from lightning_hsdp.strategy import HSDPStrategy
 
 EXPORT_FILES = 4
 

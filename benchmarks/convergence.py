@@ -17,8 +17,7 @@ import torch
 
 from benchmarks import measure, network
 from examples.gpt import GPT, Text
-from lightning_hsdp.replica_sync.diloco import DiLoCo
-from lightning_hsdp.strategy import HSDPStrategy
+from lightning_hsdp import DiLoCo, HSDPStrategy
 
 CONTROL = "no exchange"
 BOUNDS = {"bf16": 0.5, "int8": 0.5, "DiLoCo": 3}

@@ -37,9 +37,9 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.models.auto import modeling_auto
 
 from benchmarks.measure import QUIET, hush, table
+from lightning_hsdp import HSDPStrategy
 from lightning_hsdp.cli.main import main as command
 from lightning_hsdp.mesh.placement import whole
-from lightning_hsdp.strategy import HSDPStrategy
 
 SECONDS, BYTES, PARAMETERS = 120, 6e9, 120e6
 EQUAL, REFUSED, FAILED, NOT_BUILT = "equal", "refused", "FAILED", "not built"

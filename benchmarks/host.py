@@ -19,7 +19,7 @@ from torch.nn import functional as F
 
 from benchmarks import fake_mesh, measure
 from benchmarks.turns import WARM_UP, Run
-from lightning_hsdp.strategy import HSDPStrategy
+from lightning_hsdp import HSDPStrategy
 
 WIDTH, HEADS, KEY_HEADS, HIDDEN, VOCABULARY, TOKENS = 32, 4, 1, 112, 256, 8
 # Micro-batches, and the most that our step may take of the hand-written one.

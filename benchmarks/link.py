@@ -21,9 +21,7 @@ from benchmarks import measure, network
 from benchmarks.stock import StockFSDP
 from benchmarks.turns import WARM_UP, Run
 from examples.gpt import GPT, Block
-from lightning_hsdp.mesh.building import create_device_mesh
-from lightning_hsdp.replica_sync.diloco import DiLoCo
-from lightning_hsdp.strategy import HSDPStrategy
+from lightning_hsdp import DiLoCo, HSDPStrategy, create_device_mesh
 
 ZERO2 = "HYBRID_SHARD_ZERO2"
 STOCK, BY_HAND = "FSDPStrategy, hybrid ZERO2", "hand-written FSDP2"

@@ -24,10 +24,10 @@ from benchmarks import measure, network
 from benchmarks.link import ZERO2
 from examples.gpt import GPT
 from examples.mrpc import Paraphrases
+from lightning_hsdp import HSDPStrategy
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.cli.main import main as lightning_hsdp_command
 from lightning_hsdp.engine.model import ShardedModel
-from lightning_hsdp.strategy import HSDPStrategy
 
 BERT = "google-bert/bert-base-cased"
 

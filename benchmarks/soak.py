@@ -21,8 +21,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
 from benchmarks import measure
-from lightning_hsdp.checkpoint.reading import read_checkpoint
-from lightning_hsdp.strategy import HSDPStrategy
+from lightning_hsdp import HSDPStrategy, read_checkpoint
 from lightning_hsdp.trainer.last import find_last
 
 RANKS = 2

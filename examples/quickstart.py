@@ -4,7 +4,7 @@ import lightning as L
 import torch
 from torch import nn
 
-from lightning_hsdp.strategy import HSDPStrategy
+from lightning_hsdp import HSDPStrategy
 
 
 class Model(L.LightningModule):

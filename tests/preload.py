@@ -14,6 +14,7 @@ for module in (
     "cloudpickle",
     "jsonargparse",
     "peft",
+    "pytorch_lightning",
     "s3fs",
     "torch._dynamo",
     "torchdata.stateful_dataloader",

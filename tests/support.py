@@ -13,8 +13,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_hsdp import HSDPStrategy
 from lightning_hsdp.mesh.placement import whole
-from lightning_hsdp.strategy import HSDPStrategy
 from tests.devices import accelerator_class, backend
 
 # Neither size is a multiple of 2 or 4, so shards are uneven.
@@ -40,7 +40,9 @@ class Block(nn.Module):
         return x + self.drop(self.down(torch.tanh(self.up(self.norm(x)))))
 
 
-class Net(L.LightningModule):
+class AnyNet:
+    """`Net` without its base class, which differs between the Lightning packages."""
+
     def __init__(
         self, seed=0, tied=False, scalar=False, unused=False, dropout=0.0, width=WIDTH, optimizer="sgd", **settings
     ):
@@ -90,6 +92,10 @@ class Net(L.LightningModule):
         )
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+class Net(AnyNet, L.LightningModule):
+    pass
 
 
 def batches(count=4, part=None, parts=None):

@@ -5,9 +5,9 @@ from unittest import mock
 
 import pytest
 
+from lightning_hsdp import HSDPStrategy
 from lightning_hsdp.config.accelerate import accelerate_arguments
 from lightning_hsdp.mesh.axes import mesh_shape
-from lightning_hsdp.strategy import HSDPStrategy
 from tests.ranks import free_port, run
 from tests.support import Net, alone, assert_close, fit, placement, trainer_for
 

@@ -15,12 +15,9 @@ from torch.distributed.tensor import DTensor
 from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAUROC
 
+from lightning_hsdp import DiLoCo, HSDPPrecision, read_checkpoint
 from lightning_hsdp._torch.dtensor import local
-from lightning_hsdp.callbacks.ema import EMA
-from lightning_hsdp.callbacks.monitor import Monitor
-from lightning_hsdp.checkpoint.reading import read_checkpoint
-from lightning_hsdp.replica_sync.diloco import DiLoCo
-from lightning_hsdp.trainer.precision import HSDPPrecision
+from lightning_hsdp.callbacks import EMA, Monitor
 from tests.ranks import run
 from tests.support import Net, alone, assert_close, assert_equal, batches, fit, hsdp, loader, rank, single, weights
 

@@ -8,10 +8,9 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint, ThroughputMonitor, throughput_monitor
 from lightning.pytorch.loggers import Logger
 
+from lightning_hsdp import read_checkpoint
 from lightning_hsdp._torch.dtensor import local
-from lightning_hsdp.callbacks.ema import EMA
-from lightning_hsdp.callbacks.monitor import Monitor
-from lightning_hsdp.checkpoint.reading import read_checkpoint
+from lightning_hsdp.callbacks import EMA, Monitor
 from lightning_hsdp.support.stopwatch import covered
 from tests.ranks import run
 from tests.support import Net, alone, assert_close, batches, fit, hsdp, loader, rank, weights

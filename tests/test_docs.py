@@ -12,9 +12,9 @@ import yaml
 from jsonargparse import ArgumentParser
 from lightning.pytorch.strategies import Strategy
 
+from lightning_hsdp import HSDPStrategy
 from lightning_hsdp.cli.main import main
 from lightning_hsdp.cli.models import instantiate
-from lightning_hsdp.strategy import HSDPStrategy
 from tests.ranks import ROOT, run
 from tests.support import QUIET, Net, batches, fit, hsdp, loader
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from examples import gpt, instruct, mrpc
-from lightning_hsdp.checkpoint.reading import read_checkpoint
+from lightning_hsdp import read_checkpoint
 from tests.devices import cli_flags
 from tests.ranks import ROOT, command, free_port, launch, run
 

@@ -10,11 +10,10 @@ from torch import nn
 from benchmarks import fake_mesh
 from benchmarks.host import Llama
 from benchmarks.host import batches as token_batches
+from lightning_hsdp import HSDPStrategy, read_checkpoint
 from lightning_hsdp._torch.dtensor import local
-from lightning_hsdp.callbacks.monitor import Monitor
-from lightning_hsdp.checkpoint.reading import read_checkpoint
+from lightning_hsdp.callbacks import Monitor
 from lightning_hsdp.checkpoint.staging import _allocate
-from lightning_hsdp.strategy import HSDPStrategy
 from tests.ranks import run
 from tests.support import QUIET, Net, alone, assert_close, assert_equal, batches, fit, hsdp, loader, weights
 

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.fsdp.wrap import wrap
 from torchmetrics.classification import MulticlassAccuracy
 
-from lightning_hsdp.callbacks.monitor import Monitor
+from lightning_hsdp.callbacks import Monitor
 from tests.ranks import launch, run
 from tests.support import (
     Block,

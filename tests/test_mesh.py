@@ -8,11 +8,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from lightning_hsdp import HSDPStrategy, create_device_mesh
 from lightning_hsdp.config.settings import MeshRequest
 from lightning_hsdp.mesh.axes import adjacent_grid, divisors, mesh_shape
-from lightning_hsdp.mesh.building import create_device_mesh
 from lightning_hsdp.mesh.placement import chunk
-from lightning_hsdp.strategy import HSDPStrategy
 from tests.ranks import run
 from tests.support import Net, Traffic, alone, assert_close, fit, hsdp, placement, rank, trainer_for
 

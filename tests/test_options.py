@@ -13,11 +13,10 @@ from lightning.pytorch.strategies import FSDPStrategy, Strategy
 from torch import nn
 from torch.distributed import fsdp
 
+from lightning_hsdp import DiLoCo, HSDPStrategy
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.cli.models import instantiate
 from lightning_hsdp.config.options import Dtypes
-from lightning_hsdp.replica_sync.diloco import DiLoCo
-from lightning_hsdp.strategy import HSDPStrategy
 from tests.ranks import run
 from tests.support import Block, Net, fit, hsdp, rank, traffic_of_steps
 

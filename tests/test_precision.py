@@ -5,8 +5,8 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from lightning_hsdp import HSDPPrecision
 from lightning_hsdp._torch.dtensor import local
-from lightning_hsdp.trainer.precision import HSDPPrecision
 from tests.ranks import run
 from tests.support import (
     Net,

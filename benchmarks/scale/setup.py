@@ -15,7 +15,7 @@ from torch import nn
 
 from benchmarks import fake_mesh, measure
 from benchmarks.scale._growth import AT_MOST, cpu_seconds, growth
-from lightning_hsdp.strategy import HSDPStrategy
+from lightning_hsdp import HSDPStrategy
 from lightning_hsdp.support.messages import name_ranks, who_says_what
 
 TENSORS, RANKS = (1_000, 10_000), (64, 1_024, 16_384)

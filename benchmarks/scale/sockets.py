@@ -21,9 +21,9 @@ import torch.distributed as dist
 
 from benchmarks import fake_mesh, measure
 from benchmarks.host import Llama, batches
+from lightning_hsdp import HSDPStrategy
 from lightning_hsdp.mesh import groups
 from lightning_hsdp.mesh.host import HostGroup
-from lightning_hsdp.strategy import HSDPStrategy
 
 REAL_RANKS, PER_NODE, FAKE_RANKS = 12, 2, (64, 1_024, 16_384)
 TO_THE_STORE = 2

@@ -10,10 +10,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_hsdp.callbacks.ema import EMA
-from lightning_hsdp.checkpoint.reading import read_checkpoint
+from lightning_hsdp import DiLoCo, read_checkpoint
+from lightning_hsdp.callbacks import EMA
 from lightning_hsdp.mesh.placement import whole
-from lightning_hsdp.replica_sync.diloco import DiLoCo
 from tests.ranks import run
 from tests.support import (
     VOCAB,

@@ -12,10 +12,9 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.tuner import Tuner
 
-from lightning_hsdp.checkpoint.reading import read_checkpoint
+from lightning_hsdp import load_from_checkpoint, read_checkpoint
 from lightning_hsdp.checkpoint.storage.location import Location
 from lightning_hsdp.mesh.placement import whole
-from lightning_hsdp.trainer.loading import load_from_checkpoint
 from tests.ranks import run
 from tests.support import Net, assert_close, assert_equal, batches, ddp, fit, hsdp, loader, rank, weights
 

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities.consolidate_checkpoint import _format_checkpoin
 from torch.distributed.fsdp import fully_shard
 
 from benchmarks.stock import StockFSDP
-from lightning_hsdp.checkpoint.reading import read_checkpoint
+from lightning_hsdp import read_checkpoint
 from tests.ranks import run
 from tests.support import Block, Net, alone, assert_close, assert_equal, ddp, fit, hsdp, placement, trainer_for
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from lightning_hsdp import read_checkpoint
 from lightning_hsdp.checkpoint import reading
 from lightning_hsdp.checkpoint.format import folder
-from lightning_hsdp.checkpoint.reading import read_checkpoint
 from lightning_hsdp.checkpoint.storage import commit, fetching, integrity, remote
 from lightning_hsdp.checkpoint.storage.fetching import Stretch
 from lightning_hsdp.checkpoint.storage.location import Location

@@ -7,9 +7,8 @@ import lightning as L
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_hsdp.callbacks.ema import EMA
-from lightning_hsdp.checkpoint.reading import read_checkpoint
-from lightning_hsdp.replica_sync.diloco import DiLoCo
+from lightning_hsdp import DiLoCo, read_checkpoint
+from lightning_hsdp.callbacks import EMA
 from tests.ranks import run
 from tests.support import Net, assert_close, assert_equal, fit, hsdp
 

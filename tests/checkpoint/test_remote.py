@@ -4,7 +4,7 @@ import fsspec
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_hsdp.checkpoint.reading import read_checkpoint
+from lightning_hsdp import read_checkpoint
 from tests.checkpoint.storages import s3_on_loopback
 from tests.ranks import run
 from tests.support import Net, assert_equal, fit, hsdp

@@ -15,7 +15,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_hsdp.checkpoint.reading import read_checkpoint
+from lightning_hsdp import read_checkpoint
 from lightning_hsdp.checkpoint.saver import Saver
 from lightning_hsdp.checkpoint.storage import commit, fetching, integrity
 from lightning_hsdp.checkpoint.storage.location import Location

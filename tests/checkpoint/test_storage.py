@@ -10,7 +10,7 @@ import lightning as L
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_hsdp.checkpoint.reading import read_checkpoint
+from lightning_hsdp import read_checkpoint
 from lightning_hsdp.checkpoint.saver import Saver
 from lightning_hsdp.checkpoint.storage import commit, fetching, integrity
 from lightning_hsdp.checkpoint.storage.location import Location

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lightning_hsdp.checkpoint.reading import read_checkpoint
+from lightning_hsdp import read_checkpoint
 from lightning_hsdp.cli.main import main
 from tests.checkpoint.test_other_tools import FIXTURES
 from tests.support import assert_equal

@@ -6,9 +6,9 @@ import pytest
 import transformers
 import yaml
 
+from lightning_hsdp import HSDPStrategy
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.cli.main import main
-from lightning_hsdp.strategy import HSDPStrategy
 from tests.ranks import ROOT, run
 from tests.support import Net, fit, hsdp, traffic_of_steps
 

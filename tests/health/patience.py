@@ -1,8 +1,8 @@
 """Shorter waits for ranks that a test makes fail."""
 
+from lightning_hsdp import HSDPStrategy
 from lightning_hsdp.health import failures, meetings
 from lightning_hsdp.mesh import store
-from lightning_hsdp.strategy import HSDPStrategy
 
 
 def impatient():

@@ -8,7 +8,7 @@ import lightning as L
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from lightning_hsdp.strategy import HSDPStrategy
+from lightning_hsdp import HSDPStrategy
 from tests.support import Net, batches, rank, trainer_for, weights
 
 

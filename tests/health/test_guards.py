@@ -7,7 +7,7 @@ import pytest
 import torch
 from torchmetrics import SumMetric
 
-from lightning_hsdp.checkpoint.reading import read_checkpoint
+from lightning_hsdp import read_checkpoint
 from tests.health.patience import impatient
 from tests.ranks import launch, run
 from tests.support import Net, alone, assert_close, batches, fit, hsdp, loader, rank

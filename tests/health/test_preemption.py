@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_hsdp.checkpoint.reading import read_checkpoint
+from lightning_hsdp import read_checkpoint
 from lightning_hsdp.checkpoint.storage.location import Location
 from lightning_hsdp.trainer import last
 from tests.health.patience import impatient

@@ -2,7 +2,7 @@
 
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_hsdp.checkpoint.reading import read_checkpoint
+from lightning_hsdp import read_checkpoint
 from tests.health.restartable import restartable
 from tests.ranks import ROOT, command, free_port, run
 from tests.support import Net, alone, assert_close, assert_equal, fit, hsdp

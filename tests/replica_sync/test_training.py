@@ -8,9 +8,8 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_hsdp.callbacks.monitor import Monitor
-from lightning_hsdp.checkpoint.reading import read_checkpoint
-from lightning_hsdp.replica_sync.diloco import DiLoCo
+from lightning_hsdp import DiLoCo, read_checkpoint
+from lightning_hsdp.callbacks import Monitor
 from lightning_hsdp.replica_sync.wire import WIRES, Averager
 from tests.ranks import run
 from tests.support import (

@@ -10,7 +10,7 @@ import torch
 import transformers as T
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_hsdp.checkpoint.reading import read_checkpoint
+from lightning_hsdp import read_checkpoint
 from lightning_hsdp.cli.main import main
 from tests.ranks import run
 from tests.support import assert_close, assert_equal, ddp, hsdp, loader, rank, single, weights, world

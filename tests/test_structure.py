@@ -1,0 +1,157 @@
+"""The layers, the private names and the patches are where the architecture page says."""
+
+import ast
+import importlib
+import importlib.metadata
+import re
+import sys
+from contextlib import nullcontext
+
+import lightning as L
+import pytest
+import torch
+
+from lightning_hsdp.support import patches
+from lightning_hsdp.support.versions import check_library
+from tests.ranks import ROOT, run
+from tests.support import Net, batches, hsdp, loader
+
+PACKAGE = ROOT / "lightning_hsdp"
+TREES = {
+    path.relative_to(PACKAGE).with_suffix("").as_posix(): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")
+}
+CORE = [
+    "support",
+    "_torch",
+    "config",
+    "mesh",
+    "sharding",
+    "replica_sync",
+    "engine",
+    "checkpoint",
+    "health",
+    "planning",
+    "job",
+]
+LAYERS = [*CORE, "trainer", "strategy", "callbacks", "fabric", "pytorch_lightning", "cli", "__init__", "__main__"]
+LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric"}
+TABLES = ["_torch.names", "trainer.names", "pytorch_lightning.trainer.names", "fabric.names"]
+WITH_PRIVATE_NAMES = ("_torch/", "trainer/internals", "trainer/patches", "trainer/launcher", "fabric/internals")
+
+
+def imports(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def test_a_layer_imports_only_from_those_above_it_and_the_core_knows_no_lightning():
+    for file, tree in TREES.items():
+        layer = file.partition("/")[0]
+        for top, *rest in imports(tree):
+            assert not (top in LIGHTNING and layer in CORE), file
+            if top == "lightning_hsdp":
+                assert LAYERS.index(rest[0]) <= LAYERS.index(layer), (file, rest)
+                assert layer != "fabric" or rest[0] in (*CORE, "fabric"), (file, rest)
+
+
+def test_the_files_that_serve_both_trainers_use_only_imports_that_can_be_redirected():
+    for file in (file for file in TREES if file.startswith(("strategy", "trainer/", "callbacks/"))):
+        for node in ast.walk(TREES[file]):
+            assert not (isinstance(node, ast.Import) and any(a.name.startswith("lightning") for a in node.names)), file
+            assert not (isinstance(node, ast.ImportFrom) and node.module in ("lightning", "lightning_hsdp")), file
+
+
+def test_every_imported_package_is_declared():
+    declared = {
+        re.sub("[-_]", "", name).lower() for name in re.findall(r'"([\w-]+)', (ROOT / "pyproject.toml").read_text())
+    }
+    owners = importlib.metadata.packages_distributions()
+    for top in {path[0] for tree in TREES.values() for path in imports(tree)} - {
+        *sys.stdlib_module_names,
+        "lightning_hsdp",
+    }:
+        assert {re.sub("[-_]", "", name).lower() for name in owners.get(top, [top])} & declared, top
+
+
+def foreign_private_names(tree):
+    def is_private(name):
+        return name.startswith("_") and not name.endswith("__")
+
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and is_private(node.attr):
+            yield node.attr, ast.unparse(node.value) in ("self", "cls", "super()", "owner", "recording")
+    for path in imports(tree):
+        if path[0] != "lightning_hsdp":
+            yield from ((name, False) for name in path if is_private(name))
+
+
+def test_private_names_are_listed_and_used_only_in_their_files():
+    tables = [importlib.import_module(f"lightning_hsdp.{name}").NAMES for name in TABLES]
+    listed = {word for table in tables for row in table.items() for word in re.findall(r"\w+", " ".join(row))}
+    public = {"_replace", "_exit"}
+    for file, tree in TREES.items():
+        # Transformers and PEFT are optional, so their names are looked up where they are used.
+        for name, is_own in foreign_private_names(tree) if "huggingface/" not in file else ():
+            if not is_own and name not in public:
+                assert file.startswith(WITH_PRIVATE_NAMES) and name in listed, (file, name)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("table", TABLES)
+def test_each_private_name_resolves_and_a_missing_one_is_an_error(table):
+    names = importlib.import_module(f"lightning_hsdp.{table}").NAMES
+    check_library("it", "1.0.3", ["1.0"], names)
+    for path in names:
+        with pytest.raises(ImportError, match=re.escape(f"it 1.0.3 lacks {path}._gone. lightning_hsdp is tested with")):
+            check_library("it", "1.0.3", ["1.0"], {path: "_gone"})
+
+
+def test_an_untested_version_gets_one_warning():
+    with pytest.warns(UserWarning, match="it 9.1.0 is untested") as warned:
+        for _ in range(3):
+            check_library("it", "9.1.0", ["1.0"], {})
+    assert len(warned) == 1
+
+
+def test_every_row_of_the_patch_table_is_used():
+    texts = {
+        n.value
+        for file, tree in TREES.items()
+        if file != "support/patches"
+        for n in ast.walk(tree)
+        if isinstance(n, ast.Constant)
+    }
+    assert patches.TABLE.keys() <= texts
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_teardown_leaves_the_trainer_and_the_users_objects_unpatched(fails):
+    class Manual(Net):
+        automatic_optimization = False
+
+        def training_step(self, batch, index):
+            seen.extend(patched(self.trainer, self))
+            if fails:
+                raise ZeroDivisionError
+
+    def patched(trainer, model):
+        fit = trainer.fit_loop
+        owners = [fit, fit.epoch_loop, fit.epoch_loop.val_loop, trainer.predict_loop, trainer._signal_connector]
+        owners += [trainer._checkpoint_connector, *trainer.callbacks, *trainer.optimizers, *model.modules()]
+        found = [name for owner in owners for name in vars(owner) if callable(getattr(type(owner), name, None))]
+        return found + ["scaler"] * (type(trainer.precision_plugin.scaler) is not torch.amp.GradScaler)
+
+    def body():
+        callbacks = [L.pytorch.callbacks.ModelCheckpoint()]
+        trainer = hsdp("cpu", 1, {"accumulate_unsharded": True}, precision="16-mixed", callbacks=callbacks)
+        with pytest.raises(ZeroDivisionError) if fails else nullcontext():
+            trainer.fit(model := Manual(), loader(batches(1)))
+        assert model.device_mesh is trainer.strategy.device_mesh
+        return set(seen), patched(trainer, model)
+
+    seen = []
+    during, after = run(body, 1)[0]
+    assert {"on_advance_end", "zero_grad", "file_exists", "toggle_optimizer", "scaler"} <= during and after == []
