@@ -18,7 +18,9 @@ def check_fixed_behavior(given: Any) -> None:
         if not options.flag(argument, getattr(given, argument)):
             rank_zero_warn(f"`{argument}=False` has no effect: {fact}. Leave it out.")
     if given.device_id is not None:
-        raise ValueError(f"`device_id` must be left out, but is {given.device_id!r}. Choose GPUs with `devices=[...]`.")
+        raise ValueError(
+            f"`device_id` must be left out, but is {given.device_id!r}. Choose GPUs with `Trainer(devices=[...])`, or in Fabric."
+        )
 
 
 def checkpointing_policy(policy: Any, old: Any) -> options.Policy:

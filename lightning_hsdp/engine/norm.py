@@ -22,11 +22,11 @@ class Norm(NamedTuple):
     parts: list[list[Tensor]]
 
 
-def gradient_norm(optimizer: Optimizer, topology: Topology, order: float, wide: bool) -> Norm:
+def gradient_norm(optimizer: Optimizer, topology: Topology, order: float) -> Norm:
     """Of this replica's whole gradient. Replicas hold the same one, so only the shard axis is summed."""
     shards: dict[Any, list[Tensor]] = {}
     whole: dict[Any, list[Tensor]] = {}
-    for grad in gradients(optimizer):
+    for grad in (grads := gradients(optimizer)):
         if (part := local(grad)).numel():
             (whole if part is grad else shards).setdefault((part.is_cpu, part.dtype), []).append(part)
     is_max = order == math.inf
@@ -44,4 +44,5 @@ def gradient_norm(optimizer: Optimizer, topology: Topology, order: float, wide: 
         total = total.nan_to_num(math.inf, math.inf) if is_max else total  # A backend's maximum may drop a NaN.
         dist.all_reduce(total, dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM, topology.shard_group)
     norm = add(total, whole.values()).pow(1 if is_max else 1 / order)
+    wide = any(grad.dtype is torch.float64 for grad in grads)
     return Norm(norm if wide else norm.float(), [*shards.values(), *whole.values()])

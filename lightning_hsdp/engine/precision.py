@@ -87,7 +87,7 @@ class ShardedPrecision:
             self.scaler.unscale_(optimizer)
 
     def measure(self, optimizer: Optimizer, order: float = 2.0) -> Norm:
-        norm = gradient_norm(optimizer, self._link.topology, order, self.dtypes.stored == torch.float64)
+        norm = gradient_norm(optimizer, self._link.topology, order)
         if (scale := self._pending_scale(optimizer)) is not None:
             norm.value.div_(scale)
         self.grad_norm = norm.value

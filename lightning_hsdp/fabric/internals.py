@@ -1,11 +1,13 @@
 """What the adapter needs of Fabric's private classes."""
 
+import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
+import torch
 from lightning.fabric.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 from lightning.fabric.strategies.strategy import _BackwardSyncControl
 from lightning.fabric.wrappers import _FabricModule
@@ -29,14 +31,17 @@ class Accumulation(_BackwardSyncControl):
 
 
 class Launcher(_MultiProcessingLauncher):
-    """A child process runs no ``sys.excepthook``, and must not hand back a result before its saves are done."""
+    """Fabric's would report no exception to the other ranks, not wait for saves, and lose tensors in the result."""
 
     @override
     def launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return super().launch(partial(_run_rank, self._strategy, function), *args, **kwargs)
+        with tempfile.TemporaryDirectory() as folder:
+            path = f"{folder}/result.pt"
+            super().launch(partial(_run_rank, self._strategy, path, function), *args, **kwargs)
+            return torch.load(path, map_location="cpu", weights_only=False)
 
 
-def _run_rank(strategy: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _run_rank(strategy: Any, path: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     try:
         result = function(*args, **kwargs)
         strategy.wait_for_saves()
@@ -48,7 +53,8 @@ def _run_rank(strategy: Any, function: Callable[..., Any], *args: Any, **kwargs:
             "The function given to `fabric.launch` returned shards, which have no use in another process."
             " Return `fabric.strategy.full_state_dict(model)`, called on every rank."
         )
-    return result
+    if strategy.local_rank == 0:
+        torch.save(result, path)
 
 
 def set_device_mesh(module: nn.Module, mesh: DeviceMesh) -> None:

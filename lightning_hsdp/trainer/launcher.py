@@ -25,8 +25,13 @@ from lightning_hsdp.trainer import internals
 class Launcher(_MultiProcessingLauncher):
     """Lightning's would hand back shards, skip the children's ``on_exception`` hooks, and fill no meta model."""
 
+    in_child = False
+
     @override
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+        if self.in_child:
+            return function(*args, **kwargs)
+        trainer.lightning_module.trainer = trainer  # So that this process saves no untrained weights on an exception.
         return super().launch(partial(_run_rank, trainer, function), *args, trainer=trainer, **kwargs)
 
     @override
@@ -36,28 +41,34 @@ class Launcher(_MultiProcessingLauncher):
     @override
     def _recover_results_in_main_process(self, worker_output: Any, trainer: Any) -> None:
         if path := worker_output.weights_path:
-            module, weights = trainer.lightning_module, torch.load(path, weights_only=False)
-            if not weights.keys() <= module.state_dict().keys():
-                _call_configure_model(trainer)
-            if lacking := [key for key in weights if key not in module.state_dict()]:
-                rank_zero_warn(f"Only the ranks have built {listed(lacking, 3)}. Their weights are kept in {path}.")
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
-                module.load_state_dict(weights, strict=False)
-            fill_module(module, weights, worker_output.extra["models"], trainer.strategy.sources.recording, path)
-            internals.set_device(module, torch.device("cpu"))
-            if not lacking:
+            try:
+                _take_weights(trainer, path, worker_output.extra["models"])
                 os.remove(path)
+            except Exception as error:  # The training itself has succeeded.
+                rank_zero_warn(f"This process could not take the trained weights, which are kept in {path}: {error}")
         super()._recover_results_in_main_process(worker_output._replace(weights_path=None), trainer)
 
 
-def _run_rank(trainer: Trainer, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _take_weights(trainer: Any, path: str, models: dict[str, Any]) -> None:
+    module, weights = trainer.lightning_module, torch.load(path, weights_only=False)
+    if not weights.keys() <= module.state_dict().keys():
+        _call_configure_model(trainer)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
+        lacking = module.load_state_dict(weights, strict=False).unexpected_keys
+    fill_module(module, weights, models, trainer.strategy.sources.recording, path)
+    internals.set_device(module, torch.device("cpu"))
+    if lacking:
+        raise ValueError(f"Only the ranks have built {listed(lacking, 3)}. Build them in `configure_model`.")
+
+
+def _run_rank(trainer: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     def make_whole(module: nn.Module, state: dict[str, Any], *_: Any) -> None:
         for key in [key for key, value in state.items() if isinstance(value, DTensor)]:
             gathered = whole(state[key])
             state[key] = gathered.cpu() if trainer.local_rank == 0 else None
 
-    trainer.strategy._launcher = None
+    trainer.strategy.launcher.in_child = True
     try:
         result = _call_and_handle_interrupt(trainer, function, *args, **kwargs)
     except SystemExit as stopped:  # After an exit without an error, the parent would wait for a result for ever.

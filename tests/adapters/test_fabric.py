@@ -1,8 +1,8 @@
 """What only a Fabric script can do."""
 
-import copy
 import gc
 import inspect
+import pickle
 import weakref
 from pathlib import Path
 
@@ -104,6 +104,7 @@ def with_uneven_evaluation(fabric):
 
 def test_loops_give_what_ddp_gives(device):
     def body():
+        torch.set_default_dtype(torch.float64)  # A norm over batches of three magnifies rounding.
         for loop in (adversaries, in_eval_mode_with_a_closure, with_other_norms):
             for options in ({}, {"replica_sync": "fp32", "auto_wrap_policy": [Block, nn.Embedding]}):
                 ours = loop(fabric_for(device, 2, options))
@@ -234,7 +235,7 @@ def misspelled_class(fabric, model):
         (save_on_one_rank, RuntimeError, "on every rank"),
         (step_on_copies, RuntimeError, "Training cannot run inside"),
         (misspelled_class, ValueError, "'Blok' matches none"),
-        (lambda _, model: copy.deepcopy(model), TypeError, "cannot be copied"),
+        (lambda _, model: pickle.dumps(model), TypeError, "cannot be copied"),
         (lambda fabric, model: fabric.setup_module(model.blocks[0]), ValueError, "already been set up"),
         (lambda fabric, model: fabric.save("saved.ckpt", {"hsdp": model}), ValueError, "strategy's own"),
     ],

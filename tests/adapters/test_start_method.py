@@ -24,7 +24,9 @@ class Split(Net):
     test_dataloader = train_dataloader
 
 class Late(L.LightningModule):
-    net = None
+    def __init__(self):
+        super().__init__()
+        self.net = None
 
     def configure_model(self):
         if self.net is None:
@@ -60,6 +62,7 @@ def test_a_notebook_trains_and_gets_its_weights_back():
         "try:\n    trainer('popen')\nexcept RuntimeError as error:\n    open('refusal', 'w').write(str(error))",
         "model, fitting = Split(), trainer('fork')\nfitting.fit(model)",
         "fitting.save_checkpoint('parent.ckpt')\ntorch.save([model.state_dict(), fitting.test(model)], 'result.pt')",
+        "assert fitting.predict(model, loader(batches(1))) is None",
         """
 def loop(running):
     model = Net()

@@ -18,7 +18,7 @@ def test_torchrun_restarts_a_killed_job_from_its_last_checkpoint():
             "--monitor-interval=0.1",
         ]
         meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
-        return command(*launcher, *meeting, ROOT / "tests/guards/restartable.py", folder, *arguments)
+        return command(*launcher, *meeting, ROOT / "tests/health/restartable.py", folder, *arguments)
 
     assert "Restored all states" in torchrun(2, "broken", "die")
     unbroken = run(lambda: restartable("unbroken"), 2)[0]
