@@ -125,6 +125,11 @@ class Unit:
         if self._group:
             self._patches.before(self._group, "FSDPParamGroup.unshard", lambda: self._needs_gather and callback())
 
+    def plan_prefetch_only_if(self, counts: Callable[[], bool]) -> None:
+        """Backward prefetches in the reverse order of the forwards that FSDP2 has noted."""
+        if self._group:
+            self._patches.wrap(self._group, "FSDPParamGroup._record_post_forward", lambda note: counts() and note())
+
     def around_gather(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
         """Call ``wrapper(work)`` for both halves of each gather: its start, and the copy out of its buffer."""
 

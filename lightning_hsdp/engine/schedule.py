@@ -54,6 +54,8 @@ class GatherSchedule:
         self.ordering = Ordering(units, topology.device, options.forward_prefetch)
         self._gathers = gathers_among(topology.shard_peers)
         self._gathers.add(units, self._in_lockstep)
+        for unit in units:
+            unit.plan_prefetch_only_if(self._in_lockstep)
         self.autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
         # Since the last backward: how often each unit ran with gradients on, and a hash of their order.
         self.calls, self.call_order = [0] * len(units), 0
@@ -61,8 +63,8 @@ class GatherSchedule:
         self._steps = 0
         # While the root's forward is open: each parameter's `requires_grad` and revision from when it was gathered.
         self._as_gathered: list[tuple[bool, tuple[int, int]]] | None = None
-        # The outermost module that is being called outside a step, as by a callback, and its autocast.
-        self._outer_call: tuple[nn.Module, ExitStack] | None = None
+        # The outermost module that is being called outside a step, as by a callback, its autocast, and its way back.
+        self._outer_call: tuple[nn.Module, ExitStack, Callable[[Any], None]] | None = None
 
     def install(self, holders: set[nn.Module]) -> list[RemovableHandle]:
         """Gather the root whenever a unit is called, or one of ``holders``: the modules above its parameters."""
@@ -85,7 +87,7 @@ class GatherSchedule:
         if self.phase in (Phase.UNSHARDED, Phase.BACKWARD):
             return
         if self.phase in (Phase.IDLE, Phase.UPDATE) and self._outer_call is None:
-            self._outer_call = module, ExitStack()
+            self._outer_call = module, ExitStack(), self._way_back()
             self._outer_call[1].enter_context(self.autocast())
         if self._in_lockstep():
             self._gathers.settle_if_asked()
@@ -97,10 +99,22 @@ class GatherSchedule:
 
     def _after_call(self, module: nn.Module, args: Any, output: Any) -> None:
         if self._outer_call is not None and self._outer_call[0] is module:
-            self._outer_call[1].close()
-            self._outer_call = None
-            self._leave(output)
-            self.reshard()
+            (_, autocast, go_back), self._outer_call = self._outer_call, None
+            autocast.close()
+            go_back(output)
+
+    def _way_back(self) -> Callable[[Any], None]:
+        """For a forward that other ranks may not run. What training has left gathered must stay so, as it does on them."""
+        was_open = self._as_gathered is not None
+        was_sharded = not was_open and not any(unit.params and unit.is_gathered for unit in self.units)
+
+        def go_back(output: Any) -> None:
+            if not was_open:
+                self._leave(output)
+            if was_sharded:
+                self.reshard()
+
+        return go_back
 
     def _check_next(self, index: int) -> None:
         """Gathering different units at once would hang, or silently mix their weights."""
@@ -180,10 +194,11 @@ class GatherSchedule:
             yield
             return
         self._steps += training
+        go_back = None if training else self._way_back()
         with temporarily(self, "phase", Phase.FORWARD if training else Phase.EVALUATION):
             self.enter()
             yield
-            self._gathers.settle_if_asked() if training else self.reshard()
+            go_back(None) if go_back else self._gathers.settle_if_asked()
 
     @contextmanager
     def backward(self, loss: Tensor) -> Iterator[Tensor]:

@@ -31,11 +31,11 @@ class SteppedModule(nn.Module):
     @torch.compiler.disable(recursive=False)
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as running:
-            self._begin(running)
-            return self._end(self.module(*args, **kwargs), running)
+            training = self._begin(running)
+            return self._end(self.module(*args, **kwargs), running, training)
 
     @torch.compiler.disable
-    def _begin(self, running: ExitStack) -> None:
+    def _begin(self, running: ExitStack) -> bool:
         self._before_forward()
         training = torch.is_grad_enabled() and (self.module.training or self.trains_in_eval)
         if training and self.model.phase in (Phase.IDLE, Phase.UPDATE):
@@ -43,14 +43,16 @@ class SteppedModule(nn.Module):
             if not self.model.is_accumulating:
                 self.model.share_buffers()
         running.enter_context(step.forward(self.model, training))
+        return training
 
     @torch.compiler.disable
-    def _end(self, output: Any, running: ExitStack) -> Any:
+    def _end(self, output: Any, running: ExitStack, training: bool) -> Any:
         running.close()
         nodes: list[Any] = [tensor.grad_fn for tensor in tensors_within(output, set()) if tensor.grad_fn is not None]
         for node in nodes:
             node.metadata[_TAG, self.number] = self.has_graph = True
-        if not nodes and self.model.phase is Phase.IDLE:  # Such as a frozen teacher, for which no backward will come.
+        # Such as a frozen teacher, for which no backward will come.
+        if training and not self.has_graph and self.model.phase is Phase.IDLE:
             self.model.reshard()
         return output
 

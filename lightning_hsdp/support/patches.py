@@ -24,6 +24,7 @@ TABLE = {
     "FSDPParamGroup.wait_for_unshard": "Its read of the shards must not count as the user's.",
     "FSDPParamGroup.pre_backward": "A backward of a backward would read freed weights.",
     "FSDPParamGroup.post_backward": "We choose which gradients are reduced, and over which ranks.",
+    "FSDPParamGroup._record_post_forward": "A forward that only some ranks run must not change their prefetches.",
     "FSDPState._pre_backward": "It would hide itself from the compiler anew in every call.",
     "FSDPState._root_post_backward_final_callback": "`Monitor` times its wait for the last reductions.",
     "Module.forward": "Activation checkpointing, for which torch's wrapper would change classes and names.",

@@ -49,6 +49,7 @@ class Run(Job):
     def start_evaluation(self, model: ShardedModel) -> None:
         self.meetings.meet(EVALUATING)
         self.resume.on_validation()
+        model.reshard()
         model.share_buffers(everything=True)
 
     def start_evaluation_batch(self) -> None:

@@ -17,11 +17,29 @@ from lightning_hsdp.cli.main import main
 from lightning_hsdp.fabric import HSDPStrategy
 from tests.adapters.ways import fabric_for, loss_of
 from tests.ranks import ROOT, command, run
-from tests.support import WIDTH, Block, Net, Traffic, assert_close, assert_equal, batches, fit, hsdp, rank, weights
+from tests.support import (
+    WIDTH,
+    Block,
+    Net,
+    Traffic,
+    alone,
+    assert_close,
+    assert_equal,
+    batches,
+    fit,
+    hsdp,
+    rank,
+    weights,
+)
 
 
 def sgd(model):
     return torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+
+class Plain(Net):
+    def configure_optimizers(self):
+        return sgd(self)
 
 
 def steps(fabric, model, optimizer, count=5):
@@ -91,14 +109,24 @@ def with_other_norms(fabric):
 def with_uneven_evaluation(fabric):
     model = Net()
     model, optimizer = fabric.setup(model, sgd(model))
+
+    @torch.no_grad()
+    def evaluate(batch):
+        for _ in range(rank()):
+            loss_of(fabric, model, batch)
+            model.blocks[1](torch.ones(WIDTH, device=fabric.device))
+
     for batch in batches(5):
-        loss = loss_of(fabric, model, batch)
-        with torch.no_grad():
-            for _ in range(rank()):
-                loss_of(fabric, model, batch)
-        optimizer.zero_grad()
-        fabric.backward(loss)
+        for defer in (True, False):
+            with fabric.no_backward_sync(model, defer):
+                loss = loss_of(fabric, model, batch)
+                evaluate(batch)
+                fabric.backward(loss / 2)
+            evaluate(batch)
         optimizer.step()
+        optimizer.zero_grad()
+        evaluate(batch)
+    fabric.barrier()
     return weights(model)
 
 
@@ -109,9 +137,15 @@ def test_loops_give_what_ddp_gives(device):
             for options in ({}, {"replica_sync": "fp32", "auto_wrap_policy": [Block, nn.Embedding]}):
                 ours = loop(fabric_for(device, 2, options))
                 assert_close({loop.__name__: ours}, {loop.__name__: loop(fabric_for(device, ddp=True))})
-        assert_close(with_uneven_evaluation(fabric_for(device)), in_eval_mode_with_a_closure(fabric_for(device)))
 
     run(body)
+
+
+def test_evaluation_may_be_uneven_at_any_point_of_a_step(device):
+    zero2 = {"sharding_strategy": "HYBRID_SHARD_ZERO2"}
+    cases = ({}, zero2, {**zero2, "accumulate_unsharded": True}, {"forward_prefetch": True})
+    for result in run(lambda: [with_uneven_evaluation(fabric_for(device, 2, options)) for options in cases]):
+        assert_close(result, [alone(device, Plain(), 5)] * len(cases))
 
 
 def test_init_module_a_compiled_model_and_the_mesh():
