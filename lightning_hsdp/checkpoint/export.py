@@ -27,6 +27,8 @@ _ENTRANCES = (SINGLE, INDEX, "adapter_config.json")
 
 
 class Export:
+    """Plans the files from shapes alone, and reads the values only as it writes them."""
+
     def __init__(
         self,
         stored: Stored,

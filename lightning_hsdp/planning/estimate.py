@@ -15,6 +15,8 @@ from lightning_hsdp.sharding.units import Layout
 
 @dataclass(frozen=True)
 class Weight:
+    """One tensor of the model."""
+
     shape: tuple[int, ...]
     # Bytes of one element: in the shards, when gathered, and when its gradient is reduced (0 if it is frozen).
     stored: int
@@ -46,6 +48,8 @@ def weights_by_unit(layout: Layout, options: ShardingOptions) -> list[list[Weigh
 
 @dataclass(frozen=True)
 class Estimate:
+    """A run, for which `memory` and `traffic` give the bytes at any shard size."""
+
     units: list[list[Weight]]
     options: ShardingOptions
     nodes: int

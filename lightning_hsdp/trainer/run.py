@@ -61,6 +61,10 @@ class Run(Job):
         """Epoch-end hooks reduce metrics, which would block a rank that another still needs for its batches."""
         self.meetings.meet(EVALUATED)
 
+    def fail(self, error: BaseException) -> None:
+        self.saving.has_failed = True
+        super().fail(error)
+
     def finish(self) -> None:
         self.saving.is_over = True
         if not self._trainer.interrupted:

@@ -28,7 +28,7 @@ class Saving:
     def __init__(self, trainer: Trainer, job: Job, resume: Resume, settings: Settings) -> None:
         self._trainer, self._job, self._resume, self._saver = trainer, job, resume, job.checkpoints.saver
         self._async = settings.async_save
-        self.has_trained = self.is_over = self._refused = False
+        self.has_trained = self.has_failed = self.is_over = self._refused = False
         if trainer.state.fn == TrainerFn.FITTING and trainer.checkpoint_callbacks:
             _warn_of_missed_uploads(trainer, settings.state_dict_type == "sharded", settings.async_save)
 
@@ -40,7 +40,7 @@ class Saving:
     def _objection(self, model: ShardedModel | None) -> str | None:
         if not self._job.meetings.meet_to_save([model] if model else []):
             return "a checkpoint takes every rank, and only some have stopped here"
-        if self._trainer.interrupted and not (self.has_trained or self.is_over):
+        if self._trainer.interrupted and not (self.has_trained or self.has_failed):
             # From an `on_exception` hook. The Trainer's step and optimizers may not belong to these weights.
             return "the exception came before any training in this run, so earlier checkpoints hold more"
         if model is None:

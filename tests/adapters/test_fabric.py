@@ -96,7 +96,7 @@ def in_eval_mode_with_a_closure(fabric):
 
 
 def with_other_norms(fabric):
-    model = Net(scalar=True)
+    model = Net(scalar=True).to(fabric.device)  # Adagrad makes its state at once.
     (model, optimizer), norms = fabric.setup(model, torch.optim.Adagrad(model.parameters(), 0.1, 0, 0, 0.1)), []
     for batch, order in zip(batches(5), (1, 2, 3.5, float("inf"), 2), strict=True):
         fabric.backward(loss_of(fabric, model, batch))

@@ -37,6 +37,8 @@ class Manifest:
 
 @dataclass
 class Snapshot:
+    """One rank's tensors to write, with their description and, on rank 0, the rest of the checkpoint."""
+
     manifest: Manifest
     parts: dict[Path, Tensor]
     meta: bytes

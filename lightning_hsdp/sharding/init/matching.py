@@ -64,6 +64,8 @@ def uses_of(model: nn.Module) -> Iterator[Use]:
 
 
 class Match:
+    """One model's tensors beside one source's keys."""
+
     def __init__(self, model: Any, source: str, files: Files) -> None:
         self.model, self.source, self.files = model, source, files
         self._uses = list(uses_of(model))
