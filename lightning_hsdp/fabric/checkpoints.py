@@ -14,6 +14,7 @@ from lightning_hsdp.checkpoint.format.fabric import as_fabric_state, from_fabric
 from lightning_hsdp.checkpoint.format.layout import SECTION, rewrite
 from lightning_hsdp.checkpoint.manager import load_weights, state_dict
 from lightning_hsdp.checkpoint.plain_state import checksum
+from lightning_hsdp.checkpoint.reading import read_checkpoint
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.fabric.module import SteppedModule
 from lightning_hsdp.job import Job
@@ -118,7 +119,18 @@ def load(job: Job, path: str, state: Any, strict: bool, weights_only: bool | Non
                 value.load_state_dict(_detached(saved[key]))
             else:
                 state[key] = _detached(saved[key])
-    return {key: value for key, value in saved.items() if key not in wanted}
+    rest = {key: value for key, value in saved.items() if key not in wanted}
+    return rewrite(rest, lambda _, each: whole(each).cpu() if isinstance(each, DTensor) else each)
+
+
+def load_without_ranks(path: str, state: Any, weights_only: bool | None) -> dict[str, Any]:
+    """Before ``fabric.launch``, or in the parent of child processes that have ended."""
+    if state:
+        raise RuntimeError(
+            "`fabric.load` can restore objects only on the ranks, after `fabric.launch()`."
+            " In this process, `fabric.load(path)` returns the whole checkpoint, for your own `load_state_dict`."
+        )
+    return read_checkpoint(path, weights_only=weights_only)
 
 
 def _detached(value: Any) -> Any:
@@ -138,6 +150,8 @@ def _own_view(checkpoint: dict[str, Any], ranks: int) -> dict[str, Any]:
 
 
 def _load_module(module: nn.Module, weights: Mapping[str, Any], strict: bool) -> None:
+    if any(param.is_meta for param in module.parameters()):
+        raise ValueError("A model on the meta device can keep no weights. Load it after `fabric.setup`.")
     if not any(isinstance(param, DTensor) for param in module.parameters()):
         weights = with_module_versions(full_tensors(weights), module_versions(weights))
     load_weights(module, weights, strict)

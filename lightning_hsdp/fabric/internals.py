@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from lightning.fabric.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 from lightning.fabric.strategies.strategy import _BackwardSyncControl
-from lightning.fabric.wrappers import _FabricModule
+from lightning.fabric.wrappers import _FabricModule, _FabricOptimizer
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
@@ -67,4 +67,8 @@ def redirect_zero_grad() -> None:
         model = ShardedModel.of(wrapper._original_module)
         model.zero_grad(wrapper, set_to_none) if model else original(wrapper, set_to_none)
 
+    def optimizer_zero_grad(wrapper: Any, *args: Any, **kwargs: Any) -> None:
+        wrapper.optimizer.zero_grad(*args, **kwargs)
+
     PERMANENT.wrap(_FabricModule, "_FabricModule.zero_grad", zero_grad)
+    PERMANENT.replace(_FabricOptimizer, "_FabricOptimizer.zero_grad", optimizer_zero_grad)

@@ -11,6 +11,7 @@ NAMES = {
     f"{_FABRIC}.strategies:DDPStrategy": "_configure_launcher _launcher _precision _backward_sync_control _set_world_ranks _process_group_backend _get_process_group_backend",
     f"{_FABRIC}.strategies.launchers.multiprocessing": "_MultiProcessingLauncher",
     f"{_FABRIC}.strategies.strategy": "_BackwardSyncControl",
+    f"{_FABRIC}.wrappers": "_FabricOptimizer",
     f"{_FABRIC}.wrappers:_FabricModule": "_original_module",
 }
 

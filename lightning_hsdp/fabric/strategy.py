@@ -317,6 +317,8 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
     def load_checkpoint(
         self, path: _Path, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
+        if self._job is None:
+            return checkpoints.load_without_ranks(os.fspath(path), state, weights_only)
         self._meet(LOADING)
         self._put_shards_back()
         with temporarily(self, "_owns_optimizer", not isinstance(state, Optimizer)):

@@ -21,9 +21,7 @@ from lightning_hsdp.support.messages import name_ranks, who_says_what
 
 SAVING, LOADING = "`save_checkpoint`", "loading a checkpoint"
 EVALUATING, EVALUATED = "the start of evaluation", "the end of an evaluation loader"
-_SAVE_ON_ALL = (
-    "Each rank holds a part of the model, so call `save_checkpoint` on every rank, not under `is_global_zero`."
-)
+_SAVE_ON_ALL = "Each rank holds a part of the model, so call `save_checkpoint` on every rank, not under `is_global_zero`. The same holds for `fabric.save`."
 # When ranks are at different places, the advice for the first of these that any is at.
 _ADVICE = {
     SAVING: _SAVE_ON_ALL,

@@ -13,6 +13,10 @@ from lightning_hsdp._torch.dtensor import distributed, local
 from lightning_hsdp.mesh.flat import as_bytes
 
 Box = tuple[slice, ...]
+ONE_RANKS_PART = (
+    "These weights are one rank's shards, as `torch.save` on a sharded model's `state_dict()` writes them, and the rest is missing."
+    " Save with `trainer.save_checkpoint` or `fabric.save`, on every rank."
+)
 
 
 def chunk(length: int, parts: int, index: int) -> slice:
@@ -92,6 +96,8 @@ def whole(tensor: Tensor) -> Tensor:
 def conform(value: Tensor, like: Tensor) -> Tensor:
     """``value`` laid out like ``like``. A plain value is sliced, so only that part of a mapped file is ever read."""
     if isinstance(value, DTensor) and isinstance(like, DTensor) and _split(value) == _split(like):
+        if _own_pieces(value) != _own_pieces(like):
+            raise ValueError(ONE_RANKS_PART)
         return with_part(like, local(value))
     value = whole(value)
     return with_part(like, value[own_box(like)]) if isinstance(like, DTensor) else value
@@ -100,6 +106,17 @@ def conform(value: Tensor, like: Tensor) -> Tensor:
 def _split(tensor: DTensor) -> list[tuple[int, Placement]]:
     pairs = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
     return [(size, placement) for size, placement in pairs if size > 1 and not placement.is_replicate()]
+
+
+def _own_pieces(tensor: DTensor) -> list[int]:
+    """A mesh that comes from a pickle still has the coordinates of the rank that wrote it."""
+    axes = zip(tensor.device_mesh.get_coordinate() or (), tensor.device_mesh.shape, tensor.placements, strict=False)
+    return [index for index, size, placement in axes if size > 1 and not placement.is_replicate()]
+
+
+def is_split(tensor: object) -> bool:
+    """Whether a rank holds less than all of it."""
+    return isinstance(tensor, DTensor) and bool(_split(tensor))
 
 
 def shard_dim(tensor: DTensor) -> int | None:

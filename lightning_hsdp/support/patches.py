@@ -18,6 +18,7 @@ TABLE = {
     "DTensor._local_tensor": "Code that reaches for a shard must first wait for the device's copies of it.",
     "aten._local_scalar_dense": "`item()` on a sum of shards would give one rank's share.",
     "_FabricModule.zero_grad": "Between forward and backward, it would clear the gathered copies' gradients.",
+    "_FabricOptimizer.zero_grad": "It would run its class's method, and so miss the patch on the optimizer.",
     "sys.excepthook": "Fabric has no hook for an exception, which the other ranks must hear of.",
     # For as long as a model is sharded.
     "FSDPParamGroup.unshard": "Ranks agree on a gather outside training, and it waits for edits of the shards.",

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 import lightning_hsdp
 from lightning_hsdp import DiLoCo, read_checkpoint
@@ -321,3 +322,53 @@ def test_a_script_that_ends_finishes_its_saves_and_names_a_failed_rank(fails):
     output = command("script.py", check=not fails)
     assert read_checkpoint("saved.ckpt")["step"] == 7
     assert ("Rank 1 failed first, with ValueError: Out of cheese" in output) == fails, output
+
+
+def test_the_optimizers_zero_grad_drops_what_accumulate_unsharded_has_kept(device):
+    def body(**arguments):
+        fabric, model = fabric_for(device, **arguments), Net()
+        model, optimizer = fabric.setup(model, sgd(model))
+        with fabric.no_backward_sync(model):
+            fabric.backward(100 * loss_of(fabric, model, batches()[0]))
+        return steps(fabric, model, optimizer)
+
+    for ours, theirs in run(lambda: (body(options={"accumulate_unsharded": True}), body(ddp=True)), world=2):
+        assert_close(ours, theirs)
+
+
+def test_entries_that_are_not_asked_for_come_back_whole(kind):
+    def body():
+        fabric = fabric_for("cpu", options={"state_dict_type": kind})
+        first, second = fabric.setup_module(Net(1)), fabric.setup_module(Net(2))
+        fabric.save("two.ckpt", {"first": first, "second": second})
+        with fabric.init_module(empty_init=True):
+            empty = Net()
+        with pytest.raises(ValueError, match=r"after `fabric\.setup`"):
+            fabric.load("two.ckpt", {"first": empty})
+        return dict(fabric.load("two.ckpt", {"first": first})["second"])
+
+    for rest in run(body, world=2):
+        assert_equal(rest, weights(Net(2)))
+    before_launch = HSDPStrategy()
+    assert_equal(dict(before_launch.load_checkpoint("two.ckpt")["second"]), weights(Net(2)))
+    with pytest.raises(RuntimeError, match="only on the ranks"):
+        before_launch.load_checkpoint("two.ckpt", {"first": Net()})
+
+
+def test_one_ranks_shards_are_not_taken_for_the_model():
+    def body():
+        fabric = fabric_for("cpu")
+        model = fabric.setup_module(Net())
+        parts = {key: DTensor.from_local(p.to_local(), p.device_mesh, p.placements, shape=p.shape, stride=p.stride())
+                 for key, p in model.state_dict().items()}  # fmt: skip
+        torch.save(parts, f"{rank()}.pt")
+        fabric.barrier()
+        model.load_state_dict(torch.load(f"{rank()}.pt"))
+        with pytest.raises(ValueError, match="one rank's shards"):
+            model.load_state_dict(torch.load(f"{1 - rank()}.pt"))
+        with pytest.raises(ValueError, match="one rank's shards"):
+            fabric.load_raw("0.pt", model)
+        return weights(model)
+
+    for kept in run(body, world=2):
+        assert_equal(kept, weights(Net()))

@@ -15,6 +15,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from lightning_hsdp._torch.tensors import tree_leaves
 from lightning_hsdp.checkpoint.format.fabric import from_fabric_state
 from lightning_hsdp.checkpoint.format.full import PACKED
 from lightning_hsdp.checkpoint.format.layout import SECTION, Path, item_key, rewrite
@@ -22,7 +23,7 @@ from lightning_hsdp.checkpoint.storage import integrity
 from lightning_hsdp.checkpoint.storage.integrity import Progress, silently
 from lightning_hsdp.checkpoint.storage.location import Location
 from lightning_hsdp.mesh.host import HostGroup
-from lightning_hsdp.mesh.placement import box_along, sharded_along
+from lightning_hsdp.mesh.placement import ONE_RANKS_PART, box_along, is_split, sharded_along
 
 # Zip readers look this far from the end, so the seal lies there too.
 _TAIL = 2**16
@@ -73,6 +74,8 @@ class File:
     ) -> dict[str, Any]:
         """Weights stay whole. Other tensors that were sharded, such as a callback's, become shards again."""
         checkpoint = self.outline()
+        if any(map(is_split, tree_leaves(checkpoint.get("state_dict", checkpoint)))):
+            raise ValueError(f"The file {self.location} cannot be loaded. {ONE_RANKS_PART}")
         section = checkpoint.get(SECTION, {})
         if packed := section.pop(PACKED, None):
             section["ranks"] = self._unpack(packed["bytes"], packed["starts"].tolist(), rank)
