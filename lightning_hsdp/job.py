@@ -1,5 +1,6 @@
 """One rank's part in a running job, and what the strategies for the Trainer and for Fabric have in common."""
 
+import itertools
 import os
 import sys
 import warnings
@@ -7,17 +8,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from typing_extensions import Self
 
+from lightning_hsdp._torch.distributed import before_collectives
 from lightning_hsdp._torch.dtensor import check_before_item
 from lightning_hsdp.checkpoint.manager import Checkpoints
 from lightning_hsdp.config.accelerate import accelerate_arguments
 from lightning_hsdp.config.fsdp1 import refuse_checkpoint_io
 from lightning_hsdp.config.options import DEFAULT_TIMEOUT
 from lightning_hsdp.config.settings import Settings, ShardingOptions
+from lightning_hsdp.engine.gathering import shard_group
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.engine.precision import ShardedPrecision
 from lightning_hsdp.health.hints import add_hint, refuse_partial_item
@@ -55,22 +59,31 @@ class Job:
         precision.attach(self.link, settings.mixed_precision, self.patches)
         self.options: ShardingOptions = replace(settings.sharding, dtypes=precision.dtypes)
         check_before_item(refuse_partial_item)
+        self.group, self._models = shard_group(self.topology.shard_peers), itertools.count()
+        self.group.start_run(self.topology.world)
+        self.patches.callback(self.group.end_run)
+        if dist.group.WORLD not in (self.topology.shard_group, self.topology.replicate_group):
+            before_collectives(self.group.before_users_collective, self.patches)
 
     def shard(
         self, module: nn.Module, options: ShardingOptions, sources: InitSources, convert: Any = None
     ) -> ShardedModel:
         """Reuse the module's shards if they fit. If not, ``convert`` may first change the plain module."""
-        if (model := ShardedModel.of(module)) and model.reuse_or_undo(self.topology, options):
-            warn_if_other_source(module, sources.pretrained, sources.restored)
-        else:
-            if convert is not None:
-                convert(module)
-            model = ShardedModel(module, self.link, options, sources)
-        model.schedule.autocast = self.precision.forward_context
+        with self.group.in_step(), torch.inference_mode(False):
+            if (model := ShardedModel.of(module)) and model.reuse_or_undo(self.topology, options):
+                warn_if_other_source(module, sources.pretrained, sources.restored)
+            else:
+                if convert is not None:
+                    convert(module)
+                model = ShardedModel(module, self.link, options, sources)
+        model.schedule.autocast, model.meet = self.precision.forward_context, self.meetings.meet
+        if model not in self.meetings.models.values():
+            self.meetings.models[next(self._models)] = model
         return model
 
     def fail(self, error: BaseException) -> None:
         add_hint(error)
+        self.group.end_run()
         try:
             self.checkpoints.saver.wait()  # The other ranks' writers still need this one's.
         except Exception as save_error:

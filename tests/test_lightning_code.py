@@ -1,12 +1,9 @@
 """Ordinary Lightning code runs unchanged, or fails with its cause and cure."""
 
-import copy
-
 import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint, ModelSummary, TQDMProgressBar
-from lightning.pytorch.utilities import grad_norm
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.fsdp.wrap import wrap
@@ -204,6 +201,22 @@ def test_compiled_models_train_and_save_plain_names(device):
     assert_close(dict(torch.load("compiled.ckpt")["state_dict"]), expected)
 
 
+def test_a_compiled_loss_may_take_the_roots_weights(device):
+    def step(self, batch, index):
+        return loss(self.features(batch[0]), self.head.weight, self.head.bias, batch[1])
+
+    def eager(hidden, weight, bias, targets):
+        return nn.functional.cross_entropy(hidden @ weight.t() + bias, targets)
+
+    def body():
+        nonlocal loss
+        loss = torch.compile(eager, backend="aot_eager", fullgraph=True)
+        return fit(hsdp(device), patched(training_step=step), 6)
+
+    loss = eager
+    assert_close(run(body, 2)[0], alone(device, Net(), 6))
+
+
 def test_a_model_trains_on_after_an_exception_in_forward(device):
     def body():
         model = Net()
@@ -221,40 +234,13 @@ def patched(**methods):
 
 
 def test_what_cannot_work_on_shards_says_why():
-    def edits(self, batch, index):
-        self.head.weight.data.mul_(0.5)
-        return self.loss(batch)
-
-    def edits_inside():
-        (model := Net()).blocks[1].up.register_forward_pre_hook(lambda up, _: up.weight.data.mul_(0.5).sum() and None)
-        return model
-
     def stale():
         params = list((model := Net()).parameters())
         model.configure_optimizers = lambda: torch.optim.SGD(params, 0.1)
         return model
 
     cases = [
-        (
-            lambda: patched(training_step=lambda self, b, i: (self.embed(b[0]) @ self.blocks[0].up.weight.T).sum()),
-            {},
-            "leaves them in the root",
-        ),
-        (lambda: patched(training_step=edits), {}, "`head.weight` was changed in place"),
-        (
-            lambda: patched(training_step=lambda self, b, i: self.blocks[rank()](self.embed(b[0])).sum()),
-            {},
-            "rank 0: calls `blocks.0`; rank 1: calls `blocks.1`",
-        ),
-        (lambda: patched(on_train_start=lambda self: copy.deepcopy(self.blocks)), {}, "callbacks.EMA"),
-        (
-            lambda: patched(on_before_optimizer_step=lambda self, _: self.log_dict(grad_norm(self, 2))),
-            {},
-            "strategy.grad_norm",
-        ),
         (lambda: patched(configure_optimizers=lambda self: torch.optim.LBFGS(self.parameters())), {}, "LBFGS"),
-        (lambda: patched(on_after_backward=lambda self: self.head.bias.grad.norm().item()), {}, "this rank's share"),
-        (edits_inside, {}, "`blocks.1.up.weight` was changed in place"),
         (stale, {}, "from before the model was sharded.*embed.weight"),
         (lambda: Net(width=7 + rank()), {}, "rank 1's differs from rank 0's in: blocks.0.down.bias"),
         (
@@ -274,31 +260,6 @@ def test_what_cannot_work_on_shards_says_why():
         for make, options, message in cases:
             with pytest.raises(Exception, match=message):
                 fit(hsdp("cpu", 2, options), make(), 1)
-
-    run(body, 2)
-
-
-def test_a_gradient_penalty_works_in_the_root(device):
-    def step(self, batch, index):
-        x = self.embed(batch[0])
-        (slope,) = torch.autograd.grad(self.blocks[1](self.blocks[0](x)).square().sum(), x, create_graph=True)
-        return self.loss(batch) + 0.01 * slope.square().mean()
-
-    def body():
-        with pytest.raises(RuntimeError, match="backward of a backward .* unit `blocks.1`"):
-            fit(hsdp(device), patched(training_step=step))
-        return fit(hsdp(device, 2, {"auto_wrap_policy": None}), patched(training_step=step))
-
-    assert_close(run(body, 2)[0], alone(device, patched(training_step=step)))
-
-
-def test_ranks_that_later_call_different_units_are_caught():
-    def step(self, batch, index):
-        return self.blocks[rank() if index > 4 else 0](self.embed(batch[0])).sum()
-
-    def body():
-        with pytest.raises(RuntimeError, match="called different units"):
-            fit(hsdp("cpu"), patched(training_step=step), 6)
 
     run(body, 2)
 

@@ -1,10 +1,13 @@
 """Process groups, their store, and the index of a distributed checkpoint."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+from lightning_hsdp.support.patches import Patches
 
 StorageInfo = _StorageInfo
 default_store = dist.distributed_c10d._get_default_store
@@ -17,3 +20,22 @@ def collectives_begun(group: Any, device: torch.device) -> int | None:
         return group._get_backend(device)._get_sequence_number_for_group()
     except RuntimeError:
         return None
+
+
+def before_collectives(callback: Callable[[], None], patches: Patches) -> None:
+    """Call ``callback`` before each collective that Python code starts on the default group."""
+    world = dist.group.WORLD
+
+    def wrapped(original: Callable[..., Any]) -> Callable[..., Any]:
+        def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
+            if group is world:
+                callback()
+            return original(group, *args, **kwargs)
+
+        return collective
+
+    kinds = ("allreduce", "allgather", "all_gather", "alltoall", "all_to_all", "broadcast", "barrier", "gather")
+    for name, original in list(vars(dist.ProcessGroup).items()):
+        if name.lstrip("_").startswith((*kinds, "reduce", "scatter", "monitored_barrier")):
+            patches.undo_with("ProcessGroup.collectives", setattr, dist.ProcessGroup, name, original)
+            setattr(dist.ProcessGroup, name, wrapped(original))

@@ -9,6 +9,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.optim import optimizer
+from torch.utils import _foreach_utils
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_hsdp.support.patches import PERMANENT, Patches
 
@@ -18,6 +21,41 @@ _part_slot: Any = vars(DTensor)["_local_tensor"]
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor, outside autograd and without the cost of ``to_local``."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def layout_of(tensor: DTensor) -> tuple[Tensor, Any]:
+    """Its part and its description, for `rebuilt`. This does not count as a use of the part."""
+    return _part_slot.__get__(tensor), tensor._spec
+
+
+def rebuilt(part: Tensor, spec: Any, cls: type[DTensor] = DTensor) -> Any:
+    """A tensor with the description of another, apart from its dtype."""
+    if part.dtype != spec.tensor_meta.dtype:
+        spec = DTensorSpec(spec.mesh, spec.placements, tensor_meta=spec.tensor_meta._replace(dtype=part.dtype))
+    tensor = DTensor(part, spec, requires_grad=False)
+    tensor.__class__ = cls
+    return tensor
+
+
+def set_part(tensor: DTensor, part: Tensor) -> None:
+    tensor._local_tensor = part
+
+
+def allow_foreach(cls: type) -> None:
+    """Torch chooses its foreach kernels by a tensor's exact type."""
+    for types in (optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types):
+        PERMANENT.undo_with("_foreach_supported_types", types.remove, cls)
+        types.append(cls)  # type: ignore[arg-type]
+
+
+class SubclassDispatch(TorchDispatchMode):
+    """Torch 2.11 sends a subclass's operators straight to ``DTensor``. A mode comes before that."""
+
+    IS_NEEDED = torch.__version__ < "2.12"
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        own = next((cls for cls in types if issubclass(cls, DTensor) and cls is not DTensor), None)
+        return own.__torch_dispatch__(operator, types, args, kwargs) if own else operator(*args, **(kwargs or {}))
 
 
 def watch_parts(callback: Callable[[], None]) -> None:
@@ -55,6 +93,17 @@ def run_fused_optimizers_on_parts(patches: Patches) -> None:
 
     packets = (getattr(torch.ops.aten, f"_fused_{name}_") for name in ("sgd", "adam", "adamw", "adagrad"))
     _handle(patches, "aten._fused_optimizers", (op for p in packets for op in (p.default, p.tensor_lr)), on_parts)
+
+
+def handle_random_operators(patches: Patches, handler: Callable[..., Any]) -> None:
+    _handle(patches, "aten._random_operators", _random_operators(), handler)
+
+
+@functools.cache
+def _random_operators() -> list[Any]:
+    names = "rand_like randn_like randint_like normal_ uniform_ random_ bernoulli bernoulli_ exponential_ normal"
+    packets = [getattr(torch.ops.aten, name) for name in names.split()]
+    return [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """What FSDP2 keeps about a sharded module, behind the few operations that the engine needs."""
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,11 +13,12 @@ from torch import Tensor, nn
 from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_param_group
+from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_param_group, _fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, TrainingState
 
 from lightning_hsdp._torch.dtensor import local
-from lightning_hsdp._torch.modules import plain_class
+from lightning_hsdp._torch.modules import hook_tables, plain_class
+from lightning_hsdp._torch.tensors import own_grad, set_own_grad
 from lightning_hsdp.support.patches import Patches, temporarily
 
 
@@ -29,7 +31,8 @@ class ShardedParameter:
         self._has_slot = "unsharded_accumulated_grad" in vars(inner)
 
     @property
-    def shard(self) -> nn.Parameter:
+    def shard(self) -> Any:
+        """A parameter that is a ``DTensor``."""
         return self._inner.sharded_param
 
     @property
@@ -38,14 +41,15 @@ class ShardedParameter:
         return getattr(self._inner, "_unsharded_param", None)
 
     def has_gathered_grad(self) -> bool:
-        if (gathered := getattr(self._inner, "_unsharded_param", None)) is not None and gathered.grad is not None:
+        if (gathered := getattr(self._inner, "_unsharded_param", None)) is not None and own_grad(gathered) is not None:
             return True
         return self._has_slot and self._inner.unsharded_accumulated_grad is not None
 
     def take_gathered_grad(self) -> Tensor | None:
         if (gathered := self.gathered) is None:
             return None
-        grad, gathered.grad = gathered.grad, None
+        grad = own_grad(gathered)
+        set_own_grad(gathered, None)
         if self._has_slot and (earlier := self._inner.unsharded_accumulated_grad) is not None:
             self._inner.unsharded_accumulated_grad = None
             return earlier if grad is None else earlier.add_(grad)
@@ -56,7 +60,13 @@ class ShardedParameter:
             self._inner.unsharded_accumulated_grad = grad
         else:
             self._inner.unsharded_param.grad_dtype = grad.dtype
-            self._inner.unsharded_param.grad = grad
+            set_own_grad(self._inner.unsharded_param, grad)
+
+    def keep_dtype(self, patches: Patches) -> None:
+        """Gather it as it is stored, whatever its unit's policy is."""
+        inner = self._inner
+        inner.param_dtype = None
+        patches.after(inner, "FSDPParam.init_dtype_attrs", lambda: setattr(inner, "param_dtype", None))
 
 
 class Unit:
@@ -69,6 +79,12 @@ class Unit:
         self.params = [ShardedParameter(inner) for inner in self._group.fsdp_params] if self._group else []
         self._mesh_info: Any = self._group.mesh_info if self._group else None
         self._timed = False
+        # Set by the shard group: a number that all ranks give it alike.
+        self.number = 0
+        # Whether it is not freed after a forward.
+        self.stays_gathered = False
+        # Whether its parameters are gathered in more than one dtype.
+        self.has_mixed_dtypes = False
         _hide_from_compiler_once(self._state, "FSDPState._pre_backward", patches)
         _hide_from_compiler_once(self._group, "FSDPParamGroup.pre_backward", patches)
         _hide_from_compiler_once(self._group, "FSDPParamGroup.post_backward", patches)
@@ -87,9 +103,8 @@ class Unit:
         return self._group is None or self._group.is_unsharded
 
     @property
-    def in_backward(self) -> bool:
-        """Whether the running backward has entered this unit and not yet left it."""
-        return self._group._training_state == TrainingState.PRE_BACKWARD
+    def is_prefetched(self) -> bool:
+        return self._group is not None and self._group._all_gather_result is not None
 
     @property
     def in_forward(self) -> bool:
@@ -109,11 +124,58 @@ class Unit:
         # On an accelerator, torch 2.11 moves the arguments there, and fails if there are none.
         self._state._pre_forward(self.module, (None,), {})
 
-    def leave(self, output: Any) -> Any:
-        return self._state._post_forward(self.module, (), output)
+    def leave(self) -> None:
+        self._state._post_forward(self.module, (), None)
 
-    def gather_before_backward_of(self, tensors: list[Tensor]) -> None:
-        self._state._register_pre_backward_hook(tensors)
+    def take_over_backward_hooks(self) -> None:
+        """FSDP2 would hook the inputs and outputs of each forward. `begin_backward` and `end_backward` replace that."""
+        self._patches.replace(self._state, "FSDPState._register_pre_backward_hook", lambda output: output)
+        if self._group:
+            self._patches.replace(self._group, "FSDPParamGroup._register_post_backward_hook", lambda *given: given)
+            self._patches.replace(self._group, "FSDPParamGroup._record_post_forward", _no_hook)
+            self._patches.wrap(self._group, "FSDPParamGroup.reshard", lambda free: self.stays_gathered or free())
+
+    def around_forward(self, start: Callable[[Any, Any], None], end: Callable[[Any], None]) -> None:
+        """``start`` gets the arguments once the weights are gathered, and ``end`` the output before they are freed."""
+
+        def started(args: Any, kwargs: Any) -> Any:
+            start(args, kwargs)
+            return args, kwargs
+
+        def ended(original: Callable[..., Any], module: Any, args: Any, output: Any) -> Any:
+            end(output)
+            return original(module, args, output)
+
+        self._patches.replace(self._group, "FSDPParamGroup._register_post_backward_hook", started)
+        self._patches.wrap(self._group, "FSDPParamGroup.post_forward", ended)
+
+    def on_swap(self, gathered: Callable[[], None], freeing: Callable[[], object]) -> None:
+        """Call one before the modules get the gathered copies, and the other before they get the shards back."""
+        if self._group:
+            self._patches.before(self._group, "FSDPParamGroup._to_unsharded", gathered)
+            self._patches.before(self._group, "FSDPParamGroup._to_sharded", lambda: self.is_gathered and freeing())
+
+    def expect_backward(self) -> None:
+        """FSDP2 prefetches in the reverse order of these calls."""
+        if self._group:
+            type(self._group)._record_post_forward(self._group)
+
+    def begin_backward(self) -> None:
+        """Gather, and prefetch the next unit. For the root, FSDP2 also plans to end every unit when autograd ends."""
+        self._state._pre_backward(None)
+
+    def end_backward(self, reduce: bool) -> None:
+        if reduce:
+            self._group.post_backward()
+            return
+        self._group._training_state = TrainingState.POST_BACKWARD
+        if self._group.reshard_after_backward:
+            self._group.reshard()
+
+    def gather(self) -> None:
+        if self._group:
+            self._group.unshard()
+            self._group.wait_for_unshard()
 
     def reshard(self) -> None:
         """Free the gathered weights, and those of a prefetch that nothing used, which would go stale."""
@@ -125,10 +187,18 @@ class Unit:
         if self._group:
             self._patches.before(self._group, "FSDPParamGroup.unshard", lambda: self._needs_gather and callback())
 
-    def plan_prefetch_only_if(self, counts: Callable[[], bool]) -> None:
-        """Backward prefetches in the reverse order of the forwards that FSDP2 has noted."""
+    def leave_inference_mode_to_gather(self) -> None:
+        """Buffers that are made in inference mode could never train, or be written by gloo's threads."""
+
+        def outside(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            if not torch.is_inference_mode_enabled():
+                return original(*args, **kwargs)
+            with torch.inference_mode(False), torch.no_grad():
+                return original(*args, **kwargs)
+
         if self._group:
-            self._patches.wrap(self._group, "FSDPParamGroup._record_post_forward", lambda note: counts() and note())
+            self._patches.wrap(self._group, "FSDPParamGroup.unshard", outside)
+            self._patches.wrap(self._group, "FSDPParamGroup.wait_for_unshard", outside)
 
     def around_gather(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
         """Call ``wrapper(work)`` for both halves of each gather: its start, and the copy out of its buffer."""
@@ -160,9 +230,6 @@ class Unit:
         """Make all units' gathers wait for what is queued, as FSDP2 does only once, at the start of a forward."""
         self._state._comm_ctx.all_gather_copy_in_stream.wait_stream(self._state._device_handle.current_stream())
 
-    def before_backward(self, callback: Callable[[], None]) -> None:
-        self._patches.before(self._group, "FSDPParamGroup.pre_backward", callback)
-
     def join_gather(self) -> None:
         """Take part in an all-gather that another rank needs, and end up as before."""
         group = self._group
@@ -170,7 +237,7 @@ class Unit:
         was_gathered = group.is_unsharded
         group._to_sharded()
         # An idle group gathers on the current stream, behind any kernel that still reads the old copy.
-        with group.use_training_state(TrainingState.IDLE):
+        with group.use_training_state(TrainingState.IDLE), torch.inference_mode(False), torch.no_grad():
             type(group).unshard(group)
             group.wait_for_unshard()
         if not was_gathered:
@@ -248,13 +315,13 @@ class Unit:
 
         None unless it is what `adding_to` needs: FSDP2's own sum for a window, in its dtype and divided alike.
         """
-        group, first = self._group, local(params[0].shard.grad)  # type: ignore[arg-type]
+        group, first = self._group, local(params[0].shard.grad)
         averaged = first.dtype in (torch.float32, torch.bfloat16) and first.dtype == self.reduce_dtype
         has_hooks = any(param.shard._post_accumulate_grad_hooks for param in params)
         if not (group._is_hsdp and averaged and self.averages and first.device.type == group.device.type) or has_hooks:
             return None
         flat, (*starts, end) = first.new_empty(0).set_(first.untyped_storage()), _starts(params)
-        found = [local(param.shard.grad).storage_offset() for param in params]  # type: ignore[arg-type]
+        found = [local(param.shard.grad).storage_offset() for param in params]
         return flat if (found, len(flat)) == (starts, end) and group.mesh_info.shard_mesh_size > 1 else None
 
     @contextmanager
@@ -299,6 +366,25 @@ class Unit:
                 group._to_sharded()
 
 
+def allow_as_unit(cls: type) -> None:
+    """Python refuses FSDP2's new class for a module whose first base has no ``__dict__``, as ``Generic`` and ``ABC``."""
+    base: Any = cls
+    while base.__dictoffset__:
+        base = base.__base__
+    if base is not object and cls not in _fully_shard.cls_to_fsdp_cls:
+        front = type("FSDPModule", (base, FSDPModule), {"__orig_bases__": ()})
+        _fully_shard.cls_to_fsdp_cls[cls] = type(f"FSDP{cls.__name__}", (front, cls), {})
+
+
+def units_in(root: nn.Module, patches: Patches) -> list[Unit]:
+    """Modules that were given to ``fully_shard`` in one list are one unit, which the first of them stands for."""
+    found: dict[int, tuple[Any, str]] = {}
+    for name, module in root.named_modules():
+        if isinstance(module, FSDPModule):
+            found.setdefault(id(module._get_fsdp_state()), (module, name))
+    return [Unit(module, name, patches) for module, name in found.values()]
+
+
 def _hide_from_compiler_once(owner: Any, target: str, patches: Patches) -> None:
     """From 2.13, FSDP2 applies ``torch.compiler.disable`` anew in every call of a hook, for 3% of the host time."""
     decorator = getattr(_fsdp_common, "_dynamo_disable", None)
@@ -338,10 +424,29 @@ def _no_hook(*_: Any) -> None:
 
 def remove_fsdp(root: nn.Module) -> None:
     """Undo ``fully_shard``, apart from the parameters, which the caller replaces."""
-    without_fsdp_hooks(root)
     for module in root.modules():
-        if isinstance(module, FSDPModule):
-            module.__class__ = plain_class(module)
-            _module_state_mapping.pop(module, None)
-            for key in (STATE_KEY, REGISTRY_KEY):
-                vars(module).pop(key, None)
+        _module_state_mapping.pop(module, None)
+        strip(module)
+
+
+def strip(module: nn.Module) -> None:
+    """Take FSDP2's class, state and hooks off one module, and our hooks too."""
+    if isinstance(module, FSDPModule):
+        module.__class__ = plain_class(module)
+    for key in (STATE_KEY, REGISTRY_KEY, "_is_fsdp_managed_module", "_fsdp_use_orig_params"):
+        vars(module).pop(key, None)
+    tables = hook_tables(module).values()
+    added = {key for table in tables for key, hook in table.items() if _is_added(hook)}
+    for table, key in itertools.product(tables, added):
+        table.pop(key, None)
+
+
+def _is_added(hook: Any) -> bool:
+    hook = inspect.unwrap(getattr(hook, "hook", hook))  # `load_state_dict` and the compiler each wrap theirs.
+    origin = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    return origin.startswith(("torch.distributed.fsdp", "lightning_hsdp."))
+
+
+def hide_from_transformers(module: nn.Module) -> None:
+    """Transformers looks for this mark, and then runs every layer that LayerDrop would skip."""
+    vars(module).pop("_is_fsdp_managed_module", None)

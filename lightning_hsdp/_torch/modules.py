@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torchmetrics import Metric
 
 RunningStatsNorm = _NormBase
+_HOOK_TABLES = {name for name in vars(nn.Module()) if "_hooks" in name}
 
 
 def metric_defaults(module: nn.Module) -> list[dict[str, Any]]:
@@ -36,6 +37,11 @@ def plain_class(module: nn.Module) -> type:
     return type(module).__mro__[2] if isinstance(module, FSDPModule) else type(module)
 
 
+def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
+    """The live tables of its hooks and of their options, by attribute."""
+    return {name: table for name, table in vars(module).items() if name in _HOOK_TABLES}
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The module's live table of parameters. Unlike ``named_parameters``, it can be written to."""
     return module._parameters
@@ -43,11 +49,6 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
-
-
-def persistent_buffer_names(module: nn.Module) -> list[str]:
-    skipped = module._non_persistent_buffers_set
-    return [name for name, buffer in module._buffers.items() if buffer is not None and name not in skipped]
 
 
 def run_policy_object(policy: Any, root: nn.Module) -> dict[nn.Module, dict[str, Any]] | None:

@@ -1,30 +1,64 @@
 """Plain tensors and the operators on them."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._dynamo.eval_frame import skip_code
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lightning_hsdp.support.patches import PERMANENT
+
 __all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 without_dispatch_modes = _disable_current_modes
 foreach_copy = torch._foreach_copy_
 foreach_lerp = torch._foreach_lerp_
 foreach_mul = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+without_overrides = torch._C.DisableTorchFunctionSubclass
+
+# What the properties do for a plain tensor, whatever a subclass or `watch_data` has put in their place.
+_base: Any = vars(torch._C.TensorBase)
+own_grad, set_own_grad = _base["grad"].__get__, _base["grad"].__set__
+own_data, set_own_data = _base["data"].__get__, _base["data"].__set__
 
 
-def revision(tensor: Tensor) -> tuple[int, int]:
-    """A value that changes when the tensor is replaced or edited in place, except through ``.data``."""
-    return tensor._version, tensor.data_ptr()
+@functools.cache
+def watch_data(get: Callable[[Tensor], Tensor], put: Callable[[Tensor, Tensor], None]) -> None:
+    """From now on, these two are every tensor's ``data``."""
+    PERMANENT.replace(Tensor, "Tensor.data", property(get, put))
 
 
-def is_view(tensor: Tensor) -> bool:
-    return tensor._base is not None
+def compiled_only_inline(function: F) -> F:
+    """The compiler may trace it as a part of its caller. When eager code calls it, it runs as it is written."""
+    skip_code(function.__code__)
+    return function
+
+
+def version(tensor: Tensor) -> int:
+    """Counts the edits in place, of the tensor and its views, except those through ``.data``."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    with without_overrides():
+        return [tensor._version for tensor in tensors]
+
+
+def storage_users(tensor: Tensor) -> int:
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+def may_be_alias(tensor: Tensor) -> bool:
+    """False for the fresh result of a differentiable operation, which is quick to see."""
+    return tensor._base is not None or tensor.grad_fn is None
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -38,3 +72,8 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
         for index, argument in enumerate(operator._schema.arguments)
         if argument.alias_info is not None and argument.alias_info.is_write
     ]
+
+
+def operator_name(operator: Any) -> str:
+    """Such as "add_", for each of its overloads."""
+    return operator._schema.name.rpartition(":")[2]

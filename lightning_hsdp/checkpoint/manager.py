@@ -5,6 +5,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,7 +20,8 @@ from lightning_hsdp.checkpoint.format.layout import SECTION, rewrite
 from lightning_hsdp.checkpoint.saver import Saver
 from lightning_hsdp.checkpoint.storage.integrity import FORMAT
 from lightning_hsdp.config.settings import Settings
-from lightning_hsdp.engine.model import ShardedModel
+from lightning_hsdp.engine.gathering import shard_group
+from lightning_hsdp.engine.model import FormerModel, ShardedModel
 from lightning_hsdp.engine.schedule import Phase
 from lightning_hsdp.mesh.groups import host_group
 from lightning_hsdp.mesh.placement import with_part
@@ -28,6 +30,7 @@ from lightning_hsdp.sharding.slots import plain_name
 from lightning_hsdp.support.messages import rank_zero_warn
 
 Models = Mapping[str, ShardedModel]
+Saved = Mapping[str, ShardedModel | FormerModel]
 
 
 def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
@@ -48,10 +51,11 @@ def load_weights(module: nn.Module, state: Mapping[str, Any], strict: bool) -> N
     for key, value in state.items():  # Extra state and metrics take the very tensor that they are given.
         if isinstance(value, Tensor) and not isinstance(value, DTensor) and key not in params:
             state[key] = value.clone()
-    module.load_state_dict(state, strict=strict)
+    with model.schedule.group.in_step() if (model := ShardedModel.of(module)) else nullcontext():
+        module.load_state_dict(state, strict=strict)
 
 
-def _names(models: Models) -> dict[int, str]:
+def _names(models: Saved) -> dict[int, str]:
     return {key: prefix + name for prefix, model in models.items() for key, name in model.names.items()}
 
 
@@ -64,7 +68,7 @@ class Checkpoints:
         self.saver = Saver(link.topology.world, writers, link.topology.device)
 
     def save(
-        self, checkpoint: dict[str, Any], path: str, models: Models, live: Sequence[Optimizer], may_be_async: bool
+        self, checkpoint: dict[str, Any], path: str, models: Saved, live: Sequence[Optimizer], may_be_async: bool
     ) -> None:
         """The checkpoint's section holds what the adapter adds: ``own`` for this rank's state, and ``models``."""
         names, topology, section = _names(models), self._topology, checkpoint[SECTION]
@@ -78,9 +82,10 @@ class Checkpoints:
                     " Make `val_check_interval` a multiple of `accumulate_grad_batches`."
                 )
         params = {prefix + name: param for prefix, model in models.items() for name, param in model.params.items()}
-        plain_state.set_apart(checkpoint, params, topology)
         is_sharded, background = self._settings.state_dict_type == "sharded", self._settings.async_save and may_be_async
-        self.saver.save(checkpoint, topology.world.first(path), is_sharded, background)
+        with shard_group(topology.shard_peers).in_step():
+            plain_state.set_apart(checkpoint, params, topology)
+            self.saver.save(checkpoint, topology.world.first(path), is_sharded, background)
 
     def load(self, path: str, weights_only: bool | None, mesh: DeviceMesh | None, resuming: bool) -> dict[str, Any]:
         """Verify and read. No weight changes here. When ``resuming``, the section's ``own`` is this rank's, or None."""

@@ -11,12 +11,16 @@ from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.checkpoint.format.layout import rewrite
 from lightning_hsdp.engine.optimizers import parameters
 from lightning_hsdp.mesh.placement import conform, with_part
-from lightning_hsdp.sharding.slots import plain_name
+from lightning_hsdp.sharding.slots import REPLACED, plain_name
 from lightning_hsdp.support.messages import listed
 
 
 def parameter_names(optimizer: Optimizer, names: dict[int, str]) -> list[str]:
-    return [names.get(id(param), f"outside_the_model_{index}") for index, param in enumerate(parameters(optimizer))]
+    """An optimizer of an earlier run may hold parameters that have been sharded again since."""
+    return [
+        names.get(id(param)) or plain_name(getattr(param, REPLACED, f"outside_the_model_{index}"))
+        for index, param in enumerate(parameters(optimizer))
+    ]
 
 
 def load_state(

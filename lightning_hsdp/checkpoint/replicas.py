@@ -8,9 +8,9 @@ from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.checkpoint.format.layout import SECTION, Path, key_of, rewrite
-from lightning_hsdp.engine.model import ShardedModel
+from lightning_hsdp.engine.model import FormerModel, ShardedModel
 from lightning_hsdp.engine.optimizers import parameters
-from lightning_hsdp.mesh.placement import with_part
+from lightning_hsdp.mesh.placement import own_box, with_part
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.sharding.slots import plain_name
 from lightning_hsdp.support.messages import rank_zero_warn
@@ -23,7 +23,7 @@ def _others(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in checkpoint.items() if key not in (*_CORE, SECTION, "loops")}
 
 
-def add_state(checkpoint: dict[str, Any], models: Mapping[str, ShardedModel], link: Link) -> None:
+def add_state(checkpoint: dict[str, Any], models: Mapping[str, ShardedModel | FormerModel], link: Link) -> None:
     section = checkpoint[SECTION]
     for prefix, sync in ((prefix, model.sync) for prefix, model in models.items() if model.sync.saved_as):
         section[f"{prefix}replica_sync"] = {"kind": sync.saved_as, **sync.shared_state()}
@@ -78,11 +78,11 @@ def load_state(
 def _load_own_replica(
     replica: dict[str, Any], models: Mapping[str, ShardedModel], live: Mapping[int, Optimizer]
 ) -> dict[int, dict[str, Any]]:
-    """Under DiLoCo the checkpoint proper is replica 0's. The others saved their parts as they held them."""
+    """Under DiLoCo the checkpoint proper is replica 0's. The others saved what they held: parts, or whole weights."""
     for prefix, model in models.items():
         for key, tensor in model.module.state_dict().items():
             if isinstance(part := replica["state_dict"].get(prefix + plain_name(key)), Tensor):
-                local(tensor).detach().copy_(part)
+                local(tensor).detach().copy_(part[own_box(tensor)] if part.shape == tensor.shape else part)
 
     def as_shards(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         params = parameters(optimizer)

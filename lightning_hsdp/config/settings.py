@@ -84,6 +84,7 @@ class Settings:
     timeout: timedelta | None
     stuck_exit_delay: timedelta | None
     start_method: str
+    unshard_after_run: bool
 
     @classmethod
     def parse(cls, arguments: Mapping[str, Any], replica_sync: Any) -> "Settings":
@@ -115,4 +116,5 @@ class Settings:
             options.duration("timeout", given.timeout),
             options.duration("stuck_exit_delay", given.stuck_exit_delay),
             options.start_method(given.start_method),
+            options.flag("unshard_after_run", given.unshard_after_run),
         )

@@ -1,40 +1,58 @@
 """Giving every rank the first rank's buffers, as DDP does, without sending those that never change."""
 
+import zlib
+
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_hsdp._torch.modules import own_buffers, persistent_buffer_names
-from lightning_hsdp._torch.tensors import revision
+from lightning_hsdp._torch.modules import own_buffers
+from lightning_hsdp.engine.gathering import shard_group
+from lightning_hsdp.engine.whole.assignments import Watch
+from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.replica_sync.link import Link
+
+Watched = tuple[nn.Module, list[Watch]]
+
+
+def _of(module: nn.Module) -> list[Tensor]:
+    return [buffer for buffer in own_buffers(module).values() if buffer is not None]
 
 
 class Buffers:
-    """Only persistent buffers count: the others are caches, whose size may differ between ranks."""
+    """A module's buffers go together, because BatchNorm's kernels leave a trace only on its counter."""
 
     def __init__(self, root: nn.Module, link: Link) -> None:
-        self._modules, self._link = [module for module in root.modules() if persistent_buffer_names(module)], link
-        self._seen = self._revisions()
+        self._link = link
+        self._watches = [(module, list(map(Watch, _of(module)))) for module in root.modules() if own_buffers(module)]
 
-    @staticmethod
-    def _of(module: nn.Module) -> list[Tensor]:
-        return [own_buffers(module)[name] for name in persistent_buffer_names(module)]
+    def _changed(self) -> list[bool]:
+        return [
+            len(buffers := _of(module)) != len(watches) or any(map(Watch.is_outdated, watches, buffers))
+            for module, watches in self._watches
+        ]
 
-    def _revisions(self) -> list[list[tuple[int, int]]]:
-        return [list(map(revision, self._of(module))) for module in self._modules]
+    @property
+    def have_changed(self) -> bool:
+        return self._link.peers.size > 1 and any(self._changed())
 
     def share(self, everything: bool = False) -> None:
-        """A module's buffers go together, because BatchNorm's kernels leave a trace only on its counter."""
-        if not self._modules or self._link.peers.size == 1:
+        """Those of a module stay apart while their shapes differ between the ranks, as a cache's may."""
+        if not self._watches or (peers := self._link.peers).size == 1:
             return
-        changed = [everything or now != seen for now, seen in zip(self._revisions(), self._seen, strict=True)]
-        chosen = zip(self._modules, self._link.peers.maximum(list(changed)), strict=True)
-        buffers = [buffer for module, anywhere in chosen if anywhere for buffer in self._of(module)]
-        self._broadcast(buffers, self._link.peer_group)
+        shard_group(self._link.topology.shard_peers).settle()
+        changed = peers.maximum([everything or changed for changed in self._changed()])
+        if chosen := [pair for pair, anywhere in zip(self._watches, changed, strict=True) if anywhere]:
+            self._broadcast(chosen, peers, self._link.peer_group)
 
     def share_across_replicas(self) -> None:
         """For replicas that train alone, and so keep their buffers to themselves until the end."""
-        self._broadcast([buffer for module in self._modules for buffer in self._of(module)], None)
+        if self._watches:
+            self._broadcast(self._watches, self._link.topology.world, None)
 
-    def _broadcast(self, buffers: list[Tensor], group: dist.ProcessGroup | None) -> None:
-        self._link.copy_from_first(buffers, group)
-        self._seen = self._revisions()
+    def _broadcast(self, chosen: list[Watched], ranks: HostGroup, group: dist.ProcessGroup | None) -> None:
+        shapes = [zlib.crc32(repr([(b.shape, b.dtype) for b in _of(module)]).encode()) for module, _ in chosen]
+        bounds = ranks.maximum([bound for shape in shapes for bound in (shape, -shape)])
+        alike = [m for (m, _), high, low in zip(chosen, bounds[::2], bounds[1::2], strict=True) if high == -low]
+        self._link.copy_from_first([buffer for module in alike for buffer in _of(module)], group)
+        for module, watches in chosen:
+            watches[:] = map(Watch, _of(module))

@@ -1,74 +1,249 @@
-"""Letting the ranks of a shard group need different units at different times.
+"""Letting the ranks of a shard group need different things at different times.
 
-An all-gather takes every rank of the group. Training keeps them in lockstep, but evaluation does not: one rank has
-fewer batches, another generates more tokens, a callback samples on rank 0 alone. So outside training a rank first says
-which unit it wants, and the others join that gather. A rank that wants nothing more keeps joining, in `settle`, until
-no rank does. The talking is done on the host, between the ranks of one node.
+An all-gather takes every rank of the group, but user code does not keep them in step: one rank has fewer batches,
+another drops a layer, a callback prints a weight on rank 0 alone. So a rank first says what it wants, and the others
+join that gather. A rank that wants nothing more keeps joining, in `settle`, until no rank does. A rank that wants to
+change a tensor waits in the same way, so that nobody reads it half changed. The talking is done on the host.
+
+Training would pay a message for each unit. So once the ranks have twice gathered the same units in a row, that is their
+plan, and they follow it without a word. A rank that strays from it joins the planned gathers all the same.
 """
 
 import functools
 import itertools
-from collections.abc import Callable
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from enum import Enum, auto
 from functools import partial
+from typing import NamedTuple, Protocol
 from weakref import WeakValueDictionary
+
+import torch
+from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.fsdp2 import Unit
 from lightning_hsdp.mesh.host import HostGroup
+from lightning_hsdp.mesh.placement import whole
+from lightning_hsdp.support.messages import WHOLE_MODEL, who_says_what
+from lightning_hsdp.support.patches import temporarily
 
-_NOTHING = -1
+# What a rank wants is one number. Writes lie below `_NOTHING` and reads from `_READ` up. In between lie the units, each
+# with an even number for evaluation and an odd one for training.
+_NOTHING, _READ = -1, 2**48
+_MOST_PLANS = 1000
 
 
-class UnevenGathers:
-    """The gathers of one shard group, for all of its models, since a rank may wait in one while another runs."""
+class Mode(Enum):
+    """What a rank may assume about the others, when its code touches a sharded tensor."""
+
+    RUNNING = auto()  # They will soon listen.
+    IN_STEP = auto()  # They run the same code, since it is ours.
+    AFTER_RUN = auto()  # They may have left, so it turns to them only if it cannot do without.
+
+
+class Shared(Protocol):
+    def to_gather(self) -> DTensor: ...
+
+
+class _Want(NamedTuple):
+    key: int
+    action: str = "goes on"
+    names: Sequence[int] = ()
+
+
+class _Plans:
+    """Learns the runs of gathers that repeat. All ranks hear the same, so all hold the same plans."""
+
+    def __init__(self) -> None:
+        self.ahead: deque[int] = deque()
+        # By a run's first gather and the run before it: its gathers, and whether they have come twice.
+        self._known: dict[tuple[int, int], tuple[list[int], bool]] = {}
+        self._start: tuple[int, int] | None = None
+        self._run: list[int] = []
+        self._before, self._is_clean = 0, True
+
+    def take_next(self) -> int:
+        self._run.append(self.ahead.popleft())
+        return self._run[-1]
+
+    def hear(self, agreed: int | None, strayed: bool) -> None:
+        """``agreed`` is what all ranks want, if they want the same."""
+        self._is_clean &= agreed is not None and not strayed
+        if agreed is None:
+            return
+        if not (0 <= agreed < _READ and agreed % 2):
+            self._end_run()
+        elif self._start is None:
+            self._start = agreed, self._before
+            run, is_trusted = self._known.get(self._start, ([], False))
+            self.ahead.extend(run if is_trusted else ())
+        else:
+            self._run.append(agreed)
+
+    def _end_run(self) -> None:
+        if self._start is not None:
+            earlier, _ = self._known.pop(self._start, (None, False))
+            if len(self._known) > _MOST_PLANS:
+                self._known.clear()
+            if self._is_clean:
+                self._known[self._start] = self._run, self._run == earlier
+            self._before = hash((self._start[0], *self._run)) if self._is_clean else 0
+        self._start, self._run, self._is_clean = None, [], True
+
+
+class ShardGroup:
+    """The talk of one shard group, for all of its models, since a rank may wait in one while another runs."""
 
     def __init__(self, peers: HostGroup) -> None:
-        self._peers = peers
-        # By a number that all ranks give alike.
-        self._units: WeakValueDictionary[int, Unit] = WeakValueDictionary()
+        self._peers, self._world, self._plans = peers, peers, _Plans()
+        self._mode, self._thread = Mode.AFTER_RUN, 0
+        # Backward has agreed on its gathers before it starts.
+        self.in_backward = False
+        # Whether this rank has had code in this run that may read a sharded tensor in the middle of a backward.
+        self.reads_in_backward = False
+        # Units and tensors, by numbers that all ranks give alike.
+        self.units: WeakValueDictionary[int, Unit] = WeakValueDictionary()
+        self.tensors: WeakValueDictionary[int, Shared] = WeakValueDictionary()
         self._numbers = itertools.count()
-        self._asked = self._diverged = False
+        # Tensors that this rank has dropped, and that a rank which is behind may still ask for.
+        self.dropped: dict[int, Shared] = {}
+        # For each whole copy that user code holds: what writes its edits back.
+        self.write_backs: dict[Callable[[], None], None] = {}
+        # How often all ranks have wanted the same.
+        self.agreements = 0
+        self._strayed = self._diverged = self._writing_back = False
 
-    def add(self, units: list[Unit], in_lockstep: Callable[[], bool]) -> None:
-        for unit, index in zip(units, self._numbers, strict=False) if self._peers.size > 1 else ():
-            self._units[index] = unit
-            unit.before_gather(partial(self._before_gather, index, in_lockstep))
+    @property
+    def mode(self) -> Mode:
+        return self._mode if threading.get_ident() == self._thread else Mode.AFTER_RUN
 
-    def _before_gather(self, index: int, in_lockstep: Callable[[], bool]) -> None:
-        if in_lockstep():
-            self.settle_if_asked()
+    def start_run(self, world: HostGroup) -> None:
+        self._world = world
+        self._mode, self._thread, self._plans = Mode.RUNNING, threading.get_ident(), _Plans()
+        self._strayed = self._diverged = self.reads_in_backward = False
+
+    def end_run(self) -> None:
+        self._mode, self._plans = Mode.AFTER_RUN, _Plans()
+        self.dropped.clear()
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Around code that all ranks run alike."""
+        self.write_back()
+        with temporarily(self, "_mode", Mode.IN_STEP), temporarily(self, "_thread", threading.get_ident()):
+            yield
+
+    def running_backward(self) -> AbstractContextManager[None]:
+        return temporarily(self, "in_backward", True)
+
+    def add(self, units: list[Unit], is_training: Callable[[], bool]) -> None:
+        for unit in units:
+            unit.number = next(self._numbers)
+            self.units[unit.number] = unit
+            unit.before_gather(partial(self._before_gather, unit.number, is_training))
+
+    def write_back(self) -> None:
+        if self.write_backs and not self._writing_back:
+            with temporarily(self, "_writing_back", True):
+                for write in list(self.write_backs):
+                    write()
+
+    def _before_gather(self, number: int, is_training: Callable[[], bool]) -> None:
+        self.write_back()
+        if self.in_backward or self._peers.size == 1:
+            return
+        key = 2 * number + is_training()
+        if key in self._plans.ahead:
+            self._join_planned(until=key)
         else:
-            self._asked = True
-            self._serve_until(index)
+            self._ask(_Want(key))
 
-    def _serve_until(self, wanted: int) -> None:
-        # The latest unit goes first, so that a rank that is behind catches up with those that started a new forward.
+    def _join_planned(self, until: int | None = None) -> None:
+        while self._plans.ahead and (key := self._plans.take_next()) != until:
+            self._strayed = True
+            self.units[key // 2].join_gather()
+
+    def read(self, key: int, action: str, names: Sequence[int]) -> bool:
+        """Whether all ranks are here. If not, the caller must now gather the named tensors, in that order."""
+        self.write_back()
+        return self.mode is Mode.IN_STEP or self._ask(_Want(_READ + key % _READ, action, names))
+
+    def write(self, key: int, action: str) -> None:
+        """Wait until all ranks are about to make this change."""
+        self.write_back()
+        if self.mode is Mode.RUNNING:
+            self._ask(_Want(_NOTHING - 1 - key % _READ, action))
+
+    def _ask(self, mine: _Want) -> bool:
+        self._join_planned()
         while True:
-            try:
-                latest, earliest = self._peers.maximum([wanted, -wanted])
-            except RuntimeError as error:
-                if wanted == _NOTHING:
-                    raise
+            highest, lowest = self._exchange(mine.key)
+            if highest == lowest:
+                self.agreements += 1
+                self.dropped.clear()
+                return True
+            if highest >= _READ:
+                if self._serve_read(mine):
+                    return False
+            elif highest > _NOTHING:
+                # The latest unit goes first, so that a rank that is behind catches up with those in a new forward.
+                self._diverged = True
+                if highest == mine.key:
+                    return False
+                self.units[highest // 2].join_gather()
+            else:
                 raise RuntimeError(
-                    "Running a sharded model takes every rank of its shard group, but one has left or does not answer."
-                    " After `fit`, call the model on every rank, inside `with trainer.strategy.unsharded():` if they may do different things."
-                ) from error
-            self._diverged |= latest != -earliest
-            if latest == wanted:
-                return
-            self._units[latest].join_gather()
+                    f"Every rank must make the same changes to weights and gradients ({who_says_what(self._peers.gather(mine.action))})."
+                    " To use a value that one rank has, broadcast it first."
+                )
 
+    def _exchange(self, key: int) -> tuple[int, int]:
+        if self._peers.size == 1:
+            return key, key
+        try:
+            highest, negated_lowest, strayed = self._peers.maximum([key, -key, self._strayed])
+        except RuntimeError as error:
+            if key == _NOTHING or self.mode is Mode.RUNNING:
+                raise
+            raise RuntimeError(
+                f"Using a sharded model takes every rank of its shard group, but one has left or does not answer. {WHOLE_MODEL}"
+            ) from error
+        self._strayed, self._diverged = False, self._diverged or bool(strayed)
+        self._plans.hear(key if highest == -negated_lowest else None, bool(strayed))
+        return highest, -negated_lowest
+
+    def _serve_read(self, mine: _Want) -> bool:
+        """Whether it is this rank's turn. The rarest read goes first, since the rest may yet be wanted by all."""
+        wants = [want for want in self._peers.gather(mine) if want.key >= _READ]
+        counts = Counter(want.key for want in wants)
+        chosen = min(wants, key=lambda want: counts[want.key])
+        names = () if chosen.key == mine.key else chosen.names
+        found = [each for name in names if (each := self.tensors.get(name) or self.dropped.get(name))]
+        if self._peers.maximum([len(found) < len(names)]) == [1]:
+            raise RuntimeError(
+                f"One rank {chosen.action} by itself, but the others no longer hold their parts, or never did. Do that on every rank."
+            )
+        for each in found:
+            whole(each.to_gather())
+        return chosen.key == mine.key
+
+    @torch.compiler.disable
     def settle(self) -> None:
         """Join the others' gathers until all have arrived here. Must come before any other collective."""
-        self._serve_until(_NOTHING)
-        if self._diverged:  # Lockstep relies on every rank having the same units gathered.
-            for unit in self._units.values():
-                if unit.is_idle:
+        self.write_back()
+        self._world.count_collective()
+        self._ask(_Want(_NOTHING))
+        if self._diverged:  # Plans rely on every rank having the same units gathered.
+            for unit in self.units.values():
+                if unit.is_idle and not unit.stays_gathered:
                     unit.reshard()
-        self._asked = self._diverged = False
+        self._diverged = False
 
-    def settle_if_asked(self) -> None:
-        if self._asked:
+    def before_users_collective(self) -> None:
+        if self.mode is Mode.RUNNING and not self.in_backward:
             self.settle()
 
 
-gathers_among = functools.cache(UnevenGathers)
+shard_group = functools.cache(ShardGroup)

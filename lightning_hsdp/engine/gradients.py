@@ -9,7 +9,7 @@ use, so ranks never disagree on a collective's size. A gradient that no rank con
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.fsdp2 import ShardedParameter, Unit
 from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.engine.head import Head
-from lightning_hsdp.engine.schedule import DIFFERENT_UNITS, GatherSchedule, Phase
+from lightning_hsdp.engine.schedule import GatherSchedule
 from lightning_hsdp.mesh.placement import own_box
 from lightning_hsdp.replica_sync.all_reduce import ReplicaSync
 from lightning_hsdp.replica_sync.link import Link
@@ -64,7 +64,9 @@ class Gradients:
         self._trainable: dict[Unit, list[bool]] = {}
         self._sums: dict[Unit, _Sum] = {}
         self._head = Head(schedule.root, link.peers)
-        self._reducing_head = False
+        self._reducing_head = self._is_careful = self.has_late_gradients = False
+        # The units that the running backward has yet to reduce.
+        self._due: set[Unit] = set()
         for index, unit in enumerate(schedule.units):
             unit.around_reduce(partial(self._on_reduce, unit, index))
 
@@ -82,31 +84,29 @@ class Gradients:
         self._sums.clear()
         self.in_window = False
 
+    @property
+    def keeps_whole_gradients(self) -> bool:
+        return self.deferred and self._options.accumulate_unsharded
+
+    def expecting_unused(self) -> AbstractContextManager[None]:
+        return temporarily(self, "_warned", True)
+
     @contextmanager
-    def backward(self, loss: Tensor) -> Iterator[Tensor]:
-        """Yields the tensor to run backward from. Afterwards the gradients are reduced, unless they are deferred."""
+    def backward(self, due: set[Unit], is_careful: bool) -> Iterator[None]:
+        """All ranks reduce the units that are ``due``. Afterwards their gradients are final, unless deferred."""
         if self._options.accumulate_unsharded:
             reshard = self._options.reshard_after_forward or not self.deferred
             for unit in self._schedule.units:  # Recursing from the root would walk every module, for each micro-batch.
                 unit.module.set_requires_gradient_sync(not self.deferred, recurse=False)
                 unit.module.set_reshard_after_backward(reshard, recurse=False)
-        order = self._schedule.call_order
+        self._due, self._is_careful, self.has_late_gradients = due, is_careful, False
         may_overlap = not self.deferred and len(self._schedule.units) > 1 and self._link.peers.size > 1
-        with self._schedule.backward(loss) as loss, self._head.watching() if may_overlap else nullcontext():
-            yield loss
-        self.in_window = True
-        if not self.deferred:
-            self._finish(order)
-
-    def complete(self) -> None:
-        """Before an optimizer step: finish what a deferred backward, or one that bypassed the strategy, left."""
-        if self.in_window or any(param.has_gathered_grad() for param in self._schedule.root.params):
-            self._reduce_what_is_left()
-
-    def _reduce_what_is_left(self) -> None:
-        nothing = torch.zeros((), device=self._topology.device, requires_grad=True)
-        with temporarily(self, "deferred", False), self.backward(nothing) as loss:
-            loss.backward()
+        with self._schedule.backward():
+            with self._head.watching() if may_overlap else nullcontext():
+                yield
+            self.in_window = True
+            if not self.deferred:
+                self._finish()
 
     def discard(self, shards: Iterable[Tensor] | None = None) -> None:
         """Drop sums that ``accumulate_unsharded`` keeps where ``zero_grad`` does not look."""
@@ -118,31 +118,35 @@ class Gradients:
 
     def _on_reduce(self, unit: Unit, index: int, reduce: Callable[[], None]) -> None:
         """FSDP2 is about to reduce a unit. The root may come twice: first for its head, and then for the rest."""
+        if unit not in self._due:
+            return unit.end_backward(reduce=False)
+        if self._is_careful:
+            self._schedule.group.settle()
+        if index or not self._reducing_head:
+            self._due.remove(unit)
         if self._head.choose(early=bool(index)):
             with temporarily(self, "_reducing_head", True):
                 self._schedule.root.reduce_early()
         with torch.no_grad(), self._schedule.ordering.reducing(unit):
             if index or not self._head.params:
-                return self._reduce(unit, index, unit.params, reduce)
+                return self._reduce(unit, unit.params, reduce)
             head = set(self._head.params)
             aside = {p: p.take_gathered_grad() for p in unit.params if (p in head) != self._reducing_head}
-            self._reduce(unit, index, [param for param in unit.params if param not in aside], reduce)
+            self._reduce(unit, [param for param in unit.params if param not in aside], reduce)
             for param, grad in aside.items():
                 if grad is not None:
                     param.put_gathered_grad(grad)
             return None
 
-    def _reduce(self, unit: Unit, index: int, params: list[ShardedParameter], reduce: Callable[[], None]) -> None:
+    def _reduce(self, unit: Unit, params: list[ShardedParameter], reduce: Callable[[], None]) -> None:
         trainable = [param.shard.requires_grad for param in params]
         if self._trainable.get(unit) != trainable:
             self._trainable[unit] = trainable
             unit.refresh_dtypes()
-        if self.deferred and self._options.accumulate_unsharded:
+        if self.keeps_whole_gradients:
             return reduce() if unit.params[0].gathered is not None else None
         used = [param.has_gathered_grad() for param in params]
-        # A unit that ran twice gets here twice, and the first time no gradient is complete.
-        entered = self._schedule.phase is Phase.BACKWARD and unit.in_backward and self._schedule.calls[index] <= 1
-        if not (any(used) or (entered and any(trainable))):
+        if not (any(used) or any(trainable)):
             return reduce()
 
         self.in_window = True
@@ -156,6 +160,8 @@ class Gradients:
             for shard, use in zip(shards, used, strict=True):
                 self._note_use(shard, use)
         self._add_up(unit, params, all(used), reduce)
+        for shard in shards:
+            _ = shard.grad  # The first look gives it the number by which another rank may ask for it.
         if self.deferred and self._topology.replicas > 1:
             return self._local.update(map(id, shards))
         self._local.difference_update(map(id, shards))
@@ -168,13 +174,11 @@ class Gradients:
         so_far = so_far if so_far is not None and so_far.is_current(params) else None
         earlier = [] if so_far else [param for param in params if param.shard.grad is not None]
         carried = {param for param in earlier if self._is_carried(unit, param.shard, crosses)}
-        if carried and unit in self._schedule.ordering.offloaded and unit.reduced_event is not None:
-            unit.reduced_event.wait()  # It ran twice, and its first gradients are still on their way to the host.
         # What `accumulate_unsharded` has kept may have another dtype than this backward's gradients.
         mixed = self._options.accumulate_unsharded and unit.reduce_dtype != (
             self._options.dtypes.param or params[0].shard.dtype
         )
-        if carried or not all_used or mixed:
+        if carried or not all_used or mixed or unit.has_mixed_dtypes:
             for param in params:
                 self._fill(param, unit.reduce_dtype or param.shard.dtype, param in carried)
 
@@ -220,7 +224,7 @@ class Gradients:
         param.put_gathered_grad(grad)
 
     @torch.no_grad()
-    def _finish(self, order: int) -> None:
+    def _finish(self) -> None:
         if left := [param for param in self._params if id(param) in self._local and param.grad is not None]:
             with nullcontext() if self._sync.runs_in_fsdp else self._schedule.ordering.reducing(self._schedule.root):
                 self._sync.start_late(left)
@@ -229,9 +233,7 @@ class Gradients:
 
         real = [param.grad is not None and id(param) not in self._made_up for param in self._params]
         late = any(param.has_gathered_grad() for unit in self._schedule.units for param in unit.params)
-        highest, lowest, late_anywhere, *real_anywhere = self._link.peers.maximum([order, -order, late, *real])
-        if highest != -lowest:
-            raise RuntimeError(f"The ranks called different units in this step. {DIFFERENT_UNITS}")
+        late_anywhere, *real_anywhere = self._link.peers.maximum([late, *real])
         needed = {id(param) for param, is_real in zip(self._params, real_anywhere, strict=True) if is_real}
         whole = [param for param in self.replicated if id(param) in needed]
         for param in whole:
@@ -248,6 +250,4 @@ class Gradients:
                 " If that is intended, freeze them or pass `find_unused_parameters=True`."
             )
         self._end_window()
-        if late_anywhere:  # A nested backward, as of reentrant checkpointing, added to a unit after it was reduced.
-            with torch.enable_grad(), temporarily(self, "_warned", True):
-                self._reduce_what_is_left()
+        self.has_late_gradients = bool(late_anywhere)

@@ -1,8 +1,9 @@
 """A sharded module, as adapters use it. It stays with the module from one run to the next."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -12,26 +13,30 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import local
-from lightning_hsdp._torch.fsdp2 import Unit, without_fsdp_hooks
+from lightning_hsdp._torch.fsdp2 import units_in, without_fsdp_hooks
 from lightning_hsdp._torch.modules import move_metrics, own_buffers, own_parameters, plain_class
 from lightning_hsdp.config.settings import ShardingOptions
+from lightning_hsdp.engine import backward
 from lightning_hsdp.engine.buffers import Buffers
 from lightning_hsdp.engine.gradients import Gradients
-from lightning_hsdp.engine.optimizers import check_optimizer, parameters
+from lightning_hsdp.engine.optimizers import check_optimizer, move_to_host, parameters
 from lightning_hsdp.engine.schedule import GatherSchedule, Phase
+from lightning_hsdp.engine.whole.assignments import watch_assignments
+from lightning_hsdp.engine.whole.copies import allow_copies
+from lightning_hsdp.engine.whole.sources import source_of
 from lightning_hsdp.mesh.placement import own_box, whole
 from lightning_hsdp.mesh.topology import Topology
+from lightning_hsdp.replica_sync.all_reduce import ReplicaSync
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.replica_sync.modes import build_sync
 from lightning_hsdp.sharding import hooks
-from lightning_hsdp.sharding.apply import make_whole, shard_model
+from lightning_hsdp.sharding.apply import shard_model
 from lightning_hsdp.sharding.init.sources import InitSources
-from lightning_hsdp.sharding.slots import plain_name, slots_of
+from lightning_hsdp.sharding.slots import MODEL, Slot, plain_name, slots_of
+from lightning_hsdp.sharding.undo import make_whole, plain_parameter, release
 from lightning_hsdp.sharding.units import select
 from lightning_hsdp.support.messages import name_ranks, rank_zero_warn
 from lightning_hsdp.support.patches import Patches, temporarily
-
-_ATTRIBUTE = "_hsdp_model"
 
 
 class ShardedModel:
@@ -44,18 +49,24 @@ class ShardedModel:
         layout = shard_model(module, self.topology, options, sources)
 
         self._patches = Patches()
-        found = [Unit(m, name, self._patches) for name, m in module.named_modules() if isinstance(m, FSDPModule)]
+        found = units_in(module, self._patches)
         self.units = [unit for unit in found if unit.params or unit.module is module]
+        for unit in found:
+            unit.take_over_backward_hooks()
         self.units[0].take_over_root_hooks()
         self._slots = [slot for slot in slots_of(module) if slot.is_parameter]
         self.params: dict[str, Any] = {plain_name(slot.name): slot.tensor for slot in self._slots}
         self.names = {id(param): name for name, param in self.params.items()}
-        self._devices_at_first = self._devices()
+        if options.dtypes.param is not None:
+            hooks.keep_dtypes(module, self._slots, self.units, self._patches)
 
         self.sync = build_sync(link, self.params)
-        self.schedule = GatherSchedule(self.units, self.topology, self.names, options)
+        self.schedule = GatherSchedule(self.units, link, self.names, options)
         self.gradients = Gradients(self.schedule, self.params, link, self.sync, options)
-        self._buffers = Buffers(module, link)
+        self._buffers, self._devices_at_first = Buffers(module, link), self._devices()
+        self.has_warned_of_holding = False
+        # Makes the ranks meet at a place. The job that runs the model sets it.
+        self.meet: Callable[[str], object] = lambda place: None
         # While the weights are not fit to resume from, the reason. No checkpoint is saved on an exception then.
         self.unsafe_to_save_because: str | None = None
 
@@ -65,14 +76,20 @@ class ShardedModel:
         in_root = [slot for slot in layout.units[module] if slot.is_parameter and slot not in layout.replicated]
         self._install_hooks({holder for slot in in_root for path in slot.paths for holder in path} | {module})
         self._set_prefetch()
-        vars(module)[_ATTRIBUTE] = self
+        sharded = [slot for slot in self._slots if isinstance(slot.tensor, DTensor)]
+        allow_copies(
+            {m for slot in sharded for path in slot.paths for m in path} | {module}, self.schedule.group, self._patches
+        )
+        watch_assignments()
+        backward.serve(self)
+        vars(module)[MODEL] = self
 
     @staticmethod
     def of(module: nn.Module | None) -> "ShardedModel | None":
-        return vars(module).get(_ATTRIBUTE) if module is not None else None
+        return vars(module).get(MODEL) if module is not None else None
 
     def reuse_or_undo(self, topology: Topology, options: ShardingOptions) -> bool:
-        """Whether the shards fit a new run. If they do not, the module is plain and whole afterwards."""
+        """Whether the shards fit a new run. If they do not, the module is ready to be sharded again."""
         if self.phase is Phase.UNSHARDED:
             raise RuntimeError("A Trainer cannot run inside `strategy.unsharded()`. Call it after the block.")
         self.reshard()
@@ -81,16 +98,37 @@ class ShardedModel:
         # A parameter may have been replaced or moved, as by `model.cpu()`, and on only some ranks.
         fits = old == new and options == self.options and self._devices() == self._devices_at_first
         if topology.world.maximum([not fits]) == [0]:
+            for parameter in self.schedule.parameters.all:
+                parameter.link()
             self._return_to_device()
             return True
-        self._patches.close()
-        make_whole(self.module)
-        del vars(self.module)[_ATTRIBUTE]
+        self._take_apart()
         return False
 
-    def _devices(self) -> dict[int, torch.device | None]:
-        """Each parameter's identity, and where it lies if it is a shard."""
-        return {id(p): local(p).device if isinstance(p, DTensor) else None for p in self.module.parameters()}
+    def _take_apart(self) -> None:
+        """Its parameters are still shards afterwards, but of no unit."""
+        self._patches.close()
+        release(self.module)
+        del vars(self.module)[MODEL]
+
+    def make_whole(self, optimizers: Sequence[Optimizer]) -> "FormerModel":
+        """On all ranks: leave the plain module on the host. The optimizers keep their state, still in shards, there."""
+        self.reshard()
+        with self.schedule.group.in_step(), torch.inference_mode(False):
+            self._take_apart()
+            wholes = {id(shard): param for shard, param in make_whole(self.module)}
+            self.module.cpu()
+        for optimizer in optimizers:
+            move_to_host(optimizer, wholes)
+        params = {name: wholes.get(id(param), param) for name, param in self.params.items()}
+        sync = self.sync if self.sync.saved_as else ReplicaSync(self.link, {})
+        return FormerModel(self.module, params, {id(param): name for name, param in params.items()}, sync)
+
+    def _devices(self) -> dict[int, Any]:
+        """Each parameter's identity, and where it lies and what it is if it is a shard."""
+        return {
+            id(p): (local(p).device, source_of(p)) if isinstance(p, DTensor) else None for p in self.module.parameters()
+        }
 
     def _return_to_device(self) -> None:
         """Between runs, Lightning moves logged metrics to the host, and users may add buffers there."""
@@ -103,7 +141,9 @@ class ShardedModel:
     def _install_hooks(self, above_root_params: set[nn.Module]) -> None:
         for module in self._checkpointed:
             hooks.checkpoint_activations(module, self.topology.device, self._patches)
-        handles = [hooks.guard_outputs(unit) for unit in self.units[1:]] + self.schedule.install(above_root_params)
+        units = {module for module in self.module.modules() if isinstance(module, FSDPModule)}
+        handles = self.schedule.install(above_root_params | units)
+        hooks.check_layer_drop(self.module, self.options.find_unused_parameters)
         for module in self.module.modules():
             if own_parameters(module) or own_buffers(module):
                 handles.append(hooks.accept_any_layout(module))
@@ -168,8 +208,36 @@ class ShardedModel:
 
     def finish_reductions(self) -> None:
         """Make each parameter's ``grad`` the gradient that the optimizer is to use."""
-        self.gradients.complete()
+        if self.gradients.in_window:
+            backward.reduce_what_is_left(self)
         self.reshard()
+
+    def after_update(self) -> None:
+        """Views of the weights that user code has kept must show the new values."""
+        self.schedule.visits.next_step()
+        for parameter in self.schedule.parameters.all if self.schedule.group.write_backs else ():
+            parameter.after_write(False)
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether a backward might pass through it."""
+        schedule = self.schedule
+        is_open = schedule.root.in_forward or schedule.group.reads_in_backward or any(schedule.visits)
+        return is_open and ShardedModel.of(self.module) is self
+
+    @property
+    def has_unshared_edits(self) -> bool:
+        """Whether user code may have changed weights in this replica in another way than in the others."""
+        is_between_steps = self.phase in (Phase.IDLE, Phase.UPDATE)
+        return is_between_steps and self.schedule.parameters.has_suspects
+
+    def share_edits(self) -> None:
+        if self.schedule.parameters.follow_first_replica():
+            self.reshard()
+
+    @property
+    def has_unshared_buffers(self) -> bool:
+        return not self.is_accumulating and self._buffers.have_changed
 
     def share_buffers(self, everything: bool = False) -> None:
         self._buffers.share(everything)
@@ -206,18 +274,24 @@ class ShardedModel:
         self.reshard()
         shards = {slot: slot.tensor for slot in self._slots if isinstance(slot.tensor, DTensor)}
         with without_fsdp_hooks(self.module) as undo, temporarily(self.schedule, "phase", Phase.UNSHARDED):
+            undo.callback(self._put, shards)
+            self._put({slot: plain_parameter(shard, whole(shard).clone()) for slot, shard in shards.items()})
             for slot, shard in shards.items():
-                undo.callback(slot.put, shard)
-                with torch.no_grad():
-                    slot.put(whole(shard).clone())
                 if shard.requires_grad:
                     slot.tensor.register_hook(_refuse_gradient)
             yield
             with torch.no_grad():
                 for slot, shard in shards.items():
                     local(shard).copy_(slot.tensor[own_box(shard)])
+            for parameter in self.schedule.parameters.all:
+                parameter.is_suspect = True
         if self.phase in (Phase.FORWARD, Phase.EVALUATION):
             self.schedule.enter()
+
+    def _put(self, tensors: Mapping[Slot, Tensor]) -> None:
+        with self.schedule.group.in_step():
+            for slot, tensor in tensors.items():
+                slot.put(tensor)
 
     def describe(self) -> str:
         topology = self.topology
@@ -241,8 +315,27 @@ class ShardedModel:
         return "\n".join(lines)
 
 
+@dataclass(frozen=True)
+class FormerModel:
+    """What a checkpoint needs to know of a model that has been made whole. It lets go of the shards."""
+
+    module: nn.Module
+    params: dict[str, Any]
+    names: dict[int, str]
+    sync: ReplicaSync
+    phase = Phase.IDLE
+    is_accumulating = False
+    unsafe_to_save_because = None
+
+    def pass_state_on(self, model: ShardedModel) -> None:
+        """To the next run of the same Trainer, which has sharded the module again."""
+        shapes = [{name: param.shape for name, param in each.params.items()} for each in (self, model)]
+        if model.module is self.module and self.sync.saved_as and shapes[0] == shapes[1]:
+            model.sync.load_state(self.sync.shared_state(), self.sync.own_state())
+
+
 def _refuse_gradient(grad: Tensor) -> NoReturn:
     raise RuntimeError(
         "Gradients cannot reach the weights through `strategy.unsharded()`, whose weights are copies."
-        " Compute the loss outside it. To use whole weights in a loss, pass `auto_wrap_policy=None`."
+        " Compute the loss outside it."
     )

@@ -4,13 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_hsdp._torch.dtensor import local, run_fused_optimizers_on_parts
+from lightning_hsdp._torch.dtensor import handle_random_operators, local, run_fused_optimizers_on_parts
+from lightning_hsdp._torch.tensors import tree_map_only
 from lightning_hsdp.config.options import HALF, Dtypes
-from lightning_hsdp.mesh.placement import laid_out_alike
-from lightning_hsdp.sharding.apply import REPLACED
+from lightning_hsdp.engine.whole.operators import draw_whole
+from lightning_hsdp.engine.whole.sharded import as_dtensors
+from lightning_hsdp.engine.whole.sources import source_of
+from lightning_hsdp.mesh.placement import laid_out_alike, with_part
+from lightning_hsdp.sharding.slots import REPLACED
 from lightning_hsdp.support.messages import listed, rank_zero_warn
 from lightning_hsdp.support.patches import Patches
 
@@ -65,3 +69,29 @@ def updating_parts(optimizer: Optimizer) -> Patches:
     if type(optimizer) in _LISTING_OPTIMIZERS:
         patches.wrap(optimizer, "Optimizer._init_group", list_parts)
     return patches
+
+
+def on_dtensors(optimizer: Optimizer) -> Patches:
+    """Around the update itself, which all ranks run alike, and which may be written for torch's own ``DTensor``."""
+    params, patches = parameters(optimizer), Patches()
+
+    def draw(*call: Any) -> Any:
+        for source in filter(None, map(source_of, params)):
+            source.is_suspect = True
+        return draw_whole(*call)
+
+    patches.enter_context(as_dtensors(params))
+    handle_random_operators(patches, draw)
+    return patches
+
+
+def move_to_host(optimizer: Optimizer, wholes: dict[int, nn.Parameter]) -> None:
+    """Point it at the parameters that have replaced its shards."""
+
+    def on_host(tensor: Tensor) -> Tensor:
+        return with_part(tensor, local(tensor).cpu())
+
+    for group in optimizer.param_groups:
+        group["params"] = [wholes.get(id(param), param) for param in group["params"]]
+    for key in list(optimizer.state):
+        optimizer.state[wholes.get(id(key), key)] = tree_map_only(Tensor, on_host, optimizer.state.pop(key))

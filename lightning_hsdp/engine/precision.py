@@ -14,6 +14,7 @@ from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.scaler import ShardedScaler, is_unscaled
 from lightning_hsdp._torch.tensors import foreach_mul
 from lightning_hsdp.config.options import HALF, Dtypes, dtypes_for
+from lightning_hsdp.engine.gathering import shard_group
 from lightning_hsdp.engine.norm import Norm, gradient_norm
 from lightning_hsdp.engine.optimizers import gradients
 from lightning_hsdp.replica_sync.link import Link
@@ -44,7 +45,7 @@ class ShardedPrecision:
         return f"<{type(self).__module__}.{type(self).__name__}({self.precision!r}). {RIGHT_IMPORTS}>"
 
     def attach(self, link: Link, mixed_precision: Dtypes | None, patches: Patches) -> None:
-        self._link, self._device = link, link.topology.device
+        self._link, self._device, self.group = link, link.topology.device, shard_group(link.topology.shard_peers)
         self.dtypes = dtypes_for(self.precision, mixed_precision)
         if self.precision == "16-mixed":
             self.scaler = self.scaler or GradScaler(self._device.type)
@@ -106,6 +107,8 @@ class ShardedPrecision:
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float, order: float = 2.0) -> Any:
         optimizer = getattr(optimizer, "optimizer", optimizer)
         self._clipped.add(id(optimizer))
+        if self._fresh is None:
+            self.group.settle()
         norm = self._fresh or self.measure(optimizer, order)
         factor = (clip_val / (norm.value + 1e-6)).clamp(max=1.0)
         for grads in norm.parts:
@@ -115,6 +118,7 @@ class ShardedPrecision:
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
         optimizer = getattr(optimizer, "optimizer", optimizer)
         scale = self._pending_scale(optimizer)
+        self.group.settle()
         for grad in map(local, gradients(optimizer)):
             if scale is None:
                 grad.clamp_(-clip_val, clip_val)

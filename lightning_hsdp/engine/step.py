@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
 from lightning_hsdp._torch.fsdp2 import without_profiler_labels
+from lightning_hsdp.engine.backward import through
 from lightning_hsdp.engine.model import ShardedModel
-from lightning_hsdp.engine.optimizers import updating_parts
+from lightning_hsdp.engine.optimizers import on_dtensors, updating_parts
 from lightning_hsdp.engine.precision import ShardedPrecision
 
 
@@ -24,6 +26,7 @@ def optimizer_step(
     clip_may_edit: bool = False,
 ) -> Any:
     """Forward, backward, reduce, clip and update. ``update`` takes the first four as the optimizer's closure."""
+    group = precision.group
     with ExitStack() as step, ExitStack() as updating:
         for model in models:
             step.enter_context(model.updating())
@@ -33,24 +36,33 @@ def optimizer_step(
             updating.close()  # An optimizer may call it again.
             _mark_unsafe(models, None)
             loss = forward_and_backward()
+            reduce_and_clip()
+            return loss
+
+        @torch.compiler.disable  # The user may have compiled the optimizer's step, and with it the closure.
+        def reduce_and_clip() -> None:
+            group.settle()
             for model in models:
                 model.finish_reductions()
                 model.sync.before_step(optimizer)
+            precision.unscale_gradients(optimizer)
+            precision.measure_and_clip(optimizer, clip, clip_may_edit)
+            if clip_may_edit:
+                group.settle()
             # Foreach and fused optimizers put whole and sharded parameters in one call.
             if any(model.gradients.replicated for model in models):
                 updating.enter_context(implicit_replication())
-            precision.unscale_gradients(optimizer)
-            precision.measure_and_clip(optimizer, clip, clip_may_edit)
+            updating.enter_context(on_dtensors(optimizer))
             _mark_unsafe(
                 models, "the exception came in the middle of an optimizer step, which left some weights updated"
             )
-            return loss
 
         result = update(closure)
     for model in models:
         model.reshard()  # A hook may have run a forward, and its gathered weights are now out of date.
         with model.gradients.peer_wait.running(), model.gradients.replica_wait.running():
             model.sync.after_step()
+        model.after_update()
     _mark_unsafe(models, None)
     return result
 
@@ -66,10 +78,9 @@ def backward(
     models: Sequence[ShardedModel], precision: ShardedPrecision, scaled_loss: Tensor, run: Callable[[Tensor], object]
 ) -> None:
     """``run`` starts autograd. Each unit's gradients are reduced as soon as they are complete."""
-    with without_profiler_labels(), ExitStack() as reducing:
-        for model in models:
-            model.sync.before_backward(precision.loss_scale)
-            scaled_loss = reducing.enter_context(model.gradients.backward(scaled_loss))
+    for model in models:
+        model.sync.before_backward(precision.loss_scale)
+    with through(models):
         run(scaled_loss)
 
 

@@ -62,7 +62,7 @@ def set_device_mesh(module: nn.Module, mesh: DeviceMesh) -> None:
         vars(module)["_device_mesh"] = mesh
 
 
-def redirect_zero_grad() -> None:
+def patch_wrappers() -> None:
     def zero_grad(original: Callable[..., None], wrapper: Any, set_to_none: bool = True) -> None:
         model = ShardedModel.of(wrapper._original_module)
         model.zero_grad(wrapper, set_to_none) if model else original(wrapper, set_to_none)
@@ -70,5 +70,11 @@ def redirect_zero_grad() -> None:
     def optimizer_zero_grad(wrapper: Any, *args: Any, **kwargs: Any) -> None:
         wrapper.optimizer.zero_grad(*args, **kwargs)
 
+    def guard_backward(original: Callable[..., Any], wrapper: Any, tensor: Any) -> Any:
+        """Only a loss scaler still needs every backward to be Fabric's."""
+        is_served = ShardedModel.of(wrapper._original_module) and wrapper._strategy.precision.scaler is None
+        return tensor if is_served else original(wrapper, tensor)
+
+    PERMANENT.wrap(_FabricModule, "_FabricModule._register_backward_hook", guard_backward)
     PERMANENT.wrap(_FabricModule, "_FabricModule.zero_grad", zero_grad)
     PERMANENT.replace(_FabricOptimizer, "_FabricOptimizer.zero_grad", optimizer_zero_grad)

@@ -1,6 +1,5 @@
 """Turning a model's calls into the engine's steps, and finding the models that a loss comes from."""
 
-from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NoReturn
@@ -8,13 +7,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from lightning_hsdp._torch.autograd import next_number
 from lightning_hsdp.engine import step
+from lightning_hsdp.engine.backward import reached_by
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.engine.schedule import Phase
 from lightning_hsdp.job import Job
-from lightning_hsdp.sharding.hooks import tensors_within
 
-_TAG = "hsdp model"
 _SAME_CALLS = "Every rank must run the same training forwards and backwards, so even out the data. Evaluation may be uneven under `torch.no_grad()`."
 
 
@@ -27,6 +26,7 @@ class SteppedModule(nn.Module):
         self._job, self._before_forward = job, before_forward
         # Some models are trained in eval mode, which shows only at their first backward.
         self.trains_in_eval = self.has_graph = False
+        self._first_number = 0
 
     @torch.compiler.disable(recursive=False)
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -43,14 +43,13 @@ class SteppedModule(nn.Module):
             if not self.model.is_accumulating:
                 self.model.share_buffers()
         running.enter_context(step.forward(self.model, training))
+        self._first_number = next_number()
         return training
 
     @torch.compiler.disable
     def _end(self, output: Any, running: ExitStack, training: bool) -> Any:
         running.close()
-        nodes: list[Any] = [tensor.grad_fn for tensor in tensors_within(output, set()) if tensor.grad_fn is not None]
-        for node in nodes:
-            node.metadata[_TAG, self.number] = self.has_graph = True
+        self.has_graph |= next_number() > self._first_number
         # Such as a frozen teacher, for which no backward will come.
         if training and not self.has_graph and self.model.phase is Phase.IDLE:
             self.model.reshard()
@@ -63,16 +62,8 @@ class SteppedModule(nn.Module):
 
 
 def behind(loss: Tensor, modules: list[SteppedModule], job: Job) -> list[SteppedModule]:
-    """The models that a backward from ``loss`` runs through: those whose outputs or parameters are in its graph."""
-    owners = {key: m.number for m in modules for key in (*m.model.names, *m.model.shards_by_copy())}
-    left = {m.number for m in modules if m.has_graph or any(p.requires_grad for p in m.model.params.values())}
-    candidates, waiting, seen = set(left), deque[Any]([loss.grad_fn]), {None}
-    while waiting and left:
-        if (node := waiting.popleft()) not in seen:
-            seen.add(node)
-            left -= {number for number in left if (_TAG, number) in node.metadata}
-            left.discard(owners.get(id(getattr(node, "variable", None)), 0))
-            waiting.extend(following for following, _ in node.next_functions)
-    found = sorted(candidates - left)
+    """The models that a backward from ``loss`` runs through: those whose forwards or parameters are in its graph."""
+    reached = reached_by(loss, [module.model for module in modules])
+    found = sorted(module.number for module in modules if module.model in reached)
     job.meetings.meet(f"a backward through models {found}", _SAME_CALLS)
     return [module for module in modules if module.number in found]

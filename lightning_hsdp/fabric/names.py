@@ -12,7 +12,7 @@ NAMES = {
     f"{_FABRIC}.strategies.launchers.multiprocessing": "_MultiProcessingLauncher",
     f"{_FABRIC}.strategies.strategy": "_BackwardSyncControl",
     f"{_FABRIC}.wrappers": "_FabricOptimizer",
-    f"{_FABRIC}.wrappers:_FabricModule": "_original_module",
+    f"{_FABRIC}.wrappers:_FabricModule": "_original_module _strategy _register_backward_hook",
 }
 
 check_library("Lightning", __version__, ("2.6",), NAMES)

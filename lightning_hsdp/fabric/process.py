@@ -29,7 +29,7 @@ def watch(strategy: Any) -> None:
 @functools.cache
 def _install() -> None:
     PERMANENT.wrap(sys, "sys.excepthook", _on_exception)
-    internals.redirect_zero_grad()
+    internals.patch_wrappers()
     internals.before_threads_end(_on_exit)
     register_optimizer_step_pre_hook(_on_optimizer_step)
 

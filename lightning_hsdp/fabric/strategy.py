@@ -44,7 +44,7 @@ from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.replica_sync.modes import parse_mode
 from lightning_hsdp.sharding.init.sources import InitSources
 from lightning_hsdp.sharding.slots import plain_name
-from lightning_hsdp.support.messages import listed, rank_zero_info
+from lightning_hsdp.support.messages import listed, rank_zero_info, rank_zero_warn
 from lightning_hsdp.support.patches import temporarily
 
 _Path = str | os.PathLike[str]
@@ -84,6 +84,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         stuck_exit_delay: float | timedelta | None = 15.0,
         process_group_backend: str | None = None,
         start_method: str = "popen",
+        unshard_after_run: bool = False,
         activation_checkpointing: bool | Policy = None,
         use_orig_params: bool = True,
         sync_module_states: bool = True,
@@ -105,6 +106,10 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
             process_group_backend,
             self.settings.timeout,
         )
+        if unshard_after_run:
+            rank_zero_warn(
+                "`unshard_after_run` has no effect under Fabric, whose run has no end. Use `full_state_dict`."
+            )
         self._backward_sync_control = internals.Accumulation()
         self._sources = InitSources(self.settings.param_init_fn, None)
         # Whether we are in an optimizer step, or loading an optimizer's state.
@@ -198,7 +203,6 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
 
     @override
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
-        self.job.meetings.finish_pending_gathers()
         modules = list(self._modules.values())
         modules = behind(tensor, modules, self.job) if self._count > 1 else modules
         for each in modules:

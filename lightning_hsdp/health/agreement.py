@@ -3,19 +3,13 @@
 import hashlib
 
 import torch
-from torch import Tensor
 
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.mesh.axes import REPLICATE, groups_along
-from lightning_hsdp.mesh.flat import as_words
+from lightning_hsdp.mesh.flat import checksum
 from lightning_hsdp.mesh.topology import Topology
 from lightning_hsdp.support.messages import listed, name_ranks
-
-
-def _checksum(tensor: Tensor) -> Tensor:
-    """A wrapping sum of the bits. It is exact, so it does not depend on the order in which a device adds."""
-    return as_words(local(tensor), torch.int32).sum(dtype=torch.int32)
 
 
 def _digest(sums: list[int]) -> int:
@@ -36,7 +30,7 @@ def check_replicas(model: ShardedModel) -> None:
     """Raise on every rank if ranks that should hold the same values do not. The sums travel only if so."""
     topology = model.topology
     model.reshard()
-    sums = torch.stack([_checksum(param).to(topology.device) for param in model.params.values()]).tolist()
+    sums = torch.stack([checksum(local(param)).to(topology.device) for param in model.params.values()]).tolist()
     whole, found = set(map(id, model.gradients.replicated)), []
     of_whole = [value for value, param in zip(sums, model.params.values(), strict=True) if id(param) in whole]
     if _all_agree(topology, _digest(sums), _digest(of_whole)):

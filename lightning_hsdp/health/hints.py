@@ -6,20 +6,16 @@ from lightning_hsdp.mesh.placement import awaits_sum
 
 _HINTS = {
     ("Sharding propagation failed", "sharding strategy registered"): (
-        "With HSDPStrategy, parameters and gradients are DTensors outside `forward`, and torch cannot run this operation on one."
+        "With HSDPStrategy, an optimizer gets its parameters and gradients as DTensors, and torch cannot run this operation on one."
         " If it comes from the optimizer, use an elementwise one such as AdamW or SGD."
     ),
-    ("DTensor", "data is not allocated"): (
-        "With HSDPStrategy, a unit's weights are whole only while that unit's `forward` runs. Elsewhere they are shards, as are their gradients."
-        " To read them, use `with trainer.strategy.unsharded():`. To use them in a loss, choose an `auto_wrap_policy` that leaves them in the root, or None."
-        " For the gradient norm, use `trainer.strategy.grad_norm`."
+    ("DTensor",): (
+        "With HSDPStrategy, an optimizer's state is made of DTensors, and so are its parameters and gradients during its step."
+        " They do not mix with plain tensors. Elsewhere, call `.full_tensor()` on them, on every rank."
     ),
-    ("setStorage", "storage of size 0"): (
-        "With HSDPStrategy, a unit's weights are freed after its forward and its backward, and something still uses them."
-        " Choose an `auto_wrap_policy` that leaves those modules in the root, or None."
-    ),
-    ("FSDP does not support deepcopy",): (
-        "A sharded model cannot be copied. Copy it before the Trainer runs, or for weight averaging use `lightning_hsdp.callbacks.EMA`."
+    ("setStorage", "storage of size 0", "data is not allocated", "storage that is not resizable"): (
+        "With HSDPStrategy, a unit's weights are freed after its forward and its backward, and something still uses their memory."
+        " In a `forward`, take `.clone()` of a weight or of a view of it before you keep it or give it to numpy."
     ),
 }
 
@@ -35,6 +31,6 @@ def refuse_partial_item(tensor: DTensor) -> None:
     """Finishing the sum instead would hang a ``print`` on rank 0."""
     if awaits_sum(tensor):
         raise RuntimeError(
-            "`item()` on a sum or norm of a sharded tensor would give only this rank's share."
-            " Call `.full_tensor().item()` on every rank. For the gradient norm, use `trainer.strategy.grad_norm`."
+            "`item()` on a sum or norm of a plain DTensor, such as an optimizer's state, would give only this rank's share."
+            " Call `.full_tensor().item()` on every rank."
         )

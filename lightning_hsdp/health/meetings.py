@@ -4,13 +4,14 @@ import sys
 import zlib
 from collections.abc import Callable, Iterable
 from datetime import timedelta
+from weakref import WeakValueDictionary
 
 import torch.distributed as dist
 
 from lightning_hsdp._torch.distributed import collectives_begun
 from lightning_hsdp.checkpoint.saver import Saver
-from lightning_hsdp.engine.gathering import gathers_among
-from lightning_hsdp.engine.model import ShardedModel
+from lightning_hsdp.engine.gathering import shard_group
+from lightning_hsdp.engine.model import FormerModel, ShardedModel
 from lightning_hsdp.engine.schedule import Phase
 from lightning_hsdp.health.failures import Failures
 from lightning_hsdp.health.watchdog import Position
@@ -44,7 +45,11 @@ class Meetings:
 
     def __init__(self, link: Link, saver: Saver, exit_delay: timedelta | None, interrupted: Callable[[], bool]) -> None:
         self._link, self._world, self._saver, self._interrupted = link, link.topology.world, saver, interrupted
-        self._gathers = gathers_among(link.topology.shard_peers)
+        self._group = shard_group(link.topology.shard_peers)
+        # The job's models, by the order of their set-up.
+        self.models: WeakValueDictionary[int, ShardedModel] = WeakValueDictionary()
+        # Whether, at the last meeting, any rank had changed a buffer since they were last shared.
+        self.buffers_differ = False
         self._count = self._world.collectives = 0
         # The signals that all ranks knew of at the last meeting.
         self.agreed = 0
@@ -76,8 +81,14 @@ class Meetings:
             if not self.failures.failed_together(sys.exc_info()[1]):
                 return False
         self._count, self._world.collectives, code = self._count + 1, 0, zlib.crc32(place.encode())
-        self._gathers.settle()
-        highest, lowest, self.agreed, save_failed = self._link.meet([code, -code, self.signalled, self._saver.failed])
+        self._group.settle()
+        models = {} if self._interrupted() else dict(self.models)
+        edited = max((number for number, model in models.items() if model.has_unshared_edits), default=-1)
+        buffers = any(model.has_unshared_buffers for model in models.values())
+        highest, lowest, self.agreed, save_failed, edited, buffers_differ = self._link.meet(
+            [code, -code, self.signalled, self._saver.failed, edited, buffers]
+        )
+        self.buffers_differ = bool(buffers_differ)
         Meetings.signalled |= self.agreed
         if highest != -lowest:
             places = self._world.gather(place)
@@ -85,16 +96,21 @@ class Meetings:
             raise RuntimeError(f"The ranks are at different points ({who_says_what(places)}). {advice}")
         if save_failed:
             self._saver.wait()
+        if edited in self.models:
+            self.models[edited].share_edits()
+            return self.meet(place, advice)  # Another model may have edits too.
         return True
 
     def finish_pending_gathers(self) -> None:
         """Without waiting for other replicas, serve the ranks of this one that are still evaluating."""
-        self._gathers.settle()
+        self._group.settle()
 
-    def meet_to_save(self, models: Iterable[ShardedModel]) -> bool:
+    def meet_to_save(self, models: Iterable[ShardedModel | FormerModel]) -> bool:
         """Inside a training batch, the ranks that do not save may be stuck in a collective, and would never meet."""
         in_step = any(model.phase in (Phase.FORWARD, Phase.BACKWARD, Phase.UPDATE) for model in models)
         try:
+            if in_step:
+                self._group.before_users_collective()
             if in_step and (absent := self.failures.roll_call(_SAVE_IN_STEP_WITHIN)):
                 raise RuntimeError(
                     f"{SAVING} was called in a training step, but not by {name_ranks(absent)}. {_SAVE_ON_ALL}"

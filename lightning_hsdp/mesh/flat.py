@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_hsdp._torch.tensors import foreach_copy
+from lightning_hsdp._torch.tensors import foreach_copy, own_data
 
 
 @contextmanager
@@ -27,7 +27,10 @@ def flattened(tensors: list[Tensor], device: torch.device, non_blocking: bool = 
 def for_each_dtype(tensors: list[Tensor], device: torch.device, collective: Callable[[Tensor], object]) -> None:
     """Run an in-place collective once for all the tensors of a dtype."""
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
-        with torch.no_grad(), flattened([tensor.data for tensor in tensors if tensor.dtype == dtype], device) as flat:
+        with (
+            torch.no_grad(),
+            flattened([own_data(tensor) for tensor in tensors if tensor.dtype == dtype], device) as flat,
+        ):
             if flat.numel():
                 collective(flat)
 
@@ -46,3 +49,8 @@ def as_words(tensor: Tensor, word: torch.dtype = torch.int64) -> Tensor:
     """A tensor's bits, in which a NaN equals itself. They are wide integers, which are quicker, if they line up."""
     raw = as_bytes(tensor)
     return raw if raw.numel() % word.itemsize or raw.storage_offset() % word.itemsize else raw.view(word)
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """A wrapping sum of the bits. It is exact, so it does not depend on the order in which a device adds."""
+    return as_words(tensor, torch.int32).sum(dtype=torch.int32)

@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
-from lightning_hsdp._torch.fsdp2 import Unit
+from lightning_hsdp._torch.fsdp2 import Unit, hide_from_transformers
 from lightning_hsdp._torch.modules import own_buffers, own_parameters
-from lightning_hsdp._torch.tensors import is_view, tree_leaves, tree_map_only
 from lightning_hsdp.mesh.placement import conform
 from lightning_hsdp.sharding import huggingface
+from lightning_hsdp.sharding.slots import Slot
+from lightning_hsdp.support.messages import listed, rank_zero_warn
 from lightning_hsdp.support.patches import Patches
 
 
@@ -58,38 +60,32 @@ def tensors_within(value: Any, seen: set[int]) -> Iterator[Tensor]:
             yield from tensors_within(member, seen)
 
 
-def guard_outputs(unit: Unit) -> RemovableHandle:
-    """FSDP2 gathers a unit for backward from a hook on its outputs. Make sure that they all keep one.
+def keep_dtypes(root: nn.Module, slots: list[Slot], units: list[Unit], patches: Patches) -> None:
+    """Under mixed precision, do not cast what the model has marked to stay in float32, or what is stored in a byte."""
+    marks = {id(module): huggingface.float32_patterns(module) for module in root.modules()}
 
-    It does not look inside objects such as a ``Distribution``, and an in-place edit of a view drops the view's hooks.
-    """
+    def is_marked(slot: Slot) -> bool:
+        parts = slot.name.split(".")
+        below = [(marks[id(module)], ".".join(parts[depth:])) for depth, module in enumerate(slot.paths[0])]
+        return any(pattern.search(name) for patterns, name in below for pattern in patterns)
 
-    def refuse_second_order() -> None:
-        if torch.is_grad_enabled():  # The graph being built would read the weights after they are freed.
-            raise RuntimeError(
-                f"A backward of a backward (`create_graph=True`) cannot pass through the unit `{unit.name}`."
-                " Choose an `auto_wrap_policy` that leaves it in the root, or None."
-            )
-
-    @torch.compiler.disable
-    def hook(module: nn.Module, args: Any, output: Any) -> Any:
-        if not torch.is_grad_enabled() or not unit.in_forward:
-            return None
-        if isinstance(output, Tensor):
-            return output.clone() if _is_live_view(output) else None
-        leaves = tree_leaves(output)
-        if hidden := [t for leaf in leaves if not isinstance(leaf, Tensor) for t in tensors_within(leaf, set())]:
-            unit.gather_before_backward_of([tensor for tensor in hidden if tensor.requires_grad])
-        if any(isinstance(leaf, Tensor) and _is_live_view(leaf) for leaf in leaves):
-            return tree_map_only(Tensor, lambda t: t.clone() if _is_live_view(t) else t, output)
-        return None
-
-    unit.before_backward(refuse_second_order)
-    return unit.module.register_forward_hook(hook, prepend=True)
+    kept = {id(s.tensor) for s in slots if is_marked(s) or s.tensor.itemsize == 1 or not s.tensor.is_floating_point()}
+    for unit in units:
+        for param in (param for param in unit.params if id(param.shard) in kept):
+            param.keep_dtype(patches)
+            unit.has_mixed_dtypes = True
 
 
-def _is_live_view(tensor: Tensor) -> bool:
-    return tensor.requires_grad and is_view(tensor)
+def check_layer_drop(root: nn.Module, ranks_may_differ: bool) -> None:
+    """Transformers runs every layer once it sees FSDP, so that ranks call the same units."""
+    dropping = {name: module for name, module in root.named_modules() if huggingface.drops_layers(module)}
+    for module in dropping.values() if ranks_may_differ else ():
+        hide_from_transformers(module)
+    if dropping and not ranks_may_differ:
+        rank_zero_warn(
+            f"Transformers may turn LayerDrop off in a sharded model, here in {listed(list(dropping), 1)}."
+            " To keep it, pass `find_unused_parameters=True`, as under DDP."
+        )
 
 
 def match_input_dtype(module: nn.Module) -> RemovableHandle:
@@ -107,7 +103,9 @@ def match_input_dtype(module: nn.Module) -> RemovableHandle:
 def accept_any_layout(module: nn.Module) -> RemovableHandle:
     """Let ``load_state_dict`` take whole tensors, and shards for tensors that are whole here."""
 
-    def hook(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    def hook(module: nn.Module, state: dict[str, Any], prefix: str, options: dict[str, Any], *_: Any) -> None:
+        if any(isinstance(param, DTensor) for param in own_parameters(module).values()):
+            options["assign_to_params_buffers"] = False  # Units and optimizers would go on with the old shards.
         for name, own in (own_parameters(module) | own_buffers(module)).items():
             value = state.get(prefix + name)
             if own is not None and isinstance(value, Tensor) and value.shape == own.shape:

@@ -8,6 +8,13 @@ from torch import Tensor, nn
 
 from lightning_hsdp._torch.modules import own_buffers, own_modules, own_parameters
 
+# Set on a sharded root module, to its `ShardedModel`.
+MODEL = "_hsdp_model"
+# Set on each parameter that another has taken the place of, to the parameter's name.
+REPLACED = "_hsdp_replaced"
+# Set on a sharded tensor: what the engine knows of it, and its gradient hooks.
+SOURCE, HOOKS = "_hsdp_values", "_hsdp_hooks"
+
 
 @dataclass(eq=False)
 class Slot:

@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+from torch import nn
+
 # Each target, with the reason why no public hook does the job.
 TABLE = {
     # From import on, since they come before any set-up.
@@ -14,23 +16,37 @@ TABLE = {
     "_CallbackConnector.on_trainer_init": "It would not say that a callback is for the other Lightning package.",
     "_CheckpointConnector._parse_ckpt_path": "Its search takes an error for an absence, before the ranks can agree.",
     "_CheckpointConnector._hpc_resume_path": "It would pick an unfinished requeue checkpoint.",
+    "_foreach_supported_types": "Torch would not use its foreach kernels on a subclass of `DTensor`.",
     # From the first set-up on, since shards outlive a run, and a Fabric script has no teardown.
     "DTensor._local_tensor": "Code that reaches for a shard must first wait for the device's copies of it.",
+    "Tensor.data": "An edit through it leaves no trace, and would stay in a gathered copy or in one rank's buffer.",
+    "autograd._engine_run_backward": "Any backward, whoever starts it, must gather the units that it passes through.",
     "aten._local_scalar_dense": "`item()` on a sum of shards would give one rank's share.",
     "_FabricModule.zero_grad": "Between forward and backward, it would clear the gathered copies' gradients.",
+    "_FabricModule._register_backward_hook": "It would refuse `autograd.grad`, which we can serve.",
     "_FabricOptimizer.zero_grad": "It would run its class's method, and so miss the patch on the optimizer.",
     "sys.excepthook": "Fabric has no hook for an exception, which the other ranks must hear of.",
     # For as long as a model is sharded.
     "FSDPParamGroup.unshard": "Ranks agree on a gather outside training, and it waits for edits of the shards.",
     "FSDPParamGroup.wait_for_unshard": "Its read of the shards must not count as the user's.",
-    "FSDPParamGroup.pre_backward": "A backward of a backward would read freed weights.",
+    "FSDPParamGroup.pre_backward": "It would hide itself from the compiler anew in every call.",
+    "FSDPParamGroup.post_forward": "We note which of autograd's nodes a forward has made, and what it has edited.",
+    "FSDPParamGroup.reshard": "A copy that a forward has edited must last until the ranks have merged their edits.",
+    "FSDPParamGroup._to_unsharded": "A gathered copy gets its shard's attributes and hooks.",
+    "FSDPParamGroup._to_sharded": "A copy's edits are written back, and it leaves later uses to its shard.",
+    "FSDPParamGroup._register_post_backward_hook": "It would rebuild the dicts and lists that a unit is given.",
+    "FSDPState._register_pre_backward_hook": "It would miss whatever leaves a unit other than as its output.",
+    "FSDPParam.init_dtype_attrs": "Weights that must not be cast are gathered as they are stored.",
     "FSDPParamGroup.post_backward": "We choose which gradients are reduced, and over which ranks.",
-    "FSDPParamGroup._record_post_forward": "A forward that only some ranks run must not change their prefetches.",
+    "FSDPParamGroup._record_post_forward": "Backward prefetches in the order that all ranks have agreed on.",
     "FSDPState._pre_backward": "It would hide itself from the compiler anew in every call.",
     "FSDPState._root_post_backward_final_callback": "`Monitor` times its wait for the last reductions.",
     "Module.forward": "Activation checkpointing, for which torch's wrapper would change classes and names.",
+    "Module.__deepcopy__": "FSDP2 refuses a copy, and one of an inner module would take our hooks along.",
+    "PreTrainedModel.save_pretrained": "It would write one rank's shards.",
     "RNNBase.flatten_parameters": "It would move gathered weights to where later gathers do not reach them.",
     # From set-up to teardown.
+    "ProcessGroup.collectives": "A rank must not enter one while another still needs it for a gather.",
     "GradScaler.__class__": "The scaler, which may be the user's, becomes a subclass that checks shards.",
     "Module.zero_grad": "Inside a step, it would clear the gathered copies' gradients.",
     "Optimizer.zero_grad": "`accumulate_unsharded` keeps sums where it does not look.",
@@ -55,6 +71,7 @@ TABLE = {
     "Module._forward_hooks": "Inside `unsharded()`, FSDP2's hooks must do nothing.",
     "Optimizer._init_group": "Torch's optimizers take half the time on plain parts that they take on DTensors.",
     "aten._fused_optimizers": "DTensor has no rule for fused SGD, and its rule for Adam is slower than the kernel.",
+    "aten._random_operators": "In an optimizer, DTensor's rule would give every shard the same numbers on a CPU.",
     "_fsdp_param_group.record_function": "FSDP2 pays for profiler labels even when no profiler runs.",
     "functional.scaled_dot_product_attention": "`plan` must count attention as a GPU's kernels keep it.",
     **dict.fromkeys(
@@ -62,6 +79,9 @@ TABLE = {
         "It skips meta tensors, so a recording of the constructor would miss it.",
     ),
 }
+
+# Set on a module, to the attributes that it had before they were replaced.
+_UNPATCHED, _ABSENT = "_hsdp_unpatched", object()
 
 
 class Patches(ExitStack):
@@ -73,6 +93,12 @@ class Patches(ExitStack):
 
     def replace(self, owner: Any, target: str, value: object) -> None:
         name = target.rpartition(".")[2]
+        if isinstance(owner, nn.Module):  # A compiled one would hand the attribute on to the module inside it.
+            earlier = vars(owner).get(_UNPATCHED, {})
+            before = vars(owner).get(name, _ABSENT)
+            self.undo_with(target, _restore, owner, name, before)
+            vars(owner).update({name: value, _UNPATCHED: {name: before, **earlier}})
+            return
         if name in vars(owner):
             self.undo_with(target, setattr, owner, name, vars(owner)[name])
         else:
@@ -93,6 +119,19 @@ class Patches(ExitStack):
 
     def after(self, owner: Any, target: str, callback: Callable[[], object]) -> None:
         self.wrap(owner, target, lambda original, *args, **kwargs: (original(*args, **kwargs), callback())[0])
+
+
+def _restore(module: nn.Module, name: str, value: object) -> None:
+    state = vars(module)
+    state.pop(name, None) if value is _ABSENT else state.update({name: value})
+    if left := {key: old for key, old in state.pop(_UNPATCHED, {}).items() if key != name or old is not value}:
+        state[_UNPATCHED] = left
+
+
+def unpatch(module: nn.Module) -> None:
+    """Give a module back every attribute that has been replaced."""
+    for name, value in vars(module).get(_UNPATCHED, {}).items():
+        _restore(module, name, value)
 
 
 # Those that are never undone.

@@ -31,7 +31,7 @@ def set_device(root: nn.Module, device: torch.device) -> None:
     move_metrics(root, device)
 
 
-def set_device_mesh(module: LightningModule, mesh: DeviceMesh) -> None:
+def set_device_mesh(module: LightningModule, mesh: DeviceMesh | None) -> None:
     module._device_mesh = mesh
 
 

@@ -21,7 +21,7 @@ class Run(Job):
 
     def __init__(self, trainer: Trainer, strategy: Any) -> None:
         super().__init__(strategy, strategy.precision_plugin, lambda: trainer.interrupted)
-        self._trainer = trainer
+        self._trainer, self._unshards = trainer, strategy.settings.unshard_after_run
         self.resume = Resume(trainer, self.topology.device, self.patches)
         self.saving = Saving(trainer, self, self.resume, strategy.settings)
         self.workers = Workers(self.topology.world.rank)
@@ -33,6 +33,8 @@ class Run(Job):
         ends_run = trainer.global_step + 1 == trainer.max_steps and (index + 1) % trainer.accumulate_grad_batches == 0
         last = trainer.fit_loop.epoch_loop.batch_progress.is_last_batch and not ends_run
         self.meetings.meet(f"training batch {index + 1}{', its last' if last else ''}")
+        if self.meetings.buffers_differ and (model := ShardedModel.of(trainer.lightning_module)):
+            model.share_buffers()
 
     def end_batch(self) -> None:
         trainer = self._trainer
@@ -71,5 +73,9 @@ class Run(Job):
             self.meetings.meet("the end of the run")
             self.checkpoints.saver.wait()
         self.workers.close()
+        self.group.end_run()
         if model := ShardedModel.of(self._trainer.lightning_module):
             model.reset()
+            if self._unshards and not self._trainer.interrupted:
+                self.saving.unsharded = model.make_whole(self._trainer.optimizers)
+                internals.set_device_mesh(self._trainer.lightning_module, None)

@@ -12,7 +12,7 @@ from lightning_hsdp.checkpoint.reading import lightning_only
 from lightning_hsdp.checkpoint.saver import Saver
 from lightning_hsdp.checkpoint.storage.integrity import FORMAT
 from lightning_hsdp.config.settings import Settings
-from lightning_hsdp.engine.model import ShardedModel
+from lightning_hsdp.engine.model import FormerModel, ShardedModel
 from lightning_hsdp.job import Job
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.sharding import huggingface
@@ -29,6 +29,7 @@ class Saving:
         self._trainer, self._job, self._resume, self._saver = trainer, job, resume, job.checkpoints.saver
         self._async = settings.async_save
         self.has_trained = self.has_failed = self.is_over = self._refused = False
+        self.unsharded: FormerModel | None = None
         if trainer.state.fn == TrainerFn.FITTING and trainer.checkpoint_callbacks:
             _warn_of_missed_uploads(trainer, settings.state_dict_type == "sharded", settings.async_save)
 
@@ -37,7 +38,7 @@ class Saving:
         """Outside a run, nothing would wait for the save or report its failure."""
         return not self.is_over and self._trainer.state.status == TrainerStatus.RUNNING
 
-    def _objection(self, model: ShardedModel | None) -> str | None:
+    def _objection(self, model: ShardedModel | FormerModel | None) -> str | None:
         if not self._job.meetings.meet_to_save([model] if model else []):
             return "a checkpoint takes every rank, and only some have stopped here"
         if self._trainer.interrupted and not (self.has_trained or self.has_failed):
@@ -50,7 +51,7 @@ class Saving:
 
     def save(self, checkpoint: dict[str, Any], path: str) -> None:
         """After a refusal, ``ModelCheckpoint`` goes on as if it had saved, so its links and removals are skipped too."""
-        model = ShardedModel.of(self._trainer.lightning_module)
+        model = ShardedModel.of(self._trainer.lightning_module) or self.unsharded
         reason = self._objection(model)
         self._refused = reason is not None
         if reason or model is None:

@@ -96,6 +96,35 @@ def in_eval_mode_with_a_closure(fabric):
     return weights(model)
 
 
+def with_penalties_and_chosen_inputs(fabric):
+    """Also weights that are clamped after a forward which no backward follows."""
+    model = Net()
+    model, optimizer = fabric.setup(model, sgd(model))
+    params = list(model.parameters())
+    for index, (x, y) in enumerate(fabric.to_device(batches(6))):
+        (slope,) = torch.autograd.grad(model(x).tanh().sum(), params[3], create_graph=True)
+        optimizer.zero_grad()
+        fabric.backward(loss_of(fabric, model, (x, y)) + 0.01 * slope.square().mean(), inputs=params)
+        optimizer.step()
+        model(x)
+        for param in model.parameters() if index > 3 else ():
+            param.data.clamp_(-0.3, 0.3)
+    return weights(model)
+
+
+def with_features_from_a_frozen_model(fabric):
+    model, judge, found = Net(), Net(1).requires_grad_(False), []
+    judge.forward = lambda x: judge.blocks[1](judge.blocks[0](x[:, :WIDTH]))
+    judge.blocks[0].up.register_forward_hook(lambda _, __, output: found.append(output))
+    model, optimizer = fabric.setup(model, sgd(model))
+    judge = fabric.setup_module(judge) if isinstance(fabric.strategy, HSDPStrategy) else fabric.to_device(judge)
+    for x, _ in fabric.to_device(batches(5)):
+        judge(model(x))
+        fabric.backward(found.pop().square().mean())
+        optimizer.step()
+    return weights(model)
+
+
 def with_other_norms(fabric):
     model = Net(scalar=True).to(fabric.device)  # Adagrad makes its state at once.
     (model, optimizer), norms = fabric.setup(model, torch.optim.Adagrad(model.parameters(), 0.1, 0, 0, 0.1)), []
@@ -134,7 +163,8 @@ def with_uneven_evaluation(fabric):
 def test_loops_give_what_ddp_gives(device):
     def body():
         torch.set_default_dtype(torch.float64)  # A norm over batches of three magnifies rounding.
-        for loop in (adversaries, in_eval_mode_with_a_closure, with_other_norms):
+        loops = adversaries, in_eval_mode_with_a_closure, with_other_norms
+        for loop in (*loops, with_penalties_and_chosen_inputs, with_features_from_a_frozen_model):
             for options in ({}, {"replica_sync": "fp32", "auto_wrap_policy": [Block, nn.Embedding]}):
                 ours = loop(fabric_for(device, 2, options))
                 assert_close({loop.__name__: ours}, {loop.__name__: loop(fabric_for(device, ddp=True))})

@@ -2,4 +2,12 @@
 
 from lightning_hsdp.sharding.huggingface.adapters import initializes, reset_adapters
 from lightning_hsdp.sharding.huggingface.description import describe, note, restore
-from lightning_hsdp.sharding.huggingface.models import indivisible_classes, is_cache, is_model, is_peft_model, outermost
+from lightning_hsdp.sharding.huggingface.models import (
+    drops_layers,
+    float32_patterns,
+    indivisible_classes,
+    is_cache,
+    is_model,
+    is_peft_model,
+    outermost,
+)

@@ -18,6 +18,7 @@ _INNER_GENERATORS = {
     "CsmForConditionalGeneration": ("depth_decoder_", "depth_decoder"),
     "KyutaiSpeechToTextForConditionalGeneration": ("codec_", "codec_model"),
 }
+_FLOAT32_MARKS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
 
 
 @functools.cache
@@ -78,6 +79,20 @@ def kept_in_float32(model: Any, dtype: torch.dtype, names: Collection[str]) -> l
     plan = model._get_dtype_plan(dtype) if hasattr(model, "_get_dtype_plan") else {}
     patterns = [re.compile(glob.replace("*", ".*")) for glob in plan]
     return [name for name in names if any(pattern.search(name) for pattern in patterns)]
+
+
+def float32_patterns(module: nn.Module) -> list[re.Pattern[str]]:
+    """What a module, from transformers, diffusers or the user, says must not be cast among the names below it."""
+    marks = [vars(module).get(key, getattr(type(module), key, None)) for key in _FLOAT32_MARKS]
+    globs = {glob for mark in marks for glob in mark or ()}
+    return [re.compile(rf"(^|\.){glob.replace('*', '.*')}($|\.)") for glob in globs]
+
+
+def drops_layers(module: nn.Module) -> bool:
+    """Whether it belongs to a transformers model whose config asks for LayerDrop."""
+    config = vars(module).get("config")
+    settings = vars(config) if ancestors(config, "transformers") else {}
+    return any("layerdrop" in key and isinstance(value, float) and value > 0 for key, value in settings.items())
 
 
 def label(model: Any, name: str) -> None:

@@ -1,0 +1,138 @@
+"""Autograd's numbering of its nodes, and the door through which every backward goes.
+
+Each thread numbers the nodes that it makes. On one thread, a backward runs them from the highest number to the lowest.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_hsdp.support.patches import PERMANENT
+
+next_number: Callable[[], int] = torch.autograd._get_sequence_nr
+_EMPTY = torch.zeros(0, device="cpu", requires_grad=True)
+
+
+def skip_number() -> int:
+    """A number that no node of the user's graph will have."""
+    number = next_number()
+    with torch.enable_grad():
+        _EMPTY.view(0)
+    return number
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_custom_function() -> bool:
+    """Inside the ``forward`` of an ``autograd.Function``, such as reentrant checkpointing's. Its node already exists."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def in_transform() -> bool:
+    """Inside one of ``torch.func``'s transforms."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def walk(roots: Sequence[Any]) -> Iterator[tuple[int, Tensor | None]]:
+    """Depth first: each node's number, and the leaf tensor if the node fills its ``grad``."""
+    waiting: list[Any] = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+    seen: set[Any] = {None}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            following = node.next_functions
+            yield node._sequence_nr(), None if following else getattr(node, "variable", None)
+            waiting += [edge[0] for edge in reversed(following)]
+
+
+class _Late(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, leaf: Tensor, gradient: Callable[[], Tensor | None]) -> Tensor:
+        context.gradient = gradient
+        return _EMPTY.detach()
+
+    @staticmethod
+    def backward(context: Any, *_: Tensor) -> tuple[Tensor | None, None]:
+        return context.gradient(), None
+
+
+@dataclass
+class Backward:
+    """One call of ``backward`` or ``autograd.grad``, which may still be added to."""
+
+    start: Callable[..., Any]
+    roots: tuple[Any, ...]
+    gradients: tuple[Any, ...]
+    retain_graph: bool
+    create_graph: bool
+    inputs: tuple[Any, ...]
+    allow_unused: bool
+    fills_grads: bool
+
+    def run(self) -> Any:
+        arguments = self.roots, self.gradients, self.retain_graph, self.create_graph, self.inputs, self.allow_unused
+        return self.start(*arguments, accumulate_grad=self.fills_grads)
+
+    def run_in_order(self) -> Any:
+        """With a thread for each device, nodes would overtake each other."""
+        with torch.autograd.set_multithreading_enabled(False):
+            return self.run()
+
+    def add_actions(self, actions: Sequence[tuple[int, Callable[[], object]]]) -> None:
+        """Run each action in turn, when backward has come down to its number. Any ``inputs`` get one more."""
+        with torch.enable_grad():
+            leaf = chain = _EMPTY.detach().requires_grad_()
+            for number, action in reversed(actions):
+                chain = chain.view(0)
+                node: Any = chain.grad_fn
+                node._set_sequence_nr(max(number, 0))
+                node.register_prehook(functools.partial(_act, action))
+        self._add_root(chain)
+        self.inputs += (leaf,) if self.inputs else ()
+
+    def add_last_gradient(self, leaf: Tensor, gradient: Callable[[], Tensor | None]) -> None:
+        """Keep a leaf and its hooks waiting until the rest of the graph has run, and then add ``gradient()``."""
+        with torch.enable_grad():
+            root = _Late.apply(leaf, gradient)
+        root.grad_fn._set_sequence_nr(0)
+        self._add_root(root)
+
+    def _add_root(self, root: Tensor) -> None:
+        self.roots, self.gradients = (*self.roots, root), (*self.gradients, _EMPTY.detach())
+
+
+def _act(action: Callable[[], object], _: object) -> None:
+    with torch.no_grad():
+        action()
+
+
+@functools.cache
+def route_backwards(through: Callable[[Backward], Any]) -> None:
+    """From now on, hand every outermost backward to ``through``."""
+
+    def route(original: Any, *args: Any, accumulate_grad: bool, allow_unreachable: Any = None, **kwargs: Any) -> Any:
+        roots, gradients, retain, create, inputs, allow_unused = (*args, allow_unreachable)[:6]
+        start = functools.partial(original, **kwargs)
+        call = Backward(start, tuple(roots), tuple(gradients), retain, create, inputs, allow_unused, accumulate_grad)
+        return call.run() if in_backward() or in_transform() else through(call)
+
+    PERMANENT.wrap(torch.autograd, "autograd._engine_run_backward", route)
+
+
+def gradient_hooks(param: Tensor) -> tuple[Any, Any]:
+    """The live tables of its hooks from before and from after ``grad`` is filled. Either may be None."""
+    return param._backward_hooks, param._post_accumulate_grad_hooks
+
+
+def take_over_hooks(param: Tensor, before: Any, after: Any) -> None:
+    """The tables stay the same objects, so that the user's handles still remove their hooks."""
+    if before:
+        param._backward_hooks = before
+    if after:
+        param._post_accumulate_grad_hooks = after

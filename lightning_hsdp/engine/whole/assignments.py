@@ -1,0 +1,78 @@
+"""Noticing ``.data`` and the replacement of a parameter, neither of which autograd's versions count."""
+
+import functools
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from lightning_hsdp._torch.modules import own_parameters
+from lightning_hsdp._torch.tensors import own_data, set_own_data, version, watch_data
+from lightning_hsdp.engine.gathering import Mode
+from lightning_hsdp.engine.whole.parameters import Parameter, StandIn
+from lightning_hsdp.engine.whole.sources import source_of
+
+
+class _Touches:
+    count = 0
+
+
+# How often ``.data`` was used, by the identity of each tensor that is being watched.
+_touches: WeakValueDictionary[int, _Touches] = WeakValueDictionary()
+
+
+class Watch:
+    """Tells whether a plain tensor may have been edited since this was made."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self._version = tensor, version(tensor)
+        self._touches = _touches.setdefault(id(tensor), _Touches())
+        self._seen = self._touches.count
+
+    def is_outdated(self, tensor: Tensor) -> bool:
+        return self._touches.count != self._seen or tensor is not self.tensor or version(tensor) != self._version
+
+
+def _touch(tensor: Tensor) -> Parameter | None:
+    """If it is a gathered copy, its parameter."""
+    if touches := _touches.get(id(tensor)):
+        touches.count += 1
+    return source_of(tensor) if type(tensor) in (nn.Parameter, StandIn) else None  # type: ignore[return-value]
+
+
+@torch.compiler.disable
+def _get_data(tensor: Tensor) -> Tensor:
+    return parameter.lend_data() if (parameter := _touch(tensor)) else own_data(tensor)
+
+
+@torch.compiler.disable
+def _set_data(tensor: Tensor, value: Tensor) -> None:
+    if parameter := _touch(tensor):
+        return parameter.assign_data(value)
+    source = source_of(value) if isinstance(value, DTensor) and not isinstance(tensor, DTensor) else None
+    return set_own_data(tensor, source.fetch() if source else value)
+
+
+def _on_new_parameter(module: nn.Module, name: str, new: nn.Parameter | None) -> nn.Parameter | None:
+    """FSDP2 would put the old one back at the next gather."""
+    old = own_parameters(module).get(name)
+    was, comes = (None if param is None else source_of(param) for param in (old, new))
+    parameter = was or (comes if "__deepcopy__" in vars(module) else None)
+    if was is comes or not isinstance(parameter, Parameter) or parameter.group.mode is not Mode.RUNNING:
+        return None
+    if was and old is not None and new is not None and not (old.requires_grad or new.requires_grad):
+        with torch.no_grad():
+            old.data = new.data
+        return old
+    raise RuntimeError(
+        f"{parameter.label} is sharded, so it cannot be replaced or renamed during a run, as pruning and `ModelPruning` would do."
+        " Assign to its `.data`, or make the change before the run."
+    )
+
+
+@functools.cache
+def watch_assignments() -> None:
+    watch_data(_get_data, _set_data)
+    register_module_parameter_registration_hook(_on_new_parameter)  # type: ignore[arg-type]

@@ -1,0 +1,69 @@
+"""Copies of a sharded module, in memory or on disk, are plain and whole."""
+
+import copy
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from lightning_hsdp._torch.fsdp2 import strip
+from lightning_hsdp._torch.modules import hook_tables
+from lightning_hsdp.engine.gathering import Mode, ShardGroup
+from lightning_hsdp.engine.whole.sources import source_of
+from lightning_hsdp.sharding import huggingface
+from lightning_hsdp.sharding.slots import MODEL
+from lightning_hsdp.support.messages import WHOLE_MODEL
+from lightning_hsdp.support.patches import Patches, unpatch
+
+
+def allow_copies(holders: set[nn.Module], group: ShardGroup, patches: Patches) -> None:
+    """``holders`` are the modules that have a sharded parameter somewhere below them."""
+    for module in holders:
+        patches.replace(module, "Module.__deepcopy__", partial(_plain_copy, module))
+        if huggingface.is_model(module) or huggingface.is_peft_model(module):
+            patches.wrap(module, "PreTrainedModel.save_pretrained", partial(_save_pretrained, module, group))
+
+
+def _plain_copy(root: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    """For a moment, each module looks as it did before it was sharded."""
+    with ExitStack() as undo:
+        for module in list(root.modules()):
+            undo.callback(object.__setattr__, module, "__class__", type(module))
+            undo.callback(object.__setattr__, module, "__dict__", vars(module))
+            tables = {name: table.copy() for name, table in hook_tables(module).items()}
+            object.__setattr__(module, "__dict__", vars(module) | tables)
+            forget_sharding(module)
+            strip(module)
+        return copy.deepcopy(root, memo)
+
+
+def forget_sharding(module: nn.Module) -> None:
+    unpatch(module)
+    vars(module).pop(MODEL, None)
+    vars(module).update({key: None for key, value in vars(module).items() if isinstance(value, DeviceMesh)})
+
+
+def _save_pretrained(
+    module: nn.Module, group: ShardGroup, original: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    if kwargs.get("state_dict") is None and any(map(source_of, module.parameters())):
+        if group.mode is not Mode.RUNNING:
+            raise RuntimeError(
+                f"`save_pretrained` needs whole weights, but the model is sharded. {WHOLE_MODEL}"
+                " Or save a checkpoint, and run `lightning-hsdp export` on it."
+            )
+        wholes: dict[int, Tensor] = {}
+
+        def gathered(value: Any) -> Any:
+            if not isinstance(value, DTensor) or (source := source_of(value)) is None:
+                return value
+            if source.number not in wholes:  # Tied weights must stay one tensor.
+                wholes[source.number] = source.fetch().cpu()
+            return wholes[source.number]
+
+        kwargs["state_dict"] = {key: gathered(value) for key, value in module.state_dict().items()}
+    return original(*args, **kwargs)

@@ -1,0 +1,157 @@
+"""All of a model's sharded parameters: when their copies are stand-ins, and what becomes of edits."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp._torch.fsdp2 import Unit
+from lightning_hsdp._torch.modules import own_parameters
+from lightning_hsdp._torch.tensors import may_be_alias, own_data, set_own_data, storage_id, versions, without_overrides
+from lightning_hsdp.engine.gathering import ShardGroup
+from lightning_hsdp.engine.visits import Visits
+from lightning_hsdp.engine.whole.parameters import Parameter, StandIn
+from lightning_hsdp.mesh.flat import as_bytes, checksum
+from lightning_hsdp.mesh.placement import own_box, whole
+from lightning_hsdp.replica_sync.link import Link
+from lightning_hsdp.sharding.hooks import tensors_within
+from lightning_hsdp.support.messages import listed, rank_zero_warn
+
+
+class Parameters:
+    """Watches the parameters of one model's units."""
+
+    def __init__(self, units: list[Unit], names: dict[int, str], link: Link, group: ShardGroup, visits: Visits) -> None:
+        self._link, self._group = link, group
+        self.of = {
+            unit: [Parameter(each, unit, names[id(each.shard)], group, visits, self._note_copy) for each in unit.params]
+            for unit in units
+        }
+        self.all = [parameter for parameters in self.of.values() for parameter in parameters]
+        self._by_shard = {id(parameter.shard): parameter for parameter in self.all}
+        self._attributes = {unit: [vars(module) for module in unit.module.modules()] for unit in units[1:]}
+        self._not_copied, self._has_warned = set(self.all), False
+        self._until_half = sum(parameter.spec.shape.numel() for parameter in self.all) // 2
+        for unit in units:
+            unit.on_swap(partial(self._on_gather, unit), partial(self._on_free, unit))
+
+    def find(self, tensor: object) -> Parameter | None:
+        """The parameter whose shard this is."""
+        return self._by_shard.get(id(tensor))
+
+    def held_by(self, module: nn.Module) -> list[Parameter]:
+        """While it is sharded."""
+        return [found for param in own_parameters(module).values() if (found := self.find(param))]
+
+    # A gathered copy is a plain parameter in its module's forward and in backward, and otherwise a `StandIn`.
+
+    @staticmethod
+    def make_plain(parameters: Iterable[Parameter]) -> None:
+        for parameter in parameters:
+            if parameter.gathered is not None:
+                parameter.gathered.__class__ = nn.Parameter
+
+    @staticmethod
+    def make_stand_ins(parameters: Iterable[Parameter]) -> None:
+        for parameter in parameters:
+            if parameter.gathered is not None:
+                parameter.gathered.__class__ = StandIn
+
+    def _on_gather(self, unit: Unit) -> None:
+        if self.of[unit][0].gathered is None:
+            for parameter in self.of[unit]:
+                parameter.link()
+        self.make_plain(self.of[unit])
+
+    def _on_free(self, unit: Unit) -> None:
+        for parameter in self.edited_in(unit):
+            parameter.before_use()
+        self.make_stand_ins(self.of[unit])
+        unit.stays_gathered = False
+
+    def edited_in(self, unit: Unit) -> list[Parameter]:
+        if not (parameters := self.of[unit]) or not parameters[0].has_values:
+            return []
+        now = versions([parameter.gathered for parameter in parameters])  # type: ignore[misc]
+        return [parameter for parameter, count in zip(parameters, now, strict=True) if count != parameter.version]
+
+    def rescue_views(self, unit: Unit, output: Any, given: Iterable[Any]) -> None:
+        """Views of the weights that outlive a forward, as outputs or in attributes, get memory that is not freed."""
+        found = [output] if type(output) is Tensor else list(tensors_within(output, set()))
+        found += [t for value in given if isinstance(value, dict | list) for t in tensors_within(value, set())]
+        found += [value for table in self._attributes[unit] for value in table.values() if type(value) is Tensor]
+        aliases = [t for t in found if type(t) is Tensor and may_be_alias(t) and t.layout == torch.strided]
+        if aliases:
+            with without_overrides():
+                freed = {storage_id(parameter.gathered) for parameter in self.of[unit]}  # type: ignore[arg-type]
+            for view in (alias for alias in aliases if storage_id(alias) in freed):
+                place = view.untyped_storage().clone(), view.storage_offset(), view.shape, view.stride()
+                set_own_data(view, own_data(view).set_(*place))
+
+    @torch.no_grad()
+    def merge_edits(self, edited: list[Parameter]) -> None:
+        """On all ranks, after a forward that has edited these copies. Each element takes the lowest rank's edit of it.
+
+        So ``max_norm``, which rescales the rows that a rank has looked up, does what it does in one process.
+        """
+        peers, group = self._link.peers, self._link.peer_group
+        for parameter in edited:
+            copy, shard = parameter.gathered_values(), parameter.shard
+            mine = int(checksum(copy))
+            highest, negated_lowest = peers.maximum([mine, -mine])
+            if highest == -negated_lowest:
+                parameter.before_use()
+                continue
+            (parameter.version,), stored = versions([parameter.gathered]), whole(shard)  # type: ignore[list-item]
+            editor = torch.where(copy != stored.to(copy.dtype), peers.rank, peers.size).int()
+            dist.all_reduce(editor, dist.ReduceOp.MIN, group)
+            edits = torch.where(editor == peers.rank, copy.to(stored.dtype), 0)
+            dist.all_reduce(edits, group=group)
+            merged = torch.where(editor < peers.size, edits, stored)
+            local(shard).copy_(merged[own_box(shard)])
+            copy.copy_(merged)
+
+    @property
+    def has_suspects(self) -> bool:
+        link = self._link
+        return link.topology.replicas > 1 and not link.replicas_train_alone and any(p.is_suspect for p in self.all)
+
+    @torch.no_grad()
+    def follow_first_replica(self) -> bool:
+        """On all ranks: compare what random or plain values have gone into. Returns whether any of it was replaced."""
+        topology = self._link.topology
+        flags = topology.world.maximum([parameter.is_suspect for parameter in self.all])
+        if not (suspects := [parameter for parameter, flag in zip(self.all, flags, strict=True) if flag]):
+            return False
+        sums = torch.stack([checksum(local(each.shard)).to(topology.device) for each in suspects]).long()
+        dist.all_reduce(bounds := torch.stack([sums, -sums]), dist.ReduceOp.MAX, topology.replicate_group)
+        anywhere = topology.world.maximum(bounds.sum(0).tolist())
+        differing = [parameter for parameter, gap in zip(suspects, anywhere, strict=True) if gap]
+        for parameter in suspects:
+            parameter.is_suspect = False
+        for part in (local(parameter.shard).detach() for parameter in differing):
+            if (moved := part.to(topology.device)).numel():
+                dist.broadcast(as_bytes(moved), group=topology.replicate_group, group_src=0)
+                part.copy_(moved)
+        if differing and not self._has_warned:
+            self._has_warned = True
+            rank_zero_warn(
+                f"An edit gave the replicas different values of {listed([each.label for each in differing], 3)}, so all take the first replica's."
+                " Under DDP they would go on differing. To spare the traffic, draw the same random numbers on every rank."
+            )
+        return bool(differing)
+
+    def _note_copy(self, parameter: Parameter) -> None:
+        if parameter in self._not_copied:
+            self._not_copied.remove(parameter)
+            self._until_half -= parameter.spec.shape.numel()
+            if self._until_half < 0:
+                self._not_copied.clear()
+                rank_zero_warn(
+                    "Your code keeps a plain copy of most of the weights, which takes the memory of a whole model on each rank."
+                    " For an average of the weights, `lightning_hsdp.callbacks.EMA` keeps only each rank's shards."
+                )

@@ -1,0 +1,244 @@
+"""Keeping a parameter's shard and its gathered copy one tensor, as far as user code can tell."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.utils.hooks import RemovableHandle
+
+from lightning_hsdp._torch.autograd import gradient_hooks, in_backward, in_custom_function
+from lightning_hsdp._torch.dtensor import layout_of, local, set_part
+from lightning_hsdp._torch.fsdp2 import ShardedParameter, Unit
+from lightning_hsdp._torch.tensors import (
+    compiled_only_inline,
+    own_data,
+    own_grad,
+    set_own_grad,
+    tree_leaves,
+    tree_map_only,
+    versions,
+    without_overrides,
+)
+from lightning_hsdp.engine.gathering import ShardGroup
+from lightning_hsdp.engine.visits import Visits
+from lightning_hsdp.engine.whole.plain import call_natively, is_lookup, marked_whole
+from lightning_hsdp.engine.whole.sharded import adopt, check_assignment
+from lightning_hsdp.engine.whole.sources import Source, source_of
+from lightning_hsdp.mesh.placement import own_box
+from lightning_hsdp.sharding.slots import HOOKS
+
+
+class Parameter(Source):
+    """What a shard and its gathered copy have in common: values, attributes and gradient hooks."""
+
+    def __init__(
+        self,
+        inner: ShardedParameter,
+        unit: Unit,
+        name: str,
+        group: ShardGroup,
+        visits: Visits,
+        copied: Callable[..., None],
+    ) -> None:
+        super().__init__(group, hash((unit.number, unit.params.index(inner))), inner.shard, f"`{name}`")
+        self.inner, self.unit, self.name, self._visits, self._copied = inner, unit, name, visits, copied
+        self._gradients, self._gradient_label = itertools.count(), f"the gradient of `{name}`"
+        # Its gathered copy once it has been linked, and that copy's version when its edits were last written back.
+        self.gathered: nn.Parameter | None = None
+        self.version = 0
+        self._is_hooked = False
+        # Whether it has hooks for after `grad` is filled, which FSDP2 calls in the middle of backward.
+        self.has_late_hooks = bool(gradient_hooks(inner.shard)[1])
+        self.link()
+
+    @property
+    def shard(self) -> Any:
+        return self.inner.shard
+
+    def link(self) -> None:
+        """Again after ``module.to()``, which gives the shard the insides of a new tensor."""
+        if (source := source_of(self.shard)) is self and layout_of(self.shard)[0] is not self.part:
+            set_part(self.shard, self.part)
+        elif source is not self:
+            self.part, self.spec = layout_of(self.shard)
+        adopt(self.shard, self)
+        if self.inner.gathered is not None:
+            self.gathered = self.inner.gathered
+            self.gathered.__dict__, (self.version,) = vars(self.shard), versions([self.gathered])
+            self._hook_gathered()
+
+    def __del__(self) -> None:
+        """Nobody asks for the weights of a model that is gone."""
+
+    def adopt_gradient(self, grad: DTensor) -> None:
+        source = Source(self.group, hash((self.number, next(self._gradients))), grad, self._gradient_label)
+        source.gradient_of = ref(self)
+        adopt(grad, source)
+
+    def enter_graph(self, tensor: Tensor) -> None:
+        super().enter_graph(tensor)
+        if tensor.requires_grad and in_custom_function() and not in_backward():
+            self._visits.add_use(self.unit, self._visits.start(), self.shard)
+
+    def note_copy(self) -> None:
+        self._copied(self)
+
+    # Gradient hooks
+
+    def add_hook(self, hook: Callable[[Tensor], Any]) -> RemovableHandle:
+        hooks = vars(self.shard).setdefault(HOOKS, OrderedDict())
+        handle = RemovableHandle(hooks)
+        hooks[handle.id] = hook
+        self._hook_gathered()
+        return handle
+
+    def _hook_gathered(self) -> None:
+        """As under DDP, hooks get this rank's whole gradient, in the stored dtype, before it is averaged."""
+        if (gathered := self.gathered) is not None and not self._is_hooked and HOOKS in vars(self.shard):
+            with without_overrides():
+                self._is_hooked, required = True, gathered.requires_grad
+                Tensor.register_hook(Tensor.requires_grad_(gathered), self._run_hooks)
+                Tensor.requires_grad_(gathered, required)
+
+    def _run_hooks(self, grad: Tensor | None) -> Tensor | None:
+        if grad is None:
+            return None
+        wide = grad.to(self.part.dtype)
+        for hook in list(vars(self.shard)[HOOKS].values()):
+            wide = wide if (changed := hook(wide)) is None else changed
+        return wide.to(grad.dtype)
+
+    # Edits
+
+    @property
+    def has_values(self) -> bool:
+        return self.gathered is not None and self.unit.is_gathered
+
+    @property
+    def is_edited(self) -> bool:
+        return self.has_values and versions([self.gathered]) != [self.version]  # type: ignore[list-item]
+
+    def gathered_values(self) -> Tensor:
+        """Edits of this tensor are not counted."""
+        with without_overrides():
+            return own_data(self.gathered)
+
+    def before_use(self) -> None:
+        """Write back this rank's rows of an edited copy. Elements that are unchanged keep their full precision."""
+        if self.is_edited:
+            (self.version,), self.is_suspect = versions([self.gathered]), True  # type: ignore[list-item]
+            part = local(self.shard)
+            edited = self.gathered_values()[own_box(self.shard)].to(part.device)
+            part.detach().copy_(torch.where(edited != part.to(edited.dtype), edited.to(part.dtype), part))
+
+    def after_write(self, is_suspect: bool, value: Tensor | None = None) -> None:
+        unit = self.unit
+        if self.has_values and (unit.in_forward or unit.stays_gathered or self.group.in_backward):
+            value = self.fetch() if value is None else value
+            self.gathered_values().copy_(value)
+        elif (self.has_values or unit.is_prefetched) and not self.group.in_backward:
+            unit.reshard()
+        super().after_write(is_suspect, value)
+
+    def lend_data(self) -> Tensor:
+        """``.data`` of the gathered copy, in the stored dtype. The copy follows its edits before it is next used."""
+        if not self.has_values:
+            return self.shard.data
+        self.group.write_back()
+        self.before_use()
+        is_exact = self.gathered_values().dtype == self.part.dtype
+        self.group.reads_in_backward |= not is_exact
+        value = self.gathered_values().clone() if is_exact else self.fetch()
+        self.gathered.__class__ = StandIn
+        return marked_whole(self.lend(value, by_all=False).value.detach())
+
+    def assign_data(self, value: Tensor) -> None:
+        check_assignment(self.label, self.shard, value.to(self.part.dtype) if value.is_floating_point() else value)
+        if not self.has_values or isinstance(value, DTensor):
+            self.shard.data = value
+            return
+        self.let_go()
+        with torch.no_grad():
+            self.lend_data().copy_(value)
+        self.group.write_back()
+
+
+def _parameter(copy: Tensor) -> Parameter:
+    return source_of(copy)  # type: ignore[return-value]
+
+
+_WRITING = {f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itruediv", "idiv", "ipow", "imod")}
+
+
+class StandIn(nn.Parameter):
+    """A gathered copy, outside its module's own forward. What the copy cannot do right, it leaves to the shard."""
+
+    @property
+    def grad(self) -> Tensor | None:
+        parameter = _parameter(self)
+        return own_grad(self) if parameter.group.in_backward else parameter.shard.grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if (parameter := _parameter(self)).group.in_backward:
+            set_own_grad(self, value)
+        else:
+            parameter.shard.grad = value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.requires_grad_(value) if name == "requires_grad" else super().__setattr__(name, value)
+
+    def requires_grad_(self, mode: bool = True) -> "StandIn":
+        _parameter(self).shard.requires_grad_(mode)
+        with without_overrides():
+            return super().requires_grad_(mode)  # type: ignore[return-value]
+
+    def register_hook(self, hook: Callable[[Tensor], Any]) -> RemovableHandle:
+        return _parameter(self).shard.register_hook(hook)
+
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> RemovableHandle:
+        return _parameter(self).shard.register_post_accumulate_grad_hook(hook)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return _parameter(self).shard.__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _parameter(self).shard.__reduce_ex__(protocol)
+
+    @classmethod
+    @compiled_only_inline
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            with without_overrides():
+                return func(*args, **(kwargs or {}))
+        return _call(func, types, args, kwargs or {})
+
+
+@torch.compiler.disable
+def _call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if is_lookup(function) or (name := getattr(function, "__name__", "")) == "__set__":
+        return call_natively(function, (), args, kwargs)
+    copies = [leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is StandIn]
+    for copy in copies[:1]:
+        _parameter(copy).group.write_back()
+    if function is Tensor.detach:  # An alias of the copy would outlive its memory.
+        return _parameter(args[0]).lend_data()
+    writes = (name.endswith("_") and not name.endswith("__")) or name in _WRITING
+    targets = tree_leaves(kwargs.get("out", (*args, *kwargs.values())[0] if writes else ()))
+    if not (any(type(each) is StandIn for each in targets) or any(map(_needs_shard, copies))):
+        return call_natively(function, types, args, kwargs)
+    args, kwargs = tree_map_only(StandIn, lambda copy: _parameter(copy).shard, (args, kwargs))
+    result = function(*args, **kwargs)
+    return targets[0] if targets and isinstance(result, Tensor) else result
+
+
+def _needs_shard(copy: StandIn) -> bool:
+    """Backward would not know that a graph reads a unit's copy outside the unit's own forward."""
+    parameter = _parameter(copy)
+    is_covered = parameter.unit.in_forward or parameter.group.in_backward or not torch.is_grad_enabled()
+    return not (parameter.has_values and is_covered)

@@ -1,0 +1,186 @@
+"""The class of the parameters and gradients that user code sees outside their unit's forward."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.utils.hooks import RemovableHandle
+
+from lightning_hsdp._torch.dtensor import SubclassDispatch, allow_foreach, layout_of, local, rebuilt
+from lightning_hsdp._torch.tensors import compiled_only_inline, own_grad, set_own_grad, without_overrides
+from lightning_hsdp.engine.gathering import Mode
+from lightning_hsdp.engine.whole import operators
+from lightning_hsdp.engine.whole.plain import call_natively
+from lightning_hsdp.engine.whole.sources import UNNAMED, Source, source_of
+from lightning_hsdp.mesh.placement import conform, is_split, with_part
+from lightning_hsdp.sharding.slots import SOURCE
+from lightning_hsdp.support.messages import WHOLE_MODEL
+
+
+class ShardedTensor(DTensor):
+    """A ``DTensor`` that gives the results of the whole tensor, on every rank or on one alone."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return operators.run(func, args, kwargs or {}, adopt)
+
+    if SubclassDispatch.IS_NEEDED:
+        __torch_function__ = staticmethod(call_natively)
+
+    @property
+    def _source(self) -> Any:
+        return source_of(self)
+
+    @property
+    def data(self) -> Tensor:
+        self._source.group.write_back()
+        self._source.before_use()
+        alias = self._source.alias()
+        return adopt(rebuilt(alias.part, alias.spec), alias)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        check_assignment(self._source.label, self, value)
+        if not (isinstance(value, DTensor) and source_of(value) is self._source):
+            self._source.let_go()
+            with torch.no_grad():
+                self.data.copy_(value)
+
+    @property
+    @compiled_only_inline
+    def grad(self) -> Tensor | None:
+        if torch.compiler.is_compiling():
+            return super().grad
+        if type(grad := own_grad(self)) is DTensor:
+            _adopt_gradient(self, grad)
+        return grad
+
+    @grad.setter
+    @compiled_only_inline
+    def grad(self, value: Tensor | None) -> None:
+        if value is not None and not isinstance(value, DTensor):
+            if value.shape != self.shape:
+                raise ValueError(f"The gradient of {self._source.label} must have its shape, but has {value.shape}.")
+            self._source.group.write(self._source.number, f"assigns the gradient of {self._source.label}")
+            value = with_part(self, local(conform(value.detach(), self)).to(self.device, copy=True))
+            self._source.is_suspect = True
+        elif type(value) is ShardedTensor:
+            given: Any = source_of(value)
+            given.gradient_of = ref(self._source)
+            self._source.is_suspect |= given.is_suspect
+        set_own_grad(self, value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        set_own_grad(self, None)
+
+    def register_hook(self, hook: Callable[[Tensor], Any]) -> RemovableHandle:
+        is_parameter = self.is_leaf and self.requires_grad and hasattr(self._source, "add_hook")
+        return self._source.add_hook(hook) if is_parameter else super().register_hook(hook)
+
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> RemovableHandle:
+        self._source.has_late_hooks = True
+        with without_overrides():
+            return super().register_post_accumulate_grad_hook(hook)
+
+    def full_tensor(self, **_: Any) -> Tensor:
+        if self.requires_grad and torch.is_grad_enabled():
+            self._source.enter_graph(self)
+            return _Gathered.apply(self)
+        return self._source.fetch()
+
+    def to_local(self, **options: Any) -> Tensor:
+        self._source.group.write_back()
+        self._source.before_use()
+        return super().to_local(**options)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.view_as(self).numpy(force=force)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.numpy().__array__(*args, **kwargs)
+
+    def tolist(self) -> Any:
+        return self._source.fetch().tolist()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        """A traceback or a debugger must not wait for other ranks."""
+        if SOURCE not in vars(self) or self._source.group.mode is not Mode.RUNNING or sys.exc_info()[1]:
+            return super().__repr__()
+        value = self._source.fetch()
+        return repr(nn.Parameter(value, self.requires_grad) if isinstance(self, nn.Parameter) else value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        """A parameter's copy is plain and whole, since no unit will gather it."""
+        if not isinstance(self, nn.Parameter):
+            return self.detach().clone().requires_grad_(self.requires_grad)
+        self._source.note_copy()
+        return nn.Parameter(self._source.fetch(), self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._source.group.mode is Mode.RUNNING and self._source.number != UNNAMED:
+            value = self._source.fetch().cpu()
+        else:
+            if is_split(self):
+                warnings.warn(
+                    f"A sharded tensor is being pickled, so the file holds only this rank's part of it. {WHOLE_MODEL}",
+                    stacklevel=2,
+                )
+            value = rebuilt(local(self), layout_of(self)[1])
+        is_parameter = isinstance(self, nn.Parameter)
+        return (nn.Parameter(value, self.requires_grad) if is_parameter else value).__reduce_ex__(protocol)
+
+
+class _Gathered(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: ShardedTensor) -> Tensor:
+        context.device = tensor.device
+        return source_of(tensor).fetch()  # type: ignore[union-attr]
+
+    @staticmethod
+    def backward(context: Any, *grads: Tensor) -> Tensor:
+        return grads[0].to(context.device)
+
+
+allow_foreach(ShardedTensor)
+
+
+def adopt(tensor: DTensor, source: Source) -> DTensor:
+    tensor.__class__ = ShardedTensor
+    vars(tensor)[SOURCE] = source
+    return tensor
+
+
+@torch.compiler.disable
+def _adopt_gradient(param: ShardedTensor, grad: DTensor) -> None:
+    if SOURCE not in vars(grad) and (source := source_of(param)):
+        source.adopt_gradient(grad)
+
+
+def check_assignment(label: str, old: Tensor, new: Tensor) -> None:
+    if (new.shape, new.dtype) != (old.shape, old.dtype):
+        raise ValueError(
+            f"What is assigned to {label} must keep its shape and dtype, {tuple(old.shape)} and {old.dtype}, since it is sharded, but has {tuple(new.shape)} and {new.dtype}."
+            " Make such a change before the run, or in `configure_model`."
+        )
+
+
+@contextmanager
+def as_dtensors(params: Sequence[Tensor]) -> Iterator[None]:
+    """For an optimizer, which all ranks run alike: its parameters and gradients are torch's own class meanwhile."""
+    ours: list[Any] = [each for param in params for each in (param, param.grad) if type(each) is ShardedTensor]
+    for tensor in ours:
+        tensor.__class__ = DTensor
+    try:
+        yield
+    finally:
+        for tensor in ours:
+            tensor.__class__ = ShardedTensor

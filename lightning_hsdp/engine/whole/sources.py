@@ -1,0 +1,184 @@
+"""The values behind a sharded tensor, and the whole copies of them that user code holds."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary, ref
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lightning_hsdp._torch.dtensor import layout_of, local, rebuilt
+from lightning_hsdp._torch.tensors import own_data, storage_users, versions
+from lightning_hsdp.engine.gathering import Mode, ShardGroup
+from lightning_hsdp.mesh.flat import as_bytes
+from lightning_hsdp.mesh.placement import own_box, whole
+from lightning_hsdp.sharding.slots import SOURCE
+
+# The number of a tensor that the ranks have made without a word, and so cannot ask each other for.
+UNNAMED = 0
+
+
+class _Remains(NamedTuple):
+    part: Tensor
+    spec: Any
+
+    def to_gather(self) -> DTensor:
+        return rebuilt(self.part, self.spec)
+
+
+class Source:
+    """This rank's part of a parameter, a gradient, or a tensor that was computed from those part by part."""
+
+    def __init__(self, group: ShardGroup, number: int, tensor: DTensor, label: str) -> None:
+        self.group, self.number, self.label = group, number, label
+        self.part, self.spec = layout_of(tensor)
+        # Whether it may differ between replicas, since random or plain values have gone into it.
+        self.is_suspect = False
+        # For a gradient, a weak reference to its parameter's source. For an alias, such as `p.data`, the original's.
+        self.gradient_of: Callable[[], Source | None] | None = None
+        self.same_as: Source | None = None
+        self._alias: Callable[[], Source | None] = lambda: None
+        self._loans: dict[bool, Loan] = {}
+        if number != UNNAMED:
+            group.tensors[number] = self
+
+    def __del__(self) -> None:
+        group = self.group
+        if self.number != UNNAMED and group.mode is Mode.RUNNING and not (group.in_backward and self.gradient_of):
+            group.dropped[self.number] = _Remains(self.part, self.spec)
+
+    def before_use(self) -> None:
+        """The part is about to be read or written."""
+
+    def enter_graph(self, tensor: Tensor) -> None:
+        """Autograd is recording an operation on ``tensor``, which has these values."""
+        self.group.reads_in_backward = True
+
+    def adopt_gradient(self, grad: DTensor) -> None:
+        """FSDP2 has made a gradient for it."""
+
+    def note_copy(self) -> None:
+        """User code keeps a plain tensor of this size."""
+
+    def to_gather(self) -> DTensor:
+        self.before_use()
+        return rebuilt(self.part, self.spec)
+
+    def fetch(self) -> Tensor:
+        """A whole copy, with the help of the other ranks."""
+        self.group.read(self.number, f"reads {self.label}", [self.number])
+        return whole(self.to_gather()).clone()
+
+    def alias(self) -> "Source":
+        """One for all of its aliases, so that `let_go` can give them other memory."""
+        if (alias := self._alias()) is None:
+            with torch.inference_mode(False):
+                alias = Source(self.group, UNNAMED, rebuilt(self.part.detach(), self.spec), self.label)
+            alias.same_as, self._alias = self, ref(alias)
+        return alias
+
+    def let_go(self) -> None:
+        """Before ``p.data = ...``, after which earlier aliases and views must keep the old values."""
+        self.group.write_back()
+        self.end_loans()
+        if (alias := self._alias()) is not None:
+            alias.part.data = local(self.to_gather()).clone()
+            alias.same_as, self._alias = None, lambda: None
+            alias.number = hash((self.number, self.group.agreements))
+            self.group.tensors[alias.number] = alias
+
+    def lend(self, value: Tensor, by_all: bool) -> "Loan":
+        """A whole copy with this value, whose edits will be written back. ``by_all``: every rank must make them."""
+        if by_all in self._loans:
+            self._loans[by_all].refresh(value)
+        else:
+            self._loans[by_all] = Loan(self, value, by_all)
+        return self._loans[by_all]
+
+    def end_loan(self, by_all: bool) -> None:
+        del self.group.write_backs[self._loans.pop(by_all).write_back]
+
+    def end_loans(self) -> None:
+        for by_all in list(self._loans):
+            self.end_loan(by_all)
+
+    def after_write(self, is_suspect: bool, value: Tensor | None = None) -> None:
+        """Bring the whole copies up to date. ``value`` is the new whole tensor, if the caller has it."""
+        self.is_suspect |= is_suspect
+        if parameter := self.gradient_of and self.gradient_of():
+            parameter.is_suspect |= is_suspect
+        if value is None and self.group.mode is Mode.AFTER_RUN:
+            self.end_loans()
+        if self._loans:
+            value = self.fetch() if value is None else value
+            for loan in self._loans.values():
+                loan.refresh(value)
+
+
+class Loan:
+    """A whole copy that user code has views of, as after ``p[:2]``. It lasts as long as they do."""
+
+    def __init__(self, source: Source, value: Tensor, by_all: bool) -> None:
+        self._source, self._by_all = source, by_all
+        with torch.inference_mode(False):
+            self.value, self._as_lent = value.detach().clone(), value.detach()
+        self._users = storage_users(self.value)
+        # The tensors whose versions count edits of the views, and those versions when we last looked.
+        self._counters, self._seen = [self.value], versions([self.value])
+        # Whether edits may leave no trace, as numpy's do.
+        self.is_untraced = False
+        source.group.write_backs[self.write_back] = None
+        _by_address[self.value.data_ptr()] = self
+
+    def watch(self, viewed: Tensor) -> None:
+        if all(viewed is not each for each in self._counters):
+            self.is_untraced |= viewed.is_inference()
+            self._counters += [] if viewed.is_inference() else [viewed]
+            self._seen = self._seen + versions(self._counters[len(self._seen) :])
+
+    @torch.no_grad()
+    def refresh(self, value: Tensor) -> None:
+        """Edits that have not been written back stay."""
+        value = value.to(self.value.device, copy=True)
+        if not self._is_unchanged():
+            own_data(self.value).copy_(torch.where(self.value != self._as_lent, self.value, value))
+        else:
+            own_data(self.value).copy_(value)
+        self._as_lent = value
+
+    def _is_unchanged(self) -> bool:
+        may_differ = self.is_untraced or versions(self._counters) != self._seen
+        return not may_differ or as_bytes(self.value).equal(as_bytes(self._as_lent))
+
+    @torch.no_grad()
+    def write_back(self) -> None:
+        source, is_unchanged = self._source, self._is_unchanged()
+        is_over = storage_users(self.value) <= self._users
+        if not is_unchanged:
+            if self._by_all:
+                source.group.write(source.number, f"changes a slice of {source.label}")
+            shard = source.to_gather()
+            part, box = local(shard), own_box(shard)
+            changed = (self.value[box] != self._as_lent[box]).to(part.device)
+            part.copy_(torch.where(changed, self.value[box].to(part.device), part))
+            self._as_lent = self.value.clone()
+        self._seen = versions(self._counters)
+        if is_over:
+            source.end_loan(self._by_all)
+        if not is_unchanged:
+            source.after_write(True, self.value)
+
+
+_by_address: WeakValueDictionary[int, Loan] = WeakValueDictionary()
+
+
+def lose_trace_of(tensor: Tensor) -> None:
+    """If it is a view of a loan, that may from now on be edited without a trace."""
+    if loan := _by_address.get(tensor.untyped_storage().data_ptr()):
+        loan.is_untraced = True
+
+
+def source_of(tensor: Any) -> Source | None:
+    source = vars(tensor).get(SOURCE)
+    return source and (source.same_as or source)

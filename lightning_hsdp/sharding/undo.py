@@ -1,0 +1,60 @@
+"""Turning a sharded model back into a plain one, and carrying what users have put on a parameter to its successor."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from lightning_hsdp._torch.autograd import gradient_hooks, take_over_hooks
+from lightning_hsdp._torch.fsdp2 import remove_fsdp
+from lightning_hsdp.mesh.placement import whole
+from lightning_hsdp.sharding.slots import HOOKS, REPLACED, SOURCE, slots_of
+
+# Set on a shard that no unit manages any more.
+_LEFT_OVER = "_hsdp_left_over"
+_NOT_THE_USERS = {SOURCE, HOOKS, REPLACED, _LEFT_OVER, "_is_param"}
+
+
+def release(root: nn.Module) -> None:
+    """Undo ``fully_shard``, but leave the shards in place, so that they can be gathered one at a time."""
+    remove_fsdp(root)
+    for param in root.parameters():
+        if isinstance(param, DTensor):
+            vars(param)[_LEFT_OVER] = True
+
+
+def is_managed(tensor: Tensor) -> bool:
+    """Whether it is the shard of a unit."""
+    return isinstance(tensor, DTensor) and _LEFT_OVER not in vars(tensor)
+
+
+def make_whole(root: nn.Module) -> Iterator[tuple[Tensor, nn.Parameter]]:
+    """After `release`: replace each shard by the whole parameter, on the host, and yield the two."""
+    for slot in slots_of(root):
+        if isinstance(shard := slot.tensor, DTensor):
+            empty = torch.empty(shard.shape, dtype=shard.dtype, device="meta")
+            slot.put(param := plain_parameter(shard, empty if shard.is_meta else whole(shard).cpu()))
+            hand_over(shard, param, slot.name)
+            yield shard, param
+
+
+def plain_parameter(shard: Tensor, value: Tensor) -> nn.Parameter:
+    param = nn.Parameter(value, shard.requires_grad)
+    vars(param).update(_tags(shard))
+    return param
+
+
+def _tags(param: Tensor) -> dict[str, object]:
+    return {key: value for key, value in vars(param).items() if "fsdp" not in key and key not in _NOT_THE_USERS}
+
+
+def hand_over(old: Tensor, new: Tensor, name: str) -> None:
+    """Keep its gradient hooks, and the tags that users put on parameters, such as one for no weight decay."""
+    vars(new).update(_tags(old))
+    before, after = gradient_hooks(old)
+    before = vars(old).get(HOOKS, before)
+    if before and isinstance(new, DTensor):  # They belong on the gathered copy, which does not exist yet.
+        vars(new)[HOOKS], before = before, None
+    take_over_hooks(new, before, after)
+    setattr(old, REPLACED, name)
