@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from typing_extensions import Self
 
-from lightning_hsdp._torch.distributed import before_collectives
 from lightning_hsdp._torch.dtensor import check_before_item
 from lightning_hsdp.checkpoint.manager import Checkpoints
 from lightning_hsdp.config.accelerate import accelerate_arguments
@@ -60,10 +59,7 @@ class Job:
         self.options: ShardingOptions = replace(settings.sharding, dtypes=precision.dtypes)
         check_before_item(refuse_partial_item)
         self.group, self._models = shard_group(self.topology.shard_peers), itertools.count()
-        self.group.start_run(self.topology.world)
-        self.patches.callback(self.group.end_run)
-        if dist.group.WORLD not in (self.topology.shard_group, self.topology.replicate_group):
-            before_collectives(self.group.before_users_collective, self.patches)
+        self.group.start_run(self.topology)
 
     def shard(
         self, module: nn.Module, options: ShardingOptions, sources: InitSources, convert: Any = None

@@ -1,5 +1,6 @@
 """Process groups, their store, and the index of a distributed checkpoint."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from lightning_hsdp.support.patches import Patches
+from lightning_hsdp.support.patches import PERMANENT
 
 StorageInfo = _StorageInfo
 default_store = dist.distributed_c10d._get_default_store
@@ -22,14 +23,13 @@ def collectives_begun(group: Any, device: torch.device) -> int | None:
         return None
 
 
-def before_collectives(callback: Callable[[], None], patches: Patches) -> None:
-    """Call ``callback`` before each collective that Python code starts on the default group."""
-    world = dist.group.WORLD
+@functools.cache
+def before_collectives(callback: Callable[[dist.ProcessGroup], None]) -> None:
+    """From now on, call ``callback`` with the group before each collective that Python code starts."""
 
     def wrapped(original: Callable[..., Any]) -> Callable[..., Any]:
         def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
-            if group is world:
-                callback()
+            callback(group)
             return original(group, *args, **kwargs)
 
         return collective
@@ -37,5 +37,5 @@ def before_collectives(callback: Callable[[], None], patches: Patches) -> None:
     kinds = ("allreduce", "allgather", "all_gather", "alltoall", "all_to_all", "broadcast", "barrier", "gather")
     for name, original in list(vars(dist.ProcessGroup).items()):
         if name.lstrip("_").startswith((*kinds, "reduce", "scatter", "monitored_barrier")):
-            patches.undo_with("ProcessGroup.collectives", setattr, dist.ProcessGroup, name, original)
+            PERMANENT.undo_with("ProcessGroup.collectives", setattr, dist.ProcessGroup, name, original)
             setattr(dist.ProcessGroup, name, wrapped(original))

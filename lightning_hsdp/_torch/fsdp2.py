@@ -62,6 +62,10 @@ class ShardedParameter:
             self._inner.unsharded_param.grad_dtype = grad.dtype
             set_own_grad(self._inner.unsharded_param, grad)
 
+    def after_conversion(self, callback: Callable[[], None], patches: Patches) -> None:
+        """Call ``callback`` after each ``to()`` and ``load_state_dict`` of its unit."""
+        patches.after(self._inner, "FSDPParam.reset_sharded_param", callback)
+
     def keep_dtype(self, patches: Patches) -> None:
         """Gather it as it is stored, whatever its unit's policy is."""
         inner = self._inner

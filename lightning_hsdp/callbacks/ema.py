@@ -10,7 +10,7 @@ from typing_extensions import override
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.tensors import foreach_lerp
 from lightning_hsdp.config import options
-from lightning_hsdp.engine.model import ShardedModel
+from lightning_hsdp.job import BaseStrategy
 from lightning_hsdp.mesh.placement import conform, with_part
 from lightning_hsdp.sharding.slots import plain_name
 
@@ -18,7 +18,7 @@ from lightning_hsdp.sharding.slots import plain_name
 class EMA(Callback):
     """Averages the trainable weights, and runs validation, test and predict with the average.
 
-    Lightning's ``WeightAveraging`` copies the model, which a sharded one does not allow. A checkpoint's weights are
+    Lightning's ``WeightAveraging`` keeps a whole copy of the model on each rank. A checkpoint's weights are
     the trained ones; the average is in this callback's state, and is restored on any mesh.
 
     Args:
@@ -80,11 +80,11 @@ class EMA(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self.keep_average:
             return
-        model = ShardedModel.of(pl_module)
+        link = trainer.strategy.job.link if isinstance(trainer.strategy, BaseStrategy) else None
         for part, average in self._pairs(pl_module).values():
             part.copy_(average)
-            if model is not None and model.link.replicas_train_alone:  # Each replica then has an average of its own.
-                model.link.average_over_replicas([part])
+            if link is not None and link.replicas_train_alone:  # Each replica then has an average of its own.
+                link.average_over_replicas([part])
 
     @override
     def state_dict(self) -> dict[str, Any]:

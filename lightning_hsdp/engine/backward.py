@@ -86,31 +86,32 @@ def _run(call: Backward) -> Any:
     is_quick = bool(expected) and not expected[0].schedule.group.reads_in_backward
     visits, leaves = search(call.roots, visits, everything=not is_quick)
     used = [*(visit.unit for visit in visits), *(each.unit for each in _parameters(leaves))]
-    if not expected and not (models := _owners(models, used, leaves)):
+    if not (models := list(dict.fromkeys([*expected, *_owners(models, used, leaves)]))):
         return call.run()
     if not call.retain_graph:
         for model in models:
             model.schedule.visits.remove(visits)
 
-    asked = [*(call.inputs or leaves), *(visit.shard for visit in visits if not call.inputs)]
-    trains = any(_owners(models, [each.unit for each in _parameters(asked)], asked))
     with without_profiler_labels():
         if expected:
-            return _train(call, expected, visits, leaves)
-        if call.fills_grads and (trains or (not call.inputs and _has_hidden_leaves(visits))):
+            return _train(call, models, visits, leaves)
+        if call.fills_grads and _fills_parameters(call, models, visits, leaves):
             models[0].meet("a backward that the strategy has not started")
             return _train(call, models, visits, leaves)
         return _differentiate(call, models, visits)
 
 
-def _has_hidden_leaves(visits: list[Visit]) -> bool:
-    """Under reentrant checkpointing, the graph does not show a unit's parameters."""
-    return any(visit.is_call and any(each.shard.requires_grad for each in visit.unit.params) for visit in visits)
+def _fills_parameters(call: Backward, models: Sequence["ShardedModel"], visits: list[Visit], leaves: list[Any]) -> bool:
+    filled = call.inputs or leaves
+    if _owners(models, [each.unit for each in _parameters(filled)], filled):
+        return True
+    # Under reentrant checkpointing, the graph does not show the parameters.
+    hidden = [] if call.inputs else [visit.unit for visit in visits if visit.is_call or visit.shard is not None]
+    return any(param.shard.requires_grad for unit in hidden for param in unit.params)
 
 
 def _train(call: Backward, models: Sequence["ShardedModel"], visits: list[Visit], leaves: list[Tensor]) -> None:
     group, owners = models[0].schedule.group, {unit: model for model in models for unit in model.units}
-    visits = [visit for visit in visits if visit.unit in owners]
     events = events_of([visit for visit in visits if visit.is_call])
     if call.create_graph and events:
         raise RuntimeError(

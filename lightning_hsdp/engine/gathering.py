@@ -17,15 +17,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+from lightning_hsdp._torch.distributed import before_collectives
 from lightning_hsdp._torch.fsdp2 import Unit
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.placement import whole
+from lightning_hsdp.mesh.topology import Topology
 from lightning_hsdp.support.messages import WHOLE_MODEL, who_says_what
 from lightning_hsdp.support.patches import temporarily
 
@@ -33,6 +36,7 @@ from lightning_hsdp.support.patches import temporarily
 # with an even number for evaluation and an odd one for training.
 _NOTHING, _READ = -1, 2**48
 _MOST_PLANS = 1000
+_unit_numbers = itertools.count()
 
 
 class Mode(Enum):
@@ -106,7 +110,6 @@ class ShardGroup:
         # Units and tensors, by numbers that all ranks give alike.
         self.units: WeakValueDictionary[int, Unit] = WeakValueDictionary()
         self.tensors: WeakValueDictionary[int, Shared] = WeakValueDictionary()
-        self._numbers = itertools.count()
         # Tensors that this rank has dropped, and that a rank which is behind may still ask for.
         self.dropped: dict[int, Shared] = {}
         # For each whole copy that user code holds: what writes its edits back.
@@ -119,14 +122,18 @@ class ShardGroup:
     def mode(self) -> Mode:
         return self._mode if threading.get_ident() == self._thread else Mode.AFTER_RUN
 
-    def start_run(self, world: HostGroup) -> None:
-        self._world = world
+    def start_run(self, topology: Topology) -> None:
+        self._world = topology.world
+        if dist.group.WORLD not in (topology.shard_group, topology.replicate_group):  # FSDP2's own must not wait.
+            _listening[self] = dist.group.WORLD
+            before_collectives(_before_collective)
         self._mode, self._thread, self._plans = Mode.RUNNING, threading.get_ident(), _Plans()
         self._strayed = self._diverged = self.reads_in_backward = False
 
     def end_run(self) -> None:
         self._mode, self._plans = Mode.AFTER_RUN, _Plans()
         self.dropped.clear()
+        _listening.pop(self, None)
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
@@ -140,7 +147,7 @@ class ShardGroup:
 
     def add(self, units: list[Unit], is_training: Callable[[], bool]) -> None:
         for unit in units:
-            unit.number = next(self._numbers)
+            unit.number = next(_unit_numbers)
             self.units[unit.number] = unit
             unit.before_gather(partial(self._before_gather, unit.number, is_training))
 
@@ -247,3 +254,11 @@ class ShardGroup:
 
 
 shard_group = functools.cache(ShardGroup)
+# The groups that are in a run, and the default process group of that run.
+_listening: dict[ShardGroup, Any] = {}
+
+
+def _before_collective(process_group: dist.ProcessGroup) -> None:
+    for group, default in list(_listening.items()):
+        if process_group is default:
+            group.before_users_collective()

@@ -62,6 +62,8 @@ class ShardedModel:
 
         self.sync = build_sync(link, self.params)
         self.schedule = GatherSchedule(self.units, link, self.names, options)
+        for parameter in self.schedule.parameters.all:
+            parameter.inner.after_conversion(parameter.link, self._patches)
         self.gradients = Gradients(self.schedule, self.params, link, self.sync, options)
         self._buffers, self._devices_at_first = Buffers(module, link), self._devices()
         self.has_warned_of_holding = False
@@ -127,7 +129,8 @@ class ShardedModel:
     def _devices(self) -> dict[int, Any]:
         """Each parameter's identity, and where it lies and what it is if it is a shard."""
         return {
-            id(p): (local(p).device, source_of(p)) if isinstance(p, DTensor) else None for p in self.module.parameters()
+            id(p): (local(p).device, p.dtype, source_of(p)) if isinstance(p, DTensor) else None
+            for p in self.module.parameters()
         }
 
     def _return_to_device(self) -> None:

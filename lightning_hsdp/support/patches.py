@@ -19,6 +19,7 @@ TABLE = {
     "_foreach_supported_types": "Torch would not use its foreach kernels on a subclass of `DTensor`.",
     # From the first set-up on, since shards outlive a run, and a Fabric script has no teardown.
     "DTensor._local_tensor": "Code that reaches for a shard must first wait for the device's copies of it.",
+    "ProcessGroup.collectives": "A rank must not enter one while another still needs it for a gather.",
     "Tensor.data": "An edit through it leaves no trace, and would stay in a gathered copy or in one rank's buffer.",
     "autograd._engine_run_backward": "Any backward, whoever starts it, must gather the units that it passes through.",
     "aten._local_scalar_dense": "`item()` on a sum of shards would give one rank's share.",
@@ -36,6 +37,7 @@ TABLE = {
     "FSDPParamGroup._to_sharded": "A copy's edits are written back, and it leaves later uses to its shard.",
     "FSDPParamGroup._register_post_backward_hook": "It would rebuild the dicts and lists that a unit is given.",
     "FSDPState._register_pre_backward_hook": "It would miss whatever leaves a unit other than as its output.",
+    "FSDPParam.reset_sharded_param": "`module.to()` gives a shard the insides of a new tensor, which we must follow.",
     "FSDPParam.init_dtype_attrs": "Weights that must not be cast are gathered as they are stored.",
     "FSDPParamGroup.post_backward": "We choose which gradients are reduced, and over which ranks.",
     "FSDPParamGroup._record_post_forward": "Backward prefetches in the order that all ranks have agreed on.",
@@ -46,7 +48,6 @@ TABLE = {
     "PreTrainedModel.save_pretrained": "It would write one rank's shards.",
     "RNNBase.flatten_parameters": "It would move gathered weights to where later gathers do not reach them.",
     # From set-up to teardown.
-    "ProcessGroup.collectives": "A rank must not enter one while another still needs it for a gather.",
     "GradScaler.__class__": "The scaler, which may be the user's, becomes a subclass that checks shards.",
     "Module.zero_grad": "Inside a step, it would clear the gathered copies' gradients.",
     "Optimizer.zero_grad": "`accumulate_unsharded` keeps sums where it does not look.",

@@ -155,6 +155,12 @@ class LoadAgain(Habit):
         model.blocks[2].load_state_dict(model.blocks[1].state_dict())
 
 
+class MoveToWhereItIs(Habit):
+    def batch_end(self, model):
+        model.blocks[0].to(model.device)
+        model.blocks[1].up.to(model.device)
+
+
 class Broadcast(Habit):
     def batch_start(self, model):
         dist.broadcast(model.blocks[0].up.weight.data, 0)

@@ -271,6 +271,20 @@ def test_generic_modules_inference_mode_and_functional_gradients(device):
     assert_close(run(body, 2)[0], alone(device, Net()))
 
 
+def test_a_loss_may_pass_through_a_model_that_an_earlier_run_has_sharded(device):
+    def story(make, train):
+        train(make(), judge := Net(1))
+        judge.requires_grad_(False)
+
+        def step(self, batch, index):
+            return judge.to(self.device).blocks[0](self.features(batch[0])).square().mean()
+
+        return train(make(), patched(training_step=step))
+
+    found = run(lambda: story(lambda: hsdp(device), fit), 2)[0]
+    assert_close(found, story(lambda: device, alone))
+
+
 def test_a_steady_step_sends_as_many_host_messages_whatever_the_number_of_units():
     def body():
         counts, original = [], HostGroup.maximum

@@ -51,7 +51,7 @@ class Parameter(Source):
         # Its gathered copy once it has been linked, and that copy's version when its edits were last written back.
         self.gathered: nn.Parameter | None = None
         self.version = 0
-        self._is_hooked = False
+        self._attributes, self._is_hooked = vars(inner.shard), False
         # Whether it has hooks for after `grad` is filled, which FSDP2 calls in the middle of backward.
         self.has_late_hooks = bool(gradient_hooks(inner.shard)[1])
         self.link()
@@ -62,15 +62,22 @@ class Parameter(Source):
 
     def link(self) -> None:
         """Again after ``module.to()``, which gives the shard the insides of a new tensor."""
-        if (source := source_of(self.shard)) is self and layout_of(self.shard)[0] is not self.part:
-            set_part(self.shard, self.part)
-        elif source is not self:
-            self.part, self.spec = layout_of(self.shard)
-        adopt(self.shard, self)
-        if self.inner.gathered is not None:
+        shard = self.shard
+        if source_of(shard) is self:
+            set_part(shard, self.part)
+        else:
+            self.part, self.spec = layout_of(shard)
+        self._attributes.update(vars(shard))
+        shard.__dict__ = self._attributes
+        adopt(shard, self)
+        if self.gathered is None and self.inner.gathered is not None:
             self.gathered = self.inner.gathered
-            self.gathered.__dict__, (self.version,) = vars(self.shard), versions([self.gathered])
+            self.gathered.__dict__, (self.version,) = self._attributes, versions([self.gathered])
             self._hook_gathered()
+
+    def let_go(self) -> None:
+        self.link()
+        super().let_go()
 
     def __del__(self) -> None:
         """Nobody asks for the weights of a model that is gone."""
@@ -91,7 +98,7 @@ class Parameter(Source):
     # Gradient hooks
 
     def add_hook(self, hook: Callable[[Tensor], Any]) -> RemovableHandle:
-        hooks = vars(self.shard).setdefault(HOOKS, OrderedDict())
+        hooks = self._attributes.setdefault(HOOKS, OrderedDict())
         handle = RemovableHandle(hooks)
         hooks[handle.id] = hook
         self._hook_gathered()
@@ -99,7 +106,7 @@ class Parameter(Source):
 
     def _hook_gathered(self) -> None:
         """As under DDP, hooks get this rank's whole gradient, in the stored dtype, before it is averaged."""
-        if (gathered := self.gathered) is not None and not self._is_hooked and HOOKS in vars(self.shard):
+        if (gathered := self.gathered) is not None and not self._is_hooked and HOOKS in self._attributes:
             with without_overrides():
                 self._is_hooked, required = True, gathered.requires_grad
                 Tensor.register_hook(Tensor.requires_grad_(gathered), self._run_hooks)
@@ -109,7 +116,7 @@ class Parameter(Source):
         if grad is None:
             return None
         wide = grad.to(self.part.dtype)
-        for hook in list(vars(self.shard)[HOOKS].values()):
+        for hook in list(self._attributes[HOOKS].values()):
             wide = wide if (changed := hook(wide)) is None else changed
         return wide.to(grad.dtype)
 
