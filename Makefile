@@ -39,10 +39,11 @@ test-simulated: setup
 test-cuda:
 	$(PYTHON) -m tests.cuda_report $(PYTEST_ARGS)
 
-# $(1) names the environment and $(2) is the torch to put in it.
+# $(1) names the environment and $(2) is the torch to put in it. timm is only here, since it needs torchvision, which
+# cannot be imported beside a CPU build of torch.
 define test_with
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-$(1)
-	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-$(1) --upgrade-package torch "$(2)" --editable ".[dev]"
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-$(1) --upgrade-package torch "$(2)" timm --editable ".[dev]"
 	.venv-$(1)/bin/python -m pytest -n 2 $(3) $(PYTEST_ARGS)
 endef
 
