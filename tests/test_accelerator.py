@@ -301,13 +301,21 @@ def test_with_forward_prefetch_an_edit_counts_or_is_refused(device):
 
         training_step = Net.training_step
 
+    class Untraced(Editing):
+        def edit(self, place):
+            if place == self.place and self.global_step >= 4:
+                self.blocks[1].up.weight.detach().to_local().mul_(0.9)
+
+    def models():
+        return First(), Editing("through data", "between blocks")
+
     def body():
-        found = fit(hsdp(device, 2, {"forward_prefetch": True}), First(), 6)
-        with pytest.raises(RuntimeError, match="`blocks.1.norm.weight` was changed after `forward_prefetch` had begun"):
-            fit(hsdp(device, 2, {"forward_prefetch": True}), Editing("through data", "between blocks"), 6)
+        found = [fit(hsdp(device, 2, {"forward_prefetch": True}), model, 6) for model in models()]
+        with pytest.raises(RuntimeError, match=r"`blocks.1.up.weight` was changed through `to_local\(\)` after"):
+            fit(hsdp(device, 2, {"forward_prefetch": True}), Untraced(place="between blocks"), 6)
         return found
 
-    assert_close(run(body, 2)[0], alone(device, First(), 6))
+    assert_close(run(body, 2)[0], [alone(device, model, 6) for model in models()])
 
 
 def test_offload_keeps_a_divide_factor_of_the_users(accelerator):

@@ -371,13 +371,16 @@ class Unit:
 
 
 def allow_as_unit(cls: type) -> None:
-    """Python refuses FSDP2's new class for a module whose first base has no ``__dict__``, as ``Generic`` and ``ABC``."""
-    base: Any = cls
-    while base.__dictoffset__:
-        base = base.__base__
-    if base is not object and cls not in _fully_shard.cls_to_fsdp_cls:
-        front = type("FSDPModule", (base, FSDPModule), {"__orig_bases__": ()})
-        _fully_shard.cls_to_fsdp_cls[cls] = type(f"FSDP{cls.__name__}", (front, cls), {})
+    """Make the subclass that ``fully_shard`` will give such modules. Its own would have "FSDP" before its name.
+
+    Python would also refuse that one for a module whose first base has no ``__dict__``, as ``Generic`` and ``ABC``.
+    """
+    if cls not in _fully_shard.cls_to_fsdp_cls:
+        base: Any = cls
+        while base.__dictoffset__:
+            base = base.__base__
+        front = FSDPModule if base is object else type("FSDPModule", (base, FSDPModule), {"__orig_bases__": ()})
+        _fully_shard.cls_to_fsdp_cls[cls] = type(cls.__name__, (front, cls), {})
 
 
 def units_in(root: nn.Module, patches: Patches) -> list[Unit]:

@@ -116,7 +116,8 @@ class GatherSchedule:
         elif start >= 0:
             self.visits.add_call(unit, start)
         unit.stays_gathered |= in_transform() or (self.phase is Phase.FORWARD and bool(self.parameters.edited_in(unit)))
-        self.parameters.rescue_views(unit, output, given)
+        if not in_transform():  # Its tensors are wrappers without memory of their own.
+            self.parameters.rescue_views(unit, output, given)
         self.parameters.make_stand_ins(self.parameters.of[unit])
 
     @contextmanager

@@ -14,6 +14,8 @@ MODEL = "_hsdp_model"
 REPLACED = "_hsdp_replaced"
 # Set on a sharded tensor: what the engine knows of it, and its gradient hooks.
 SOURCE, HOOKS = "_hsdp_values", "_hsdp_hooks"
+# Set on a shard whose parameter had a class of the user's, to that class.
+CLASS = "_hsdp_class"
 
 
 @dataclass(eq=False)

@@ -1,6 +1,7 @@
 """Turning a sharded model back into a plain one, and carrying what users have put on a parameter to its successor."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,11 +10,11 @@ from torch.distributed.tensor import DTensor
 from lightning_hsdp._torch.autograd import gradient_hooks, take_over_hooks
 from lightning_hsdp._torch.fsdp2 import remove_fsdp
 from lightning_hsdp.mesh.placement import whole
-from lightning_hsdp.sharding.slots import HOOKS, REPLACED, SOURCE, slots_of
+from lightning_hsdp.sharding.slots import CLASS, HOOKS, REPLACED, SOURCE, slots_of
 
 # Set on a shard that no unit manages any more.
 _LEFT_OVER = "_hsdp_left_over"
-_NOT_THE_USERS = {SOURCE, HOOKS, REPLACED, _LEFT_OVER, "_is_param"}
+_NOT_THE_USERS = {SOURCE, HOOKS, CLASS, REPLACED, _LEFT_OVER, "_is_param"}
 
 
 def release(root: nn.Module) -> None:
@@ -41,8 +42,14 @@ def make_whole(root: nn.Module) -> Iterator[tuple[Tensor, nn.Parameter]]:
 
 def plain_parameter(shard: Tensor, value: Tensor) -> nn.Parameter:
     param = nn.Parameter(value, shard.requires_grad)
+    param.__class__ = whole_class(shard)
     vars(param).update(_tags(shard))
     return param
+
+
+def whole_class(param: Any) -> type[nn.Parameter]:
+    """The class that it has when it is whole."""
+    return type(param) if issubclass(type(param), nn.Parameter) else vars(param).get(CLASS, nn.Parameter)
 
 
 def _tags(param: Tensor) -> dict[str, object]:
@@ -52,6 +59,8 @@ def _tags(param: Tensor) -> dict[str, object]:
 def hand_over(old: Tensor, new: Tensor, name: str) -> None:
     """Keep its gradient hooks, and the tags that users put on parameters, such as one for no weight decay."""
     vars(new).update(_tags(old))
+    if isinstance(new, DTensor) and whole_class(old) is not nn.Parameter:
+        vars(new)[CLASS] = whole_class(old)
     before, after = gradient_hooks(old)
     before = vars(old).get(HOOKS, before)
     if before and isinstance(new, DTensor):  # They belong on the gathered copy, which does not exist yet.

@@ -9,6 +9,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EMAWeightAveraging, ModelPruning
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from lightning_hsdp.mesh.host import HostGroup
@@ -167,7 +168,7 @@ def test_a_copy_of_the_model_is_plain_and_whole_and_leaves_the_model_as_it_was(d
         options = {"activation_checkpointing_policy": "auto"}
         trained = fit(hsdp(device, 2, options), patched(on_train_batch_end=keep))
         for module in copies[0].modules() if copies else ():
-            assert "FSDP" not in type(module).__name__ and "forward" not in vars(module)
+            assert not isinstance(module, FSDPModule) and "forward" not in vars(module)
             assert not (module._forward_hooks or module._forward_pre_hooks or module._state_dict_pre_hooks)
         if copies:
             assert_equal(weights(copies[0]), trained)

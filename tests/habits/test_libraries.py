@@ -120,7 +120,9 @@ def check(device, build, options=None):
     run(body, 2, deadline=60)
 
 
-@pytest.mark.parametrize("model", [UNet, DiT, pytest.param(ViT, marks=pytest.mark.quick), Wav2Vec2, Wav2Vec2WithoutLayerDrop])
+@pytest.mark.parametrize(
+    "model", [UNet, DiT, pytest.param(ViT, marks=pytest.mark.quick), Wav2Vec2, Wav2Vec2WithoutLayerDrop]
+)
 def test_a_librarys_model_matches_ddp_with_default_options(device, model):
     check(device, model)
 

@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from lightning_hsdp._torch.modules import own_parameters
 from lightning_hsdp._torch.tensors import own_data, set_own_data, version, watch_data
 from lightning_hsdp.engine.gathering import Mode
-from lightning_hsdp.engine.whole.parameters import Parameter, StandIn
+from lightning_hsdp.engine.whole.parameters import Parameter
 from lightning_hsdp.engine.whole.sources import source_of
 
 
@@ -39,7 +39,7 @@ def _touch(tensor: Tensor) -> Parameter | None:
     """If it is a gathered copy, its parameter."""
     if touches := _touches.get(id(tensor)):
         touches.count += 1
-    return source_of(tensor) if type(tensor) in (nn.Parameter, StandIn) else None  # type: ignore[return-value]
+    return source_of(tensor) if issubclass(type(tensor), nn.Parameter) else None  # type: ignore[return-value]
 
 
 @torch.compiler.disable

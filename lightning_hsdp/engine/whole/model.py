@@ -53,7 +53,7 @@ class Parameters:
     def make_plain(parameters: Iterable[Parameter]) -> None:
         for parameter in parameters:
             if parameter.gathered is not None:
-                parameter.gathered.__class__ = nn.Parameter
+                parameter.gathered.__class__ = parameter.whole_class
 
     @staticmethod
     def make_stand_ins(parameters: Iterable[Parameter]) -> None:

@@ -31,6 +31,7 @@ from lightning_hsdp.engine.whole.sharded import adopt, check_assignment
 from lightning_hsdp.engine.whole.sources import Source, source_of
 from lightning_hsdp.mesh.placement import own_box
 from lightning_hsdp.sharding.slots import HOOKS
+from lightning_hsdp.sharding.undo import whole_class
 
 
 class Parameter(Source):
@@ -50,7 +51,7 @@ class Parameter(Source):
         self._gradients, self._gradient_label = itertools.count(), f"the gradient of `{name}`"
         # Its gathered copy once it has been linked, and that copy's version when its edits were last written back.
         self.gathered: nn.Parameter | None = None
-        self.version = 0
+        self.version, self.whole_class = 0, whole_class(inner.shard)
         self._attributes, self._is_hooked = vars(inner.shard), False
         # Whether it has hooks for after `grad` is filled, which FSDP2 calls in the middle of backward.
         self.has_late_hooks = bool(gradient_hooks(inner.shard)[1])

@@ -20,6 +20,7 @@ from lightning_hsdp.engine.whole.plain import call_natively
 from lightning_hsdp.engine.whole.sources import UNNAMED, Source, source_of
 from lightning_hsdp.mesh.placement import conform, is_split, with_part
 from lightning_hsdp.sharding.slots import SOURCE
+from lightning_hsdp.sharding.undo import plain_parameter
 from lightning_hsdp.support.messages import WHOLE_MODEL
 
 
@@ -102,6 +103,10 @@ class ShardedTensor(DTensor):
         self._source.before_use()
         return super().to_local(**options)
 
+    def data_ptr(self) -> int:
+        """It tells tensors apart. No memory lies there, so a kernel that takes it for the whole tensor fails."""
+        return 2**62 + id(self._source)
+
     def numpy(self, *, force: bool = False) -> Any:
         return self.view_as(self).numpy(force=force)
 
@@ -123,7 +128,7 @@ class ShardedTensor(DTensor):
         if not isinstance(self, nn.Parameter):
             return self.detach().clone().requires_grad_(self.requires_grad)
         self._source.note_copy()
-        return nn.Parameter(self._source.fetch(), self.requires_grad)
+        return plain_parameter(self, self._source.fetch())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self._source.group.mode is Mode.RUNNING and self._source.number != UNNAMED:
