@@ -252,7 +252,8 @@ def test_start_up_describes_the_layout_once():
         lines = []
         handler = logging.Handler()
         handler.emit = lambda record: lines.append(record.getMessage())
-        logging.getLogger("lightning.pytorch").addHandler(handler)
+        for package in ("lightning.pytorch", "pytorch_lightning"):  # The one imported last gets the lines of both.
+            logging.getLogger(package).addHandler(handler)
         fit(hsdp("cpu"), Net(width=8), 1)
         return [line for line in lines if line.startswith("HSDP")]
 

@@ -42,6 +42,11 @@ def compiled_only_inline(function: F) -> F:
     return function
 
 
+def in_dispatch() -> bool:
+    """Inside a ``__torch_dispatch__``, which lies below autograd and user code."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.PythonTLSSnapshot)
+
+
 def version(tensor: Tensor) -> int:
     """Counts the edits in place, of the tensor and its views, except those through ``.data``."""
     return 0 if tensor.is_inference() else tensor._version

@@ -67,7 +67,7 @@ def agree(models: Sequence["ShardedModel"], mine: Intent) -> Plan:
     intents = [mine] if highest == -negated_lowest else peers.gather(mine)
     units = {unit.number: unit for model in models for unit in model.units[1:]}
     differing = _used_differently([intent.events for intent in intents])
-    if differing and not models[0].options.find_unused_parameters:
+    if differing and not any(model.expects_unused for model in models):
         _refuse_skipped(models, mine, [units[number] for number in sorted(differing)])
 
     def anywhere(field: str) -> set[int]:

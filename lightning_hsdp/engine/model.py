@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
@@ -64,7 +64,9 @@ class ShardedModel:
         self.schedule = GatherSchedule(self.units, link, self.names, options)
         for parameter in self.schedule.parameters.all:
             parameter.inner.after_conversion(parameter.link, self._patches)
-        self.gradients = Gradients(self.schedule, self.params, link, self.sync, options)
+        self.expects_unused = hooks.keep_layer_drop(module) or options.find_unused_parameters
+        in_effect = replace(options, find_unused_parameters=self.expects_unused)
+        self.gradients = Gradients(self.schedule, self.params, link, self.sync, in_effect)
         self._buffers, self._devices_at_first = Buffers(module, link), self._devices()
         self.has_warned_of_holding = False
         # Makes the ranks meet at a place. The job that runs the model sets it.
@@ -146,7 +148,6 @@ class ShardedModel:
             hooks.checkpoint_activations(module, self.topology.device, self._patches)
         units = {module for module in self.module.modules() if isinstance(module, FSDPModule)}
         handles = self.schedule.install(above_root_params | units)
-        hooks.check_layer_drop(self.module, self.options.find_unused_parameters)
         for module in self.module.modules():
             if own_parameters(module) or own_buffers(module):
                 handles.append(hooks.accept_any_layout(module))

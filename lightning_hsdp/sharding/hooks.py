@@ -16,7 +16,6 @@ from lightning_hsdp._torch.modules import own_buffers, own_parameters
 from lightning_hsdp.mesh.placement import conform
 from lightning_hsdp.sharding import huggingface
 from lightning_hsdp.sharding.slots import Slot
-from lightning_hsdp.support.messages import listed, rank_zero_warn
 from lightning_hsdp.support.patches import Patches
 
 
@@ -76,16 +75,12 @@ def keep_dtypes(root: nn.Module, slots: list[Slot], units: list[Unit], patches: 
             unit.has_mixed_dtypes = True
 
 
-def check_layer_drop(root: nn.Module, ranks_may_differ: bool) -> None:
-    """Transformers runs every layer once it sees FSDP, so that ranks call the same units."""
-    dropping = {name: module for name, module in root.named_modules() if huggingface.drops_layers(module)}
-    for module in dropping.values() if ranks_may_differ else ():
+def keep_layer_drop(root: nn.Module) -> bool:
+    """Whether the model has LayerDrop, which transformers would turn off once it saw FSDP."""
+    dropping = list(filter(huggingface.drops_layers, root.modules()))
+    for module in dropping:
         hide_from_transformers(module)
-    if dropping and not ranks_may_differ:
-        rank_zero_warn(
-            f"Transformers may turn LayerDrop off in a sharded model, here in {listed(list(dropping), 1)}."
-            " To keep it, pass `find_unused_parameters=True`, as under DDP."
-        )
+    return bool(dropping)
 
 
 def match_input_dtype(module: nn.Module) -> RemovableHandle:

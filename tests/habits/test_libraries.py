@@ -111,9 +111,9 @@ class Wav2Vec2WithoutLayerDrop(Wav2Vec2):
     layerdrop = 0.0
 
 
-def check(device, build, options=None):
+def check(device, build):
     def body():
-        found, expected = fit(hsdp(device, 2, options), build(), 5), fit(ddp(device), build(), 5)
+        found, expected = fit(hsdp(device, 2), build(), 5), fit(ddp(device), build(), 5)
         assert_close(found, expected)
         assert any((expected[name] - first).abs().max() > 1e-3 for name, first in weights(build()).items())
 
@@ -131,4 +131,4 @@ def test_wav2vec2_matches_ddp_though_ranks_drop_different_layers(device):
     class Dropping(Wav2Vec2):
         layerdrop = 0.5
 
-    check(device, lambda: Dropping(seed=rank()), {"find_unused_parameters": True})
+    check(device, lambda: Dropping(seed=rank()))

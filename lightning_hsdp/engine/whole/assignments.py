@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from lightning_hsdp._torch.modules import own_parameters
-from lightning_hsdp._torch.tensors import own_data, set_own_data, version, watch_data
+from lightning_hsdp._torch.tensors import in_dispatch, own_data, set_own_data, version, watch_data
 from lightning_hsdp.engine.gathering import Mode
 from lightning_hsdp.engine.whole.parameters import Parameter
 from lightning_hsdp.engine.whole.sources import source_of
@@ -44,7 +44,8 @@ def _touch(tensor: Tensor) -> Parameter | None:
 
 @torch.compiler.disable
 def _get_data(tensor: Tensor) -> Tensor:
-    return parameter.lend_data() if (parameter := _touch(tensor)) else own_data(tensor)
+    """The compiler's checks read it during an operator, and take only a plain tensor."""
+    return parameter.lend_data() if (parameter := _touch(tensor)) and not in_dispatch() else own_data(tensor)
 
 
 @torch.compiler.disable
