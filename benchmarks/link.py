@@ -11,6 +11,7 @@ import sys
 import time
 from dataclasses import dataclass, field
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,7 @@ from benchmarks.stock import StockFSDP
 from benchmarks.turns import WARM_UP, Run
 from examples.gpt import GPT, Block
 from lightning_hsdp import DiLoCo, HSDPStrategy, create_device_mesh
+from lightning_hsdp.mesh.host import HostGroup
 
 ZERO2 = "HYBRID_SHARD_ZERO2"
 STOCK, BY_HAND = "FSDPStrategy, hybrid ZERO2", "hand-written FSDP2"
@@ -194,24 +196,22 @@ class Bench:
         measure.table(f"memory: model {bench.model_bytes / 1e6:.0f} MB", ["", "Peak MB", "Model sizes"], lines)
 
     def guards(self):
-        """The ranks' three messages in a step are too short to show in step times, so they are timed on their own."""
-        strategy, repeats = HSDPStrategy(), 200
-        floor, run = self.start({}, 4), self.start(lambda: strategy, 4)
+        """The ranks' messages are too short to show in step times, so one step's are recorded and sent again."""
+        repeats, floor, run = 200, self.start({}, 4), self.start(HSDPStrategy, 5)
         floor.measure(4)
         network.set_rate(self.model_bytes / statistics.mean(floor.seconds))
         run.measure(4)
-        flags = [0] * len(list(self.model().parameters()))
+        with mock.patch.object(HostGroup, "maximum", autospec=True, side_effect=HostGroup.maximum) as spy:
+            run.advance()
         start = time.perf_counter()
-        for index in range(repeats):
-            strategy.on_train_batch_start(None, index)
-            strategy.topology.world.maximum(flags[: len(strategy._sharded.units[0].params)])
-            strategy.topology.world.maximum(flags)
+        for message in list(spy.call_args_list) * repeats:
+            HostGroup.maximum(*message.args)
         cost, step = (time.perf_counter() - start) / repeats, statistics.mean(run.seconds)
         network.set_rate(None)
         floor.advance()
         run.advance()
-        row = [f"{1000 * cost:.1f}", f"{1000 * step:.0f}", measure.verdict(100 * cost / step, 1)]
-        measure.table("guards", ["Guards, ms", "Step, ms", "% of a step"], [row])
+        row = [spy.call_count, f"{1000 * cost:.1f}", f"{1000 * step:.0f}", measure.verdict(100 * cost / step, 1)]
+        measure.table("guards", ["Messages", "Guards, ms", "Step, ms", "% of a step"], [row])
 
 
 def main():

@@ -1,5 +1,6 @@
 """A small model, its data, and one plain process to compare with."""
 
+import logging
 import os
 from collections import Counter
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning_utilities.core import rank_zero
 from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -176,6 +178,18 @@ def assert_close(actual, expected, atol=1e-5):
 
 def assert_equal(actual, expected):
     assert_close(actual, expected, atol=0)
+
+
+@contextmanager
+def logged():
+    """Lightning's info lines. Its packages share one function for them, which logs under the one imported last."""
+    lines, handler = [], logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    rank_zero.log.addHandler(handler)
+    try:
+        yield lines
+    finally:
+        rank_zero.log.removeHandler(handler)
 
 
 class Traffic(TorchDispatchMode):

@@ -1,4 +1,3 @@
-import logging
 import os
 from pathlib import Path
 from unittest import mock
@@ -9,7 +8,7 @@ from lightning_hsdp import HSDPStrategy
 from lightning_hsdp.config.accelerate import accelerate_arguments
 from lightning_hsdp.mesh.axes import mesh_shape
 from tests.ranks import free_port, run
-from tests.support import Net, alone, assert_close, fit, placement, trainer_for
+from tests.support import Net, alone, assert_close, fit, logged, placement, trainer_for
 
 VERSION_1 = """\
 distributed_type: FSDP
@@ -152,15 +151,13 @@ def test_the_launchers_defaults_do_not_override_what_the_user_chose(flags, expec
         assert accelerate_arguments(None, {})["sharding_strategy"] == expected
 
 
-def test_it_says_what_it_did(caplog):
-    logging.getLogger("lightning.pytorch").addHandler(caplog.handler)
-    try:
+def test_it_says_what_it_did():
+    with logged() as lines:
         read(VERSION_1)
-    finally:
-        logging.getLogger("lightning.pytorch").removeHandler(caplog.handler)
-    assert "Mapped: sharding_strategy='HYBRID_SHARD_ZERO2'" in caplog.text
-    assert "use_orig_params (parameters always keep their names), fsdp_made_up" in caplog.text
-    assert "Set on the Trainer: precision='32-true', num_nodes=2, devices=8" in caplog.text
+    said = "\n".join(lines)
+    assert "Mapped: sharding_strategy='HYBRID_SHARD_ZERO2'" in said
+    assert "use_orig_params (parameters always keep their names), fsdp_made_up" in said
+    assert "Set on the Trainer: precision='32-true', num_nodes=2, devices=8" in said
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Every spelling of every option, and what each option does."""
 
-import logging
 from datetime import timedelta
 
 import pytest
@@ -18,7 +17,7 @@ from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.cli.models import instantiate
 from lightning_hsdp.config.options import Dtypes
 from tests.ranks import run
-from tests.support import Block, Net, fit, hsdp, rank, traffic_of_steps
+from tests.support import Block, Net, fit, hsdp, logged, rank, traffic_of_steps
 
 
 def settings(strategy):
@@ -249,12 +248,8 @@ def test_activation_checkpointing_recomputes_and_keeps_names(device):
 
 def test_start_up_describes_the_layout_once():
     def body():
-        lines = []
-        handler = logging.Handler()
-        handler.emit = lambda record: lines.append(record.getMessage())
-        for package in ("lightning.pytorch", "pytorch_lightning"):  # The one imported last gets the lines of both.
-            logging.getLogger(package).addHandler(handler)
-        fit(hsdp("cpu"), Net(width=8), 1)
+        with logged() as lines:
+            fit(hsdp("cpu"), Net(width=8), 1)
         return [line for line in lines if line.startswith("HSDP")]
 
     first, *others = run(body, nodes=2)

@@ -1,5 +1,4 @@
 import copy
-import logging
 import threading
 import warnings
 
@@ -21,6 +20,7 @@ from tests.support import (
     batches,
     fit,
     hsdp,
+    logged,
     moments,
     rank,
     stateful_loader,
@@ -108,10 +108,8 @@ def test_the_exchange_runs_beside_backward():
 
 def test_with_one_replica_it_does_nothing_and_says_so():
     def body():
-        lines, handler = [], logging.Handler()
-        handler.emit = lambda record: lines.append(record.getMessage())
-        logging.getLogger("lightning.pytorch").addHandler(handler)
-        results = [fit(hsdp("cpu", 2, {"replica_sync": mode}), Net()) for mode in (None, "int8", DiLoCo(2))]
+        with logged() as lines:
+            results = [fit(hsdp("cpu", 2, {"replica_sync": mode}), Net()) for mode in (None, "int8", DiLoCo(2))]
         return results, sum("does nothing with one replica" in line for line in lines)
 
     results, told = run(body, 2)[0]
