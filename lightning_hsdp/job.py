@@ -20,7 +20,7 @@ from lightning_hsdp.config.accelerate import accelerate_arguments
 from lightning_hsdp.config.fsdp1 import refuse_checkpoint_io
 from lightning_hsdp.config.options import DEFAULT_TIMEOUT
 from lightning_hsdp.config.settings import Settings, ShardingOptions
-from lightning_hsdp.engine.gathering import shard_group
+from lightning_hsdp.engine.gathering import serve_late_reads, shard_group
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.engine.precision import ShardedPrecision
 from lightning_hsdp.health.hints import add_hint, refuse_partial_item
@@ -45,6 +45,7 @@ class Job:
         settings, environment, device = strategy.settings, strategy.cluster_environment, strategy.root_device
         refuse_checkpoint_io(strategy.checkpoint_io)
         mesh_shape(settings.mesh, strategy.world_size, strategy.num_processes)  # Fail before waiting for other nodes.
+        serve_late_reads()
         self.precision, self.patches = precision, Patches()
         with store_server(environment).watched(settings.timeout or DEFAULT_TIMEOUT):  # Then the watchdog takes over.
             connect(

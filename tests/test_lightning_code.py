@@ -234,14 +234,8 @@ def patched(**methods):
 
 
 def test_what_cannot_work_on_shards_says_why():
-    def stale():
-        params = list((model := Net()).parameters())
-        model.configure_optimizers = lambda: torch.optim.SGD(params, 0.1)
-        return model
-
     cases = [
         (lambda: patched(configure_optimizers=lambda self: torch.optim.LBFGS(self.parameters())), {}, "LBFGS"),
-        (stale, {}, "from before the model was sharded.*embed.weight"),
         (lambda: Net(width=7 + rank()), {}, "rank 1's differs from rank 0's in: blocks.0.down.bias"),
         (
             lambda: patched(configure_model=lambda self: setattr(self, "lazy", nn.LazyLinear(3))),

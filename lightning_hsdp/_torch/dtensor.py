@@ -13,6 +13,7 @@ from torch.optim import optimizer
 from torch.utils import _foreach_utils
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_hsdp._torch.tensors import tree_map_only
 from lightning_hsdp.support.patches import PERMANENT, Patches
 
 _part_slot: Any = vars(DTensor)["_local_tensor"]
@@ -93,6 +94,22 @@ def run_fused_optimizers_on_parts(patches: Patches) -> None:
 
     packets = (getattr(torch.ops.aten, f"_fused_{name}_") for name in ("sgd", "adam", "adamw", "adagrad"))
     _handle(patches, "aten._fused_optimizers", (op for p in packets for op in (p.default, p.tensor_lr)), on_parts)
+
+
+def after_slicing(patches: Patches, callback: Callable[[DTensor, DTensor], DTensor]) -> None:
+    """Replace each slice of a ``DTensor`` by ``callback(tensor, slice)``."""
+    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
+
+    def sliced(operator: Any, args: Any, kwargs: Any) -> Any:
+        del handlers[operator]
+        try:
+            return tree_map_only(DTensor, functools.partial(callback, args[0]), operator(*args, **kwargs))
+        finally:
+            handlers[operator] = sliced
+
+    aten = torch.ops.aten
+    operators = aten.slice.Tensor, aten.select.int, aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int
+    _handle(patches, "aten._slicing_operators", operators, sliced)
 
 
 def handle_random_operators(patches: Patches, handler: Callable[..., Any]) -> None:

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_param_group, _fully_shard
+from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_param, _fsdp_param_group, _fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, TrainingState
 
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.modules import hook_tables, plain_class
-from lightning_hsdp._torch.tensors import own_grad, set_own_grad
+from lightning_hsdp._torch.tensors import own_grad, set_own_data, set_own_grad, without_overrides
 from lightning_hsdp.support.patches import Patches, temporarily
 
 
@@ -65,6 +65,26 @@ class ShardedParameter:
     def after_conversion(self, callback: Callable[[], None], patches: Patches) -> None:
         """Call ``callback`` after each ``to()`` and ``load_state_dict`` of its unit."""
         patches.after(self._inner, "FSDPParam.reset_sharded_param", callback)
+
+    def spare_substitutes(self, patches: Patches) -> None:
+        """Swap shard and copy only where a module holds one of them, and not a tensor of ``functional_call``'s."""
+        inner, info = self._inner, self._inner._module_info
+        places = [(info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names, strict=True)]
+
+        def put(param: nn.Parameter) -> None:
+            for module, name in places:
+                held = module._parameters.get(name)
+                if held is not None and (held is inner.sharded_param or held is self.gathered):
+                    _fsdp_param.unsafe_setattr_param(module, name, param)
+
+        patches.replace(inner, "FSDPParam._setattr_on_modules", put)
+
+    def leave_memory_to_views(self) -> None:
+        """Give the gathered copy other memory, without values, for FSDP2 to free."""
+        gathered, outputs = self._inner._unsharded_param, self._inner.all_gather_outputs
+        with torch.inference_mode(False), without_overrides():
+            outputs[0] = torch.empty_like(outputs[0])
+            set_own_data(gathered, outputs[0].as_strided(gathered.shape, gathered.stride()))
 
     def keep_dtype(self, patches: Patches) -> None:
         """Gather it as it is stored, whatever its unit's policy is."""

@@ -11,7 +11,8 @@ from torch.nn.modules.batchnorm import _NormBase
 from torchmetrics import Metric
 
 RunningStatsNorm = _NormBase
-_HOOK_TABLES = {name for name in vars(nn.Module()) if "_hooks" in name}
+MODULE_TABLES = set(vars(nn.Module()))
+_HOOK_TABLES = {name for name in MODULE_TABLES if "_hooks" in name}
 
 
 def metric_defaults(module: nn.Module) -> list[dict[str, Any]]:

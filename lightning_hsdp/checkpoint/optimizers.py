@@ -8,9 +8,11 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp._torch.tensors import tree_leaves
 from lightning_hsdp.checkpoint.format.layout import rewrite
 from lightning_hsdp.engine.optimizers import parameters
 from lightning_hsdp.mesh.placement import conform, with_part
+from lightning_hsdp.sharding.former import Former, successor
 from lightning_hsdp.sharding.slots import REPLACED, plain_name
 from lightning_hsdp.support.messages import listed
 
@@ -59,6 +61,32 @@ def load_state(
         for group, size in zip(saved["param_groups"], sizes, strict=True)
     ]
     optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})
+
+
+def is_outdated(optimizer: Optimizer) -> bool:
+    return any(isinstance(param, Former) for param in parameters(optimizer))
+
+
+def put_shards_in(optimizer: Optimizer, by_copy: dict[int, Any]) -> None:
+    """In place of parameters from before sharding, and of the gathered copies whose identities ``by_copy`` has."""
+    for group in optimizer.param_groups:
+        for index, old in enumerate(group["params"]):
+            new = group["params"][index] = by_copy.get(id(old), successor(old))
+            if new is not old and old in optimizer.state:
+                if any(getattr(leaf, "is_meta", False) for leaf in tree_leaves(optimizer.state[old])):
+                    raise ValueError(
+                        f"{type(optimizer).__name__} has made its state on the meta device."
+                        " Make it in `configure_optimizers`, or after `fabric.setup_module`."
+                    )
+                optimizer.state[new] = laid_out(optimizer.state.pop(old), new, set())
+
+
+def accept_whole_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """A hook for ``optimizer.load_state_dict``, which may be given what ``fabric.load`` has returned."""
+    indices = [index for group in saved["param_groups"] for index in group["params"]]
+    params = dict(zip(indices, parameters(optimizer), strict=False))
+    state = {key: laid_out(each, params[key], set()) if key in params else each for key, each in saved["state"].items()}
+    return {**saved, "state": state}
 
 
 def laid_out(state: Any, param: Tensor, plain: set[Any]) -> Any:

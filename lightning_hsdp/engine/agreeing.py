@@ -34,7 +34,7 @@ class Intent(NamedTuple):
         reducing = [(m, u) for m, u in units if u not in entered and not m.gradients.keeps_whole_gradients]
         edited = [p for model, unit in units if unit.is_gathered for p in model.schedule.parameters.edited_in(unit)]
         held = {visit.unit for visit in visits if not visit.is_call} | {each.unit for each in (*borrowed, *edited)}
-        has_hooks = any(parameter.has_late_hooks for model in models for parameter in model.schedule.parameters.all)
+        has_hooks = any(parameter.has_hooks for model in models for parameter in model.schedule.parameters.all)
         return cls(
             tuple((event.unit.number, event.enters) for event in events),
             tuple(sorted(unit.number for unit in held)),

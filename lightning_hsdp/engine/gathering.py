@@ -18,18 +18,20 @@ from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple, Protocol
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.distributed import before_collectives
 from lightning_hsdp._torch.fsdp2 import Unit
+from lightning_hsdp.mesh.flat import fingerprint
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.placement import whole
 from lightning_hsdp.mesh.topology import Topology
-from lightning_hsdp.support.messages import WHOLE_MODEL, who_says_what
+from lightning_hsdp.support.messages import WHOLE_MODEL, listed, rank_zero_warn, who_says_what
 from lightning_hsdp.support.patches import temporarily
 
 # What a rank wants is one number. Writes lie below `_NOTHING` and reads from `_READ` up. In between lie the units, each
@@ -114,6 +116,10 @@ class ShardGroup:
         self.dropped: dict[int, Shared] = {}
         # For each whole copy that user code holds: what writes its edits back.
         self.write_backs: dict[Callable[[], None], None] = {}
+        # Whole values that a write has left different between the ranks, by the source of each tensor.
+        self.own_values: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()
+        # How many calls of modules, one inside the other, this rank is in.
+        self.module_calls = 0
         # How often all ranks have wanted the same.
         self.agreements = 0
         self._strayed = self._diverged = self._writing_back = False
@@ -130,10 +136,14 @@ class ShardGroup:
         self._mode, self._thread, self._plans = Mode.RUNNING, threading.get_ident(), _Plans()
         self._strayed = self._diverged = self.reads_in_backward = False
 
-    def end_run(self) -> None:
+    def end_run(self, is_in_order: bool = False) -> None:
         self._mode, self._plans = Mode.AFTER_RUN, _Plans()
         self.dropped.clear()
+        self.own_values.clear()
         _listening.pop(self, None)
+        _just_ended.pop(self, None)
+        if is_in_order:
+            _just_ended[self] = dist.group.WORLD
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
@@ -182,6 +192,23 @@ class ShardGroup:
         self.write_back()
         if self.mode is Mode.RUNNING:
             self._ask(_Want(_NOTHING - 1 - key % _READ, action))
+
+    def differ(self, tensors: Sequence[Tensor]) -> bool:
+        """Right after a `write`: whether the ranks have different values in these plain tensors."""
+        if not tensors or self.mode is not Mode.RUNNING or self._peers.size == 1:
+            return False
+        mine = hash(tuple(map(fingerprint, tensors))) >> 1
+        return sum(self._peers.maximum([mine, -mine])) != 0
+
+    def forget_own_values(self) -> None:
+        """Before training goes on with the parts alone."""
+        if self.own_values:
+            labels = [source.label for source in self.own_values]
+            self.own_values.clear()
+            rank_zero_warn(
+                f"The ranks wrote different values to {listed(labels, 3)}, and each has kept its rows of its own."
+                " Under DDP they would go on differing. To make them agree, broadcast or all-reduce right after the edit."
+            )
 
     def _ask(self, mine: _Want) -> bool:
         self._join_planned()
@@ -256,6 +283,15 @@ class ShardGroup:
 shard_group = functools.cache(ShardGroup)
 # The groups that are in a run, and the default process group of that run.
 _listening: dict[ShardGroup, Any] = {}
+# The same for groups whose last run has ended on all ranks alike.
+_just_ended: dict[ShardGroup, Any] = {}
+
+
+def serve_late_reads() -> None:
+    """Before a run: a rank may still be reading a weight by itself, in a hook such as ``on_fit_end``."""
+    for group in [group for group, default in _just_ended.items() if default is dist.group.WORLD]:
+        group.settle()
+    _just_ended.clear()
 
 
 def _before_collective(process_group: dist.ProcessGroup) -> None:

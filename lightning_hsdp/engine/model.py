@@ -19,10 +19,10 @@ from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.engine import backward
 from lightning_hsdp.engine.buffers import Buffers
 from lightning_hsdp.engine.gradients import Gradients
-from lightning_hsdp.engine.optimizers import check_optimizer, move_to_host, parameters
+from lightning_hsdp.engine.optimizers import adopt_state, check_optimizer, move_to_host, parameters
 from lightning_hsdp.engine.schedule import GatherSchedule, Phase
 from lightning_hsdp.engine.whole.assignments import watch_assignments
-from lightning_hsdp.engine.whole.copies import allow_copies
+from lightning_hsdp.engine.whole.copies import allow_copies, make_snapshots_whole
 from lightning_hsdp.engine.whole.sources import source_of
 from lightning_hsdp.mesh.placement import own_box, whole
 from lightning_hsdp.mesh.topology import Topology
@@ -64,6 +64,7 @@ class ShardedModel:
         self.schedule = GatherSchedule(self.units, link, self.names, options)
         for parameter in self.schedule.parameters.all:
             parameter.inner.after_conversion(parameter.link, self._patches)
+            parameter.inner.spare_substitutes(self._patches)
         self.expects_unused = hooks.keep_layer_drop(module) or options.find_unused_parameters
         in_effect = replace(options, find_unused_parameters=self.expects_unused)
         self.gradients = Gradients(self.schedule, self.params, link, self.sync, in_effect)
@@ -124,6 +125,8 @@ class ShardedModel:
             self.module.cpu()
         for optimizer in optimizers:
             move_to_host(optimizer, wholes)
+        with self.schedule.group.in_step(), torch.inference_mode(False):
+            make_snapshots_whole(self.schedule.group, self.topology.shard_peers)
         params = {name: wholes.get(id(param), param) for name, param in self.params.items()}
         sync = self.sync if self.sync.saved_as else ReplicaSync(self.link, {})
         return FormerModel(self.module, params, {id(param): name for name, param in params.items()}, sync)
@@ -207,6 +210,8 @@ class ShardedModel:
 
     def add_optimizer(self, optimizer: Optimizer, patches: Patches) -> None:
         check_optimizer(optimizer, self.names, self.options.dtypes)
+        adopt_state(optimizer)
+        patches.enter_context(optimizer.register_load_state_dict_post_hook(adopt_state))
         if self.options.accumulate_unsharded:
             patches.before(optimizer, "Optimizer.zero_grad", lambda: self.gradients.discard(parameters(optimizer)))
 

@@ -5,16 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_hsdp._torch.dtensor import handle_random_operators, local, run_fused_optimizers_on_parts
+from lightning_hsdp._torch.dtensor import after_slicing, handle_random_operators, local, run_fused_optimizers_on_parts
 from lightning_hsdp._torch.tensors import tree_map_only
 from lightning_hsdp.config.options import HALF, Dtypes
 from lightning_hsdp.engine.whole.operators import draw_whole
-from lightning_hsdp.engine.whole.sharded import as_dtensors
+from lightning_hsdp.engine.whole.parameters import Parameter
+from lightning_hsdp.engine.whole.sharded import as_dtensors, refusing_edits
 from lightning_hsdp.engine.whole.sources import source_of
 from lightning_hsdp.mesh.placement import laid_out_alike, with_part
-from lightning_hsdp.sharding.slots import REPLACED
 from lightning_hsdp.support.messages import listed, rank_zero_warn
 from lightning_hsdp.support.patches import Patches
 
@@ -35,11 +36,6 @@ def gradients(optimizer: Optimizer) -> list[Tensor]:
 
 def check_optimizer(optimizer: Optimizer, names: dict[int, str], dtypes: Dtypes) -> None:
     params = parameters(optimizer)
-    if stale := [getattr(param, REPLACED) for param in params if hasattr(param, REPLACED)]:
-        raise ValueError(
-            f"The optimizer holds parameters from before the model was sharded, so they would never train: {listed(stale)}."
-            " Take them from the module inside `configure_optimizers`."
-        )
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("LBFGS needs the whole gradient as one vector, so it cannot run on shards. Use DDP.")
     half = {names[id(p)]: p for p in params if p.dtype in HALF and p.requires_grad and id(p) in names}
@@ -80,9 +76,21 @@ def on_dtensors(optimizer: Optimizer) -> Patches:
             source.is_suspect = True
         return draw_whole(*call)
 
-    patches.enter_context(as_dtensors(params))
+    states = [value for state in optimizer.state.values() if isinstance(state, dict) for value in state.values()]
+    patches.callback(adopt_state, optimizer)
+    patches.enter_context(as_dtensors([*params, *(param.grad for param in params), *states]))
     handle_random_operators(patches, draw)
+    after_slicing(patches, refusing_edits)
     return patches
+
+
+def adopt_state(optimizer: Optimizer) -> None:
+    """Between steps, state that is sharded like its parameter acts as the whole tensor too."""
+    for param, state in optimizer.state.items():
+        if isinstance(param, DTensor) and isinstance(state, dict) and isinstance(source := source_of(param), Parameter):
+            for key, value in state.items():
+                if type(value) is DTensor and value.shape == param.shape and laid_out_alike(value, param):
+                    source.adopt_state(value, key)
 
 
 def move_to_host(optimizer: Optimizer, wholes: dict[int, nn.Parameter]) -> None:

@@ -77,6 +77,7 @@ class GatherSchedule:
         return handles
 
     def _before_call(self, own: list[Parameter], module: nn.Module, args: Any) -> None:
+        self.group.module_calls += 1
         if self.phase in (Phase.UNSHARDED, Phase.BACKWARD):
             return
         self.group.write_back()
@@ -90,6 +91,7 @@ class GatherSchedule:
         self.parameters.make_plain(own)
 
     def _after_call(self, own: list[Parameter], module: nn.Module, args: Any, output: Any) -> None:
+        self.group.module_calls -= 1
         if self.phase not in (Phase.UNSHARDED, Phase.BACKWARD):
             self.parameters.make_stand_ins(own)
         if self._outer_call is not None and self._outer_call[0] is module:
@@ -183,6 +185,7 @@ class GatherSchedule:
                 yield
         else:
             self._steps, start = self._steps + 1, next_number()
+            self.group.forget_own_values()
             with temporarily(self, "phase", Phase.FORWARD):
                 self.enter()
                 yield
@@ -196,6 +199,7 @@ class GatherSchedule:
         try:
             with self.updating(), temporarily(self, "phase", Phase.BACKWARD):
                 self._leave()
+                self.group.forget_own_values()
                 for unit in self.units:
                     unit.stays_gathered = False
                     self.parameters.make_plain(self.parameters.of[unit] if unit.is_gathered else ())
@@ -217,6 +221,7 @@ class GatherSchedule:
         """Start afresh, whatever an exception interrupted."""
         self._root_is_open, self._outer_call = False, None
         self._calls.clear()
+        self.group.module_calls = 0
         self.visits.clear()
         for parameter in self.parameters.all:
             parameter.end_loans()

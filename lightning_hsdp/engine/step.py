@@ -10,6 +10,7 @@ from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
 from lightning_hsdp._torch.fsdp2 import without_profiler_labels
+from lightning_hsdp._torch.scaler import before_post_hooks
 from lightning_hsdp.engine.backward import through
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.engine.optimizers import on_dtensors, updating_parts
@@ -31,6 +32,7 @@ def optimizer_step(
         for model in models:
             step.enter_context(model.updating())
         step.enter_context(updating_parts(optimizer))
+        step.enter_context(before_post_hooks(optimizer, updating.close))
 
         def closure() -> Any:
             updating.close()  # An optimizer may call it again.
@@ -49,6 +51,7 @@ def optimizer_step(
             precision.measure_and_clip(optimizer, clip, clip_may_edit)
             if clip_may_edit:
                 group.settle()
+            group.forget_own_values()
             # Foreach and fused optimizers put whole and sharded parameters in one call.
             if any(model.gradients.replicated for model in models):
                 updating.enter_context(implicit_replication())

@@ -26,6 +26,7 @@ from torch.distributed.fsdp import (
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_hsdp.checkpoint.optimizers import accept_whole_state, is_outdated, put_shards_in
 from lightning_hsdp.config.options import DEFAULT_TIMEOUT, Policy
 from lightning_hsdp.config.settings import GroupPair, Settings
 from lightning_hsdp.engine import step
@@ -36,12 +37,12 @@ from lightning_hsdp.fabric import checkpoints, internals, process
 from lightning_hsdp.fabric.checkpoints import full_tensors
 from lightning_hsdp.fabric.choosing import Choices
 from lightning_hsdp.fabric.module import SteppedModule, behind
-from lightning_hsdp.fabric.optimizers import Successors, accept_whole_state
 from lightning_hsdp.fabric.precision import HSDPPrecision
 from lightning_hsdp.health.meetings import LOADING
 from lightning_hsdp.job import BaseStrategy, Job
 from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.replica_sync.modes import parse_mode
+from lightning_hsdp.sharding.former import Former
 from lightning_hsdp.sharding.init.sources import InitSources
 from lightning_hsdp.sharding.slots import plain_name
 from lightning_hsdp.support.messages import listed, rank_zero_info, rank_zero_warn
@@ -140,7 +141,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         self._set_world_ranks()
         self._process_group_backend = self._get_process_group_backend()
         self._job = Job(self, self.precision, interrupted=lambda: False)
-        self._choices, self._successors = Choices(), Successors()
+        self._choices = Choices()
         # Weakly, so that a model which the script has dropped is freed.
         self._modules: WeakValueDictionary[int, SteppedModule] = WeakValueDictionary()
         self._count = 0
@@ -168,7 +169,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         self.precision.setting_up = None
         self._meet("`fabric.setup`")
         known = {key for model in self._models() if model.module is not module for key in model.names}
-        if shared := [name for name, p in module.named_parameters() if id(p) in known or p in self._successors]:
+        if shared := [name for name, p in module.named_parameters() if id(p) in known or isinstance(p, Former)]:
             raise ValueError(
                 f"These parameters belong to a model that has already been set up: {listed(shared, 3)}."
                 " Put models that share weights into one `nn.Module`, and set that up."
@@ -176,8 +177,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         self._count += 1
         pretrained = self._choices.pretrained_for(module, self.settings.pretrained, is_first=self._count == 1)
         sources = replace(self._sources, pretrained=self.topology.world.first(pretrained))
-        with self._successors.noting(module):
-            model = self.job.shard(module, self._choices.options_for(module, self.job.options), sources)
+        model = self.job.shard(module, self._choices.options_for(module, self.job.options), sources)
         rank_zero_info(model.describe())
         internals.set_device_mesh(module, self.device_mesh)
         self._modules[self._count] = stepped = SteppedModule(model, self._count, self.job, self._choices.check)
@@ -190,7 +190,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
 
     @override
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        self._successors.put_in(optimizer, self._models())
+        put_shards_in(optimizer, {key: p for model in self._models() for key, p in model.shards_by_copy().items()})
         for model in self._models(optimizer):
             model.add_optimizer(optimizer, self.job.patches)
         optimizer.register_load_state_dict_pre_hook(self._lay_out_state)
@@ -215,9 +215,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
 
     def _trained_by(self, optimizer: Optimizer) -> list[ShardedModel]:
         self.job.meetings.finish_pending_gathers()
-        if self._successors.is_outdated(
-            optimizer
-        ):  # It was set up before its model, or has been given more parameters.
+        if is_outdated(optimizer):  # It was set up before its model, or has been given more parameters.
             self.setup_optimizer(optimizer)
         return self._models(optimizer)
 
@@ -267,7 +265,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         return result
 
     def refuse_foreign_step(self, optimizer: Optimizer) -> None:
-        if not self._owns_optimizer and (self._models(optimizer) or self._successors.is_outdated(optimizer)):
+        if not self._owns_optimizer and (self._models(optimizer) or is_outdated(optimizer)):
             raise RuntimeError(
                 f"This {type(optimizer).__name__} trains a sharded model, so its steps must go through Fabric."
                 " Call `optimizer = fabric.setup_optimizers(optimizer)`, and then `step()` on what that returns."

@@ -10,8 +10,18 @@ _HINTS = {
         " If it comes from the optimizer, use an elementwise one such as AdamW or SGD."
     ),
     ("DTensor",): (
-        "With HSDPStrategy, an optimizer's state is made of DTensors, and so are its parameters and gradients during its step."
-        " They do not mix with plain tensors. Elsewhere, call `.full_tensor()` on them, on every rank."
+        "With HSDPStrategy, an optimizer's parameters, gradients and state are torch's own DTensors during its step, and do not mix with plain tensors."
+        " Call `.full_tensor()` on them, on every rank."
+    ),
+    ("invalid python storage",): (
+        "With HSDPStrategy, this library cannot read a sharded tensor's memory. Give it `tensor.full_tensor()`."
+    ),
+    ("Can't pickle <class 'lightning_hsdp",): (
+        "With HSDPStrategy, a sharded module cannot be pickled. Save `copy.deepcopy(module)`, which is plain and whole."
+    ),
+    ("must have the same dtype",): (
+        "With HSDPStrategy, mixed precision gathers weights in half, also for code that turns autocast off."
+        " To keep a layer in float32, name it in `ignored_states`."
     ),
     ("setStorage", "storage of size 0", "data is not allocated", "storage that is not resizable"): (
         "With HSDPStrategy, a unit's weights are freed after its forward and its backward, and something still uses their memory."
@@ -31,6 +41,6 @@ def refuse_partial_item(tensor: DTensor) -> None:
     """Finishing the sum instead would hang a ``print`` on rank 0."""
     if awaits_sum(tensor):
         raise RuntimeError(
-            "`item()` on a sum or norm of a plain DTensor, such as an optimizer's state, would give only this rank's share."
+            "`item()` on a sum or norm of a plain DTensor, as inside an optimizer's step, would give only this rank's share."
             " Call `.full_tensor().item()` on every rank."
         )

@@ -54,3 +54,9 @@ def as_words(tensor: Tensor, word: torch.dtype = torch.int64) -> Tensor:
 def checksum(tensor: Tensor) -> Tensor:
     """A wrapping sum of the bits. It is exact, so it does not depend on the order in which a device adds."""
     return as_words(tensor, torch.int32).sum(dtype=torch.int32)
+
+
+def fingerprint(tensor: Tensor) -> int:
+    """Unlike `checksum`, it tells apart the same values in other places, as two masks of one density have."""
+    dense = tensor.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
+    return int(as_words(dense, torch.int32).cumsum(0).sum())

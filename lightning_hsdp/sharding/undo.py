@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from lightning_hsdp._torch.autograd import gradient_hooks, take_over_hooks
 from lightning_hsdp._torch.fsdp2 import remove_fsdp
 from lightning_hsdp.mesh.placement import whole
+from lightning_hsdp.sharding.former import pass_on
 from lightning_hsdp.sharding.slots import CLASS, HOOKS, REPLACED, SOURCE, slots_of
 
 # Set on a shard that no unit manages any more.
@@ -37,6 +38,7 @@ def make_whole(root: nn.Module) -> Iterator[tuple[Tensor, nn.Parameter]]:
             empty = torch.empty(shard.shape, dtype=shard.dtype, device="meta")
             slot.put(param := plain_parameter(shard, empty if shard.is_meta else whole(shard).cpu()))
             hand_over(shard, param, slot.name)
+            pass_on(shard, param)
             yield shard, param
 
 

@@ -38,6 +38,7 @@ TABLE = {
     "FSDPParamGroup._register_post_backward_hook": "It would rebuild the dicts and lists that a unit is given.",
     "FSDPState._register_pre_backward_hook": "It would miss whatever leaves a unit other than as its output.",
     "FSDPParam.reset_sharded_param": "`module.to()` gives a shard the insides of a new tensor, which we must follow.",
+    "FSDPParam._setattr_on_modules": "It would overwrite the weights that `functional_call` has put in a module.",
     "FSDPParam.init_dtype_attrs": "Weights that must not be cast are gathered as they are stored.",
     "FSDPParamGroup.post_backward": "We choose which gradients are reduced, and over which ranks.",
     "FSDPParamGroup._record_post_forward": "Backward prefetches in the order that all ranks have agreed on.",
@@ -73,6 +74,7 @@ TABLE = {
     "Optimizer._init_group": "Torch's optimizers take half the time on plain parts that they take on DTensors.",
     "aten._fused_optimizers": "DTensor has no rule for fused SGD, and its rule for Adam is slower than the kernel.",
     "aten._random_operators": "In an optimizer, DTensor's rule would give every shard the same numbers on a CPU.",
+    "aten._slicing_operators": "In an optimizer, a slice of a DTensor is a copy, whose edits would be lost.",
     "_fsdp_param_group.record_function": "FSDP2 pays for profiler labels even when no profiler runs.",
     "functional.scaled_dot_product_attention": "`plan` must count attention as a GPU's kernels keep it.",
     **dict.fromkeys(

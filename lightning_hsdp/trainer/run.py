@@ -73,7 +73,7 @@ class Run(Job):
             self.meetings.meet("the end of the run")
             self.checkpoints.saver.wait()
         self.workers.close()
-        self.group.end_run()
+        self.group.end_run(is_in_order=not self._trainer.interrupted)
         if model := ShardedModel.of(self._trainer.lightning_module):
             model.reset()
             if self._unshards and not self._trainer.interrupted:

@@ -330,7 +330,28 @@ def sparse():
     return model
 
 
+class Doubles(torch.autograd.Function):
+    forward = backward = staticmethod(lambda context, tensor: 2 * tensor)
+
+
+def passes_an_old_reference_to_a_function():
+    model = patched(training_step=lambda self, batch, index: self.loss(batch) + Doubles.apply(old).sum())
+    old = model.head.bias
+    return model
+
+
+class EditsRows(torch.optim.SGD):
+    def step(self, closure):
+        closure()
+        self.param_groups[0]["params"][0].data[:2].zero_()
+
+
 REFUSED = {
+    "old reference": (passes_an_old_reference_to_a_function, "an old reference to `head.bias`"),
+    "rows in an optimizer": (
+        lambda: patched(configure_optimizers=lambda self: EditsRows(self.parameters())),
+        "this edit would be lost",
+    ),
     "skipped unit": (lambda: patched(training_step=skips_a_unit), "rank 1 skipped `blocks.0`.*find_unused_parameters"),
     "one rank's edit": (lambda: patched(on_train_batch_end=edits_on_one_rank), "rank 0: runs `zero_.*head.bias"),
     "one rank's slice": (

@@ -1,38 +1,13 @@
 """Ordinary code gives DDP's result. Each case names the public report of its kind failing on FSDP2 or DTensors."""
 
-import traceback
-
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from tests.ranks import run
-from tests.support import VOCAB, WIDTH, Block, Net, assert_close, ddp, fit, hsdp, rank
-
-STEPS = 6
-CASES = []
-
-
-class Case(Net):
-    """What it passes to `see` is compared, as well as its weights."""
-
-    block, options = Block, {}
-
-    def __init_subclass__(cls):
-        CASES.append(cls)
-
-    def __init__(self):
-        super().__init__()
-        self.blocks, self.seen = nn.ModuleList(self.block() for _ in range(3)), []
-
-    def see(self, *values):
-        self.seen += [torch.tensor(value.tolist()) for value in values]
-
-    def tokens(self):
-        return torch.arange(VOCAB, device=self.device)
-
+from tests.habits.cases import Case, check
+from tests.support import VOCAB, WIDTH, Block, rank
 
 # Kinds of parameter
 
@@ -358,18 +333,6 @@ class NestedUnitsRecomputedForTwoForwards(Case):
         return -F.logsigmoid(self.loss(batch[::-1]) - self.loss(batch))
 
 
-def failure(case, device):
-    """Returned and not raised, so that one case does not hide the others of its launch."""
-    ours, theirs = case(), case()
-    try:
-        found = {"weights": fit(hsdp(device, 2, case.options), ours, STEPS), "seen": ours.seen}
-        assert_close(found, {"weights": fit(ddp(device), theirs, STEPS), "seen": theirs.seen})
-    except Exception:
-        return f"{case.__name__}, on rank {rank()}:\n{traceback.format_exc(-8)}"
-
-
 @pytest.mark.parametrize("first", range(5))
 def test_code_from_bug_reports_matches_ddp(device, first):
-    for found in run(lambda: [failure(case, device) for case in CASES[first::5]], 2, deadline=60):
-        if any(found):
-            pytest.fail("\n".join(filter(None, found)), pytrace=False)
+    check(__name__, slice(first, None, 5), device)

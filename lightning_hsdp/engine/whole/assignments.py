@@ -52,6 +52,9 @@ def _get_data(tensor: Tensor) -> Tensor:
 def _set_data(tensor: Tensor, value: Tensor) -> None:
     if parameter := _touch(tensor):
         return parameter.assign_data(value)
+    if type(tensor) is DTensor and source_of(tensor):  # In an optimizer's step.
+        tensor.detach().copy_(value)
+        return None
     source = source_of(value) if isinstance(value, DTensor) and not isinstance(tensor, DTensor) else None
     return set_own_data(tensor, source.fetch() if source else value)
 

@@ -1,6 +1,7 @@
 """Copies of a sharded module, in memory or on disk, are plain and whole."""
 
 import copy
+import gc
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -13,8 +14,13 @@ from torch.distributed.tensor import DTensor
 from lightning_hsdp._torch.fsdp2 import strip
 from lightning_hsdp._torch.modules import hook_tables
 from lightning_hsdp.engine.gathering import Mode, ShardGroup
-from lightning_hsdp.engine.whole.sources import source_of
+from lightning_hsdp.engine.whole.parameters import Parameter
+from lightning_hsdp.engine.whole.sharded import ShardedTensor
+from lightning_hsdp.engine.whole.sources import UNNAMED, source_of
+from lightning_hsdp.mesh.host import HostGroup
+from lightning_hsdp.mesh.placement import whole
 from lightning_hsdp.sharding import huggingface
+from lightning_hsdp.sharding.former import Former, pass_on, successor
 from lightning_hsdp.sharding.slots import MODEL
 from lightning_hsdp.support.messages import WHOLE_MODEL
 from lightning_hsdp.support.patches import Patches, unpatch
@@ -45,6 +51,22 @@ def forget_sharding(module: nn.Module) -> None:
     unpatch(module)
     vars(module).pop(MODEL, None)
     vars(module).update({key: None for key, value in vars(module).items() if isinstance(value, DeviceMesh)})
+
+
+def make_snapshots_whole(group: ShardGroup, peers: HostGroup) -> None:
+    """On all ranks, once a model is whole again: so is what user code has kept of it, such as its best weights."""
+    gc.collect()
+    found = [(each, source_of(each)) for each in gc.get_objects() if type(each) is ShardedTensor]
+    kept: dict[int, list[Tensor]] = {}
+    for tensor, source in found:
+        if isinstance(source, Parameter) and isinstance(source.shard, Former):
+            pass_on(tensor, successor(source.shard).detach())
+        elif source and source.group is group and source.number != UNNAMED and source.is_snapshot:
+            kept.setdefault(source.number, []).append(tensor)
+    for number in sorted(set.intersection(*peers.gather(set(kept)))):
+        value = whole(group.tensors[number].to_gather()).to("cpu", copy=True)
+        for holder in kept[number]:
+            pass_on(holder, value)
 
 
 def _save_pretrained(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.fsdp2 import Unit
-from lightning_hsdp._torch.modules import own_parameters
+from lightning_hsdp._torch.modules import MODULE_TABLES, own_parameters
 from lightning_hsdp._torch.tensors import may_be_alias, own_data, set_own_data, storage_id, versions, without_overrides
 from lightning_hsdp.engine.gathering import ShardGroup
 from lightning_hsdp.engine.visits import Visits
@@ -21,12 +21,14 @@ from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.sharding.hooks import tensors_within
 from lightning_hsdp.support.messages import listed, rank_zero_warn
 
+_KEEPERS = {Tensor, dict, list}
+
 
 class Parameters:
     """Watches the parameters of one model's units."""
 
     def __init__(self, units: list[Unit], names: dict[int, str], link: Link, group: ShardGroup, visits: Visits) -> None:
-        self._link, self._group = link, group
+        self._link, self._group, self._root = link, group, units[0]
         self.of = {
             unit: [Parameter(each, unit, names[id(each.shard)], group, visits, self._note_copy) for each in unit.params]
             for unit in units
@@ -70,6 +72,9 @@ class Parameters:
     def _on_free(self, unit: Unit) -> None:
         for parameter in self.edited_in(unit):
             parameter.before_use()
+        # Backward does not come back for the root's memory, so whatever still has a view of it is the user's.
+        for parameter in filter(Parameter.has_views, self.of[unit]) if unit is self._root else ():
+            parameter.inner.leave_memory_to_views()
         self.make_stand_ins(self.of[unit])
         unit.stays_gathered = False
 
@@ -82,8 +87,10 @@ class Parameters:
     def rescue_views(self, unit: Unit, output: Any, given: Iterable[Any]) -> None:
         """Views of the weights that outlive a forward, as outputs or in attributes, get memory that is not freed."""
         found = [output] if type(output) is Tensor else list(tensors_within(output, set()))
-        found += [t for value in given if isinstance(value, dict | list) for t in tensors_within(value, set())]
-        found += [value for table in self._attributes[unit] for value in table.values() if type(value) is Tensor]
+        kept = [item for table in self._attributes[unit] for item in table.items() if type(item[1]) in _KEEPERS]
+        holders = [value for value in given if not isinstance(value, Tensor)]
+        holders += [value for name, value in kept if name not in MODULE_TABLES]
+        found += tensors_within(holders, set()) if holders else ()
         aliases = [t for t in found if type(t) is Tensor and may_be_alias(t) and t.layout == torch.strided]
         if aliases:
             with without_overrides():

@@ -61,6 +61,11 @@ def run(operator: Any, args: Any, kwargs: dict[str, Any], adopt: Adopt) -> Any:
     return _Call(operator, args, kwargs, adopt).run()
 
 
+def _may_differ(tensor: Tensor) -> bool:
+    """Between the ranks. A number that was computed from sharded tensors, such as a clipping factor, does not."""
+    return is_plain(tensor) or (not isinstance(tensor, DTensor) and tensor.ndim > 0)
+
+
 def _unrounded(tensor: Tensor) -> Tensor:
     """In place of a gathered copy, which may be in half precision, its shard."""
     return tensor if isinstance(tensor, DTensor) else getattr(source_of(tensor), "shard", tensor)
@@ -89,13 +94,18 @@ class _Call:
         if torch.Tag.inplace_view in self._operator.tags and self._name != "detach_":
             raise RuntimeError(f"`{self._name}` would change the shape or memory of {self._label}, which is sharded.")
         in_graph = self._enter_graph()
-        by_parts = _is_elementwise(self._operator) and not in_graph and all(map(self._fits, self._columns()))
-        order = self._norm_order()
-        if self._is_foreach and not by_parts and order is None and len(self._args[0]) > 1:
+        self._group.write_back()
+        has_parts = not any(source in self._group.own_values for source in self._sources)
+        by_parts = has_parts and _is_elementwise(self._operator) and not in_graph
+        by_parts = by_parts and all(map(self._fits, self._columns()))
+        order, is_list = self._norm_order() if has_parts else None, self._is_foreach and len(self._args[0]) > 1
+        if is_list and not by_parts and order is None:
             return self._one_by_one()
         together = self._meet(by_parts)
         for source in self._sources:
             source.before_use()
+        if by_parts and self._changed and self._group.differ(list(filter(_may_differ, self._tensors))):
+            return self._one_by_one() if is_list else self._on_wholes(together)
         if together and by_parts:
             return self._on_parts()
         return self._norms(order) if together and order is not None else self._on_wholes(together)
@@ -205,7 +215,7 @@ class _Call:
         number = hash((self._key, group.agreements, index)) if group.mode is Mode.RUNNING else UNNAMED
         label = self._label if self._label.startswith("a tensor") else f"a tensor made from {self._label}"
         source = Source(group, number, tensor, label)
-        source.is_suspect = self._is_suspect()
+        source.is_suspect, source.is_snapshot = self._is_suspect(), True
         return self._adopt(tensor, source)
 
     def _is_suspect(self) -> bool:
@@ -243,6 +253,7 @@ class _Call:
         others = [tensor for tensor in self._tensors if not isinstance(tensor, DTensor) and tensor.ndim]
         device = next((tensor.device for tensor in others if tensor.is_floating_point()), self._sharded[0].device)
         wholes = {id(tensor): whole(tensor).to(device) for tensor in self._sharded}
+        wholes |= {id(t): source.as_here(wholes[id(t)]) for t in self._sharded if (source := source_of(t))}
         if self._operator.is_view and (source := source_of(viewed := self._args[0])):
             loan = source.lend(wholes[id(viewed)].clone(), by_all=True)
             loan.watch(viewed)
@@ -258,6 +269,8 @@ class _Call:
                 dist.Work.unbox(work).wait()
         for tensor in self._changed:
             local(tensor).copy_(wholes[id(tensor)][own_box(tensor)])
+            if source := source_of(tensor):
+                source.note_written(wholes[id(tensor)])
         self._after_writes(wholes)
         if self._written:
             return result if self._is_collective or not isinstance(result, Tensor) else self._written[0]

@@ -19,6 +19,7 @@ from lightning_hsdp._torch.tensors import (
     own_data,
     own_grad,
     set_own_grad,
+    storage_users,
     tree_leaves,
     tree_map_only,
     versions,
@@ -53,8 +54,9 @@ class Parameter(Source):
         self.gathered: nn.Parameter | None = None
         self.version, self.whole_class = 0, whole_class(inner.shard)
         self._attributes, self._is_hooked = vars(inner.shard), False
-        # Whether it has hooks for after `grad` is filled, which FSDP2 calls in the middle of backward.
-        self.has_late_hooks = bool(gradient_hooks(inner.shard)[1])
+        # Whether it has gradient hooks, which may read a sharded tensor in the middle of backward.
+        self.has_hooks = bool(gradient_hooks(inner.shard)[1] or self._attributes.get(HOOKS))
+        self._users, self._states = 0, itertools.count()
         self.link()
 
     @property
@@ -74,7 +76,13 @@ class Parameter(Source):
         if self.gathered is None and self.inner.gathered is not None:
             self.gathered = self.inner.gathered
             self.gathered.__dict__, (self.version,) = self._attributes, versions([self.gathered])
+            self._users = storage_users(self.gathered)
             self._hook_gathered()
+
+    def has_views(self) -> bool:
+        """Whether anything else refers to the memory of its gathered copy."""
+        with without_overrides():
+            return self.gathered is not None and storage_users(self.gathered) > self._users
 
     def let_go(self) -> None:
         self.link()
@@ -87,6 +95,10 @@ class Parameter(Source):
         source = Source(self.group, hash((self.number, next(self._gradients))), grad, self._gradient_label)
         source.gradient_of = ref(self)
         adopt(grad, source)
+
+    def adopt_state(self, state: DTensor, key: object) -> None:
+        label = f"the optimizer's `{key}` of {self.label}"
+        adopt(state, Source(self.group, hash((self.number, 0, next(self._states))), state, label))
 
     def enter_graph(self, tensor: Tensor) -> None:
         super().enter_graph(tensor)
@@ -101,7 +113,7 @@ class Parameter(Source):
     def add_hook(self, hook: Callable[[Tensor], Any]) -> RemovableHandle:
         hooks = self._attributes.setdefault(HOOKS, OrderedDict())
         handle = RemovableHandle(hooks)
-        hooks[handle.id] = hook
+        hooks[handle.id], self.has_hooks = hook, True
         self._hook_gathered()
         return handle
 
@@ -172,7 +184,9 @@ class Parameter(Source):
             return
         self.let_go()
         with torch.no_grad():
-            self.lend_data().copy_(value)
+            lent = self.lend_data()
+            # A value in the copy's dtype has come from the copy, and what it has not changed keeps its precision.
+            lent.copy_(torch.where(value == lent.to(value), lent, value) if value.dtype != lent.dtype else value)
         self.group.write_back()
 
 
@@ -200,6 +214,10 @@ class StandIn(nn.Parameter):
 
     def __setattr__(self, name: str, value: Any) -> None:
         self.requires_grad_(value) if name == "requires_grad" else super().__setattr__(name, value)
+
+    def __hash__(self) -> int:
+        """In a dict or a set, it is the same key as its shard."""
+        return id(_parameter(self).shard)
 
     def requires_grad_(self, mode: bool = True) -> "StandIn":
         _parameter(self).shard.requires_grad_(mode)
@@ -234,6 +252,8 @@ def _call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     copies = [leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is StandIn]
     for copy in copies[:1]:
         _parameter(copy).group.write_back()
+    if name in ("__eq__", "eq") and any(_parameter(copy).shard is other for copy in copies for other in args):
+        return torch.tensor(True)
     if function is Tensor.detach:  # An alias of the copy would outlive its memory.
         return _parameter(args[0]).lend_data()
     writes = (name.endswith("_") and not name.endswith("__")) or name in _WRITING
@@ -241,12 +261,20 @@ def _call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not (any(type(each) is StandIn for each in targets) or any(map(_needs_shard, copies))):
         return call_natively(function, types, args, kwargs)
     args, kwargs = tree_map_only(StandIn, lambda copy: _parameter(copy).shard, (args, kwargs))
-    result = function(*args, **kwargs)
+    is_method = bool(args) and isinstance(args[0], DTensor) and getattr(Tensor, name, None) is function
+    result = (getattr(type(args[0]), name) if is_method else function)(*args, **kwargs)  # It overrides some.
     return targets[0] if targets and isinstance(result, Tensor) else result
 
 
 def _needs_shard(copy: StandIn) -> bool:
-    """Backward would not know that a graph reads a unit's copy outside the unit's own forward."""
+    """Backward would not know that a graph reads a unit's copy outside the unit's own forward.
+
+    And a step that reads a weight outside any module and any graph may write it back, so that must not be rounded.
+    """
     parameter = _parameter(copy)
+    if not (torch.is_grad_enabled() or parameter.group.module_calls or in_custom_function() or in_backward()):
+        with without_overrides():
+            if copy.dtype != parameter.part.dtype:
+                return True
     is_covered = parameter.unit.in_forward or parameter.group.in_backward or not torch.is_grad_enabled()
     return not (parameter.has_values and is_covered)

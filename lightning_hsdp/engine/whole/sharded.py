@@ -13,7 +13,15 @@ from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from lightning_hsdp._torch.dtensor import SubclassDispatch, allow_foreach, layout_of, local, rebuilt
-from lightning_hsdp._torch.tensors import compiled_only_inline, own_grad, set_own_grad, without_overrides
+from lightning_hsdp._torch.tensors import (
+    compiled_only_inline,
+    own_grad,
+    set_own_grad,
+    tree_leaves,
+    tree_map_only,
+    without_overrides,
+    written_arguments,
+)
 from lightning_hsdp.engine.gathering import Mode
 from lightning_hsdp.engine.whole import operators
 from lightning_hsdp.engine.whole.plain import call_natively
@@ -71,8 +79,11 @@ class ShardedTensor(DTensor):
             if value.shape != self.shape:
                 raise ValueError(f"The gradient of {self._source.label} must have its shape, but has {value.shape}.")
             self._source.group.write(self._source.number, f"assigns the gradient of {self._source.label}")
+            written, self._source.is_suspect = value, True
             value = with_part(self, local(conform(value.detach(), self)).to(self.device, copy=True))
-            self._source.is_suspect = True
+            self._source.adopt_gradient(value)
+            if adopted := source_of(value):
+                adopted.note_written(written)
         elif type(value) is ShardedTensor:
             given: Any = source_of(value)
             given.gradient_of = ref(self._source)
@@ -88,7 +99,7 @@ class ShardedTensor(DTensor):
         return self._source.add_hook(hook) if is_parameter else super().register_hook(hook)
 
     def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> RemovableHandle:
-        self._source.has_late_hooks = True
+        self._source.has_hooks = True
         with without_overrides():
             return super().register_post_accumulate_grad_hook(hook)
 
@@ -158,6 +169,28 @@ class _Gathered(torch.autograd.Function):
 allow_foreach(ShardedTensor)
 
 
+class _CopiedSlice(DTensor):
+    __slots__ = ()
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if any(type(each) is cls for each in tree_leaves(written_arguments(func, args, kwargs or {}))):
+            raise RuntimeError(
+                "Inside an optimizer's `step`, rows that are taken from a sharded tensor are a copy, so this edit would be lost."
+                " Use a mask, or make the edit in a hook after the step."
+            )
+        args, kwargs = tree_map_only(cls, lambda each: rebuilt(*layout_of(each)), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    if SubclassDispatch.IS_NEEDED:
+        __torch_function__ = staticmethod(call_natively)
+
+
+def refusing_edits(viewed: DTensor, view: DTensor) -> DTensor:
+    """For a view that torch's own class has made, which is a copy if it had to gather."""
+    return rebuilt(*layout_of(view), _CopiedSlice) if is_split(viewed) and not is_split(view) else view
+
+
 def adopt(tensor: DTensor, source: Source) -> DTensor:
     tensor.__class__ = ShardedTensor
     vars(tensor)[SOURCE] = source
@@ -179,9 +212,9 @@ def check_assignment(label: str, old: Tensor, new: Tensor) -> None:
 
 
 @contextmanager
-def as_dtensors(params: Sequence[Tensor]) -> Iterator[None]:
-    """For an optimizer, which all ranks run alike: its parameters and gradients are torch's own class meanwhile."""
-    ours: list[Any] = [each for param in params for each in (param, param.grad) if type(each) is ShardedTensor]
+def as_dtensors(tensors: Sequence[object]) -> Iterator[None]:
+    """For an optimizer, which all ranks run alike: its tensors are torch's own class meanwhile."""
+    ours: list[Any] = [each for each in tensors if type(each) is ShardedTensor]
     for tensor in ours:
         tensor.__class__ = DTensor
     try:

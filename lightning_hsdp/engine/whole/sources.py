@@ -38,6 +38,8 @@ class Source:
         # For a gradient, a weak reference to its parameter's source. For an alias, such as `p.data`, the original's.
         self.gradient_of: Callable[[], Source | None] | None = None
         self.same_as: Source | None = None
+        # Whether user code has computed it.
+        self.is_snapshot = False
         self._alias: Callable[[], Source | None] = lambda: None
         self._loans: dict[bool, Loan] = {}
         if number != UNNAMED:
@@ -68,7 +70,19 @@ class Source:
     def fetch(self) -> Tensor:
         """A whole copy, with the help of the other ranks."""
         self.group.read(self.number, f"reads {self.label}", [self.number])
-        return whole(self.to_gather()).clone()
+        return self.as_here(whole(self.to_gather())).clone()
+
+    def as_here(self, gathered: Tensor) -> Tensor:
+        """The value that this rank has written, if the others have written another. A collective may yet mend that."""
+        own = self.group.own_values.get(self)
+        return gathered if own is None else own.to(gathered.device, copy=True)
+
+    def note_written(self, value: Tensor) -> None:
+        """On all ranks, each with the whole value that it has just kept its rows of."""
+        if self.group.differ([value]):
+            self.group.own_values[self] = value.detach().to("cpu", copy=True)
+        else:
+            self.group.own_values.pop(self, None)
 
     def alias(self) -> "Source":
         """One for all of its aliases, so that `let_go` can give them other memory."""
@@ -158,6 +172,7 @@ class Loan:
         if not is_unchanged:
             if self._by_all:
                 source.group.write(source.number, f"changes a slice of {source.label}")
+                source.note_written(self.value)
             shard = source.to_gather()
             part, box = local(shard), own_box(shard)
             changed = (self.value[box] != self._as_lent[box]).to(part.device)
