@@ -201,6 +201,18 @@ def test_compiled_models_train_and_save_plain_names(device):
     assert_close(dict(torch.load("compiled.ckpt")["state_dict"]), expected)
 
 
+def test_a_compiled_step_may_read_the_units_weights(device):
+    def step(self, batch, index):
+        return self.loss(batch) + 0.01 * sum(param.square().sum() for param in self.parameters())
+
+    def body():
+        model = patched(training_step=step)
+        hsdp(device).fit(torch.compile(model, backend="aot_eager"), loader(batches()))
+        return weights(model)
+
+    assert_close(run(body, 2)[0], alone(device, patched(training_step=step)))
+
+
 def test_a_compiled_loss_may_take_the_roots_weights(device):
     def step(self, batch, index):
         return loss(self.features(batch[0]), self.head.weight, self.head.bias, batch[1])

@@ -49,6 +49,11 @@ def allow_foreach(cls: type) -> None:
         types.append(cls)  # type: ignore[arg-type]
 
 
+def keep_out_of_graphs(cls: type) -> None:
+    """The compiler would apply ``DTensor``'s rules to it. Now its operators run eagerly, between two graphs."""
+    torch._dynamo.config.nontraceable_tensor_subclasses.add(cls)
+
+
 class SubclassDispatch(TorchDispatchMode):
     """Torch 2.11 sends a subclass's operators straight to ``DTensor``. A mode comes before that."""
 

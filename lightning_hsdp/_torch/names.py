@@ -9,6 +9,7 @@ NAMES = {
     "torch": "_foreach_copy_ _foreach_lerp_ _foreach_mul_ _foreach_norm",
     "torch:Tensor": "_base _version _backward_hooks _post_accumulate_grad_hooks",
     "torch:UntypedStorage": "_cdata",
+    "torch._dynamo": "config",
     "torch._dynamo.eval_frame": "skip_code",
     "torch._ops:OpOverload": "_schema",
     "torch._subclasses.fake_tensor": "FakeTensorMode",

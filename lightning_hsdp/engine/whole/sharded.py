@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
-from lightning_hsdp._torch.dtensor import SubclassDispatch, allow_foreach, layout_of, local, rebuilt
+from lightning_hsdp._torch.dtensor import SubclassDispatch, allow_foreach, keep_out_of_graphs, layout_of, local, rebuilt
 from lightning_hsdp._torch.tensors import (
     compiled_only_inline,
     own_grad,
@@ -167,6 +167,7 @@ class _Gathered(torch.autograd.Function):
 
 
 allow_foreach(ShardedTensor)
+keep_out_of_graphs(ShardedTensor)
 
 
 class _CopiedSlice(DTensor):
