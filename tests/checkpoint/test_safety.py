@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import shutil
+import threading
 import zlib
 from contextlib import contextmanager
 from pathlib import Path
@@ -46,7 +47,7 @@ def last_step(run):
 @contextmanager
 def interrupting(stage, interrupt):
     """Call ``interrupt`` at one of the moments around a file operation. Yields the list of moments passed."""
-    passed = []
+    passed, turn = [], threading.RLock()  # Files are removed side by side, but a kill would stop every thread.
 
     def moment():
         passed.append(None)
@@ -55,9 +56,10 @@ def interrupting(stage, interrupt):
 
     def wrap(original):
         def wrapped(*args, **kwargs):
-            moment()
-            result = original(*args, **kwargs)
-            moment()
+            with turn:
+                moment()
+                result = original(*args, **kwargs)
+                moment()
             return result
 
         return wrapped

@@ -276,7 +276,7 @@ class Shadow(Habit):
     @torch.no_grad()
     def batch_end(self, model):
         if "shadows" not in vars(self):
-            self.shadows = [torch.zeros(param.shape, device=model.device) for param in trained(model)]
+            self.shadows = [torch.zeros(p.shape, dtype=p.dtype, device=model.device) for p in trained(model)]
         for shadow, param in zip(self.shadows, trained(model), strict=True):
             shadow.sub_(0.5 * (shadow - param))
         model.see(sum(shadow.sum() for shadow in self.shadows))

@@ -144,6 +144,8 @@ class Script:
         path = None
         for epochs in (1, 2) if self.resume else (2,):
             model = Habitual(self.habits)
+            if self.precision == "64-true":  # Or DDP would resume into float32 weights, and only then convert them.
+                model.double()
             trainer = make_trainer(max_epochs=epochs, accumulate_grad_batches=self.accumulate, precision=self.precision)
             trainer.fit(model, data, ckpt_path=path)
             seen += model.seen
@@ -153,7 +155,7 @@ class Script:
         buffers = dict(model.named_buffers())
         return {
             **{key: value for key, value in weights(model).items() if key not in buffers},
-            "seen": torch.tensor(seen),
+            "seen": torch.tensor(seen, dtype=torch.float64),
         }
 
     def _reference(self, device, **arguments):
