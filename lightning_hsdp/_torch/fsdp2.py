@@ -74,7 +74,8 @@ class ShardedParameter:
         def put(param: nn.Parameter) -> None:
             for module, name in places:
                 held = module._parameters.get(name)
-                if held is not None and (held is inner.sharded_param or held is self.gathered):
+                is_ours = held is inner.sharded_param or held is self.gathered
+                if held is not None and (is_ours or held is getattr(inner, "_sharded_post_forward_param", None)):
                     _fsdp_param.unsafe_setattr_param(module, name, param)
 
         patches.replace(inner, "FSDPParam._setattr_on_modules", put)

@@ -37,7 +37,7 @@ NAMES = {
     "torch.distributed.tensor._dispatch:OpDispatcher": "_custom_op_handlers",
     "torch.distributed.tensor._dtensor_spec": "DTensorSpec TensorMeta",
     f"{_FSDP}._fsdp_common": "FSDPMeshInfo TrainingState _dynamo_disable?",
-    f"{_FSDP}._fsdp_param:FSDPParam": "_unsharded_param _module_info _setattr_on_modules all_gather_outputs sharded_param padded_sharded_param_size grad_offload_event init_dtype_attrs param_dtype reset_sharded_param",
+    f"{_FSDP}._fsdp_param:FSDPParam": "_unsharded_param _module_info _setattr_on_modules _sharded_post_forward_param all_gather_outputs sharded_param padded_sharded_param_size grad_offload_event init_dtype_attrs param_dtype reset_sharded_param",
     f"{_FSDP}._fsdp_param": "unsafe_setattr_param",
     f"{_FSDP}._fully_shard": "cls_to_fsdp_cls",
     f"{_FSDP}._fsdp_param_group": "record_function",

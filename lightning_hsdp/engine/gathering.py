@@ -118,8 +118,8 @@ class ShardGroup:
         self.write_backs: dict[Callable[[], None], None] = {}
         # Whole values that a write has left different between the ranks, by the source of each tensor.
         self.own_values: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()
-        # How many calls of modules, one inside the other, this rank is in.
-        self.module_calls = 0
+        # How many calls of modules and evaluation steps this rank is inside.
+        self.open_calls = 0
         # How often all ranks have wanted the same.
         self.agreements = 0
         self._strayed = self._diverged = self._writing_back = False

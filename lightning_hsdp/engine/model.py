@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -211,7 +211,8 @@ class ShardedModel:
     def add_optimizer(self, optimizer: Optimizer, patches: Patches) -> None:
         check_optimizer(optimizer, self.names, self.options.dtypes)
         adopt_state(optimizer)
-        patches.enter_context(optimizer.register_load_state_dict_post_hook(adopt_state))
+        with suppress(AttributeError):  # A wrapper around another optimizer may have no hooks.
+            patches.enter_context(optimizer.register_load_state_dict_post_hook(adopt_state))
         if self.options.accumulate_unsharded:
             patches.before(optimizer, "Optimizer.zero_grad", lambda: self.gradients.discard(parameters(optimizer)))
 

@@ -77,7 +77,7 @@ class GatherSchedule:
         return handles
 
     def _before_call(self, own: list[Parameter], module: nn.Module, args: Any) -> None:
-        self.group.module_calls += 1
+        self.group.open_calls += 1
         if self.phase in (Phase.UNSHARDED, Phase.BACKWARD):
             return
         self.group.write_back()
@@ -91,7 +91,7 @@ class GatherSchedule:
         self.parameters.make_plain(own)
 
     def _after_call(self, own: list[Parameter], module: nn.Module, args: Any, output: Any) -> None:
-        self.group.module_calls -= 1
+        self.group.open_calls -= 1
         if self.phase not in (Phase.UNSHARDED, Phase.BACKWARD):
             self.parameters.make_stand_ins(own)
         if self._outer_call is not None and self._outer_call[0] is module:
@@ -181,7 +181,8 @@ class GatherSchedule:
         if self.phase in (Phase.UNSHARDED, Phase.BACKWARD):
             yield
         elif not training:
-            with temporarily(self, "phase", Phase.EVALUATION), self.visiting_root():
+            as_a_call = temporarily(self.group, "open_calls", self.group.open_calls + 1)
+            with temporarily(self, "phase", Phase.EVALUATION), as_a_call, self.visiting_root():
                 yield
         else:
             self._steps, start = self._steps + 1, next_number()
@@ -221,7 +222,7 @@ class GatherSchedule:
         """Start afresh, whatever an exception interrupted."""
         self._root_is_open, self._outer_call = False, None
         self._calls.clear()
-        self.group.module_calls = 0
+        self.group.open_calls = 0
         self.visits.clear()
         for parameter in self.parameters.all:
             parameter.end_loans()

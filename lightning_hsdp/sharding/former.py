@@ -6,6 +6,7 @@ then passes every use on to that successor.
 
 import copy
 import functools
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
@@ -26,8 +27,9 @@ class Former:
     __slots__ = ()
 
     def __getattribute__(self, name: str) -> Any:
-        if name not in _OWN and hasattr(target := successor(self), name):
-            return getattr(target, name)
+        if name not in _OWN:
+            with suppress(AttributeError):  # A shard keeps what only a `DTensor` has.
+                return getattr(successor(self), name)
         return super().__getattribute__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -176,6 +176,10 @@ class RoundTripsInAStep(Case):
         return self.loss(batch)
 
 
+class RoundTripsWithOffload(RoundTripsInAStep):
+    options = {"cpu_offload": True}
+
+
 # Views that outlive a forward
 
 

@@ -258,23 +258,33 @@ def _call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _parameter(args[0]).lend_data()
     writes = (name.endswith("_") and not name.endswith("__")) or name in _WRITING
     targets = tree_leaves(kwargs.get("out", (*args, *kwargs.values())[0] if writes else ()))
-    if not (any(type(each) is StandIn for each in targets) or any(map(_needs_shard, copies))):
+    if any(type(each) is StandIn for each in targets) or any(map(_needs_shard, copies)):
+        args, kwargs = tree_map_only(StandIn, lambda copy: _parameter(copy).shard, (args, kwargs))
+    elif any(map(_would_round, copies)):
+        args, kwargs = tree_map_only(StandIn, _stored_weights, (args, kwargs))
+    else:
         return call_natively(function, types, args, kwargs)
-    args, kwargs = tree_map_only(StandIn, lambda copy: _parameter(copy).shard, (args, kwargs))
     is_method = bool(args) and isinstance(args[0], DTensor) and getattr(Tensor, name, None) is function
     result = (getattr(type(args[0]), name) if is_method else function)(*args, **kwargs)  # It overrides some.
     return targets[0] if targets and isinstance(result, Tensor) else result
 
 
 def _needs_shard(copy: StandIn) -> bool:
-    """Backward would not know that a graph reads a unit's copy outside the unit's own forward.
-
-    And a step that reads a weight outside any module and any graph may write it back, so that must not be rounded.
-    """
+    """Backward would not know that a graph reads a unit's copy outside the unit's own forward."""
     parameter = _parameter(copy)
-    if not (torch.is_grad_enabled() or parameter.group.module_calls or in_custom_function() or in_backward()):
-        with without_overrides():
-            if copy.dtype != parameter.part.dtype:
-                return True
     is_covered = parameter.unit.in_forward or parameter.group.in_backward or not torch.is_grad_enabled()
     return not (parameter.has_values and is_covered)
+
+
+def _would_round(copy: StandIn) -> bool:
+    """Code that reads a weight outside any module and any graph may write it back, or keep an average of it."""
+    parameter = _parameter(copy)
+    if torch.is_grad_enabled() or parameter.group.open_calls or in_custom_function() or in_backward():
+        return False
+    return parameter.gathered_values().dtype != parameter.part.dtype
+
+
+def _stored_weights(copy: StandIn) -> Tensor:
+    """On the copy's device, which an offloaded shard is not."""
+    parameter = _parameter(copy)
+    return parameter.shard if parameter.gathered_values().device == parameter.part.device else parameter.lend_data()
