@@ -8,13 +8,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.func import functional_call, grad, vmap
 from torch.nn import functional as F
 from torch.nn.utils import clip_grad_norm_, parameters_to_vector, vector_to_parameters
 
 from tests.habits.cases import Case, check
 from tests.ranks import run
-from tests.support import WIDTH, Block, Net, batches, fit, hsdp, loader, rank, world
+from tests.support import WIDTH, Block, Net, alone, assert_close, batches, fit, hsdp, loader, rank, world
 
 
 def reloaded(value):
@@ -245,6 +246,15 @@ class FunctionalBatchNorm(Case):
 @pytest.mark.parametrize("first", range(3))
 def test_it_matches_ddp(device, first):
     check(__name__, slice(first, None, 3), device)
+
+
+def test_a_unit_that_is_resharded_over_fewer_ranks_after_its_forward_gets_its_weights_back():
+    class ByHand(Net):
+        def configure_model(self):
+            for block in self.blocks:
+                fully_shard(block, mesh=self.trainer.strategy.device_mesh["shard"], reshard_after_forward=2)
+
+    assert_close(run(lambda: fit(hsdp("cpu", 4), ByHand()))[0], alone("cpu", Net()))
 
 
 def test_what_is_done_otherwise_than_under_ddp_gets_a_warning():
