@@ -371,6 +371,10 @@ class Unit:
         """The event, on FSDP2's own stream, after which the last reduce's gradients may be read."""
         return self._group._post_reduce_event
 
+    def wait_for_reduction(self) -> None:
+        if self.reduced_event is not None:
+            self._state._device_handle.current_stream().wait_event(self.reduced_event)
+
     def refresh_dtypes(self) -> None:
         """FSDP2 notes the dtypes of the trainable parameters once, so it misses those that thaw later."""
         self._group._init_mp_dtypes()

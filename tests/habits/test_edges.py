@@ -127,19 +127,18 @@ def test_mixed_precision_keeps_marked_modules_and_bytes_and_double_keeps_complex
             self.dtypes = [t.dtype for t in (self.clock.weight, self.clockwork.weight, self.packed, self.turns)]
             return super().forward(x) + self.clock(x) + self.clockwork(x) * self.turns.imag
 
-    def body():
-        found = []
-        for precision in ("bf16-mixed", "64-true"):
-            ours, theirs = Net(), Net()
-            ours.blocks[1] = Exact()
-            theirs.blocks[1] = copy.deepcopy(ours.blocks[1])
-            trained = fit(hsdp(device, precision=precision), ours)["blocks.1.clock.weight"]
-            expected = alone(device, theirs, precision=precision)["blocks.1.clock.weight"]
-            assert_close(trained, expected, atol=2**-7 if precision == "bf16-mixed" else 1e-12)
-            found.append(ours.blocks[1].dtypes)
-        return found
+    def build():
+        model = Net()
+        model.blocks[1] = Exact()
+        return model
 
-    mixed, double = run(body, 2)[0]
+    def train(precision):
+        return fit(hsdp(device, precision=precision), model := build())[name], model.blocks[1].dtypes
+
+    name, tolerances = "blocks.1.clock.weight", {"bf16-mixed": 2**-7, "64-true": 1e-12}
+    trained, (mixed, double) = zip(*run(lambda: list(map(train, tolerances)), 2)[0], strict=True)
+    for weight, (precision, atol) in zip(trained, tolerances.items(), strict=True):
+        assert_close(weight, alone(device, build(), precision=precision)[name], atol)
     assert mixed == [torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.complex64]
     assert double == [torch.float64] * 3 + [torch.complex64]
 

@@ -61,9 +61,10 @@ class KeptUntilTheModelIsWholeAgain(Case):
             self.best = copy.deepcopy(self.live)
 
     def afterwards(self, trainer):
+        self.see(self.live["embed.weight"])
         self.late[0].data.mul_(0.5)
         if rank() == 0:
-            self.see(self.early[0], self.live["embed.weight"], reloaded(self.best)["head.weight"])
+            self.see(self.early[0], reloaded(self.best)["head.weight"])
             self.load_state_dict(self.best)
 
 

@@ -39,3 +39,4 @@ def register() -> None:
     }.items():
         _library.impl(name, kernel, "AutogradPrivateUse1")
     _library.impl("histc", _histc, "PrivateUse1", allow_override=True)
+    _library.impl("_efficientzerotensor", torch.zeros, "PrivateUse1")  # Forward-mode derivatives ask for it.

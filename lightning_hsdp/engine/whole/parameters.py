@@ -92,7 +92,7 @@ class Parameter(Source):
         """Nobody asks for the weights of a model that is gone."""
 
     def adopt_gradient(self, grad: DTensor) -> None:
-        source = Source(self.group, hash((self.number, next(self._gradients))), grad, self._gradient_label)
+        source = _Gradient(self.group, hash((self.number, next(self._gradients))), grad, self._gradient_label)
         source.gradient_of = ref(self)
         adopt(grad, source)
 
@@ -188,6 +188,14 @@ class Parameter(Source):
             # A value in the copy's dtype has come from the copy, and what it has not changed keeps its precision.
             lent.copy_(torch.where(value == lent.to(value), lent, value) if value.dtype != lent.dtype else value)
         self.group.write_back()
+
+
+class _Gradient(Source):
+    """Until backward ends, FSDP2's streams may still be writing it."""
+
+    def before_use(self) -> None:
+        if self.group.in_backward and self.gradient_of and isinstance(parameter := self.gradient_of(), Parameter):
+            parameter.unit.wait_for_reduction()
 
 
 def _parameter(copy: Tensor) -> Parameter:
