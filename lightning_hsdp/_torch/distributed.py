@@ -2,12 +2,16 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.tensor import DTensor
 
+from lightning_hsdp._torch.dtensor import SubclassDispatch
+from lightning_hsdp._torch.tensors import tree_leaves
 from lightning_hsdp.support.patches import PERMANENT
 
 StorageInfo = _StorageInfo
@@ -23,6 +27,10 @@ def collectives_begun(group: Any, device: torch.device) -> int | None:
         return None
 
 
+def _is_subclass(value: object) -> bool:
+    return isinstance(value, DTensor) and type(value) is not DTensor
+
+
 @functools.cache
 def before_collectives(callback: Callable[[dist.ProcessGroup], None]) -> None:
     """From now on, call ``callback`` with the group before each collective that Python code starts."""
@@ -30,7 +38,9 @@ def before_collectives(callback: Callable[[dist.ProcessGroup], None]) -> None:
     def wrapped(original: Callable[..., Any]) -> Callable[..., Any]:
         def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
             callback(group)
-            return original(group, *args, **kwargs)
+            has_subclass = SubclassDispatch.IS_NEEDED and any(map(_is_subclass, tree_leaves(args)))
+            with SubclassDispatch() if has_subclass else nullcontext():
+                return original(group, *args, **kwargs)
 
         return collective
 

@@ -16,6 +16,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_param, _fsdp_param_group, _fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, TrainingState
 
+from lightning_hsdp._torch.autograd import in_transform
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.modules import hook_tables, plain_class
 from lightning_hsdp._torch.tensors import own_grad, set_own_data, set_own_grad, without_overrides
@@ -213,12 +214,15 @@ class Unit:
             self._patches.before(self._group, "FSDPParamGroup.unshard", lambda: self._needs_gather and callback())
 
     def leave_inference_mode_to_gather(self) -> None:
-        """Buffers that are made in inference mode could never train, or be written by gloo's threads."""
+        """Buffers that are made in inference mode could never train, or be written by gloo's threads.
+
+        Those made inside a transform of ``torch.func`` would be wrappers without memory.
+        """
 
         def outside(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            if not torch.is_inference_mode_enabled():
+            if not (torch.is_inference_mode_enabled() or in_transform()):
                 return original(*args, **kwargs)
-            with torch.inference_mode(False), torch.no_grad():
+            with torch._C._DisableFuncTorch(), torch.inference_mode(False), torch.no_grad():
                 return original(*args, **kwargs)
 
         if self._group:

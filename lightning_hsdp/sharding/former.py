@@ -71,7 +71,7 @@ def _former_class(cls: type) -> type:
 def pass_on(old: Tensor, new: Tensor) -> None:
     """From now on, ``old`` acts as ``new``. A plain one gives up its memory."""
     if not isinstance(old, DTensor):
-        set_own_data(old, old.new_empty(()).expand(old.shape))
+        set_own_data(old, old.new_full((), torch.nan if old.is_floating_point() else 0).expand(old.shape))
     if old.requires_grad and old.is_leaf:
         take_over_hooks(old, {0: functools.partial(_refuse_gradient, getattr(old, REPLACED, "a parameter"))}, None)
     vars(old)[_SUCCESSOR] = new

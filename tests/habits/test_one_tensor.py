@@ -37,6 +37,8 @@ class ListFromTheConstructor(Case):
         return torch.optim.Adagrad(self.mine, 0.1, initial_accumulator_value=1)
 
     def training_step(self, batch, index):
+        whole = self.blocks[0].norm.weight.sum()
+        self.see(whole * self.mine[-1], self.head.bias * self.mine[-1])
         return self.loss(batch) + 0.05 * sum(param.square().sum() for param in self.mine)
 
     def on_before_optimizer_step(self, optimizer):

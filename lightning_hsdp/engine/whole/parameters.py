@@ -31,6 +31,7 @@ from lightning_hsdp.engine.whole.plain import call_natively, is_lookup, marked_w
 from lightning_hsdp.engine.whole.sharded import adopt, check_assignment
 from lightning_hsdp.engine.whole.sources import Source, source_of
 from lightning_hsdp.mesh.placement import own_box
+from lightning_hsdp.sharding.former import Former
 from lightning_hsdp.sharding.slots import HOOKS
 from lightning_hsdp.sharding.undo import whole_class
 
@@ -208,6 +209,8 @@ _WRITING = {f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itrue
 class StandIn(nn.Parameter):
     """A gathered copy, outside its module's own forward. What the copy cannot do right, it leaves to the shard."""
 
+    STANDS_IN = True
+
     @property
     def grad(self) -> Tensor | None:
         parameter = _parameter(self)
@@ -255,6 +258,8 @@ class StandIn(nn.Parameter):
 
 @torch.compiler.disable
 def _call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if any(issubclass(cls, Former) for cls in types):
+        return NotImplemented
     if is_lookup(function) or (name := getattr(function, "__name__", "")) == "__set__":
         return call_natively(function, (), args, kwargs)
     copies = [leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is StandIn]

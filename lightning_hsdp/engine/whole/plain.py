@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from lightning_hsdp._torch.dtensor import SubclassDispatch
 from lightning_hsdp._torch.tensors import compiled_only_inline, set_own_data, tree_leaves, without_overrides
 from lightning_hsdp.engine.whole.sources import lose_trace_of
+from lightning_hsdp.sharding.former import Former
 
 _COMPUTED = {"T", "mT", "H", "mH", "real", "imag"}
 
@@ -24,10 +25,18 @@ def is_lookup(function: Any) -> bool:
 
 @torch.compiler.disable
 def call_natively(function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    """From inside a ``__torch_function__``."""
+    """From inside a ``__torch_function__``. Torch then asks no other class, so none of ``types`` may stand in."""
     needs_mode = SubclassDispatch.IS_NEEDED and any(issubclass(cls, DTensor) for cls in types)
     with without_overrides(), SubclassDispatch() if needs_mode and not is_lookup(function) else nullcontext():
         return function(*args, **(kwargs or {}))
+
+
+@torch.compiler.disable
+def call_last(function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """A tensor that stands in for another must first have its turn, to put that one in its place."""
+    if any(issubclass(cls, Former) or vars(cls).get("STANDS_IN") for cls in types):
+        return NotImplemented
+    return call_natively(function, types, args, kwargs)
 
 
 class Whole(Tensor):
@@ -84,7 +93,7 @@ class Whole(Tensor):
 
 @torch.compiler.disable
 def _call(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    result = call_natively(function, types, args, kwargs)
+    result = call_last(function, types, args, kwargs)
     return result if is_lookup(function) or any(map(is_plain, tree_leaves((args, kwargs)))) else marked_whole(result)
 
 

@@ -24,7 +24,7 @@ from lightning_hsdp._torch.tensors import (
 )
 from lightning_hsdp.engine.gathering import Mode
 from lightning_hsdp.engine.whole import operators
-from lightning_hsdp.engine.whole.plain import call_natively
+from lightning_hsdp.engine.whole.plain import call_last
 from lightning_hsdp.engine.whole.sources import UNNAMED, Source, source_of
 from lightning_hsdp.mesh.placement import conform, is_split, with_part
 from lightning_hsdp.sharding.slots import SOURCE
@@ -42,7 +42,7 @@ class ShardedTensor(DTensor):
         return operators.run(func, args, kwargs or {}, adopt)
 
     if SubclassDispatch.IS_NEEDED:
-        __torch_function__ = staticmethod(call_natively)
+        __torch_function__ = staticmethod(call_last)
 
     @property
     def _source(self) -> Any:
@@ -184,7 +184,7 @@ class _CopiedSlice(DTensor):
         return func(*args, **kwargs)
 
     if SubclassDispatch.IS_NEEDED:
-        __torch_function__ = staticmethod(call_natively)
+        __torch_function__ = staticmethod(call_last)
 
 
 def refusing_edits(viewed: DTensor, view: DTensor) -> DTensor:
