@@ -72,12 +72,16 @@ class ShardedParameter:
         inner, info = self._inner, self._inner._module_info
         places = [(info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names, strict=True)]
 
+        state, assign = vars(inner), _fsdp_param.unsafe_setattr_param
+
         def put(param: nn.Parameter) -> None:
             for module, name in places:
-                held = module._parameters.get(name)
-                is_ours = held is inner.sharded_param or held is self.gathered
-                if held is not None and (is_ours or held is getattr(inner, "_sharded_post_forward_param", None)):
-                    _fsdp_param.unsafe_setattr_param(module, name, param)
+                if (held := module._parameters.get(name)) is not None and (
+                    held is state["sharded_param"]
+                    or held is state.get("_unsharded_param")
+                    or held is state.get("_sharded_post_forward_param")
+                ):
+                    assign(module, name, param)
 
         patches.replace(inner, "FSDPParam._setattr_on_modules", put)
 
@@ -114,6 +118,10 @@ class Unit:
         _hide_from_compiler_once(self._state, "FSDPState._pre_backward", patches)
         _hide_from_compiler_once(self._group, "FSDPParamGroup.pre_backward", patches)
         _hide_from_compiler_once(self._group, "FSDPParamGroup.post_backward", patches)
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            for key, hook in list(hooks.items()):
+                if getattr(hook, "__self__", None) is self._state:
+                    hooks[key] = _hidden_once(hook)
 
     @property
     def reduce_dtype(self) -> torch.dtype | None:
@@ -421,12 +429,18 @@ def units_in(root: nn.Module, patches: Patches) -> list[Unit]:
     return [Unit(module, name, patches) for module, name in found.values()]
 
 
-def _hide_from_compiler_once(owner: Any, target: str, patches: Patches) -> None:
-    """From 2.13, FSDP2 applies ``torch.compiler.disable`` anew in every call of a hook, for 3% of the host time."""
+def _hidden_once(method: Any) -> Any:
+    """From 2.13, FSDP2 applies ``torch.compiler.disable`` anew in every call of a hook, which is slow."""
     decorator = getattr(_fsdp_common, "_dynamo_disable", None)
-    method: Any = getattr(type(owner), target.partition(".")[2], None)
     if decorator and getattr(method, "__code__", None) is decorator(_no_hook).__code__:
-        patches.replace(owner, target, MethodType(torch.compiler.disable(method.__wrapped__), owner))
+        return MethodType(torch.compiler.disable(method.__wrapped__), method.__self__)
+    return method
+
+
+def _hide_from_compiler_once(owner: Any, target: str, patches: Patches) -> None:
+    method = getattr(owner, target.partition(".")[2], None)
+    if (hidden := _hidden_once(method)) is not method:
+        patches.replace(owner, target, hidden)
 
 
 def without_profiler_labels() -> Patches:

@@ -27,6 +27,7 @@ without_overrides = torch._C.DisableTorchFunctionSubclass
 # What the properties do for a plain tensor, whatever a subclass or `watch_data` has put in their place.
 _base: Any = vars(torch._C.TensorBase)
 own_grad, set_own_grad = _base["grad"].__get__, _base["grad"].__set__
+own_version = _base["_version"].__get__
 own_data, set_own_data = _base["data"].__get__, _base["data"].__set__
 
 

@@ -19,9 +19,11 @@ from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.fsdp2 import ShardedParameter, Unit
+from lightning_hsdp._torch.tensors import own_grad, set_own_grad, without_overrides
 from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.engine.head import Head
 from lightning_hsdp.engine.schedule import GatherSchedule
+from lightning_hsdp.engine.whole.sharded import number_gradients
 from lightning_hsdp.mesh.placement import own_box
 from lightning_hsdp.replica_sync.all_reduce import ReplicaSync
 from lightning_hsdp.replica_sync.link import Link
@@ -38,7 +40,9 @@ class _Sum(NamedTuple):
     flat: Tensor
 
     def is_current(self, params: list[ShardedParameter]) -> bool:
-        return params == self.params and all(p.shard.grad is grad for p, grad in zip(params, self.grads, strict=True))
+        return params == self.params and all(
+            own_grad(p.shard) is grad for p, grad in zip(params, self.grads, strict=True)
+        )
 
 
 class Gradients:
@@ -160,8 +164,7 @@ class Gradients:
             for shard, use in zip(shards, used, strict=True):
                 self._note_use(shard, use)
         self._add_up(unit, params, all(used), reduce)
-        for shard in shards:
-            _ = shard.grad  # The first look gives it the number by which another rank may ask for it.
+        number_gradients(shards)
         if self.deferred and self._topology.replicas > 1:
             return self._local.update(map(id, shards))
         self._local.difference_update(map(id, shards))
@@ -172,7 +175,7 @@ class Gradients:
         crosses = not self.deferred and self._sync.runs_in_fsdp
         so_far = self._sums.pop(unit, None)
         so_far = so_far if so_far is not None and so_far.is_current(params) else None
-        earlier = [] if so_far else [param for param in params if param.shard.grad is not None]
+        earlier = [] if so_far else [param for param in params if own_grad(param.shard) is not None]
         carried = {param for param in earlier if self._is_carried(unit, param.shard, crosses)}
         # What `accumulate_unsharded` has kept may have another dtype than this backward's gradients.
         mixed = self._options.accumulate_unsharded and unit.reduce_dtype != (
@@ -187,7 +190,7 @@ class Gradients:
         else:
             route = unit.adding_to(so_far.flat, params, crosses)
             for param in params if crosses else ():
-                param.shard.grad = None
+                set_own_grad(param.shard, None)
         if crosses and self._topology.replicas > 1:
             self.replica_wait.start()  # Started again after the reduce-scatter, if there is one.
         with self.peer_wait.running(), route:
@@ -231,8 +234,9 @@ class Gradients:
         with self.peer_wait.running(), self.replica_wait.running():
             self._sync.finish()
 
-        real = [param.grad is not None and id(param) not in self._made_up for param in self._params]
-        late = any(param.has_gathered_grad() for unit in self._schedule.units for param in unit.params)
+        with without_overrides():
+            real = [own_grad(param) is not None and id(param) not in self._made_up for param in self._params]
+            late = any(param.has_gathered_grad() for unit in self._schedule.units for param in unit.params)
         late_anywhere, *real_anywhere = self._link.peers.maximum([late, *real])
         needed = {id(param) for param, is_real in zip(self._params, real_anywhere, strict=True) if is_real}
         whole = [param for param in self.replicated if id(param) in needed]
@@ -240,7 +244,7 @@ class Gradients:
             param.grad = torch.zeros_like(param) if param.grad is None else param.grad
         self._link.average_over_peers([param.grad for param in whole])
 
-        unused = [param for param in self._params if param.grad is not None and id(param) not in needed]
+        unused = [param for param in self._params if id(param) not in needed and param.grad is not None]
         for param in unused:
             param.grad = None
         if unused and not self._warned:

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import after_slicing, handle_random_operators, local, run_fused_optimizers_on_parts
-from lightning_hsdp._torch.tensors import tree_map_only
+from lightning_hsdp._torch.tensors import own_grad, tree_map_only
 from lightning_hsdp.config.options import HALF, Dtypes
 from lightning_hsdp.engine.whole.operators import draw_whole
 from lightning_hsdp.engine.whole.parameters import Parameter
@@ -78,7 +78,7 @@ def on_dtensors(optimizer: Optimizer) -> Patches:
 
     states = [value for state in optimizer.state.values() if isinstance(state, dict) for value in state.values()]
     patches.callback(adopt_state, optimizer)
-    patches.enter_context(as_dtensors([*params, *(param.grad for param in params), *states]))
+    patches.enter_context(as_dtensors([*params, *map(own_grad, params), *states]))
     handle_random_operators(patches, draw)
     after_slicing(patches, refusing_edits)
     return patches

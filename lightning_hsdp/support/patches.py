@@ -84,7 +84,7 @@ TABLE = {
 }
 
 # Set on a module, to the attributes that it had before they were replaced.
-_UNPATCHED, _ABSENT = "_hsdp_unpatched", object()
+UNPATCHED, _ABSENT = "_hsdp_unpatched", object()
 
 
 class Patches(ExitStack):
@@ -97,10 +97,10 @@ class Patches(ExitStack):
     def replace(self, owner: Any, target: str, value: object) -> None:
         name = target.rpartition(".")[2]
         if isinstance(owner, nn.Module):  # A compiled one would hand the attribute on to the module inside it.
-            earlier = vars(owner).get(_UNPATCHED, {})
+            earlier = vars(owner).get(UNPATCHED, {})
             before = vars(owner).get(name, _ABSENT)
             self.undo_with(target, _restore, owner, name, before)
-            vars(owner).update({name: value, _UNPATCHED: {name: before, **earlier}})
+            vars(owner).update({name: value, UNPATCHED: {name: before, **earlier}})
             return
         if name in vars(owner):
             self.undo_with(target, setattr, owner, name, vars(owner)[name])
@@ -127,13 +127,13 @@ class Patches(ExitStack):
 def _restore(module: nn.Module, name: str, value: object) -> None:
     state = vars(module)
     state.pop(name, None) if value is _ABSENT else state.update({name: value})
-    if left := {key: old for key, old in state.pop(_UNPATCHED, {}).items() if key != name or old is not value}:
-        state[_UNPATCHED] = left
+    if left := {key: old for key, old in state.pop(UNPATCHED, {}).items() if key != name or old is not value}:
+        state[UNPATCHED] = left
 
 
 def unpatch(module: nn.Module) -> None:
     """Give a module back every attribute that has been replaced."""
-    for name, value in vars(module).get(_UNPATCHED, {}).items():
+    for name, value in vars(module).get(UNPATCHED, {}).items():
         _restore(module, name, value)
 
 

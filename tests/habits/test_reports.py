@@ -25,7 +25,7 @@ class QuantizedBlock(Block):
 class IntegerParameters(Case):
     """https://github.com/pytorch/pytorch/issues/177844"""
 
-    block = QuantizedBlock
+    block = QuantizedBlock if torch.__version__ >= "2.12" else Block  # Before that, `fully_shard` refuses them.
 
 
 class Scaled(nn.Parameter):

@@ -11,7 +11,15 @@ from torch import Tensor, nn
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.fsdp2 import Unit
 from lightning_hsdp._torch.modules import MODULE_TABLES, own_parameters
-from lightning_hsdp._torch.tensors import may_be_alias, own_data, set_own_data, storage_id, versions, without_overrides
+from lightning_hsdp._torch.tensors import (
+    may_be_alias,
+    own_data,
+    own_version,
+    set_own_data,
+    storage_id,
+    versions,
+    without_overrides,
+)
 from lightning_hsdp.engine.gathering import ShardGroup
 from lightning_hsdp.engine.visits import Visits
 from lightning_hsdp.engine.whole.parameters import Parameter, StandIn
@@ -20,8 +28,12 @@ from lightning_hsdp.mesh.placement import own_box, whole
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.sharding.hooks import tensors_within
 from lightning_hsdp.support.messages import listed, rank_zero_warn
+from lightning_hsdp.support.patches import UNPATCHED
 
-_KEEPERS = {Tensor, dict, list}
+# The kinds of attribute that are searched for views, and how the names of FSDP2's attributes and of ours begin.
+_KEEPERS, _ADDED = {Tensor, dict, list}, ("__composable", "_hsdp")
+# It spares the call of `StandIn.__setattr__`.
+_set_class = vars(object)["__class__"].__set__
 
 
 class Parameters:
@@ -36,6 +48,8 @@ class Parameters:
         self.all = [parameter for parameters in self.of.values() for parameter in parameters]
         self._by_shard = {id(parameter.shard): parameter for parameter in self.all}
         self._attributes = {unit: [vars(module) for module in unit.module.modules()] for unit in units[1:]}
+        in_use = {name for module in units[0].module.modules() for name in vars(module)}
+        self._not_the_users = MODULE_TABLES | {UNPATCHED} | {name for name in in_use if name.startswith(_ADDED)}
         self._not_copied, self._has_warned = set(self.all), False
         self._until_half = sum(parameter.spec.shape.numel() for parameter in self.all) // 2
         for unit in units:
@@ -55,13 +69,13 @@ class Parameters:
     def make_plain(parameters: Iterable[Parameter]) -> None:
         for parameter in parameters:
             if parameter.gathered is not None:
-                parameter.gathered.__class__ = parameter.whole_class
+                _set_class(parameter.gathered, parameter.whole_class)
 
     @staticmethod
     def make_stand_ins(parameters: Iterable[Parameter]) -> None:
         for parameter in parameters:
             if parameter.gathered is not None:
-                parameter.gathered.__class__ = StandIn
+                _set_class(parameter.gathered, StandIn)
 
     def _on_gather(self, unit: Unit) -> None:
         if self.of[unit][0].gathered is None:
@@ -81,15 +95,15 @@ class Parameters:
     def edited_in(self, unit: Unit) -> list[Parameter]:
         if not (parameters := self.of[unit]) or not parameters[0].has_values:
             return []
-        now = versions([parameter.gathered for parameter in parameters])  # type: ignore[misc]
-        return [parameter for parameter, count in zip(parameters, now, strict=True) if count != parameter.version]
+        with without_overrides():
+            return [each for each in parameters if own_version(each.gathered) != each.version]
 
     def rescue_views(self, unit: Unit, output: Any, given: Iterable[Any]) -> None:
         """Views of the weights that outlive a forward, as outputs or in attributes, get memory that is not freed."""
         found = [output] if type(output) is Tensor else list(tensors_within(output, set()))
-        kept = [item for table in self._attributes[unit] for item in table.items() if type(item[1]) in _KEEPERS]
         holders = [value for value in given if not isinstance(value, Tensor)]
-        holders += [value for name, value in kept if name not in MODULE_TABLES]
+        for table in self._attributes[unit]:
+            holders += [table[name] for name in table.keys() - self._not_the_users if type(table[name]) in _KEEPERS]
         found += tensors_within(holders, set()) if holders else ()
         aliases = [t for t in found if type(t) is Tensor and may_be_alias(t) and t.layout == torch.strided]
         if aliases:

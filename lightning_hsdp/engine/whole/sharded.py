@@ -69,7 +69,7 @@ class ShardedTensor(DTensor):
         if torch.compiler.is_compiling():
             return super().grad
         if type(grad := own_grad(self)) is DTensor:
-            _adopt_gradient(self, grad)
+            _number_eagerly([self])
         return grad
 
     @grad.setter
@@ -198,10 +198,14 @@ def adopt(tensor: DTensor, source: Source) -> DTensor:
     return tensor
 
 
-@torch.compiler.disable
-def _adopt_gradient(param: ShardedTensor, grad: DTensor) -> None:
-    if SOURCE not in vars(grad) and (source := source_of(param)):
-        source.adopt_gradient(grad)
+def number_gradients(params: Sequence[Tensor]) -> None:
+    """Give each new gradient our class, and the number by which another rank may ask for it."""
+    for param in params:
+        if type(grad := own_grad(param)) is DTensor and SOURCE not in vars(grad) and (source := source_of(param)):
+            source.adopt_gradient(grad)
+
+
+_number_eagerly = torch.compiler.disable(number_gradients)
 
 
 def check_assignment(label: str, old: Tensor, new: Tensor) -> None:
