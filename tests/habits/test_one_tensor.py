@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torch.func import functional_call, grad, vmap
 from torch.nn import functional as F
 from torch.nn.utils import clip_grad_norm_, parameters_to_vector, vector_to_parameters
@@ -38,13 +39,14 @@ class ListFromTheConstructor(Case):
 
     def training_step(self, batch, index):
         whole = self.blocks[0].norm.weight.sum()
-        self.see(whole * self.mine[-1], self.head.bias * self.mine[-1])
+        self.see(whole * self.mine[-1], self.head.bias * self.mine[-1], (self.head.bias == self.mine[-1]).all())
         return self.loss(batch) + 0.05 * sum(param.square().sum() for param in self.mine)
 
     def on_before_optimizer_step(self, optimizer):
         self.see(clip_grad_norm_(self.mine, 2))
 
     def on_train_batch_end(self, output, batch, index):
+        self.see(self.head.bias[:] == self.mine[-1], self.head.bias[:] < self.head.bias + 1)
         self.mine[0].data[:2].clamp_(-0.5, 0.5)
         self.mine[-1].requires_grad = index != 3
         if index == 3:
@@ -88,6 +90,10 @@ class GradientOfEachSample(Case):
             return F.cross_entropy(functional_call(self, params, (x[None],)), y[None])
 
         params = {name: param.detach() for name, param in self.named_parameters()}
+        if torch.__version__ < "2.12":
+            params = {
+                name: param.full_tensor() if isinstance(param, DTensor) else param for name, param in params.items()
+            }
         found = vmap(grad(loss), (None, 0, 0))(params, *batch)
         self.see(found["head.bias"], found["blocks.1.up.bias"])
 

@@ -27,7 +27,7 @@ from lightning_hsdp._torch.tensors import (
 )
 from lightning_hsdp.engine.gathering import ShardGroup
 from lightning_hsdp.engine.visits import Visits
-from lightning_hsdp.engine.whole.plain import call_natively, is_lookup, marked_whole
+from lightning_hsdp.engine.whole.plain import call_natively, classes_in, is_lookup, marked_whole
 from lightning_hsdp.engine.whole.sharded import adopt, check_assignment
 from lightning_hsdp.engine.whole.sources import Source, source_of
 from lightning_hsdp.mesh.placement import own_box
@@ -258,8 +258,8 @@ class StandIn(nn.Parameter):
 
 @torch.compiler.disable
 def _call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if any(issubclass(cls, Former) for cls in types):
-        return NotImplemented
+    if any(issubclass(cls, Former) for cls in classes_in(types, args)):
+        return Former.__torch_function__(function, types, args, kwargs)
     if is_lookup(function) or (name := getattr(function, "__name__", "")) == "__set__":
         return call_natively(function, (), args, kwargs)
     copies = [leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is StandIn]

@@ -23,10 +23,15 @@ def is_lookup(function: Any) -> bool:
     )
 
 
+def classes_in(types: Any, args: Any) -> list[Any]:
+    """For ``a == b``, torch gives a ``__torch_function__`` only the class of ``a``."""
+    return [*types, *map(type, args)]
+
+
 @torch.compiler.disable
 def call_natively(function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """From inside a ``__torch_function__``. Torch then asks no other class, so none of ``types`` may stand in."""
-    needs_mode = SubclassDispatch.IS_NEEDED and any(issubclass(cls, DTensor) for cls in types)
+    needs_mode = SubclassDispatch.IS_NEEDED and any(issubclass(cls, DTensor) for cls in classes_in(types, args))
     with without_overrides(), SubclassDispatch() if needs_mode and not is_lookup(function) else nullcontext():
         return function(*args, **(kwargs or {}))
 
@@ -34,8 +39,9 @@ def call_natively(function: Callable[..., Any], types: Any, args: Any = (), kwar
 @torch.compiler.disable
 def call_last(function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """A tensor that stands in for another must first have its turn, to put that one in its place."""
-    if any(issubclass(cls, Former) or vars(cls).get("STANDS_IN") for cls in types):
-        return NotImplemented
+    for cls in classes_in(types, args):
+        if issubclass(cls, Former) or vars(cls).get("STANDS_IN"):
+            return cls.__torch_function__(function, types, args, kwargs)
     return call_natively(function, types, args, kwargs)
 
 
