@@ -67,6 +67,13 @@ class ShardedParameter:
         """Call ``callback`` after each ``to()`` and ``load_state_dict`` of its unit."""
         patches.after(self._inner, "FSDPParam.reset_sharded_param", callback)
 
+    def follow_shard(self) -> None:
+        """If its module holds the shard, gather from the memory that the shard has now."""
+        info = self._inner._module_info
+        if info.module._parameters.get(info.param_name) is self.shard:
+            with torch.no_grad():
+                self._inner.reset_sharded_param()
+
     def spare_substitutes(self, patches: Patches) -> None:
         """Swap shard and copy only where a module holds one of them, and not a tensor of ``functional_call``'s."""
         inner, info = self._inner, self._inner._module_info

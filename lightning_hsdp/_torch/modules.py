@@ -48,6 +48,11 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def convert(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+    """What ``to()`` and its like call, as the module's class defines it."""
+    return type(module)._apply(module, *args, **kwargs)
+
+
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 

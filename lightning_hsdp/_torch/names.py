@@ -19,7 +19,7 @@ NAMES = {
     "torch.autograd": "_engine_run_backward _get_sequence_nr _profiler_enabled",
     "torch.optim.optimizer": "_foreach_supported_types",
     "torch.utils._foreach_utils": "_foreach_supported_types",
-    "torch.nn:Module": "_modules _parameters _buffers _non_persistent_buffers_set _forward_pre_hooks _forward_hooks _load_state_dict_post_hooks _metadata",
+    "torch.nn:Module": "_apply _modules _parameters _buffers _non_persistent_buffers_set _forward_pre_hooks _forward_hooks _load_state_dict_post_hooks _metadata",
     "torch.nn.init": "_no_grad_trunc_normal_",
     "torch.nn.modules.batchnorm": "_NormBase",
     "torch.ops.aten": "_local_scalar_dense?",

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -13,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import local
-from lightning_hsdp._torch.fsdp2 import units_in, without_fsdp_hooks
+from lightning_hsdp._torch.fsdp2 import Unit, units_in, without_fsdp_hooks
 from lightning_hsdp._torch.modules import move_metrics, own_buffers, own_parameters, plain_class
 from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.engine import backward
@@ -21,7 +22,7 @@ from lightning_hsdp.engine.buffers import Buffers
 from lightning_hsdp.engine.gradients import Gradients
 from lightning_hsdp.engine.optimizers import adopt_state, check_optimizer, move_to_host, parameters
 from lightning_hsdp.engine.schedule import GatherSchedule, Phase
-from lightning_hsdp.engine.whole.assignments import watch_assignments
+from lightning_hsdp.engine.whole.assignments import follow_conversions, watch_assignments
 from lightning_hsdp.engine.whole.copies import allow_copies, make_snapshots_whole
 from lightning_hsdp.engine.whole.sources import source_of
 from lightning_hsdp.mesh.placement import own_box, whole
@@ -147,13 +148,18 @@ class ShardedModel:
         move_metrics(self.module, self.topology.device)
 
     def _install_hooks(self, above_root_params: set[nn.Module]) -> None:
+        # Units come from the outside in, so each module ends up with the innermost one around it.
+        unit_around = {module: unit for unit in self.units for module in unit.module.modules()}
         for module in self._checkpointed:
-            hooks.checkpoint_activations(module, self.topology.device, self._patches)
+            is_repeatable = partial(self._is_repeatable, unit_around[module])
+            hooks.checkpoint_activations(module, self.topology.device, self._patches, is_repeatable)
         units = {module for module in self.module.modules() if isinstance(module, FSDPModule)}
         handles = self.schedule.install(above_root_params | units)
         for module in self.module.modules():
             if own_parameters(module) or own_buffers(module):
                 handles.append(hooks.accept_any_layout(module))
+            if self.schedule.parameters.held_by(module):
+                follow_conversions(module, self._patches)
             if isinstance(module, nn.RNNBase) and any(isinstance(p, DTensor) for p in module.parameters()):
                 hooks.keep_weights_apart(module, self._patches)
             is_norm = "Norm" in type(module).__name__ and any(True for _ in module.parameters(recurse=False))
@@ -161,6 +167,10 @@ class ShardedModel:
                 handles.append(hooks.match_input_dtype(module))
         for handle in handles:
             self._patches.enter_context(handle)
+
+    def _is_repeatable(self, unit: Unit) -> bool:
+        """Outside its unit's call, as in ``block.forward(x)``, a module has stored weights, and in backward rounded ones."""
+        return self.options.dtypes.param is None or unit.in_forward or self.phase in (Phase.BACKWARD, Phase.UNSHARDED)
 
     def _set_prefetch(self) -> None:
         for unit, following in zip(self.units, [*self.units[1:], None], strict=True):

@@ -23,6 +23,10 @@ _HINTS = {
         "With HSDPStrategy, mixed precision gathers weights in half, also for code that turns autocast off."
         " To keep a layer in float32, name it in `ignored_states`."
     ),
+    ("Recomputed values for the following tensors have different metadata",): (
+        "With HSDPStrategy and mixed precision, a unit's weights have another dtype outside its call."
+        " If you checkpoint `block.forward` or a layer inside a unit from outside, checkpoint `block` itself instead."
+    ),
     ("setStorage", "storage of size 0", "data is not allocated", "storage that is not resizable"): (
         "With HSDPStrategy, a unit's weights are freed after its forward and its backward, and something still uses their memory."
         " In a `forward`, take `.clone()` of a weight or of a view of it before you keep it or give it to numpy."

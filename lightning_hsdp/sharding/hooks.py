@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -19,13 +19,15 @@ from lightning_hsdp.sharding.slots import Slot
 from lightning_hsdp.support.patches import Patches
 
 
-def checkpoint_activations(module: nn.Module, device: torch.device, patches: Patches) -> None:
-    """Recompute the module in backward."""
+def checkpoint_activations(
+    module: nn.Module, device: torch.device, patches: Patches, is_repeatable: Callable[[], bool] = lambda: True
+) -> None:
+    """Recompute the module in backward, for each call that ``is_repeatable`` there."""
     forward = module.forward
 
     @functools.wraps(forward)
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
+        if not (torch.is_grad_enabled() and (torch.compiler.is_compiling() or is_repeatable())):
             return forward(*args, **kwargs)
         # Running twice would append to a key-value cache twice.
         args = tuple(None if huggingface.is_cache(value) else value for value in args)

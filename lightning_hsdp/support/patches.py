@@ -45,6 +45,7 @@ TABLE = {
     "FSDPState._pre_backward": "It would hide itself from the compiler anew in every call.",
     "FSDPState._root_post_backward_final_callback": "`Monitor` times its wait for the last reductions.",
     "Module.forward": "Activation checkpointing, for which torch's wrapper would change classes and names.",
+    "Module._apply": "FSDP2 would miss a `to()` on a layer inside a unit, and go on gathering the old memory.",
     "Module.__deepcopy__": "FSDP2 refuses a copy, and one of an inner module would take our hooks along.",
     "PreTrainedModel.save_pretrained": "It would write one rank's shards.",
     "RNNBase.flatten_parameters": "It would move gathered weights to where later gathers do not reach them.",

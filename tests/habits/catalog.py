@@ -161,6 +161,15 @@ class MoveToWhereItIs(Habit):
         model.blocks[1].up.to(model.device)
 
 
+class ConvertAndBack(Habit):
+    beyond_ddp = True  # Its hooks do not survive a change of dtype.
+
+    def batch_end(self, model):
+        for module in (model.blocks[0], model.blocks[1].up, model.head):
+            dtype = next(module.parameters()).dtype
+            module.to(torch.float32 if dtype == torch.float64 else torch.float64).to(dtype)
+
+
 class Broadcast(Habit):
     def batch_start(self, model):
         dist.broadcast(model.blocks[0].up.weight.data, 0)
@@ -176,7 +185,7 @@ class EditGradients(Habit):
     def before_update(self, model):
         model.embed.weight.grad[:4] = 0
         model.head.weight.grad.data[5:].mul_(2)
-        model.head.bias.grad = torch.linspace(-0.1, 0.1, 11, device=model.device)
+        model.head.bias.grad = torch.linspace(-0.1, 0.1, 11, dtype=model.head.bias.dtype, device=model.device)
         for param in model.blocks[1].parameters():
             if param.grad is not None:
                 param.grad.data = param.grad.data / (1 + param.grad.norm())

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.habits.catalog import HABITS
-from tests.habits.scripts import Script
+from tests.habits.scripts import Block, Script
 from tests.ranks import run
 
 
@@ -16,6 +16,16 @@ def check(scripts, device, world):
 @pytest.mark.parametrize("first", range(3))
 def test_each_habit_by_itself_once_the_ranks_follow_a_plan(device, first):
     check([Script({name: 5}) for name in list(HABITS)[first::3]], device, world=2)
+
+
+def test_habits_that_meet(device):
+    recomputed = {"activation_checkpointing_policy": [Block]}
+    scripts = [
+        Script({"Tags": 3, "MoveToWhereItIs": 1}),
+        Script({"Tags": 3, "ConvertAndBack": 1, "LateHook": 2}),
+        Script({"ReachInside": 4, "EditInForward": 3}, options=recomputed, precision="bf16-mixed"),
+    ]
+    check(scripts, device, world=2)
 
 
 @pytest.mark.parametrize("first", range(0, 24, 8))

@@ -1,6 +1,7 @@
-"""Noticing ``.data`` and the replacement of a parameter, neither of which autograd's versions count."""
+"""Noticing ``.data``, ``to()`` and the replacement of a parameter, none of which autograd's versions count."""
 
 import functools
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -8,11 +9,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from lightning_hsdp._torch.modules import own_parameters
+from lightning_hsdp._torch.modules import convert, own_parameters
 from lightning_hsdp._torch.tensors import in_dispatch, own_data, set_own_data, version, watch_data
 from lightning_hsdp.engine.gathering import Mode
 from lightning_hsdp.engine.whole.parameters import Parameter
 from lightning_hsdp.engine.whole.sources import source_of
+from lightning_hsdp.support.patches import Patches
 
 
 class _Touches:
@@ -74,6 +76,20 @@ def _on_new_parameter(module: nn.Module, name: str, new: nn.Parameter | None) ->
         f"{parameter.label} is sharded, so it cannot be replaced or renamed during a run, as pruning and `ModelPruning` would do."
         " Assign to its `.data`, or make the change before the run."
     )
+
+
+def _convert(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+    sources = [source_of(param) for param in own_parameters(module).values() if isinstance(param, DTensor)]
+    convert(module, *args, **kwargs)
+    for source in sources:
+        if isinstance(source, Parameter):
+            source.inner.follow_shard()
+    return module
+
+
+def follow_conversions(module: nn.Module, patches: Patches) -> None:
+    """Torch gives a shard the insides of a new tensor in each ``to()``, even one that changes nothing."""
+    patches.replace(module, "Module._apply", functools.partial(_convert, module))
 
 
 @functools.cache
