@@ -278,12 +278,16 @@ class Unit:
         """Take part in an all-gather that another rank needs, and end up as before."""
         group = self._group
         group.wait_for_unshard()
-        was_gathered = group.is_unsharded
+        was_gathered, stays = group.is_unsharded, self.stays_gathered
+        classes = [(param.gathered, type(param.gathered)) for param in self.params if was_gathered]
         group._to_sharded()
         # An idle group gathers on the current stream, behind any kernel that still reads the old copy.
         with group.use_training_state(TrainingState.IDLE), torch.inference_mode(False), torch.no_grad():
             type(group).unshard(group)
             group.wait_for_unshard()
+        self.stays_gathered = stays
+        for gathered, cls in classes:
+            gathered.__class__ = cls
         if not was_gathered:
             group._to_sharded()
 

@@ -24,8 +24,9 @@ def test_habits_that_meet(device):
         Script({"Tags": 3, "MoveToWhereItIs": 1}),
         Script({"Tags": 3, "ConvertAndBack": 1, "LateHook": 2}),
         Script({"ReachInside": 4, "EditInForward": 3}, options=recomputed, precision="bf16-mixed"),
+        Script({"LayerDrop": 0}, options={"forward_prefetch": True}, accumulate=2),
     ]
-    check(scripts, device, world=2)
+    check(scripts, device, world=4)
 
 
 @pytest.mark.parametrize("first", range(0, 24, 8))
