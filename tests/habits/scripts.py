@@ -125,6 +125,9 @@ class Script:
     def draw(cls, seed):
         chance = random.Random(seed)
         habits = {name: chance.randrange(2 * STEPS - 1) for name in chance.sample(sorted(HABITS), chance.randint(1, 4))}
+        # A rank that skips a block would miss its edit, and DDP's own ranks would drift apart.
+        if any(name.startswith("EditInForward") for name in habits):
+            habits.pop("LayerDrop", None)
         options = {
             "sharding_strategy": chance.choice(["HYBRID_SHARD", "HYBRID_SHARD_ZERO2"]),
             "forward_prefetch": chance.random() < 0.2,

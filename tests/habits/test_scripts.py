@@ -24,6 +24,8 @@ def test_habits_that_meet(device):
         Script({"Tags": 3, "MoveToWhereItIs": 1}),
         Script({"Tags": 3, "ConvertAndBack": 1, "LateHook": 2}),
         Script({"ReachInside": 4, "EditInForward": 3}, options=recomputed, precision="bf16-mixed"),
+        Script({"KeepAView": 2, "SwapAndRestore": 4}),
+        Script({"KeepAView": 4, "SwapAndRestore": 0, "AssignData": 6}),
         Script({"LayerDrop": 0}, options={"forward_prefetch": True}, accumulate=2),
     ]
     check(scripts, device, world=4)

@@ -58,10 +58,12 @@ class ShardedTensor(DTensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         check_assignment(self._source.label, self, value)
-        if not (isinstance(value, DTensor) and source_of(value) is self._source):
+        if (assigned := source_of(value) if isinstance(value, DTensor) else None) is not self._source:
             self._source.let_go()
             with torch.no_grad():
                 self.data.copy_(value)
+            if assigned:
+                self._source.take_back(assigned)
 
     @property
     @compiled_only_inline

@@ -27,6 +27,10 @@ class _Remains(NamedTuple):
         return rebuilt(self.part, self.spec)
 
 
+def _nothing() -> None:
+    """Like a weak reference that is dead."""
+
+
 class Source:
     """This rank's part of a parameter, a gradient, or a tensor that was computed from those part by part."""
 
@@ -40,7 +44,8 @@ class Source:
         self.same_as: Source | None = None
         # Whether user code has computed it.
         self.is_snapshot = False
-        self._alias: Callable[[], Source | None] = lambda: None
+        self._alias: Callable[[], Source | None] = _nothing
+        self._let_go_by: int | None = None
         self._loans: dict[bool, Loan] = {}
         if number != UNNAMED:
             group.tensors[number] = self
@@ -95,12 +100,24 @@ class Source:
     def let_go(self) -> None:
         """Before ``p.data = ...``, after which earlier aliases and views must keep the old values."""
         self.group.write_back()
-        self.end_loans()
         if (alias := self._alias()) is not None:
             alias.part.data = local(self.to_gather()).clone()
-            alias.same_as, self._alias = None, lambda: None
+            alias.same_as, alias._let_go_by, self._alias = None, self.number, _nothing
             alias.number = hash((self.number, self.group.agreements))
             self.group.tensors[alias.number] = alias
+            self._hand_views_to(alias)
+        self.end_loans()
+
+    def take_back(self, assigned: "Source") -> None:
+        """After ``p.data = old``, which makes the aliases and views that `let_go` has left with ``old`` follow ``p`` again."""
+        if assigned._let_go_by == self.number and assigned._alias() is None and self._alias() is None:
+            assigned.part.data = self.part.detach()
+            assigned.same_as, self._alias = self, ref(assigned)
+            assigned._hand_views_to(self)
+
+    def _hand_views_to(self, other: "Source") -> None:
+        if loan := self._loans.pop(True, None):
+            other._loans[True], loan.source = loan, other
 
     def lend(self, value: Tensor, by_all: bool) -> "Loan":
         """A whole copy with this value, whose edits will be written back. ``by_all``: every rank must make them."""
@@ -134,7 +151,7 @@ class Loan:
     """A whole copy that user code has views of, as after ``p[:2]``. It lasts as long as they do."""
 
     def __init__(self, source: Source, value: Tensor, by_all: bool) -> None:
-        self._source, self._by_all = source, by_all
+        self.source, self._by_all = source, by_all
         with torch.inference_mode(False):
             self.value, self._as_lent = value.detach().clone(), value.detach()
         self._users = storage_users(self.value)
@@ -167,7 +184,7 @@ class Loan:
 
     @torch.no_grad()
     def write_back(self) -> None:
-        source, is_unchanged = self._source, self._is_unchanged()
+        source, is_unchanged = self.source, self._is_unchanged()
         is_over = storage_users(self.value) <= self._users
         if not is_unchanged:
             if self._by_all:
