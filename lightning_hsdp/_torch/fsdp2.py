@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_param, _fsdp_param_group, _fully_shard
+from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_param_group, _fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, TrainingState
 
 from lightning_hsdp._torch.autograd import in_transform
@@ -78,8 +78,9 @@ class ShardedParameter:
         """Swap shard and copy only where a module holds one of them, and not a tensor of ``functional_call``'s."""
         inner, info = self._inner, self._inner._module_info
         places = [(info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names, strict=True)]
-
-        state, assign = vars(inner), _fsdp_param.unsafe_setattr_param
+        state = vars(inner)
+        # A class such as an RNN's keeps a list of its weights, and must hear of the swap.
+        listening = {module for module, _ in places if type(module).__setattr__ is not nn.Module.__setattr__}
 
         def put(param: nn.Parameter) -> None:
             for module, name in places:
@@ -88,7 +89,10 @@ class ShardedParameter:
                     or held is state.get("_unsharded_param")
                     or held is state.get("_sharded_post_forward_param")
                 ):
-                    assign(module, name, param)
+                    if listening and module in listening:
+                        setattr(module, name, param)
+                    else:
+                        module._parameters[name] = param
 
         patches.replace(inner, "FSDPParam._setattr_on_modules", put)
 

@@ -38,7 +38,6 @@ NAMES = {
     "torch.distributed.tensor._dtensor_spec": "DTensorSpec TensorMeta",
     f"{_FSDP}._fsdp_common": "FSDPMeshInfo TrainingState _dynamo_disable?",
     f"{_FSDP}._fsdp_param:FSDPParam": "_unsharded_param _module_info _setattr_on_modules _sharded_post_forward_param all_gather_outputs sharded_param padded_sharded_param_size grad_offload_event init_dtype_attrs param_dtype reset_sharded_param",
-    f"{_FSDP}._fsdp_param": "unsafe_setattr_param",
     f"{_FSDP}._fully_shard": "cls_to_fsdp_cls",
     f"{_FSDP}._fsdp_param_group": "record_function",
     f"{_FSDP}._fsdp_param_group:FSDPParamGroup": "unshard wait_for_unshard post_forward reshard _to_unsharded _register_post_backward_hook pre_backward post_backward finalize_backward use_training_state _record_post_forward _to_sharded _training_state _all_gather_result _all_reduce_hook _is_hsdp _reduce_scatter_comm _post_reduce_event _init_mp_dtypes _partial_reduce_output _partial_reduce_output_layout?",

@@ -31,7 +31,7 @@ def parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 def gradients(optimizer: Optimizer) -> list[Tensor]:
-    return [grad for param in parameters(optimizer) if (grad := param.grad) is not None]
+    return [grad for grad in map(own_grad, parameters(optimizer)) if grad is not None]
 
 
 def check_optimizer(optimizer: Optimizer, names: dict[int, str], dtypes: Dtypes) -> None:

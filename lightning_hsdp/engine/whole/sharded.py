@@ -77,7 +77,9 @@ class ShardedTensor(DTensor):
     @grad.setter
     @compiled_only_inline
     def grad(self, value: Tensor | None) -> None:
-        if value is not None and not isinstance(value, DTensor):
+        if value is None or type(value) is DTensor:  # From `zero_grad` and from FSDP2.
+            return set_own_grad(self, value)
+        if not isinstance(value, DTensor):
             if value.shape != self.shape:
                 raise ValueError(f"The gradient of {self._source.label} must have its shape, but has {value.shape}.")
             self._source.group.write(self._source.number, f"assigns the gradient of {self._source.label}")
@@ -90,7 +92,7 @@ class ShardedTensor(DTensor):
             given: Any = source_of(value)
             given.gradient_of = ref(self._source)
             self._source.is_suspect |= given.is_suspect
-        set_own_grad(self, value)
+        return set_own_grad(self, value)
 
     @grad.deleter
     def grad(self) -> None:
