@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 
+from benchmarks import measure
 from examples import gpt, instruct, mrpc
 from lightning_hsdp import read_checkpoint
 from tests.devices import cli_flags
@@ -203,3 +204,16 @@ def test_the_recipes_train_float32_weights_when_the_source_is_bfloat16():
 def test_the_host_time_benchmark_runs_on_its_fake_mesh():
     rows = re.findall(r"\| 32-true \| (\d) \| \d+ \| \d+ \| \d\.\d\d ", command("-m", "benchmarks.host", "--steps=1"))
     assert rows == ["1", "4"]
+
+
+def test_the_memory_benchmarks_count_the_peak_of_the_fullest_rank():
+    def body():
+        measure.start("cpu")
+
+        def work():
+            for _ in range(3):
+                torch.empty(2**20 * (1 + torch.distributed.get_rank()), dtype=torch.uint8)
+
+        return measure.peak_tensor_bytes("cpu", work)
+
+    assert run(body, world=2) == [2**21] * 2
