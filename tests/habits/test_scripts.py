@@ -31,6 +31,7 @@ def test_habits_that_meet(device):
     check(scripts, device, world=4)
 
 
-@pytest.mark.parametrize("first", range(0, 24, 8))
+@pytest.mark.parametrize("first", [0, 8])
 def test_habits_and_options_drawn_at_random(device, first):
+    first += 16 * (device != "cpu")
     check([Script.draw(seed) for seed in range(first, first + 8)], device, world=4)

@@ -44,8 +44,9 @@ class Source:
         self.same_as: Source | None = None
         # Whether user code has computed it.
         self.is_snapshot = False
-        self._alias: Callable[[], Source | None] = _nothing
-        self._let_go_by: int | None = None
+        self.live_alias: Callable[[], Source | None] = _nothing
+        # For an alias, the number of the parameter that was given other data.
+        self.let_go_by: int | None = None
         self._loans: dict[bool, Loan] = {}
         if number != UNNAMED:
             group.tensors[number] = self
@@ -91,33 +92,36 @@ class Source:
 
     def alias(self) -> "Source":
         """One for all of its aliases, so that `let_go` can give them other memory."""
-        if (alias := self._alias()) is None:
+        if (alias := self.live_alias()) is None:
             with torch.inference_mode(False):
                 alias = Source(self.group, UNNAMED, rebuilt(self.part.detach(), self.spec), self.label)
-            alias.same_as, self._alias = self, ref(alias)
+            alias.same_as, self.live_alias = self, ref(alias)
         return alias
 
     def let_go(self) -> None:
         """Before ``p.data = ...``, after which earlier aliases and views must keep the old values."""
         self.group.write_back()
-        if (alias := self._alias()) is not None:
+        if (alias := self.live_alias()) is not None:
             alias.part.data = local(self.to_gather()).clone()
-            alias.same_as, alias._let_go_by, self._alias = None, self.number, _nothing
+            alias.same_as, alias.let_go_by, self.live_alias = None, self.number, _nothing
             alias.number = hash((self.number, self.group.agreements))
             self.group.tensors[alias.number] = alias
-            self._hand_views_to(alias)
+            self.hand_views_to(alias)
         self.end_loans()
 
     def take_back(self, assigned: "Source") -> None:
         """After ``p.data = old``, which makes the aliases and views that `let_go` has left with ``old`` follow ``p`` again."""
-        if assigned._let_go_by == self.number and assigned._alias() is None and self._alias() is None:
+        if assigned.let_go_by == self.number and assigned.live_alias() is None and self.live_alias() is None:
             assigned.part.data = self.part.detach()
-            assigned.same_as, self._alias = self, ref(assigned)
-            assigned._hand_views_to(self)
+            assigned.same_as, self.live_alias = self, ref(assigned)
+            assigned.hand_views_to(self)
 
-    def _hand_views_to(self, other: "Source") -> None:
+    def hand_views_to(self, other: "Source") -> None:
         if loan := self._loans.pop(True, None):
-            other._loans[True], loan.source = loan, other
+            other.take_views(loan)
+
+    def take_views(self, loan: "Loan") -> None:
+        self._loans[True], loan.source = loan, self
 
     def lend(self, value: Tensor, by_all: bool) -> "Loan":
         """A whole copy with this value, whose edits will be written back. ``by_all``: every rank must make them."""
