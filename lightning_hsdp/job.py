@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
 from typing_extensions import Self
 
 from lightning_hsdp._torch.dtensor import check_before_item
@@ -22,6 +23,7 @@ from lightning_hsdp.config.options import DEFAULT_TIMEOUT
 from lightning_hsdp.config.settings import Settings, ShardingOptions
 from lightning_hsdp.engine.gathering import serve_late_reads, shard_group
 from lightning_hsdp.engine.model import ShardedModel
+from lightning_hsdp.engine.optimizers.runner import Runner
 from lightning_hsdp.engine.precision import ShardedPrecision
 from lightning_hsdp.health.hints import add_hint, refuse_partial_item
 from lightning_hsdp.health.meetings import Meetings
@@ -46,7 +48,7 @@ class Job:
         refuse_checkpoint_io(strategy.checkpoint_io)
         mesh_shape(settings.mesh, strategy.world_size, strategy.num_processes)  # Fail before waiting for other nodes.
         serve_late_reads()
-        self.precision, self.patches = precision, Patches()
+        self.precision, self.patches, self._layout = precision, Patches(), settings.optimizer_layout
         with store_server(environment).watched(settings.timeout or DEFAULT_TIMEOUT):  # Then the watchdog takes over.
             connect(
                 environment, strategy.process_group_backend, device, settings.timeout, settings.sharding.cpu_offload
@@ -77,6 +79,11 @@ class Job:
         if model not in self.meetings.models.values():
             self.meetings.models[next(self._models)] = model
         return model
+
+    def runner_for(self, optimizer: Optimizer, patches: Patches) -> Runner:
+        """On all ranks. The first time in a run, this chooses the optimizer's layout."""
+        runner = Runner.of(optimizer)
+        return runner if runner and runner.link is self.link else Runner(optimizer, self.link, self._layout, patches)
 
     def fail(self, error: BaseException) -> None:
         add_hint(error)

@@ -17,7 +17,7 @@ NAMES = {
     "torch._C": "_are_functorch_transforms_active _current_graph_task_id _DisableFuncTorch _dispatch_tls_is_dispatch_key_excluded _is_fwd_grad_enabled _storage_Use_Count DisableTorchFunctionSubclass TensorBase",
     "torch._C:_FunctionBase": "_sequence_nr _set_sequence_nr",
     "torch.autograd": "_engine_run_backward _get_sequence_nr _profiler_enabled",
-    "torch.optim.optimizer": "_foreach_supported_types",
+    "torch.optim.optimizer": "_foreach_supported_types _global_optimizer_pre_hooks _global_optimizer_post_hooks",
     "torch.utils._foreach_utils": "_foreach_supported_types",
     "torch.nn:Module": "_apply _modules _parameters _buffers _non_persistent_buffers_set _forward_pre_hooks _forward_hooks _load_state_dict_post_hooks _metadata",
     "torch.nn.init": "_no_grad_trunc_normal_",

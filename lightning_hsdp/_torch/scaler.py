@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -57,12 +57,3 @@ class ShardedScaler(GradScaler):
 
 def is_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
     return scaler._per_optimizer_states[id(optimizer)]["stage"] is not OptState.READY
-
-
-def before_post_hooks(optimizer: Optimizer, callback: Callable[[], object]) -> AbstractContextManager[object]:
-    """If the user has hooks for after the optimizer's step, call ``callback`` before them."""
-    if not (hooks := getattr(optimizer, "_optimizer_step_post_hooks", None)):
-        return nullcontext()
-    handle = optimizer.register_step_post_hook(lambda *_: callback())  # type: ignore[arg-type]
-    hooks.move_to_end(handle.id, last=False)
-    return handle

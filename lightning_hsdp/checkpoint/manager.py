@@ -75,6 +75,7 @@ class Checkpoints:
         section |= {"format": FORMAT, "mesh": [topology.replicas, topology.shards]}
         section["optimizer_params"] = [optimizers.parameter_names(optimizer, names) for optimizer in live]
         if "optimizer_states" in checkpoint:  # Not `save_weights_only`.
+            optimizers.add_what_owners_have(checkpoint, live, topology)
             replicas.add_state(checkpoint, models, self._link)
             if any(model.is_accumulating for model in models.values()):
                 rank_zero_warn(
@@ -84,7 +85,7 @@ class Checkpoints:
         params = {prefix + name: param for prefix, model in models.items() for name, param in model.params.items()}
         is_sharded, background = self._settings.state_dict_type == "sharded", self._settings.async_save and may_be_async
         with shard_group(topology.shard_peers).in_step():
-            plain_state.set_apart(checkpoint, params, topology)
+            plain_state.set_apart(checkpoint, params, optimizers.not_on_shards(live, names), topology)
             self.saver.save(checkpoint, topology.world.first(path), is_sharded, background)
 
     def load(self, path: str, weights_only: bool | None, mesh: DeviceMesh | None, resuming: bool) -> dict[str, Any]:
@@ -120,4 +121,6 @@ class Checkpoints:
             state = replica.get(number, checkpoint["optimizer_states"][number])
             saved_names = section["optimizer_params"][number] if section.get("optimizer_params") else None
             plain = plain_state.plain_keys(section, number)
-            optimizers.load_state(optimizer, state, saved_names, names, plain, by_fsdp1)
+            with shard_group(self._topology.shard_peers).in_step():
+                optimizers.load_state(optimizer, state, saved_names, names, plain, by_fsdp1)
+            optimizers.restore_draws(optimizer, section.get("optimizer_draws", {}).get(number, []))

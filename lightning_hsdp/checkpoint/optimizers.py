@@ -1,5 +1,6 @@
 """Giving each parameter the optimizer state that was saved for it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,9 +10,13 @@ from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.tensors import tree_leaves
-from lightning_hsdp.checkpoint.format.layout import rewrite
-from lightning_hsdp.engine.optimizers import parameters
-from lightning_hsdp.mesh.placement import conform, with_part
+from lightning_hsdp.checkpoint.format.layout import SECTION, rewrite
+from lightning_hsdp.engine.optimizers.contents import parameters, replace_state, wrapped_by
+from lightning_hsdp.engine.optimizers.layout import Layout
+from lightning_hsdp.engine.optimizers.owned import with_all_objects
+from lightning_hsdp.engine.optimizers.runner import Runner
+from lightning_hsdp.mesh.placement import conform, owner_of, whole, with_part
+from lightning_hsdp.mesh.topology import Topology
 from lightning_hsdp.sharding.former import Former, successor
 from lightning_hsdp.sharding.slots import REPLACED, plain_name
 from lightning_hsdp.support.messages import listed
@@ -25,6 +30,38 @@ def parameter_names(optimizer: Optimizer, names: dict[int, str]) -> list[str]:
     ]
 
 
+def _runners(optimizer: Optimizer) -> list[Runner]:
+    """Of the optimizers that do the updating, which are those inside it if it is a wrapper."""
+    return runner.leaves if (runner := Runner.of(optimizer)) else []
+
+
+def _other_layouts(optimizer: Optimizer) -> dict[int, Layout]:
+    """By each parameter's identity, unless it is updated on shards."""
+    others = [runner for runner in _runners(optimizer) if runner.layout.name != "shards"]
+    return {id(param): runner.layout for runner in others for param in parameters(runner.optimizer)}
+
+
+def not_on_shards(live: Sequence[Optimizer], names: dict[int, str]) -> set[str]:
+    return {names[key] for optimizer in live for key in _other_layouts(optimizer) if key in names}
+
+
+def add_what_owners_have(checkpoint: dict[str, Any], live: Sequence[Optimizer], topology: Topology) -> None:
+    """On all ranks: the objects in the state that are no tensors, and the seeds for random numbers."""
+    if any(map(_other_layouts, live)):
+        states = checkpoint["optimizer_states"]
+        checkpoint["optimizer_states"] = with_all_objects(states, topology.shard_peers, torch.device("cpu"))
+        checkpoint[SECTION]["optimizer_draws"] = {
+            number: [runner.draws and [runner.draws.seed, runner.draws.steps] for runner in _runners(optimizer)]
+            for number, optimizer in enumerate(live)
+        }
+
+
+def restore_draws(optimizer: Optimizer, saved: list[list[int] | None]) -> None:
+    for runner, numbers in zip(_runners(optimizer), saved, strict=False):
+        if runner.draws and numbers:
+            runner.draws.seed, runner.draws.steps = numbers
+
+
 def load_state(
     optimizer: Optimizer,
     saved: dict[str, Any],
@@ -34,7 +71,33 @@ def load_state(
     by_fsdp1: bool,
 ) -> None:
     """``names`` are all of the model's parameters, in its own order. ``plain`` has the entries that are no shards."""
-    params, own_names = parameters(optimizer), parameter_names(optimizer, names)
+    if "param_groups" in saved and "state" in saved:
+        optimizer.load_state_dict(_matched(optimizer, saved, saved_names, names, plain, by_fsdp1))
+    else:  # A wrapper's own form, in which only it knows what belongs to which parameter.
+        optimizer.load_state_dict(rewrite(saved, _copied))
+        for runner in (runner for runner in _runners(optimizer) if runner.layout.name == "shards"):
+            for param in (param for param in parameters(runner.optimizer) if param in runner.optimizer.state):
+                replace_state(runner.optimizer, param, laid_out(runner.optimizer.state[param], param, set()))
+    for runner in _runners(optimizer):
+        runner.layout.place_state()
+
+
+def _copied(_: Any, value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return whole(value).to("cpu", copy=True) if owner_of(value) is not None else with_part(value, local(value).clone())
+
+
+def _matched(
+    optimizer: Optimizer,
+    saved: dict[str, Any],
+    saved_names: list[str] | None,
+    names: dict[int, str],
+    plain: dict[str, set[Any]],
+    by_fsdp1: bool,
+) -> dict[str, Any]:
+    """The state with this optimizer's numbering, and laid out as it needs it."""
+    params, own_names, layouts = parameters(optimizer), parameter_names(optimizer, names), _other_layouts(optimizer)
     ids = [index for group in saved["param_groups"] for index in group["params"]]
     sizes = [len(group["params"]) for group in optimizer.param_groups]
     if sizes != (saved_sizes := [len(group["params"]) for group in saved["param_groups"]]):
@@ -49,18 +112,20 @@ def load_state(
         ids = _numbering(saved, ids, params, names, by_fsdp1)
 
     states = [(name, p, saved["state"].get(i)) for name, p, i in zip(own_names, params, ids, strict=True)]
-    if misfits := [name for name, param, state in states if not _fits(state, param, plain.get(name, set()))]:
+    if misfits := [n for n, p, state in states if id(p) not in layouts and not _fits(state, p, plain.get(n, set()))]:
         raise ValueError(f"The checkpoint's optimizer state does not have the shape of: {listed(misfits)}.")
     state = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
     for index, (param, saved_id) in enumerate(zip(params, ids, strict=True)):
-        if saved_id in saved["state"]:
+        if saved_id in saved["state"] and id(param) in layouts:
+            state[index] = layouts[id(param)].loaded(param, saved["state"][saved_id])
+        elif saved_id in saved["state"]:
             state[index] = laid_out(saved["state"][saved_id], param, plain.get(own_names[index], set()))
     positions = iter(range(len(params)))
     groups = [
         {**group, "params": [next(positions) for _ in range(size)]}
         for group, size in zip(saved["param_groups"], sizes, strict=True)
     ]
-    optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})
+    return {**saved, "state": state, "param_groups": groups}
 
 
 def is_outdated(optimizer: Optimizer) -> bool:
@@ -69,6 +134,8 @@ def is_outdated(optimizer: Optimizer) -> bool:
 
 def put_shards_in(optimizer: Optimizer, by_copy: dict[int, Any]) -> None:
     """In place of parameters from before sharding, and of the gathered copies whose identities ``by_copy`` has."""
+    for inner in wrapped_by(optimizer):
+        put_shards_in(inner, by_copy)
     for group in optimizer.param_groups:
         for index, old in enumerate(group["params"]):
             new = group["params"][index] = by_copy.get(id(old), successor(old))
@@ -98,6 +165,8 @@ def laid_out(state: Any, param: Tensor, plain: set[Any]) -> Any:
             value = local(conform(value, param)) if isinstance(value, DTensor) else value
         elif value.shape == param.shape:
             value = conform(value, param)
+        elif owner_of(value) is not None:
+            value = whole(value).to(local(value).device)
         device = local(param).device if isinstance(value, DTensor) else value.device
         # Parameters are contiguous here, and fused kernels need their moments laid out alike.
         layout = torch.contiguous_format if value.layout == torch.strided else torch.preserve_format

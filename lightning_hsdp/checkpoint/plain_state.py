@@ -60,14 +60,14 @@ def checksum(value: Any) -> int:
     return total
 
 
-def set_apart(checkpoint: dict[str, Any], params: dict[str, Tensor], topology: Topology) -> None:
-    """On every rank, with a checkpoint that has its section and may be changed."""
+def set_apart(checkpoint: dict[str, Any], params: dict[str, Tensor], left_out: set[str], topology: Topology) -> None:
+    """On every rank, with a checkpoint that may be changed. ``left_out`` names parameters that are updated whole."""
     section, optimizers = checkpoint[SECTION], list(map(_editable, checkpoint.get("optimizer_states", ())))
     found: dict[Address, dict[str, Any]] = {}
     mine: dict[Address, str | int] = {}
     for number, name, holder in _holders(optimizers, section["optimizer_params"]):
         param = params.get(name) if name else None
-        for key, value in holder.items():
+        for key, value in holder.items() if name not in left_out else ():
             is_common = isinstance(value, DTensor) or key == ("state" if name is None else "step")
             if is_common or any(isinstance(leaf, DTensor) for leaf in tree_leaves(value)):
                 continue

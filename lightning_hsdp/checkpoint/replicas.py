@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.checkpoint.format.layout import SECTION, Path, key_of, rewrite
 from lightning_hsdp.engine.model import FormerModel, ShardedModel
-from lightning_hsdp.engine.optimizers import parameters
-from lightning_hsdp.mesh.placement import own_box, with_part
+from lightning_hsdp.engine.optimizers.contents import leaves, mapped, parameters
+from lightning_hsdp.mesh.placement import own_box, sharded_along, split_of, with_part
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.sharding.slots import plain_name
 from lightning_hsdp.support.messages import rank_zero_warn
@@ -38,6 +39,10 @@ def add_state(checkpoint: dict[str, Any], models: Mapping[str, ShardedModel | Fo
 
         rewrite(_others(checkpoint), note)
         section["own"]["replica"] = {**{key: checkpoint[key] for key in _CORE}, "others": others}
+        section["own"]["replica"]["optimizer_splits"] = [
+            {key_of(path): [split_of(v), list(v.shape)] for path, v in leaves(state).items() if isinstance(v, DTensor)}
+            for state in checkpoint["optimizer_states"]
+        ]
 
 
 def with_own_tensors(checkpoint: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
@@ -84,7 +89,17 @@ def _load_own_replica(
             if isinstance(part := replica["state_dict"].get(prefix + plain_name(key)), Tensor):
                 local(tensor).detach().copy_(part[own_box(tensor)] if part.shape == tensor.shape else part)
 
+    def as_saved(optimizer: Optimizer, saved: dict[str, Any], splits: dict[str, Any]) -> dict[str, Any]:
+        def lay_out(path: Path, value: Any) -> Any:
+            if (found := splits.get(key_of(path))) is None:
+                return value
+            mesh = next(param.device_mesh for param in parameters(optimizer) if isinstance(param, DTensor))
+            return sharded_along(mesh, *found, value)
+
+        return mapped(saved, lay_out)
+
     def as_shards(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        """For a checkpoint that does not say which tensors were sharded."""
         params = parameters(optimizer)
 
         def lay_out(path: Any, value: Any) -> Any:
@@ -93,4 +108,7 @@ def _load_own_replica(
 
         return {**saved, "state": rewrite(saved["state"], lay_out)}
 
-    return {number: as_shards(optimizer, replica["optimizer_states"][number]) for number, optimizer in live.items()}
+    states, splits = replica["optimizer_states"], replica.get("optimizer_splits")
+    return {
+        n: as_saved(each, states[n], splits[n]) if splits else as_shards(each, states[n]) for n, each in live.items()
+    }

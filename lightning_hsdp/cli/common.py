@@ -17,11 +17,6 @@ def plain(text: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
-def size_text(size: float) -> str:
-    power = sum(size >= 1000**n for n in range(1, 5))
-    return f"{size / 1000**power:.{1 if power else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
-
-
 def parse_size(text: str) -> int:
     found = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?))?(b?)", text.strip().lower())
     if not found or not (found[2] or found[4]) or not float(found[1]):

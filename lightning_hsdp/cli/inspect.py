@@ -11,7 +11,8 @@ from lightning_hsdp.checkpoint.format.folder import Folder
 from lightning_hsdp.checkpoint.format.layout import SECTION
 from lightning_hsdp.checkpoint.reading import lightning_only
 from lightning_hsdp.checkpoint.storage.integrity import check_files
-from lightning_hsdp.cli.common import add_checkpoint, open_checkpoint, plain, size_text
+from lightning_hsdp.cli.common import add_checkpoint, open_checkpoint, plain
+from lightning_hsdp.support.messages import size_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,10 +9,11 @@ from typing import Any
 
 import yaml
 
-from lightning_hsdp.cli.common import parse_size, plain, size_text
+from lightning_hsdp.cli.common import parse_size, plain
 from lightning_hsdp.cli.models import load_source
 from lightning_hsdp.planning.optimizers import OPTIMIZERS
 from lightning_hsdp.planning.plan import Request, make_plan
+from lightning_hsdp.support.messages import size_text
 
 _COLUMNS = "shard_size params grads optimizer gathered activations peak fits inside between"
 

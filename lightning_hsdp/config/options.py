@@ -97,6 +97,12 @@ def start_method(value: Any) -> str:
     return value
 
 
+def optimizer_layout(value: Any) -> str:
+    if value not in ("auto", "shards", "owners", "whole"):
+        raise ValueError(f"`optimizer_layout` must be 'auto', 'shards', 'owners' or 'whole', but is {value!r}.")
+    return value
+
+
 def backward_prefetch(value: object) -> bool:
     name = "NO_PREFETCH" if value is None else choice("backward_prefetch", value, PREFETCH)
     if name == "BACKWARD_POST":

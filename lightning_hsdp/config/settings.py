@@ -85,6 +85,7 @@ class Settings:
     stuck_exit_delay: timedelta | None
     start_method: str
     unshard_after_run: bool
+    optimizer_layout: str
 
     @classmethod
     def parse(cls, arguments: Mapping[str, Any], replica_sync: Any) -> "Settings":
@@ -117,4 +118,5 @@ class Settings:
             options.duration("stuck_exit_delay", given.stuck_exit_delay),
             options.start_method(given.start_method),
             options.flag("unshard_after_run", given.unshard_after_run),
+            options.optimizer_layout(given.optimizer_layout),
         )

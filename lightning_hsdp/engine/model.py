@@ -20,7 +20,8 @@ from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.engine import backward
 from lightning_hsdp.engine.buffers import Buffers
 from lightning_hsdp.engine.gradients import Gradients
-from lightning_hsdp.engine.optimizers import adopt_state, check_optimizer, move_to_host, parameters
+from lightning_hsdp.engine.optimizers.contents import move_to_host, parameters, warn_of_half_weights
+from lightning_hsdp.engine.optimizers.shards import adopt_state
 from lightning_hsdp.engine.schedule import GatherSchedule, Phase
 from lightning_hsdp.engine.whole.assignments import follow_conversions, watch_assignments
 from lightning_hsdp.engine.whole.copies import allow_copies, make_snapshots_whole
@@ -219,8 +220,7 @@ class ShardedModel:
         params.zero_grad(set_to_none)
 
     def add_optimizer(self, optimizer: Optimizer, patches: Patches) -> None:
-        check_optimizer(optimizer, self.names, self.options.dtypes)
-        adopt_state(optimizer)
+        warn_of_half_weights(optimizer, self.names, self.options.dtypes)
         with suppress(AttributeError):  # A wrapper around another optimizer may have no hooks.
             patches.enter_context(optimizer.register_load_state_dict_post_hook(adopt_state))
         if self.options.accumulate_unsharded:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.tensors import foreach_norm
-from lightning_hsdp.engine.optimizers import gradients
+from lightning_hsdp.engine.optimizers.contents import gradients
 from lightning_hsdp.mesh.topology import Topology
 
 

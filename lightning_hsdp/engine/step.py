@@ -6,61 +6,49 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor.experimental import implicit_replication
-from torch.optim import Optimizer
 
 from lightning_hsdp._torch.fsdp2 import without_profiler_labels
-from lightning_hsdp._torch.scaler import before_post_hooks
 from lightning_hsdp.engine.backward import through
 from lightning_hsdp.engine.model import ShardedModel
-from lightning_hsdp.engine.optimizers import on_dtensors, updating_parts
+from lightning_hsdp.engine.optimizers.runner import Runner
 from lightning_hsdp.engine.precision import ShardedPrecision
 
 
 def optimizer_step(
     models: Sequence[ShardedModel],
     precision: ShardedPrecision,
-    optimizer: Optimizer,
+    runner: Runner,
     forward_and_backward: Callable[[], Any],
     update: Callable[[Callable[[], Any]], Any],
     clip: Callable[[], object] = lambda: None,
     clip_may_edit: bool = False,
 ) -> Any:
     """Forward, backward, reduce, clip and update. ``update`` takes the first four as the optimizer's closure."""
-    group = precision.group
-    with ExitStack() as step, ExitStack() as updating:
+    group, optimizer = precision.group, runner.optimizer
+
+    def closure() -> Any:
+        _mark_unsafe(models, None)
+        loss = forward_and_backward()
+        reduce_and_clip()
+        return loss
+
+    @torch.compiler.disable  # The user may have compiled the optimizer's step, and with it the closure.
+    def reduce_and_clip() -> None:
+        group.settle()
+        for model in models:
+            model.finish_reductions()
+            model.sync.before_step(optimizer)
+        precision.unscale_gradients(optimizer)
+        precision.measure_and_clip(optimizer, clip, clip_may_edit)
+        if clip_may_edit:
+            group.settle()
+        group.forget_own_values()
+        _mark_unsafe(models, "the exception came in the middle of an optimizer step, which left some weights updated")
+
+    with ExitStack() as step:
         for model in models:
             step.enter_context(model.updating())
-        step.enter_context(updating_parts(optimizer))
-        step.enter_context(before_post_hooks(optimizer, updating.close))
-
-        def closure() -> Any:
-            updating.close()  # An optimizer may call it again.
-            _mark_unsafe(models, None)
-            loss = forward_and_backward()
-            reduce_and_clip()
-            return loss
-
-        @torch.compiler.disable  # The user may have compiled the optimizer's step, and with it the closure.
-        def reduce_and_clip() -> None:
-            group.settle()
-            for model in models:
-                model.finish_reductions()
-                model.sync.before_step(optimizer)
-            precision.unscale_gradients(optimizer)
-            precision.measure_and_clip(optimizer, clip, clip_may_edit)
-            if clip_may_edit:
-                group.settle()
-            group.forget_own_values()
-            # Foreach and fused optimizers put whole and sharded parameters in one call.
-            if any(model.gradients.replicated for model in models):
-                updating.enter_context(implicit_replication())
-            updating.enter_context(on_dtensors(optimizer))
-            _mark_unsafe(
-                models, "the exception came in the middle of an optimizer step, which left some weights updated"
-            )
-
-        result = update(closure)
+        result = runner.run(closure, update)
     for model in models:
         model.reshard()  # A hook may have run a forward, and its gathered weights are now out of date.
         with model.gradients.peer_wait.running(), model.gradients.replica_wait.running():

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -31,7 +31,8 @@ from lightning_hsdp.config.options import DEFAULT_TIMEOUT, Policy
 from lightning_hsdp.config.settings import GroupPair, Settings
 from lightning_hsdp.engine import step
 from lightning_hsdp.engine.model import ShardedModel
-from lightning_hsdp.engine.optimizers import parameters
+from lightning_hsdp.engine.optimizers.contents import parameters
+from lightning_hsdp.engine.optimizers.runner import Runner
 from lightning_hsdp.engine.schedule import Phase
 from lightning_hsdp.fabric import checkpoints, internals, process
 from lightning_hsdp.fabric.checkpoints import full_tensors
@@ -46,7 +47,7 @@ from lightning_hsdp.sharding.former import Former
 from lightning_hsdp.sharding.init.sources import InitSources
 from lightning_hsdp.sharding.slots import plain_name
 from lightning_hsdp.support.messages import listed, rank_zero_info, rank_zero_warn
-from lightning_hsdp.support.patches import temporarily
+from lightning_hsdp.support.patches import Patches, temporarily
 
 _Path = str | os.PathLike[str]
 
@@ -86,6 +87,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         process_group_backend: str | None = None,
         start_method: str = "popen",
         unshard_after_run: bool = False,
+        optimizer_layout: str = "auto",
         activation_checkpointing: bool | Policy = None,
         use_orig_params: bool = True,
         sync_module_states: bool = True,
@@ -193,8 +195,14 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         put_shards_in(optimizer, {key: p for model in self._models() for key, p in model.shards_by_copy().items()})
         for model in self._models(optimizer):
             model.add_optimizer(optimizer, self.job.patches)
-        optimizer.register_load_state_dict_pre_hook(self._lay_out_state)
+        self._runner_for(optimizer)
+        with suppress(AttributeError):  # A wrapper around another optimizer may have no hooks.
+            optimizer.register_load_state_dict_pre_hook(self._lay_out_state)
         return optimizer
+
+    def _runner_for(self, optimizer: Optimizer) -> Runner:
+        """Its patch is never undone, since the job would then keep an optimizer alive that the script has dropped."""
+        return self.job.runner_for(optimizer, Patches())
 
     def _lay_out_state(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any] | None:
         return None if self._owns_optimizer else accept_whole_state(optimizer, saved)
@@ -258,8 +266,9 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
             prepare()  # Outside the Trainer, an optimizer need not take a closure.
             return self.precision.optimizer_step(optimizer, **kwargs)
 
+        runner = self._runner_for(optimizer)
         with temporarily(self, "_owns_optimizer", True):
-            result = step.optimizer_step(models, self.precision, optimizer, closure or (lambda: None), update)
+            result = step.optimizer_step(models, self.precision, runner, closure or (lambda: None), update)
         for model in models:
             model.share_buffers()
         return result

@@ -13,10 +13,32 @@ from lightning_hsdp._torch.dtensor import distributed, local
 from lightning_hsdp.mesh.flat import as_bytes
 
 Box = tuple[slice, ...]
+# How a tensor lies on the mesh's last axis: split along a dimension, on each rank, or as in `{"owner": 2}` on one.
+Split = int | None | dict[str, int]
 ONE_RANKS_PART = (
     "These weights are one rank's shards, as `torch.save` on a sharded model's `state_dict()` writes them, and the rest is missing."
     " Save with `trainer.save_checkpoint` or `fabric.save`, on every rank."
 )
+
+
+class OnOwner(Placement):
+    """One rank of the axis has all of the tensor. Torch's own rules do not know this placement."""
+
+    def __init__(self, owner: int) -> None:
+        super().__init__()
+        self.owner = owner
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, OnOwner) and other.owner == self.owner
+
+    def __hash__(self) -> int:
+        return hash(("owner", self.owner))
+
+    def __repr__(self) -> str:
+        return f"OnOwner({self.owner})"
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return OnOwner, (self.owner,)
 
 
 def chunk(length: int, parts: int, index: int) -> slice:
@@ -31,13 +53,18 @@ def place_in(mesh: DeviceMesh) -> tuple[list[tuple[int, int]], bool]:
     return [(mesh.size(axis), mesh.get_local_rank(axis)) for axis in range(mesh.ndim)], 0 in mesh.mesh
 
 
-def box_of(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]) -> Box:
+def box_of(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement], peer: int | None = None) -> Box:
+    """This rank's part, or that of a ``peer`` on the last axis. Of an owned number, the others hold a meaningless one."""
     box = [slice(0, length) for length in shape]
     for axis, placement in enumerate(placements):
+        size, index = place_in(mesh)[0][axis]
+        index = peer if peer is not None and axis == len(placements) - 1 else index
         if type(placement) is Shard:
             outer = box[placement.dim]
-            inner = chunk(outer.stop - outer.start, *place_in(mesh)[0][axis])
+            inner = chunk(outer.stop - outer.start, size, index)
             box[placement.dim] = slice(outer.start + inner.start, outer.start + inner.stop)
+        elif isinstance(placement, OnOwner):
+            box[:1] = [slice(0, 0)] if box and index != placement.owner else box[:1]
         elif not placement.is_replicate():
             raise ValueError(f"A distributed tensor must be sharded or replicated, but one is placed as {placement}.")
     return tuple(box)
@@ -49,22 +76,39 @@ def own_box(tensor: Tensor) -> Box:
     return tuple(slice(0, length) for length in tensor.shape)
 
 
+def peers_boxes(tensor: DTensor) -> list[Box]:
+    """The part of each rank in this rank's shard group."""
+    mesh = tensor.device_mesh
+    return [box_of(tensor.shape, mesh, tensor.placements, peer) for peer in range(place_in(mesh)[0][-1][0])]
+
+
 def box_shape(box: Box) -> tuple[int, ...]:
     return tuple(side.stop - side.start for side in box)
 
 
-def _along(mesh: DeviceMesh, dim: int | None) -> list[Placement]:
+def _along(mesh: DeviceMesh, dim: Split) -> list[Placement]:
+    if isinstance(dim, dict):  # A checkpoint may have had more ranks.
+        return [*[Replicate()] * (mesh.ndim - 1), OnOwner(dim["owner"] % place_in(mesh)[0][-1][0])]
     return [*[Replicate()] * (mesh.ndim - 1), Replicate() if dim is None else Shard(dim)]
 
 
-def box_along(mesh: DeviceMesh, dim: int | None, shape: Sequence[int]) -> Box:
+def box_along(mesh: DeviceMesh, dim: Split, shape: Sequence[int]) -> Box:
     """This rank's part of a tensor that is split along ``dim`` over the mesh's last axis, as parameters are."""
     return box_of(shape, mesh, _along(mesh, dim))
 
 
-def sharded_along(mesh: DeviceMesh, dim: int | None, shape: Sequence[int], part: Tensor) -> DTensor:
+def sharded_along(mesh: DeviceMesh, dim: Split, shape: Sequence[int], part: Tensor) -> DTensor:
     """The tensor of which ``part`` fills `box_along`."""
     return distributed(part, mesh, _along(mesh, dim), shape)
+
+
+def on_owner(mesh: DeviceMesh, owner: int, shape: Sequence[int], part: Tensor) -> DTensor:
+    return sharded_along(mesh, {"owner": owner}, shape, part)
+
+
+def owner_of(tensor: Tensor) -> int | None:
+    last = tensor.placements[-1] if isinstance(tensor, DTensor) else None
+    return last.owner if isinstance(last, OnOwner) else None
 
 
 def with_part(like: Tensor, part: Tensor) -> Tensor:
@@ -80,6 +124,10 @@ def whole(tensor: Tensor) -> Tensor:
     part = local(tensor).detach().to(mesh.device_type)
     if not split or not tensor.numel():
         return part.reshape(tensor.shape)
+    if (owner := owner_of(tensor)) is not None:
+        value = part.contiguous() if part.shape == tensor.shape else part.new_empty(tensor.shape)
+        dist.broadcast(as_bytes(value), group=mesh.get_group(mesh.ndim - 1), group_src=owner)
+        return value
     if len(split) > 1 or type(placement := split[0][1]) is not Shard:
         return with_part(tensor, part).full_tensor()  # type: ignore[attr-defined]
     # `full_tensor` uses a coalesced gather, which gloo lacks on CUDA.
@@ -119,7 +167,9 @@ def is_split(tensor: object) -> bool:
     return isinstance(tensor, DTensor) and bool(_split(tensor))
 
 
-def shard_dim(tensor: DTensor) -> int | None:
+def split_of(tensor: DTensor) -> Split:
+    if (owner := owner_of(tensor)) is not None:
+        return {"owner": owner}
     return next((placement.dim for placement in tensor.placements if isinstance(placement, Shard)), None)
 
 
@@ -131,7 +181,8 @@ def is_chosen_copy(tensor: DTensor, turn: int) -> bool:
     """True on one of the ranks that hold the same part, and on another for another ``turn``."""
     axes, has_first_rank = place_in(tensor.device_mesh)
     copies = [axis for axis, placement in zip(axes, tensor.placements, strict=True) if placement.is_replicate()]
-    return has_first_rank and all(index == turn % size for size, index in copies)
+    is_holder = owner_of(tensor) in (None, axes[-1][1])
+    return has_first_rank and is_holder and all(index == turn % size for size, index in copies)
 
 
 def awaits_sum(tensor: DTensor) -> bool:

@@ -14,6 +14,11 @@ def listed(names: list[str], limit: int = 12) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
+def size_text(size: float) -> str:
+    power = sum(size >= 1000**n for n in range(1, 5))
+    return f"{size / 1000**power:.{1 if power else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """Such as "rank 3", or "ranks 0-2, 5"."""
     ordered, spans, start = sorted(ranks), [], 0

@@ -53,6 +53,7 @@ TABLE = {
     "GradScaler.__class__": "The scaler, which may be the user's, becomes a subclass that checks shards.",
     "Module.zero_grad": "Inside a step, it would clear the gathered copies' gradients.",
     "Optimizer.zero_grad": "`accumulate_unsharded` keeps sums where it does not look.",
+    "Optimizer.step": "It runs in the optimizer's layout, also when a wrapper or the user's code calls it.",
     "LightningModule.toggle_optimizer": "The gathered copies must be frozen with their shards.",
     "LightningModule.untoggle_optimizer": "The gathered copies must be thawed with their shards.",
     "ModelCheckpoint.file_exists": "It must see checkpoints that are still being written.",
@@ -73,6 +74,7 @@ TABLE = {
     # For one block of code.
     "Module._forward_hooks": "Inside `unsharded()`, FSDP2's hooks must do nothing.",
     "Optimizer._init_group": "Torch's optimizers take half the time on plain parts that they take on DTensors.",
+    "Optimizer._optimizer_step_pre_hooks": "Hooks run once for a step, and not for each bucket or trial.",
     "aten._fused_optimizers": "DTensor has no rule for fused SGD, and its rule for Adam is slower than the kernel.",
     "aten._random_operators": "In an optimizer, DTensor's rule would give every shard the same numbers on a CPU.",
     "aten._slicing_operators": "In an optimizer, a slice of a DTensor is a copy, whose edits would be lost.",

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.modules import module_versions, with_module_versions
-from lightning_hsdp.mesh.placement import shard_dim, summed
+from lightning_hsdp.mesh.placement import split_of, summed
 
 # The key of our own section in a checkpoint dict.
 SECTION = "hsdp"
@@ -66,7 +66,7 @@ def take_apart(checkpoint: dict[str, Any], rank: int) -> tuple[Items, dict[str, 
     def add(path: Path, value: Any) -> None:
         if isinstance(value, DTensor):
             value = summed(value)
-            sharded[key_of(path)] = shard_dim(value)
+            sharded[key_of(path)] = split_of(value)
         items[path] = value if isinstance(value, Tensor) else rewrite(value, set_aside, path)
 
     def set_aside(path: Path, value: Any) -> Any:
@@ -154,7 +154,8 @@ def put_together(items: Items, meta: dict[str, Any]) -> dict[str, Any]:
 
 
 def _by_position(optimizer: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    groups = optimizer.get("param_groups", [])
+    if (groups := optimizer.get("param_groups")) is None:  # A wrapper's own form.
+        return optimizer, []
     names = [name for group in groups for name in group["params"]]
     position = {name: index for index, name in enumerate(names)}
     state = {position.get(name, name): value for name, value in optimizer.get("state", {}).items()}

@@ -20,7 +20,7 @@ from lightning_hsdp._torch.tensors import operator_name, tree_leaves, tree_map_o
 from lightning_hsdp.engine.gathering import Mode
 from lightning_hsdp.engine.whole.plain import is_plain, marked_whole
 from lightning_hsdp.engine.whole.sources import UNNAMED, Source, source_of
-from lightning_hsdp.mesh.placement import conform, laid_out_alike, own_box, sharded_along, whole
+from lightning_hsdp.mesh.placement import conform, laid_out_alike, own_box, sharded_along, split_of, whole
 
 _ALSO_ELEMENTWISE = {"copy_", "fill_", "zero_", "clone", "_to_copy", "_pin_memory", "masked_fill_"}
 _WITHOUT_VALUES = {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full", "is_pinned", "record_stream"}
@@ -30,7 +30,7 @@ Adopt = Callable[[DTensor, Source], DTensor]
 
 
 @functools.cache
-def _is_elementwise(operator: Any) -> bool:
+def is_elementwise(operator: Any) -> bool:
     name = operator_name(operator)
     if torch.Tag.nondeterministic_seeded in operator.tags:
         return False
@@ -96,7 +96,7 @@ class _Call:
         in_graph = self._enter_graph()
         self._group.write_back()
         has_parts = not any(source in self._group.own_values for source in self._sources)
-        by_parts = has_parts and _is_elementwise(self._operator) and not in_graph
+        by_parts = has_parts and is_elementwise(self._operator) and not in_graph
         by_parts = by_parts and all(map(self._fits, self._columns()))
         order, is_list = self._norm_order() if has_parts else None, self._is_foreach and len(self._args[0]) > 1
         if is_list and not by_parts and order is None:
@@ -142,7 +142,7 @@ class _Call:
         return [list(column) for column in zip(*filter(_is_tensor_list, self._args), strict=False)]
 
     def _fits(self, column: list[Tensor]) -> bool:
-        shapes = {tensor.shape for tensor in column if isinstance(tensor, DTensor)}
+        shapes = {(tensor.shape, str(split_of(tensor))) for tensor in column if isinstance(tensor, DTensor)}
         others = [tensor for tensor in column if not isinstance(tensor, DTensor)]
         if not shapes or len(shapes) > 1:
             return not shapes
@@ -235,7 +235,9 @@ class _Call:
             return None
         _, order, *rest = (*self._args, 2) if len(self._args) == 1 else self._args
         is_simple = not any(rest) and not any(self._kwargs.values()) and len(self._sharded) == len(self._tensors)
-        return order if is_simple and order > 0 and all(t.is_floating_point() for t in self._tensors) else None
+        return (
+            order if is_simple and order > 0 and all(t.is_floating_point() and t.ndim for t in self._tensors) else None
+        )
 
     def _norms(self, order: float) -> Any:
         mesh, parts = self._sharded[0].device_mesh, list(map(local, self._sharded))

@@ -1,0 +1,134 @@
+"""An optimizer's hooks, and letting a parameter stand for another tensor during its step."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from lightning_hsdp._torch.dtensor import allow_foreach
+from lightning_hsdp._torch.tensors import own_data, own_grad, set_own_data, set_own_grad, tree_map_only
+from lightning_hsdp.support.patches import Patches
+
+_module: Any = torch.optim.Optimizer.profile_hook_step.__globals__
+_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+
+
+def before_post_hooks(optimizer: Optimizer, callback: Callable[[], object]) -> AbstractContextManager[object]:
+    """If the user has hooks for after the optimizer's step, call ``callback`` before them."""
+    if not (hooks := getattr(optimizer, "_optimizer_step_post_hooks", None)):
+        return nullcontext()
+    handle = optimizer.register_step_post_hook(lambda *_: callback())  # type: ignore[arg-type]
+    hooks.move_to_end(handle.id, last=False)
+    return handle
+
+
+def without_step_hooks(optimizer: Optimizer) -> Patches:
+    patches = Patches()
+    own = [vars(optimizer).get(name) for name in _HOOKS]
+    for table in filter(None, [_module["_global_optimizer_pre_hooks"], _module["_global_optimizer_post_hooks"], *own]):
+        patches.undo_with("Optimizer._optimizer_step_pre_hooks", table.update, dict(table))
+        table.clear()
+    return patches
+
+
+def with_step_hooks(step: Callable[..., Any], optimizer: Optimizer) -> Callable[..., Any]:
+    """``step`` takes the optimizer first."""
+    has_hooks = all(hasattr(optimizer, name) for name in _HOOKS)
+    return functools.partial(Optimizer.profile_hook_step(step) if has_hooks else step, optimizer)
+
+
+def is_hook_table(name: str) -> bool:
+    return name.startswith("_optimizer_") and name.endswith("_hooks")
+
+
+class OutOfReach(RuntimeError):
+    """An optimizer has used a parameter that it was not given in this call."""
+
+
+# By the identity of each parameter that is open, the plain tensor that it stands for.
+_values: dict[int, Tensor] = {}
+_DESCRIBING = {"shape", "ndim", "dtype", "device", "requires_grad", "is_cpu", "size", "dim", "numel", "nelement"}
+
+
+def _value(param: Tensor) -> Tensor:
+    if (value := _values.get(id(param))) is None:
+        raise OutOfReach(
+            "The optimizer uses a parameter other than through its `param_groups`, so it cannot run on owners."
+            " Pass `optimizer_layout='whole'`."
+        )
+    return value
+
+
+class _Open:
+    """Optimizers know a parameter by its identity. So the object stays, and passes every use on to a plain tensor."""
+
+    __slots__ = ()
+
+    @property
+    def data(self: Any) -> Tensor:
+        return own_data(_value(self))
+
+    @data.setter
+    def data(self: Any, value: Tensor) -> None:
+        set_own_data(_value(self), _value(value) if isinstance(value, _Open) else value)
+
+    @property
+    def grad(self: Any) -> Tensor | None:
+        return own_grad(_value(self))
+
+    @grad.setter
+    def grad(self: Any, value: Tensor | None) -> None:
+        set_own_grad(_value(self), value)
+
+    def __repr__(self) -> str:
+        return repr(_values.get(id(self), "a parameter of another call"))
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and isinstance(args[0], _Open) and id(args[0]) not in _values:
+            is_property = getattr(func, "__name__", "") == "__get__"
+            if getattr(func.__self__ if is_property else func, "__name__", "") in _DESCRIBING:
+                with torch._C.DisableTorchFunctionSubclass():
+                    return func(*args, **(kwargs or {}))
+        args, kwargs = tree_map_only(_Open, _value, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+class _OpenShard(_Open, Tensor):
+    # Python changes an object's class only to one with the same slots.
+    __slots__ = DTensor.__slots__
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(_Open, _value, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+class _OpenParameter(_Open, nn.Parameter):  # type: ignore[misc]
+    pass
+
+
+allow_foreach(_OpenShard)
+allow_foreach(_OpenParameter)
+
+
+@contextmanager
+def opened(params: Sequence[Tensor], values: Mapping[int, Tensor]) -> Iterator[None]:
+    """Each parameter acts as its entry of ``values``, gradient and all. Using one that has no entry is an error."""
+    classes = [type(param) for param in params]
+    try:
+        _values.update(values)
+        for param, cls in zip(params, classes, strict=True):
+            param.__class__ = _OpenShard if issubclass(cls, DTensor) else _OpenParameter
+        yield
+    finally:
+        for param, cls in zip(params, classes, strict=True):
+            param.__class__ = cls
+        for key in values:
+            del _values[key]

@@ -1,0 +1,93 @@
+"""Choosing the layout in which an optimizer gives the weights of one process at the least cost."""
+
+import inspect
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp.engine.optimizers.draws import Draws
+from lightning_hsdp.engine.optimizers.shards import Shards
+from lightning_hsdp.engine.optimizers.trial import (
+    Findings,
+    quietly,
+    samples,
+    small_shape,
+    small_state,
+    take_step,
+    trial_twin,
+)
+from lightning_hsdp.mesh.placement import box_along, sharded_along
+from lightning_hsdp.replica_sync.link import Link
+
+_DTENSOR_NAMES = {"DTensor", "to_local", "full_tensor", "_local_tensor", "device_mesh"}
+
+
+def choose(optimizer: Optimizer, findings: Findings, link: Link | None) -> str:
+    """On all ranks. With no link, as for a plan, an optimizer that ought to run on shards is taken to."""
+    knows_dtensor = any(_DTENSOR_NAMES.intersection((*code.co_names, *code.co_consts)) for code in _code_of(optimizer))
+    if findings.failure:
+        return "shards" if knows_dtensor else "whole"
+    may_be_sharded = knows_dtensor or (findings.is_elementwise and findings.coupling != "it reads the loss")
+    if may_be_sharded and (link is None or _runs_on_shards(optimizer, link)):
+        return "shards"
+    return "whole" if findings.coupling else "owners"
+
+
+def _code_of(optimizer: Optimizer) -> Iterator[CodeType]:
+    """That of its class, and of the functions from the class's own package that it names."""
+    classes = [cls for cls in type(optimizer).__mro__ if cls.__module__.partition(".")[0] not in ("torch", "builtins")]
+    packages = {cls.__module__.partition(".")[0] for cls in classes}
+    waiting, seen = [member for cls in classes for member in vars(cls).values()], set()
+    while waiting:
+        member = waiting.pop()
+        function = inspect.unwrap(getattr(member, "__func__", member)) if callable(member) else None
+        if inspect.isfunction(function) and function not in seen and function.__module__.partition(".")[0] in packages:
+            seen.add(function)
+            for code in _with_inner(function.__code__):
+                yield code
+                waiting += [function.__globals__.get(name) for name in code.co_names]
+
+
+def _with_inner(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        yield from _with_inner(constant) if isinstance(constant, CodeType) else ()
+
+
+def _runs_on_shards(optimizer: Optimizer, link: Link) -> bool:
+    """The small tensors are split evenly, so that all ranks fail alike or not at all."""
+    params = [param for param in samples(optimizer) if isinstance(param, DTensor)]
+
+    def small(param: Any, like: Tensor) -> Tensor:
+        if not isinstance(like, DTensor) or not like.ndim:
+            return torch.zeros(small_shape(like.shape), dtype=like.dtype, device=like.device)
+        rows, *rest = small_shape(like.shape)
+        shape, mesh = (rows + -rows % link.topology.shards, *rest), param.device_mesh
+        value = torch.rand(shape, device="cpu")[box_along(mesh, 0, shape)]
+        return sharded_along(mesh, 0, shape, value.to(local(param).device, like.dtype, copy=True))
+
+    for has_state in (False, True) if optimizer.state else (False,):
+        try:
+            with quietly(optimizer, Draws(0, link.topology.device)):
+                state = small_state(optimizer, params, small) if has_state else {}
+                twin, tiny = trial_twin(optimizer, (), {}), {id(p): nn.Parameter(small(p, p)) for p in params}
+                for group, real in zip(twin.param_groups, optimizer.param_groups, strict=True):
+                    group["params"] = [tiny[id(param)] for param in real["params"] if id(param) in tiny]
+                    group.pop("param_names", None)
+                twin.state.update({tiny[id(param)]: each for param, each in state.items()})
+                layout = Shards(twin, link)
+                for _ in range(2):
+                    for param in params:
+                        tiny[id(param)].grad = small(param, param)
+                    with layout.stepping(), layout.updating():
+                        take_step(twin, lambda: torch.ones(()))
+            return True
+        except Exception:
+            continue
+    return False

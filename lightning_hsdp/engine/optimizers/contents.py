@@ -1,0 +1,93 @@
+"""What an optimizer holds."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp._torch.tensors import own_grad, tree_map_only
+from lightning_hsdp.config.options import HALF, Dtypes
+from lightning_hsdp.mesh.placement import with_part
+from lightning_hsdp.support.messages import listed, rank_zero_warn
+
+Path = tuple[Any, ...]
+SCALARS = (int, float, complex, str, bytes, type(None))
+
+
+def parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def gradients(optimizer: Optimizer) -> list[Tensor]:
+    return [grad for grad in map(own_grad, parameters(optimizer)) if grad is not None]
+
+
+def wrapped_by(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizers to which a wrapper, such as Lookahead or SAM, leaves the update."""
+    found: dict[int, Optimizer] = {}
+    for value in vars(optimizer).values():
+        members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+        found |= {id(each): each for each in members if issubclass(type(each), Optimizer) and each is not optimizer}
+    return list(found.values())
+
+
+def innermost(optimizer: Optimizer) -> list[Optimizer]:
+    """Itself, unless it is a wrapper."""
+    found = {id(leaf): leaf for inner in wrapped_by(optimizer) for leaf in innermost(inner)}
+    return list(found.values()) or [optimizer]
+
+
+def mapped(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+    """A copy of nested state, with ``change`` applied to all but the scalars. It is several times as quick as torch's."""
+    if isinstance(value, SCALARS):
+        return value
+    if isinstance(value, dict):
+        copy = value.copy()
+        copy.update({key: mapped(each, change, (*path, key)) for key, each in value.items()})
+        return copy
+    if type(value) not in (list, tuple, deque):
+        return change(path, value)
+    members = [mapped(each, change, (*path, index)) for index, each in enumerate(value)]
+    return deque(members, value.maxlen) if isinstance(value, deque) else type(value)(members)
+
+
+def leaves(value: Any) -> dict[Path, Any]:
+    """All but the scalars."""
+    found: dict[Path, Any] = {}
+    mapped(value, found.setdefault)
+    return found
+
+
+def replace_state(optimizer: Optimizer, param: Tensor, state: Any) -> None:
+    """In the same dict, which a wrapper may be holding."""
+    if isinstance(old := optimizer.state.get(param), dict) and isinstance(state, dict):
+        old.clear()
+        old.update(state)
+    else:
+        optimizer.state[param] = state
+
+
+def warn_of_half_weights(optimizer: Optimizer, names: dict[int, str], dtypes: Dtypes) -> None:
+    half = {names[id(p)]: p for p in parameters(optimizer) if p.dtype in HALF and p.requires_grad and id(p) in names}
+    if half and dtypes.stored is None and dtypes.compute in HALF:
+        rank_zero_warn(
+            f"Mixed precision is meant to update float32 weights, but these are trained in {next(iter(half.values())).dtype}, where small updates are rounded away: {listed(list(half), 3)}."
+            " Build the model with `dtype=torch.float32`, since transformers otherwise takes the dtype of its config."
+        )
+
+
+def move_to_host(optimizer: Optimizer, wholes: dict[int, nn.Parameter]) -> None:
+    """Point it at the parameters that have replaced its shards."""
+
+    def on_host(tensor: Tensor) -> Tensor:
+        return with_part(tensor, local(tensor).cpu())
+
+    for group in optimizer.param_groups:
+        group["params"] = [wholes.get(id(param), param) for param in group["params"]]
+    for key in list(optimizer.state):
+        optimizer.state[wholes.get(id(key), key)] = tree_map_only(Tensor, on_host, optimizer.state.pop(key))
+    for inner in wrapped_by(optimizer):
+        move_to_host(inner, wholes)

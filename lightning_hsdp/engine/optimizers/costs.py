@@ -1,0 +1,113 @@
+"""What an optimizer needs for a parameter, found by running it on a meta tensor of that shape."""
+
+import math
+import warnings
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_hsdp._torch.optim import opened, without_step_hooks
+from lightning_hsdp._torch.tensors import TorchDispatchMode, operator_name, storage_id, tree_leaves
+from lightning_hsdp.engine.optimizers.contents import leaves, parameters
+from lightning_hsdp.engine.optimizers.draws import Draws
+from lightning_hsdp.engine.optimizers.trial import take_step, trial_twin
+from lightning_hsdp.engine.optimizers.twins import switches
+
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
+_FACTORIZATIONS = ("eig", "svd", "qr", "inv", "cholesky", "solve", "_lu")
+# Without values, a loop that runs until it converges may never end.
+_MOST_OPERATORS = 5000
+
+
+class Cost(NamedTuple):
+    """Bytes of state, and floating-point operations in a step."""
+
+    state: int
+    work: int
+    is_measured: bool = True
+
+
+class _Counting(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.work = self._operators = 0
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, self._operators = operator_name(operator), self._operators + 1
+        if self._operators > _MOST_OPERATORS:
+            raise RuntimeError("The optimizer's step does not end on tensors without values.")
+        if name in ("_local_scalar_dense", "equal") and args[0].is_meta:
+            return 1.0 if name != "equal" and args[0].is_floating_point() else int(name != "equal")
+        result = operator(*args, **(kwargs or {}))
+        given = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
+        if name in _PRODUCTS:
+            self.work += 2 * result.numel() * given[-1].shape[-2]
+        elif "linalg" in name and any(kind in name for kind in _FACTORIZATIONS):
+            self.work += 10 * given[0].numel() * min(given[0].shape[-2:])
+        elif not operator.is_view:
+            self.work += max((tensor.numel() for tensor in given), default=0)
+        return result
+
+
+class Costs:
+    """Parameters of one shape, in groups with the same settings, are measured once."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer, self._known = optimizer, dict[Any, Cost]()
+        settings = switches(optimizer)
+        self._kinds = {
+            id(param): str([value for name, value in settings if name.startswith(f"param_groups[{index}]")])
+            for index, group in enumerate(optimizer.param_groups)
+            for param in group["params"]
+        }
+
+    def of(self, param: Tensor) -> Cost:
+        if (key := (self._kinds[id(param)], param.shape, param.dtype)) not in self._known:
+            # As for Adam, unless the optimizer runs.
+            self._known[key] = Cost(2 * param.numel() * param.itemsize, 10 * param.numel(), False)
+            with suppress(Exception), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                self._known[key] = self._measure(param)
+        return self._known[key]
+
+    def _measure(self, param: Tensor) -> Cost:
+        """Of the second step, since the first may only set up."""
+        value = torch.empty(param.shape, dtype=param.dtype, device="meta", requires_grad=True)
+        optimizer, draws = self._optimizer, Draws(0, torch.device("cpu"))
+        with without_step_hooks(optimizer), draws.seeded(), torch.compiler.set_stance("force_eager"):
+            with opened(parameters(optimizer), {id(param): value}):
+                twin = trial_twin(optimizer, {id(param)}, {})
+                for _ in range(2):
+                    value.grad = torch.empty_like(value)
+                    with _Counting() as counted:
+                        take_step(twin, lambda: torch.ones(()))
+            return Cost(_bytes_in(twin.state.get(param)), counted.work)
+
+
+def _bytes_in(state: Any) -> int:
+    """Also inside helper objects, such as a preconditioner."""
+    sizes, waiting, seen = {}, [state], set()
+    while waiting:
+        for leaf in leaves(waiting.pop()).values():
+            if isinstance(leaf, Tensor):
+                sizes[storage_id(leaf)] = math.prod(leaf.shape) * leaf.itemsize
+            elif hasattr(leaf, "__dict__") and not callable(leaf) and id(leaf) not in seen:
+                seen.add(id(leaf))
+                waiting.append(vars(leaf))
+    return sum(sizes.values())
+
+
+def deal(costs: list[Cost], loads: list[Cost]) -> list[int]:
+    """An owner for each cost, beside what the ranks already have. ``loads`` is brought up to date.
+
+    The most work goes first, to the rank with the least among those that hold at most 1.25 of an even share of the state.
+    """
+    limit, owners = 1.25 * sum(cost.state for cost in (*costs, *loads)) / len(loads), [0] * len(costs)
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index].work):
+        with_room = (rank for rank, load in enumerate(loads) if load.state <= limit)
+        owners[index] = owner = min(with_room, key=lambda rank: (loads[rank].work, loads[rank].state))
+        loads[owner] = Cost(loads[owner].state + costs[index].state, loads[owner].work + costs[index].work)
+    return owners

@@ -1,0 +1,122 @@
+"""State that lives on a parameter's owner alone.
+
+Between steps, every rank's ``optimizer.state`` has the same entries. Numbers are the owner's, and each tensor is a
+``DTensor`` whose only part lies on the owner, and which acts as the whole tensor. So schedulers, wrappers and
+checkpoints need not know who owns what.
+"""
+
+import io
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp.engine.optimizers.contents import Path, leaves, mapped
+from lightning_hsdp.engine.whole.parameters import Parameter
+from lightning_hsdp.engine.whole.plain import Whole
+from lightning_hsdp.engine.whole.sharded import ShardedTensor
+from lightning_hsdp.engine.whole.sources import UNNAMED, source_of
+from lightning_hsdp.mesh.host import HostGroup
+from lightning_hsdp.mesh.placement import on_owner, owner_of, place_in, whole
+
+
+class Elsewhere(NamedTuple):
+    """In place of an object, such as a preconditioner, that only the owner has."""
+
+    owner: int
+
+
+class _Outline(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    is_cpu: bool
+    # Whether it is the very tensor that was there before the step.
+    is_kept: bool = False
+
+
+def _is_dense(value: object) -> bool:
+    return type(value) in (Tensor, Whole, torch.nn.Parameter) and value.layout == torch.strided  # type: ignore[attr-defined]
+
+
+def _is_common(value: object) -> bool:
+    return isinstance(value, torch.dtype | torch.Size) or (type(value).__module__ == "numpy" and not value.shape)  # type: ignore[attr-defined]
+
+
+class Holder:
+    """Converts one parameter's state."""
+
+    def __init__(self, param: DTensor, owner: int, device: torch.device) -> None:
+        self.owner, self._param, self._device = owner, param, device
+        self._is_mine = place_in(param.device_mesh)[0][-1][1] == owner
+
+    def placed(self, state: Any) -> Any:
+        """On all ranks, whose entries are alike but may lie anywhere."""
+        return mapped(state, self._placed)
+
+    def _placed(self, path: Path, value: Any) -> Any:
+        if not (isinstance(value, DTensor) or _is_dense(value)):
+            return value if self._is_mine or _is_common(value) else Elsewhere(self.owner)
+        is_in_place = owner_of(value) == self.owner and value.device_mesh is self._param.device_mesh
+        if is_in_place and type(value) is ShardedTensor and getattr(source_of(value), "number", UNNAMED) != UNNAMED:
+            return value
+        outline = _Outline(tuple(value.shape), value.dtype, local(value).is_cpu)
+        full = local(value) if is_in_place else whole(value)
+        # A loaded tensor may be mapped from the file.
+        own = full.detach().as_subclass(Tensor).to(local(value).device, copy=True) if self._is_mine else None
+        return self._handle(path, outline, own)
+
+    def _handle(self, path: Path, outline: _Outline, own: Tensor | None) -> DTensor:
+        if own is None:
+            shape = (0, *outline.shape[1:]) if outline.shape else ()
+            own = torch.zeros(shape, dtype=outline.dtype, device="cpu" if outline.is_cpu else self._device)
+        handle = on_owner(self._param.device_mesh, self.owner, outline.shape, own)
+        if isinstance(source := source_of(self._param), Parameter):
+            source.adopt_state(handle, ".".join(map(str, path)))
+        return handle
+
+    @staticmethod
+    def opened(state: Any) -> Any:
+        """On the owner: the state as the optimizer has made it."""
+        return mapped(state, lambda _, value: local(value) if isinstance(value, DTensor) else value)
+
+    def outline(self, new: Any, old: Any) -> Any:
+        """On the owner, after a step: what the others must know of ``new``."""
+        before = leaves(old)
+
+        def describe(path: Path, value: Any) -> Any:
+            if not _is_dense(value):
+                return value if _is_common(value) else Elsewhere(self.owner)
+            handle = before.get(path)
+            is_kept = isinstance(handle, DTensor) and local(handle) is value
+            is_kept = is_kept and (handle.shape, handle.dtype) == (value.shape, value.dtype)  # type: ignore[union-attr]
+            return _Outline(tuple(value.shape), value.dtype, value.is_cpu, is_kept)
+
+        return mapped(new, describe)
+
+    def rebuilt(self, outline: Any, old: Any, new: Any) -> Any:
+        """On all ranks. Only the owner has ``new``."""
+        before, own = leaves(old), leaves(new)
+
+        def build(path: Path, value: Any) -> Any:
+            if not isinstance(value, _Outline):
+                return own.get(path, value)
+            return before[path] if value.is_kept else self._handle(path, value, own.get(path))
+
+        return mapped(outline, build)
+
+
+def with_all_objects(states: Any, peers: HostGroup, device: torch.device) -> Any:
+    """On all ranks of a shard group: a copy in which every `Elsewhere` is the owner's object, with tensors on ``device``."""
+    mine = leaves(states)
+    wanted = set().union(*peers.gather({path for path, leaf in mine.items() if isinstance(leaf, Elsewhere)}))
+    if not wanted:
+        return states
+    torch.save({path: mine[path] for path in wanted if not isinstance(mine[path], Elsewhere)}, file := io.BytesIO())
+    found = {}
+    for data in peers.gather(file.getvalue()):
+        found |= torch.load(
+            io.BytesIO(data), lambda s, at: s if at == "cpu" else s.to(device=device), weights_only=False
+        )
+    return mapped(states, lambda path, leaf: found.get(path, leaf))

@@ -1,0 +1,103 @@
+"""The layout "shards": each rank updates its own parts."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.optim import Optimizer
+
+from lightning_hsdp._torch.dtensor import after_slicing, handle_random_operators, local, run_fused_optimizers_on_parts
+from lightning_hsdp._torch.tensors import own_grad
+from lightning_hsdp.engine.optimizers.contents import parameters
+from lightning_hsdp.engine.optimizers.layout import Layout
+from lightning_hsdp.engine.whole.operators import draw_whole
+from lightning_hsdp.engine.whole.parameters import Parameter
+from lightning_hsdp.engine.whole.sharded import as_dtensors, refusing_edits
+from lightning_hsdp.engine.whole.sources import UNNAMED, source_of
+from lightning_hsdp.mesh.placement import laid_out_alike
+from lightning_hsdp.support.patches import Patches
+
+# Their `step` gathers lists of tensors in `_init_group`, and then only updates those, element by element.
+_LISTING_OPTIMIZERS = {
+    getattr(torch.optim, name)
+    for name in ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
+}
+# Torch's own elementwise optimizers, which need no trial.
+ELEMENTWISE = {*_LISTING_OPTIMIZERS, torch.optim.SGD}
+
+
+class Shards(Layout):
+    """The optimizer gets torch's own ``DTensor``s, whose rules hold for any operator that they know."""
+
+    name = "shards"
+
+    def describe(self) -> str:
+        return "on shards, with no traffic of its own"
+
+    def place_state(self) -> None:
+        adopt_state(self.optimizer)
+
+    def stepping(self) -> Patches:
+        """Let torch's own optimizers work on this rank's parts, since DTensor's dispatch doubles the time of a step.
+
+        Their state is still made, and kept, as sharded tensors.
+        """
+        patches = Patches()
+        run_fused_optimizers_on_parts(patches)
+        if type(self.optimizer) in _LISTING_OPTIMIZERS:
+            patches.wrap(self.optimizer, "Optimizer._init_group", _list_parts)
+        return patches
+
+    def updating(self) -> Patches:
+        optimizer, params, patches = self.optimizer, parameters(self.optimizer), Patches()
+
+        def draw(*call: Any) -> Any:
+            for source in filter(None, map(source_of, params)):
+                source.is_suspect = True
+            return draw_whole(*call)
+
+        # Foreach and fused optimizers put whole and sharded parameters in one call.
+        if not all(isinstance(param, DTensor) for param in params):
+            patches.enter_context(implicit_replication())
+        states = [value for state in optimizer.state.values() if isinstance(state, dict) for value in state.values()]
+        patches.callback(adopt_state, optimizer)
+        patches.enter_context(as_dtensors([*params, *map(own_grad, params), *states]))
+        handle_random_operators(patches, draw)
+        after_slicing(patches, refusing_edits)
+        return patches
+
+
+class Wrapping(Layout):
+    """For a wrapper. Its own code meets tensors that act as whole ones, and each optimizer inside it has a layout."""
+
+    def place_state(self) -> None:
+        adopt_state(self.optimizer)
+
+    def updating(self) -> AbstractContextManager[object]:
+        patches = Patches()
+        patches.callback(self.place_state)
+        patches.enter_context(self.group.in_step())
+        return patches
+
+
+def _list_parts(original: Callable[..., Any], group: dict[str, Any], *lists: list[Tensor]) -> Any:
+    result = original(group, *lists)
+    # The compiler would keep the first step's parts for good. The first two lists are parameters and gradients.
+    if not torch.compiler.is_compiling() and all(map(laid_out_alike, *lists[:2])):
+        for tensors in lists:
+            tensors[:] = map(local, tensors)
+    return result
+
+
+def adopt_state(optimizer: Optimizer) -> None:
+    """Between steps, state that is sharded like its parameter acts as the whole tensor too, also for one rank alone."""
+    for param, state in getattr(optimizer, "state", {}).items():
+        if isinstance(param, DTensor) and isinstance(state, dict) and isinstance(source := source_of(param), Parameter):
+            for key, value in state.items():
+                is_new = isinstance(value, DTensor) and getattr(source_of(value), "number", UNNAMED) == UNNAMED
+                if is_new and value.shape == param.shape and laid_out_alike(value, param):
+                    source.adopt_state(value, key)

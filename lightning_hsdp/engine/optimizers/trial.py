@@ -1,0 +1,264 @@
+"""Finding out what an optimizer needs, by letting twins of it train a few small tensors.
+
+One twin trains them all together, as one process would. Beside it, each tensor gets a call of its own, as it might on
+its owner. Any difference, down to the last bit, shows that the optimizer couples its parameters. The gradients are of
+very different sizes, so that a global clip or a guard comes into play, and the step counters jump far ahead, so that
+whatever waits for a warm-up does too.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_hsdp._torch.optim import opened, without_step_hooks
+from lightning_hsdp._torch.tensors import TorchDispatchMode, operator_name, tree_leaves
+from lightning_hsdp.engine.optimizers.contents import mapped, parameters
+from lightning_hsdp.engine.optimizers.draws import Draws
+from lightning_hsdp.engine.optimizers.twins import fingerprint, fingerprints, holders, switches, twin_of
+from lightning_hsdp.engine.whole.operators import is_elementwise
+
+# The longest side of a small tensor. Some optimizers treat a matrix as one only from this size on.
+_SIDE = 128
+# For each step, the sizes of every other tensor's gradient.
+_SCALES = [(1.0, 1.0), (1e3, 1e-3), (1e-4, 1e-4), (1e-3, 1e3), (1.0, 1.0), (1e3, 1.0), (torch.nan, 1.0)]
+# After so many steps, the counters jump to just below a multiple of most round numbers.
+_FIRST_STEPS, _FAR_AHEAD = 3, 504_000 - 2
+_KEEPING_ELEMENTS = {"detach", "alias", "view_as_real", "view_as_complex", "normal_", "uniform_", "bernoulli_"}
+
+
+@dataclass
+class Findings:
+    """The defaults are for an optimizer of which nothing is known."""
+
+    # Why the twins could not run, or how they differed.
+    failure: str | None = None
+    coupling: str | None = None
+    is_elementwise: bool = False
+    draws: bool = True
+    edits_gradients: bool = True
+    # Whether it does anything with a parameter that has no gradient.
+    uses_idle: bool = True
+
+
+def small_shape(shape: Collection[int]) -> tuple[int, ...]:
+    return tuple(min(side, _SIDE) for side in shape)
+
+
+def samples(optimizer: Optimizer) -> list[Tensor]:
+    """Up to three parameters of each kind, the first two from a large group."""
+    kinds: dict[Any, list[Tensor]] = {}
+    settings = switches(optimizer)
+    for index, group in sorted(enumerate(optimizer.param_groups), key=lambda each: -len(each[1]["params"])):
+        own = str([value for name, value in settings if name.startswith(f"param_groups[{index}]")])
+        for param in group["params"]:
+            if param.is_floating_point() or param.is_complex():
+                kinds.setdefault((own, param.ndim, param.dtype), []).append(param)
+    chosen = {id(param) for kind in kinds.values() for param in (*kind[:2], kind[-1])}
+    return [param for param in parameters(optimizer) if id(param) in chosen]
+
+
+def trial_twin(optimizer: Optimizer, members: Collection[int], state: Mapping[Tensor, Any]) -> Any:
+    """One that is ready to move its parameters, even during a scheduler's warm-up or in a schedule-free eval mode."""
+    twin: Any = twin_of(optimizer, members, state)
+    for group in twin.param_groups:
+        if isinstance(group.get("lr"), int | float) and group["lr"] == 0:
+            group["lr"] = group.get("initial_lr") or 1e-3
+    if callable(getattr(twin, "train", None)):
+        twin.train()
+    return twin
+
+
+def take_step(twin: Optimizer, closure: Callable[[], Any]) -> None:
+    if {"closure", "kwargs"} & inspect.signature(twin.step).parameters.keys():
+        twin.step(closure=closure)
+    else:
+        closure()
+        twin.step()
+
+
+def small_state(optimizer: Optimizer, params: list[Tensor], make: Callable[[Tensor, Tensor], Tensor]) -> dict:
+    """For an optimizer that makes its state when it is built. ``make`` gets a parameter and a tensor of its state."""
+
+    def small(param: Tensor) -> Any:
+        return mapped(optimizer.state[param], lambda _, each: make(param, each) if isinstance(each, Tensor) else each)
+
+    return {param: small(param) for param in params if param in optimizer.state}
+
+
+@contextmanager
+def quietly(optimizer: Optimizer, draws: Draws) -> Iterator[None]:
+    """Nothing of a trial shows: no hook, warning, random number or compilation."""
+    with ExitStack() as stack:
+        for context in (without_step_hooks(optimizer), draws.seeded(), warnings.catch_warnings()):
+            stack.enter_context(context)
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.inference_mode(False))
+        warnings.simplefilter("ignore")
+        yield
+
+
+def try_out(optimizer: Optimizer, device: torch.device) -> Findings:
+    """It starts no collective, and leaves the optimizer and its parameters as they are."""
+    params, draws, failure = samples(optimizer), Draws(0, device), None
+
+    def filled(param: Tensor, like: Tensor) -> Tensor:
+        where = "cpu" if like.is_cpu and not like.ndim else device
+        return torch.full(small_shape(like.shape), 0.1 if like.ndim else 0, dtype=like.dtype, device=where)
+
+    for has_state in (False, True) if optimizer.state else (False,):
+        try:
+            with quietly(optimizer, draws):
+                states = [small_state(optimizer, params, filled) if has_state else {} for _ in range(2)]
+                return _Trial(optimizer, params, draws, device, *states).run()
+        except Exception as error:
+            failure = failure or f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+    return Findings(failure)
+
+
+class _Watching(TorchDispatchMode):
+    """Notes the kinds of operator, and gives every random one the same seed, so that their order does not matter."""
+
+    def __init__(self, findings: Findings, draws: Draws, loss: Tensor) -> None:
+        super().__init__()
+        self._findings, self._draws, self._loss = findings, draws, loss
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in operator.namespace:
+            raise RuntimeError("It starts collectives of its own.")
+        name, tensors = operator_name(operator), [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
+        if torch.Tag.nondeterministic_seeded in operator.tags:
+            self._findings.draws = True
+            self._draws.seed_torch(0)
+        if any(tensor is self._loss for tensor in tensors) and name != "detach":
+            self._findings.coupling = "it reads the loss"
+        if not (is_elementwise(operator) or name in _KEEPING_ELEMENTS or name.endswith("_like")):
+            self._findings.is_elementwise &= all(tensor.numel() <= 1 for tensor in tensors)
+        return operator(*args, **(kwargs or {}))
+
+
+class _Trial:
+    def __init__(
+        self, optimizer: Optimizer, params: list[Tensor], draws: Draws, device: torch.device, *states: dict
+    ) -> None:
+        self._everything, self._params, self._draws, self._device = parameters(optimizer), params, draws, device
+        self._generator, self._loss = torch.Generator().manual_seed(0), torch.ones((), device=device)
+        self._findings = Findings(is_elementwise=True, draws=False, edits_gradients=False)
+        self._joint = {id(param): self._random(param).mul_(0.1).requires_grad_() for param in params}
+        self._single = {key: value.detach().clone() for key, value in self._joint.items()}
+        with opened(self._everything, self._joint):
+            self._together = trial_twin(optimizer, self._joint, states[0])
+        # The second twin has only the common state, and each parameter's lies beside it.
+        self._common, self._states = trial_twin(optimizer, (), {}), states[1]
+        self._optimizer = optimizer
+
+    def _random(self, like: Tensor) -> Tensor:
+        wide = torch.randn(small_shape(like.shape), generator=self._generator, device="cpu")
+        return wide.to(self._device, like.dtype)
+
+    def run(self) -> Findings:
+        findings, counted = self._findings, []
+        for step, scales in enumerate(_SCALES):
+            noise = {id(p): self._random(p) * scales[index % 2] for index, p in enumerate(self._params)}
+            self._draws.steps, counted = step, [self._counters(), *counted]
+            if step == _FIRST_STEPS:
+                self._jump_ahead(*counted[:2])
+            try:
+                self._step_together(noise)
+            except Exception:
+                if step < _FIRST_STEPS:
+                    raise
+                break  # It may well refuse a NaN, or a step beyond its schedule.
+            try:
+                findings.coupling = findings.coupling or self._step_apart(noise)
+            except Exception as error:
+                findings.coupling = f"it fails on a part of them ({type(error).__name__}: {str(error)[:100]})"
+        findings.uses_idle = self._uses_idle()
+        return findings
+
+    @contextmanager
+    def _call(self, values: dict[int, Tensor]) -> Iterator[None]:
+        draws = Draws(self._draws.steps, self._device)
+        with opened(self._everything, values), draws.seeded(), _Watching(self._findings, draws, self._loss):
+            yield
+
+    def _step_together(self, noise: dict[int, Tensor]) -> None:
+        """The gradients depend on the weights, so it shows if the optimizer moves those before its closure."""
+        given = {}
+
+        def closure() -> Tensor:
+            for key, value in self._joint.items():
+                value.grad = noise[key] * (1 + value.detach())
+                given[key] = value.grad.clone()
+            return self._loss
+
+        with self._call(self._joint):
+            take_step(self._together, closure)
+        for key, value in self._joint.items():
+            self._findings.edits_gradients |= value.grad is not None and not _equal(value.grad, given[key])
+
+    def _step_apart(self, noise: dict[int, Tensor]) -> str | None:
+        """Returns the first difference."""
+        expected = fingerprints(self._together, reads_device=True)
+        for members in [*([param] for param in self._params), []]:
+            values = {id(param): self._single[id(param)].clone().requires_grad_() for param in members}
+            for key, value in values.items():
+                value.grad = noise[key] * (1 + value.detach())
+            twin = self._twin_with(members)
+            with self._call(values):
+                take_step(twin, lambda: self._loss)
+            found = fingerprints(twin, reads_device=True)
+            if names := [name for name in (*expected, *found) if found.get(name) != expected.get(name)]:
+                return f"its `{names[0]}` depends on them all"
+            for param in members:
+                self._single[id(param)], self._states[param] = values[id(param)].detach(), twin.state[param]
+                states = (fingerprint(each.state[param], each, True) for each in (twin, self._together))
+                if not _equal(self._single[id(param)], self._joint[id(param)]) or len(set(states)) > 1:
+                    return "one's update depends on the others"
+        self._common = twin
+        return None
+
+    def _twin_with(self, members: list[Tensor]) -> Optimizer:
+        twin = twin_of(self._common, (), {param: self._states[param] for param in members if param in self._states})
+        lists = twin_of(self._optimizer, set(map(id, members)), {}).param_groups
+        for group, other in zip(twin.param_groups, lists, strict=True):
+            group.update({key: other[key] for key in ("params", "param_names") if key in other})
+        return twin
+
+    def _counters(self) -> dict[tuple[int, Any], float]:
+        states = [*(self._together.state.get(p) for p in self._params), *map(self._states.get, self._params)]
+        self._holders = [*holders(self._together), *holders(self._common), *(each or {} for each in states)]
+        return {
+            (index, key): float(value)
+            for index, holder in enumerate(self._holders)
+            for key, value in (holder.items() if isinstance(holder, dict) else ())
+            if type(value) in (int, float) or (type(value) is Tensor and value.numel() == 1 and not value.is_complex())
+        }
+
+    def _jump_ahead(self, now: dict[tuple[int, Any], float], before: dict[tuple[int, Any], float]) -> None:
+        for (index, key), count in now.items():
+            if count == before.get((index, key), count) + 1 and count < _FAR_AHEAD:
+                self._holders[index][key] = self._holders[index][key] + (_FAR_AHEAD - int(count))
+
+    def _uses_idle(self) -> bool:
+        """Whether a step without gradients changes a weight or its state."""
+        values = {id(param): self._random(param).requires_grad_() for param in self._params}
+        before, twin = [value.detach().clone() for value in values.values()], self._together
+        states = [fingerprint(twin.state.get(param), twin, True) for param in self._params]
+        try:
+            with self._call(values):
+                take_step(twin, lambda: self._loss)
+        except Exception:
+            return False  # Then leaving them out is the one way to run.
+        after = [fingerprint(twin.state.get(param), twin, True) for param in self._params]
+        return states != after or not all(map(_equal, before, values.values()))
+
+
+def _equal(one: Tensor, other: Tensor) -> bool:
+    return bool(torch.isclose(one, other, rtol=0, atol=0, equal_nan=True).all())

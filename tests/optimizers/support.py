@@ -1,0 +1,67 @@
+"""Training the small model with any optimizer in float64, on ranks and in one process."""
+
+import re
+
+import torch
+
+from tests.support import Net, batches, hsdp, loader, logged, single, weights
+
+# Optimizer steps in an epoch. Two epochs pass Lookahead's first synchronization.
+STEPS = 3
+
+
+class Tuned(Net):
+    """``make`` gets the module, and returns what `configure_optimizers` does."""
+
+    def __init__(self, make, **arguments):
+        super().__init__(**arguments)
+        self.make = make
+        self.double()
+
+    def configure_optimizers(self):
+        return self.make(self)
+
+    def on_train_start(self):
+        for optimizer in self.trainer.optimizers:  # A schedule-free one must be told.
+            getattr(optimizer, "train", lambda: None)()
+
+
+def matrices(module):
+    return [param for param in module.parameters() if param.ndim == 2]
+
+
+def layouts_in(lines):
+    return [found[1] for line in lines if (found := re.match(r"  Optimizer: .*?, (?:now )?on (\w+)", line))]
+
+
+def in_one_process(device, build, epochs=2, **arguments):
+    single(device, max_epochs=epochs, precision="64-true", **arguments).fit(
+        model := build(), loader(batches(STEPS, 0, 1))
+    )
+    return weights(model)
+
+
+def resumed_in_one_process(device, build):
+    """For an optimizer that leaves some of its state out of its checkpoints."""
+    for epoch, path in enumerate((None, "alone.ckpt")):
+        trainer = single(device, max_epochs=epoch + 1, precision="64-true")
+        trainer.fit(model := build(), loader(batches(STEPS, 0, 1)), ckpt_path=path, weights_only=False)
+        trainer.save_checkpoint("alone.ckpt")
+    return weights(model)
+
+
+def across_meshes(device, build, runs=((2, {}), (4, {})), **arguments):
+    """An epoch for each shard size and options, resumed from the one before. Returns the weights and rank 0's layouts."""
+    with logged() as lines:
+        for epoch, (shard_size, options) in enumerate(runs):
+            options = {"state_dict_type": "sharded", "weights_only": False, "timeout": 60, **options}
+            trainer = hsdp(device, shard_size, options, max_epochs=epoch + 1, precision="64-true", **arguments)
+            trainer.fit(model := build(), loader(batches(STEPS)), ckpt_path=f"{epoch - 1}.ckpt" if epoch else None)
+            trainer.save_checkpoint(f"{epoch}.ckpt")
+    return weights(model), layouts_in(lines)
+
+
+def gap(actual, expected, start):
+    """The largest difference, as a share of the largest distance that a weight has moved."""
+    moved = max((expected[key] - start[key]).abs().max() for key in expected)
+    return float(max((actual[key] - expected[key]).abs().nan_to_num(torch.inf).max() for key in expected) / moved)
