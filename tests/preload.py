@@ -15,6 +15,7 @@ for module in (
     "jsonargparse",
     "peft",
     "pytorch_lightning",
+    "pytorch_optimizer",
     "s3fs",
     "torch._dynamo",
     "torchdata.stateful_dataloader",

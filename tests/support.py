@@ -166,9 +166,9 @@ def fit(trainer, model, count=4, **arguments):
     return weights(model)
 
 
-def alone(device, model, count=4, **arguments):
+def alone(device, model, count=4, ckpt_path=None, **arguments):
     """What one plain process makes of the global batches."""
-    single(device, **arguments).fit(model, loader(batches(count, 0, 1)))
+    single(device, **arguments).fit(model, loader(batches(count, 0, 1)), ckpt_path=ckpt_path)
     return weights(model)
 
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from benchmarks import measure
-from examples import gpt, instruct, mrpc
+from examples import gpt, instruct, mrpc, muon
 from lightning_hsdp import read_checkpoint
 from tests.devices import cli_flags
 from tests.ranks import ROOT, command, free_port, launch, run
@@ -39,6 +39,7 @@ def test_every_config_is_covered_here():
         "multi_node",
         "mrpc",
         "instruct",
+        "muon",
     }
 
 
@@ -82,6 +83,11 @@ def test_one_node():
         ["fit", config("one_node"), *TINY_GPT, *SHORT, "--trainer.devices=2", "--trainer.max_epochs=1"],
     )
     assert read_checkpoint("runs/one_node/last.ckpt")["hsdp"]["mesh"] == [1, 2]
+
+
+def test_muon_and_adamw_learn_the_text_together():
+    arguments = ["fit", config("muon"), *SHORT, "--trainer.limit_train_batches=10", "--trainer.max_epochs=1"]
+    assert run_cli(gpt.CLI, muon.MuonGPT, gpt.Text, arguments, ranks=4)["val_loss"] < math.log(256) - 1
 
 
 def test_multi_node_through_the_torchrun_script():

@@ -247,7 +247,6 @@ def patched(**methods):
 
 def test_what_cannot_work_on_shards_says_why():
     cases = [
-        (lambda: patched(configure_optimizers=lambda self: torch.optim.LBFGS(self.parameters())), {}, "LBFGS"),
         (lambda: Net(width=7 + rank()), {}, "rank 1's differs from rank 0's in: blocks.0.down.bias"),
         (
             lambda: patched(configure_model=lambda self: setattr(self, "lazy", nn.LazyLinear(3))),

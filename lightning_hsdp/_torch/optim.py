@@ -100,7 +100,7 @@ class _Open:
         return func(*args, **kwargs)
 
 
-class _OpenShard(_Open, Tensor):
+class _OpenShard(_Open, Tensor):  # type: ignore[misc]
     # Python changes an object's class only to one with the same slots.
     __slots__ = DTensor.__slots__
 

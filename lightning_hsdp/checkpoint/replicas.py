@@ -94,7 +94,7 @@ def _load_own_replica(
             if (found := splits.get(key_of(path))) is None:
                 return value
             mesh = next(param.device_mesh for param in parameters(optimizer) if isinstance(param, DTensor))
-            return sharded_along(mesh, *found, value)
+            return sharded_along(mesh, found[0], found[1], value)
 
         return mapped(saved, lay_out)
 

@@ -8,6 +8,7 @@ from lightning_hsdp.checkpoint.export import Export
 from lightning_hsdp.checkpoint.reading import lightning_only
 from lightning_hsdp.cli import common
 from lightning_hsdp.config import options
+from lightning_hsdp.support.messages import size_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,4 +34,4 @@ def run(arguments: argparse.Namespace) -> None:
             export.write(folder, progress)
     for remark in export.remarks:
         print(f"warning: {common.plain(remark)}", file=sys.stderr)
-    print(f"Wrote {export.count} tensors ({common.size_text(export.size)}) to {common.plain(folder)}.")
+    print(f"Wrote {export.count} tensors ({size_text(export.size)}) to {common.plain(folder)}.")

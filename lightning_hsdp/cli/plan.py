@@ -48,7 +48,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch-shape", type=_shape, help="of one rank's input, such as 4,2048; without it, activations are left out")
     add("--precision", help="default: the config's, or 32-true")
     add("--accumulate", type=int, help="micro-batches in an optimizer step (default: the config's, or 1)")
-    add("--optimizer", choices=OPTIMIZERS, help="default: the config's or the module's, or adam")
+    add(
+        "--optimizer",
+        help=f"{', '.join(OPTIMIZERS)} or an import path (default: the config's or the module's, or adam)",
+    )
     add("--zero2", action="store_true", help="keep weights gathered from forward to backward")
     add("--activation-checkpointing", action="store_true", help="recompute each unit")
     add("--replica-sync", help="fp32, bf16, int8 or diloco")

@@ -6,12 +6,12 @@ from lightning_hsdp.mesh.placement import awaits_sum
 
 _HINTS = {
     ("Sharding propagation failed", "sharding strategy registered"): (
-        "With HSDPStrategy, an optimizer gets its parameters and gradients as DTensors, and torch cannot run this operation on one."
-        " If it comes from the optimizer, use an elementwise one such as AdamW or SGD."
+        "With HSDPStrategy, an optimizer that runs on shards gets DTensors, and torch cannot run this operation on one."
+        " If it comes from the optimizer, pass `optimizer_layout='owners'` or 'whole'."
     ),
     ("DTensor",): (
-        "With HSDPStrategy, an optimizer's parameters, gradients and state are torch's own DTensors during its step, and do not mix with plain tensors."
-        " Call `.full_tensor()` on them, on every rank."
+        "With HSDPStrategy, an optimizer that runs on shards has torch's own DTensors during its step, which do not mix with plain tensors."
+        " Call `.full_tensor()` on them, on every rank, or pass `optimizer_layout='owners'` or 'whole'."
     ),
     ("invalid python storage",): (
         "With HSDPStrategy, this library cannot read a sharded tensor's memory. Give it `tensor.full_tensor()`."

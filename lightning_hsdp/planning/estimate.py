@@ -1,49 +1,13 @@
 """The arithmetic of a plan: bytes held by a rank and sent by a node, for one shard size."""
 
-import math
 from dataclasses import dataclass
-
-import torch
 
 from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.planning.activations import Activations
-from lightning_hsdp.planning.optimizers import Copies
+from lightning_hsdp.planning.optimizers import Needs
+from lightning_hsdp.planning.weights import Weight
 from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.replica_sync.wire import WIRES
-from lightning_hsdp.sharding.units import Layout
-
-
-@dataclass(frozen=True)
-class Weight:
-    """One tensor of the model."""
-
-    shape: tuple[int, ...]
-    # Bytes of one element: in the shards, when gathered, and when its gradient is reduced (0 if it is frozen).
-    stored: int
-    gathered: int
-    reduced: int
-    sharded: bool
-
-    def share(self, shards: int) -> int:
-        """Elements on one rank, with padding."""
-        return math.ceil(self.shape[0] / shards) * math.prod(self.shape[1:]) if self.sharded else math.prod(self.shape)
-
-
-def weights_by_unit(layout: Layout, options: ShardingOptions) -> list[list[Weight]]:
-    """The root comes last."""
-
-    def weight(tensor: torch.Tensor, sharded: bool) -> Weight:
-        stored = options.dtypes.stored if options.dtypes.stored and tensor.is_floating_point() else tensor.dtype
-        reduced = options.dtypes.reduce_for(stored)
-        gathered = options.dtypes.param or stored
-        return Weight(
-            tuple(tensor.shape), stored.itemsize, gathered.itemsize, reduced.itemsize * tensor.requires_grad, sharded
-        )
-
-    return [
-        [weight(s.tensor, s.is_parameter and s not in layout.replicated) for s in slots]
-        for slots in layout.units.values()
-    ]
 
 
 @dataclass(frozen=True)
@@ -55,7 +19,7 @@ class Estimate:
     nodes: int
     per_node: int
     micro_batches: int
-    optimizer: Copies
+    optimizers: list[Needs]
     activations: Activations
     # Gloo copies what NCCL sends in place, and does a reduce-scatter as an all-reduce.
     gloo: bool
@@ -75,11 +39,12 @@ class Estimate:
         trained = [weight for weight in weights if weight.reduced]
         params = sum(w.share(shards) * w.stored for w in weights)
         grads = sum(w.share(shards) * w.stored for w in trained)
-        optimizer = grads * self.optimizer.state
+        optimizer = sum(needs.state(shards) for needs in self.optimizers)
+        stepping = max((needs.temporary(shards, self.gloo) for needs in self.optimizers), default=0)
         if self.nodes * self.per_node > shards:
             optimizer += _sync_copies(options.replica_sync) * 4 * sum(w.share(shards) for w in trained)
         if options.cpu_offload:
-            params = grads = optimizer = 0
+            params = grads = optimizer = stepping = 0
 
         (*inner, root), (*inner_grads, root_grad), (*inner_sums, root_sum) = self._sizes(shards)
         unit, unit_grad, unit_sum = (max(sizes, default=0) for sizes in (inner, inner_grads, inner_sums))
@@ -103,8 +68,7 @@ class Estimate:
             (kept or grads * accumulating) + idle + working + self.activations.backward,
             late + (idle if kept else root) + root_grad + working,
             max(grads, kept) + max(root + root_grad, root_grad + root_sum, root_sum * (1 + copy)),
-            # On CPU, an optimizer takes one parameter at a time.
-            grads * (1 + self.optimizer.temporary * (not self.gloo)),
+            grads + stepping,
         ]
         return {
             "parameters": params,
@@ -123,7 +87,7 @@ class Estimate:
         gathers = sum(gathered) + (sum(gathered[:-1]) if options.reshard_after_forward else 0)
         gathers *= 1 if once and not options.reshard_after_forward else self.micro_batches
         scatters = sum(sums) * (1 if once else self.micro_batches) * (2 if self.gloo else 1)
-        within_group = (shards - 1) / shards * (gathers + scatters)
+        within_group = (shards - 1) / shards * (gathers + scatters + sum(n.moved(shards) for n in self.optimizers))
 
         sync = options.replica_sync
         wire = WIRES[sync.wire if isinstance(sync, DiLoCo) else sync] if sync else None

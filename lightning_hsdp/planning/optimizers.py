@@ -1,36 +1,136 @@
-"""What a run's optimizer holds beside the weights."""
+"""What a run's optimizers hold, send and compute, in the layouts that the run would give them."""
 
-from contextlib import suppress
-from typing import Any, NamedTuple
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from lightning_hsdp._torch.tensors import tree_leaves
+from lightning_hsdp.engine.optimizers.choosing import choose
+from lightning_hsdp.engine.optimizers.contents import innermost, parameters
+from lightning_hsdp.engine.optimizers.costs import Cost, Costs, bytes_in, deal
+from lightning_hsdp.engine.optimizers.owners import BUCKET
+from lightning_hsdp.engine.optimizers.shards import ELEMENTWISE
+from lightning_hsdp.engine.optimizers.trial import try_out
+from lightning_hsdp.planning.weights import Weight
+
+OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
+    "adam": torch.optim.Adam,
+    "fused-adam": partial(torch.optim.Adam, fused=True),
+    "momentum": partial(torch.optim.SGD, momentum=0.9),
+    "sgd": torch.optim.SGD,
+}
 
 
-class Copies(NamedTuple):
-    """Of a rank's trainable shards: those that are kept, and those that torch's default for GPUs makes in a step."""
+@dataclass(frozen=True)
+class Needs:
+    """Of one optimizer, on the rank that has most. A wrapper has no layout, and its state is sharded."""
 
-    state: int
-    temporary: int
+    name: str
+    layout: str | None
+    costs: list[tuple[Weight, Cost]]
+    # Whether its step needs no temporary copy of what it updates.
+    works_in_place: bool = True
+
+    def _loads(self, shards: int) -> list[Cost]:
+        """Of the ranks that differ."""
+        state, work, owned = 0.0, 0.0, []
+        for weight, cost in self.costs:
+            if self.layout == "owners" and weight.sharded:
+                owned.append(cost)
+            else:
+                size = max(weight.tensor.numel(), 1)
+                share = size if self.layout == "whole" else weight.share(shards)
+                state, work = state + cost.state * share / size, work + cost.work * share / size
+        deal(owned, loads := [Cost(0, 0)] * (shards if owned else 1))
+        return [Cost(load.state + round(state), load.work + round(work)) for load in loads]
+
+    def state(self, shards: int) -> int:
+        return max(load.state for load in self._loads(shards))
+
+    def work(self, shards: int) -> int:
+        return max(load.work for load in self._loads(shards))
+
+    def _bytes(self, shards: int = 1) -> int:
+        return sum(weight.share(shards) * weight.stored for weight, _ in self.costs)
+
+    def temporary(self, shards: int, on_cpu: bool) -> int:
+        """During its step. On CPU, torch's optimizers take one parameter at a time."""
+        copies = not (self.works_in_place or on_cpu)
+        if self.layout == "owners" and shards > 1:
+            # Weights and gradients, each as they leave, as they arrive and whole.
+            bucket = max((max(BUCKET, w.tensor.numel()) * w.stored for w, _ in self.costs), default=0)
+            largest = max((w.tensor.numel() * w.stored for w, _ in self.costs), default=0)
+            return 6 * min(bucket, max(largest, self._bytes(shards)))
+        return self._bytes() * (copies + 2 * (shards > 1)) if self.layout == "whole" else self._bytes(shards) * copies
+
+    def moved(self, shards: int) -> float:
+        """The bytes that one rank's collectives carry in a step, with the part that stays where it is."""
+        return {"owners": 3 / shards, "whole": 2}.get(self.layout or "", 0) * self._bytes()
 
 
-OPTIMIZERS = {"adam": Copies(2, 1), "fused-adam": Copies(2, 0), "momentum": Copies(1, 0), "sgd": Copies(0, 0)}
+def find_optimizers(model: Any, flag: str | None, config: dict[str, Any]) -> tuple[list[Optimizer], list[str]]:
+    """From the flag, the config or the module, whichever comes first. The second result is for the plan's notes."""
+    if not (params := [param for param in model.parameters() if param.requires_grad]):
+        return [], []
+    if flag:
+        try:
+            return [_factory(flag)(params)], []
+        except Exception as error:
+            raise ValueError(
+                f"`--optimizer` must be {', '.join(OPTIMIZERS)} or the import path of an optimizer that takes all parameters and needs no arguments, but is {flag!r}: {error}"
+            ) from error
+    try:
+        if config:
+            arguments = {**(config.get("init_args") or {}), **(config.get("dict_kwargs") or {})}
+            return [_factory(config["class_path"])(params, **{k: _number(v) for k, v in arguments.items()})], []
+        if found := [leaf for leaf in tree_leaves(model.configure_optimizers()) if isinstance(leaf, Optimizer)]:
+            return found, []
+        cause = "the module returns none"
+    except Exception as error:  # It may be missing, or need a Trainer.
+        cause = str(error)[:200]
+    note = f"The optimizer is assumed to be torch's default Adam, since none could be built ({cause}). Give --optimizer for another."
+    return [torch.optim.Adam(params)], [note]
 
 
-def _kind(name: str, settings: dict[str, Any]) -> str | None:
-    if name in ("Adam", "AdamW"):
-        return "fused-adam" if settings.get("fused") else "adam"
-    if name == "SGD":
-        return "momentum" if settings.get("momentum") else "sgd"
-    return None
+def _factory(name: str) -> Callable[..., Optimizer]:
+    """LightningCLI knows torch's optimizers by their names alone."""
+    return OPTIMIZERS.get(name) or pkgutil.resolve_name(name if "." in name or ":" in name else f"torch.optim.{name}")
 
 
-def find_optimizer(model: Any, config: dict[str, Any]) -> str | None:
-    """A key of `OPTIMIZERS`, or None for an optimizer that is not among them or cannot be seen."""
-    if config:
-        return _kind(config.get("class_path", "").rpartition(".")[2], config.get("init_args") or {})
-    with suppress(Exception):  # It may be missing, or need a Trainer.
-        found = [leaf for leaf in tree_leaves(model.configure_optimizers()) if isinstance(leaf, Optimizer)]
-        return _kind(type(found[0]).__name__, found[0].defaults)
-    return None
+def _number(value: Any) -> Any:
+    """YAML reads 1e-3 as a string, and LightningCLI as a number."""
+    try:
+        return float(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
+
+
+def needs_of(optimizers: list[Optimizer], weights: list[Weight], wanted: str) -> list[Needs]:
+    trained, found = {id(weight.tensor): weight for weight in weights if weight.reduced}, []
+
+    def costs(optimizer: Optimizer, of: Callable[[Any], Cost]) -> list[tuple[Weight, Cost]]:
+        pairs = [(trained[id(param)], of(param)) for param in parameters(optimizer) if id(param) in trained]
+        return [(w, cost._replace(state=cost.state * w.stored // w.tensor.itemsize)) for w, cost in pairs]
+
+    for optimizer in optimizers:
+        if (inner := innermost(optimizer)) != [optimizer]:
+            own = {} if any(optimizer.state is each.state for each in inner) else optimizer.state
+            held = costs(optimizer, lambda param, own=own: Cost(bytes_in(own.get(param)), 0))  # type: ignore[misc]
+            found.append(Needs(type(optimizer).__name__, None, held))
+        for each in inner:
+            in_place = type(each) is torch.optim.SGD or bool(each.defaults.get("fused"))
+            found.append(Needs(type(each).__name__, _layout(each, wanted), costs(each, Costs(each).of), in_place))
+    return found
+
+
+def _layout(optimizer: Optimizer, wanted: str) -> str:
+    if wanted != "auto":
+        return wanted
+    return (
+        "shards" if type(optimizer) in ELEMENTWISE else choose(optimizer, try_out(optimizer, torch.device("cpu")), None)
+    )

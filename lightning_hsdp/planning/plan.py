@@ -11,8 +11,9 @@ from lightning_hsdp.config.options import count, dtypes_for
 from lightning_hsdp.config.settings import Settings, ShardingOptions
 from lightning_hsdp.mesh.axes import divisors
 from lightning_hsdp.planning.activations import Activations, measure
-from lightning_hsdp.planning.estimate import Estimate, weights_by_unit
-from lightning_hsdp.planning.optimizers import OPTIMIZERS, find_optimizer
+from lightning_hsdp.planning.estimate import Estimate
+from lightning_hsdp.planning.optimizers import Needs, find_optimizers, needs_of
+from lightning_hsdp.planning.weights import weights_by_unit
 from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.replica_sync.modes import parse_mode
 from lightning_hsdp.sharding.units import Layout, plan_layout, select
@@ -60,22 +61,23 @@ def make_plan(source: Source, request: Request) -> dict[str, Any]:
     layout = plan_layout(source.model, sharding)
     units, parameters = weights_by_unit(layout, sharding), sum(param.numel() for param in source.model.parameters())
     gloo = request.backend == "gloo" if request.backend else source.trainer.get("accelerator") == "cpu"
-    optimizer = request.optimizer or find_optimizer(source.model, source.optimizer)
+    found, about_optimizer = find_optimizers(source.model, request.optimizer, source.optimizer)
+    optimizers = needs_of(found, [weight for unit in units for weight in unit], source.settings.optimizer_layout)
     activations, about_activations = _activations(source.model, layout, sharding, request.batch_shape, not gloo)
     nodes, devices, micro_batches = trainer["num_nodes"], trainer["devices"], trainer["accumulate_grad_batches"]
-    run = Estimate(units, sharding, nodes, devices, micro_batches, OPTIMIZERS[optimizer or "adam"], activations, gloo)
+    run = Estimate(units, sharding, nodes, devices, micro_batches, optimizers, activations, gloo)
     rows = [_row(run, shards, request) for shards in divisors(nodes * devices)]
     best = _recommend(rows, devices)
 
     notes = [
-        f"Parameters, gradients and {optimizer or 'adam'} state are counted. Gathered units and the peak are estimated.",
+        "Parameters, gradients and the optimizer's state are counted. Gathered units and the peak are estimated.",
+        *(_about(needs, best or devices) for needs in optimizers),
+        *about_optimizer,
         f"Left out: the CUDA context, NCCL's buffers and fragmentation ({1 - _USABLE:.0%} of the memory is set aside).",
         "Traffic assumes ring collectives, without packet headers. Link time is not overlapped with compute.",
         about_activations,
         *source.notes,
     ]
-    if optimizer is None:
-        notes.append("The optimizer is assumed to be torch's default Adam. Give --optimizer for another.")
     if sharding.cpu_offload:
         state = replace(run, options=replace(sharding, cpu_offload=False)).memory(best or devices)
         held = devices * sum(state[part] for part in ("parameters", "gradients", "optimizer"))
@@ -86,12 +88,21 @@ def make_plan(source: Source, request: Request) -> dict[str, Any]:
         "parameters": parameters,
         "units": len(units),
         **trainer,
+        "optimizers": [{"name": needs.name, "layout": needs.layout} for needs in optimizers],
         "options": rows,
         "counts_activations": bool(activations.method),
         "recommended": best,
         "yaml": best and _yaml(trainer, source, sharding, best),
         "notes": notes,
     }
+
+
+def _about(needs: Needs, shards: int) -> str:
+    if needs.layout is None:
+        return f"Of the wrapper {needs.name}, only the state that it makes when it is built is counted."
+    text = f"{needs.name} runs in the layout {needs.layout!r}. With shard_size={shards}, the busiest rank does {needs.work(shards):.1e} operations in its step."
+    is_measured = all(cost.is_measured for _, cost in needs.costs)
+    return text if is_measured else f"{text} It does not run on tensors without values, so Adam's needs are ASSUMED."
 
 
 def _trainer(source: Source, request: Request) -> dict[str, Any]:
@@ -151,6 +162,7 @@ def _row(run: Estimate, shards: int, request: Request) -> dict[str, Any]:
         "replicate_size": run.nodes * run.per_node // shards,
         "memory": memory,
         "traffic": traffic,
+        "optimizer_operations": sum(needs.work(shards) for needs in run.optimizers),
         "link_seconds": traffic["between_nodes"] / request.link if request.link else None,
         "fits": memory["peak"] <= _USABLE * request.memory,
     }

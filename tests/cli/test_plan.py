@@ -1,10 +1,12 @@
 import json
+import pkgutil
 import sys
 from pathlib import Path
 
 import pytest
 import transformers
 import yaml
+from torch.utils._pytree import tree_leaves
 
 from lightning_hsdp import HSDPStrategy
 from lightning_hsdp._torch.dtensor import local
@@ -112,6 +114,42 @@ def test_the_optimizer_comes_from_the_flag_the_config_or_the_module(plan):
     assert copies(*deep)[1] < 4.2
 
 
+@pytest.mark.parametrize(
+    ("path", "layout"),
+    [
+        ("pytorch_optimizer.Lion", "shards"),
+        ("pytorch_optimizer.CAME", "owners"),
+        ("pytorch_optimizer.Prodigy", "whole"),
+    ],
+)
+def test_any_optimizers_state_and_traffic_are_what_a_run_holds_and_sends(plan, path, layout):
+    def body():
+        model, trainer = Net(width=32), hsdp("cpu", 4, {"optimizer_layout": layout})
+        model.configure_optimizers = lambda: pkgutil.resolve_name(path)(model.parameters())
+        with traffic_of_steps(trainer) as traffic:
+            fit(trainer, model, 1)
+        tensors = [each for each in tree_leaves(dict(trainer.optimizers[0].state)) if getattr(each, "ndim", 0)]
+        return sum(local(each).nbytes for each in tensors), sum(n for k, _, n, _ in traffic.log if k == "alltoall")
+
+    held, exchanged = zip(*run(body), strict=True)
+    arguments = ("tests.support:Net", "--init-args={width: 32}", "--devices=4", "--memory=1GB")
+    found, plain = plan(*arguments, f"--optimizer={path}"), plan(*arguments)["options"][4]
+    assert found["optimizers"] == [{"name": path.rpartition(".")[2], "layout": layout}]
+    row = found["options"][4]
+    assert row["memory"]["optimizer"] == pytest.approx(max(held), rel=0.01)
+    more = row["traffic"]["inside_node"] - plain["traffic"]["inside_node"]
+    model = 4 * found["parameters"]
+    assert more == pytest.approx({"shards": 0, "owners": 0.75 * sum(exchanged), "whole": 6 * model}[layout], rel=0.01)
+
+
+def test_several_optimizers_are_counted_with_their_work(plan):
+    found = plan("examples.muon.MuonGPT", "--init-args={layers: 4}", "--devices=4", "--memory=1GB")
+    assert [each["layout"] for each in found["optimizers"]] == ["owners", "shards"]
+    alone, shared = (found["options"][size]["optimizer_operations"] for size in (1, 4))
+    # Five rounds of three products, for matrices with 3, 1, 4 and 4 times the width in rows or columns.
+    assert alone == pytest.approx(4 * 5 * 2 * 96**3 * (2 * 12 + 4), rel=0.05) and shared < 0.26 * alone
+
+
 def test_another_strategys_arguments_carry_over_or_are_named(plan):
     def planned(name, arguments):
         trainer = {"devices": 2, "strategy": {"class_path": name, "init_args": arguments}}
@@ -149,6 +187,7 @@ def test_bad_input_is_explained(capsys):
         ([str(ROOT / "configs/laptop.yaml")], "--model-class"),
         (["tests.support:Net"], "`--devices` must be a whole number"),
         (["tests.support:Net", "--devices=2", "--precision=8"], "`precision` must be one of"),
+        (["tests.support:Net", "--devices=2", "--optimizer=adma"], "`--optimizer` must be adam,"),
         (["./no/such/model", "--devices=2"], "must be a YAML file, an import path or a Hugging Face config"),
     ]:
         assert main(["plan", *arguments, "--memory=1GB"]) == 1

@@ -65,3 +65,33 @@ def gap(actual, expected, start):
     """The largest difference, as a share of the largest distance that a weight has moved."""
     moved = max((expected[key] - start[key]).abs().max() for key in expected)
     return float(max((actual[key] - expected[key]).abs().nan_to_num(torch.inf).max() for key in expected) / moved)
+
+
+def assert_matches(actual, expected, build, tolerance=1e-7):
+    """Against how far training has moved the weights, so that a small learning rate hides nothing."""
+    assert gap(actual, expected, weights(build())) < tolerance
+
+
+class ByRows(torch.optim.Optimizer):
+    """Momentum with rows of one length. It needs whole tensors, and subclasses add a habit."""
+
+    def __init__(self, params, lr=0.05, **defaults):
+        super().__init__(params, {"lr": lr, **defaults})
+
+    def due(self):
+        return [(group, param) for group in self.param_groups for param in group["params"] if param.grad is not None]
+
+    def scale(self, group, param):
+        return 1.0
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        with torch.enable_grad():
+            self.loss = closure and closure()
+        for group, param in self.due():
+            state = self.state[param]
+            state["step"] = state.get("step", 0) + 1
+            state["sum"] = 0.9 * state.get("sum", 0) + param.grad
+            state["columns"] = 0.9 * state.get("columns", 0) + param.grad.square().sum(0)
+            param -= group["lr"] * self.scale(group, param) * state["sum"] / (state["columns"].sqrt() + 0.1)
+        return vars(self).pop("loss")

@@ -1,6 +1,5 @@
 """What an optimizer needs for a parameter, found by running it on a meta tensor of that shape."""
 
-import math
 import warnings
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -80,20 +79,22 @@ class Costs:
         with without_step_hooks(optimizer), draws.seeded(), torch.compiler.set_stance("force_eager"):
             with opened(parameters(optimizer), {id(param): value}):
                 twin = trial_twin(optimizer, {id(param)}, {})
+                for group in (group for group in twin.param_groups if group.get("fused")):
+                    group["fused"] = False  # Those kernels refuse the meta device.
                 for _ in range(2):
                     value.grad = torch.empty_like(value)
                     with _Counting() as counted:
                         take_step(twin, lambda: torch.ones(()))
-            return Cost(_bytes_in(twin.state.get(param)), counted.work)
+            return Cost(bytes_in(twin.state.get(param)), counted.work)
 
 
-def _bytes_in(state: Any) -> int:
-    """Also inside helper objects, such as a preconditioner."""
+def bytes_in(state: Any) -> int:
+    """Also inside helper objects, such as a preconditioner. Counters are left out."""
     sizes, waiting, seen = {}, [state], set()
     while waiting:
         for leaf in leaves(waiting.pop()).values():
             if isinstance(leaf, Tensor):
-                sizes[storage_id(leaf)] = math.prod(leaf.shape) * leaf.itemsize
+                sizes[storage_id(leaf)] = leaf.numel() * leaf.itemsize * bool(leaf.ndim)
             elif hasattr(leaf, "__dict__") and not callable(leaf) and id(leaf) not in seen:
                 seen.add(id(leaf))
                 waiting.append(vars(leaf))

@@ -45,9 +45,9 @@ def _exchange(sent: list[list[Tensor]], filled: list[list[Tensor]], topology: To
     going, coming = (like.new_empty(sum(t.numel() for t in side)) for side in (sources, places))
     _copy(_views(going, sources), sources)
     going, arriving = going.to(device), coming if coming.device == device else torch.empty_like(coming, device=device)
-    sizes = [[sum(tensor.nbytes for tensor in tensors) for tensors in side] for side in (filled, sent)]
+    incoming, outgoing = [[sum(tensor.nbytes for tensor in tensors) for tensors in side] for side in (filled, sent)]
     topology.world.count_collective()
-    dist.all_to_all_single(as_bytes(arriving), as_bytes(going), *sizes, group=topology.shard_group)
+    dist.all_to_all_single(as_bytes(arriving), as_bytes(going), incoming, outgoing, group=topology.shard_group)
     _copy(places, _views(coming if arriving is coming else coming.copy_(arriving), places))
 
 

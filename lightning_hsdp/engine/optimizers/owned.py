@@ -114,9 +114,11 @@ def with_all_objects(states: Any, peers: HostGroup, device: torch.device) -> Any
     if not wanted:
         return states
     torch.save({path: mine[path] for path in wanted if not isinstance(mine[path], Elsewhere)}, file := io.BytesIO())
-    found = {}
+    found: dict[Path, Any] = {}
+
+    def locate(storage: Any, saved_on: str) -> Any:
+        return storage if saved_on == "cpu" else storage.to(device=device)
+
     for data in peers.gather(file.getvalue()):
-        found |= torch.load(
-            io.BytesIO(data), lambda s, at: s if at == "cpu" else s.to(device=device), weights_only=False
-        )
+        found |= torch.load(io.BytesIO(data), locate, weights_only=False)
     return mapped(states, lambda path, leaf: found.get(path, leaf))

@@ -8,7 +8,7 @@ whatever waits for a warm-up does too.
 
 import inspect
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -83,7 +83,7 @@ def take_step(twin: Optimizer, closure: Callable[[], Any]) -> None:
         twin.step()
 
 
-def small_state(optimizer: Optimizer, params: list[Tensor], make: Callable[[Tensor, Tensor], Tensor]) -> dict:
+def small_state(optimizer: Optimizer, params: Sequence[Tensor], make: Callable[[Tensor, Tensor], Tensor]) -> dict:
     """For an optimizer that makes its state when it is built. ``make`` gets a parameter and a tensor of its state."""
 
     def small(param: Tensor) -> Any:
@@ -163,7 +163,7 @@ class _Trial:
         return wide.to(self._device, like.dtype)
 
     def run(self) -> Findings:
-        findings, counted = self._findings, []
+        findings, counted = self._findings, list[dict[tuple[int, Any], float]]()
         for step, scales in enumerate(_SCALES):
             noise = {id(p): self._random(p) * scales[index % 2] for index, p in enumerate(self._params)}
             self._draws.steps, counted = step, [self._counters(), *counted]

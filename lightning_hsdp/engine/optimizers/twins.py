@@ -55,7 +55,7 @@ def _is_its_own(value: object, optimizer: Optimizer) -> bool:
     return is_helper and type(value).__module__.partition(".")[0] in packages - {"torch"}
 
 
-def twin_of(optimizer: Optimizer, members: Collection[int], state: Mapping[Tensor, Any]) -> Optimizer:
+def twin_of(optimizer: Optimizer, members: Collection[int], state: Mapping[Any, Any]) -> Optimizer:
     """Its groups have only the parameters with these identities, and ``state`` is theirs."""
     twin: Any = object.__new__(type(optimizer))
     copies: dict[int, Any] = {id(optimizer): twin}

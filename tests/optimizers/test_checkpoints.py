@@ -1,0 +1,99 @@
+"""An optimizer's state moves between layouts, meshes, releases and DDP."""
+
+import itertools
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_hsdp import read_checkpoint
+from lightning_hsdp.cli.main import main
+from tests.optimizers.support import STEPS, ByRows, Tuned, across_meshes, assert_matches, in_one_process, matrices
+from tests.ranks import run
+from tests.support import alone, assert_equal, ddp, fit, hsdp
+
+FIXTURES = Path(__file__).parents[1] / "checkpoint" / "fixtures" / "format-1"
+
+
+def by_rows(module):
+    return ByRows(module.parameters())
+
+
+def test_each_layout_resumes_in_each_other(device, kind):
+    layouts = ["shards", "owners", "whole", "shards", "whole", "owners", "shards"]
+    runs = [
+        (size, {"optimizer_layout": layout, "state_dict_type": kind})
+        for size, layout in zip(itertools.cycle((2, 4, 1)), layouts)
+    ]
+    build = partial(Tuned, lambda module: torch.optim.NAdam(module.parameters(), eps=1e-3), scalar=True)
+    actual, _ = run(partial(across_meshes, device, build, runs))[0]
+    assert_matches(actual, in_one_process(device, build, len(runs)), build)
+
+
+@pytest.mark.parametrize("layout", ["owners", "whole"])
+def test_a_resume_on_the_same_mesh_is_bit_equal_also_from_a_background_save(device, layout, kind):
+    def body():
+        build, options = partial(Tuned, by_rows), {"optimizer_layout": layout, "state_dict_type": kind}
+        resumed, _ = across_meshes(device, build, [(2, {**options, "async_save": kind == "sharded"})] * 2)
+        return resumed, fit(hsdp(device, 2, options, max_epochs=2, precision="64-true"), build(), STEPS)
+
+    assert_equal(*run(body)[0])
+
+
+@pytest.mark.parametrize("layout", ["owners", "whole"])
+def test_state_comes_from_ddp_and_goes_back(device, layout):
+    build = partial(Tuned, by_rows)
+
+    def with_ddp(epochs, path):
+        found = fit(trainer := ddp(device, max_epochs=epochs, precision="64-true"), build(), STEPS, ckpt_path=path)
+        trainer.save_checkpoint("ddp.ckpt")
+        return found
+
+    def with_ours():
+        trainer = hsdp(device, 2, {"optimizer_layout": layout, "state_dict_type": "sharded"}, **two_epochs)
+        fit(trainer, build(), STEPS, ckpt_path="ddp.ckpt")
+        trainer.save_checkpoint("ours.ckpt")
+
+    two_epochs = {"max_epochs": 2, "precision": "64-true"}
+    run(partial(with_ddp, 1, None), 2)
+    run(with_ours)
+    assert main(["consolidate", "ours.ckpt", "one.ckpt"]) == 0
+    assert_matches(run(partial(with_ddp, 3, "one.ckpt"), 2)[0], in_one_process(device, build, 3), build)
+
+
+def test_state_follows_its_parameters_name_and_is_stored_once():
+    def reordered(module):
+        return ByRows(list(module.parameters())[:: -1 if module.trainer.ckpt_path else 1])
+
+    actual, _ = run(partial(across_meshes, "cpu", partial(Tuned, reordered)))[0]
+    assert_matches(actual, in_one_process("cpu", build := partial(Tuned, by_rows)), build)
+    stored = torch.distributed.checkpoint.FileSystemReader("0.ckpt").read_metadata().state_dict_metadata
+    assert [tuple(chunk.sizes) for chunk in stored["optimizer_0.state.head.weight.sum"].chunks] == [(11, 7)]
+
+
+def test_objects_in_the_state_resume(device):
+    library = pytest.importorskip("pytorch_optimizer")
+    settings = {"start_preconditioning_step": 1, "preconditioning_compute_steps": 1, "matrix_eps": 0.01}
+    build = partial(Tuned, lambda module: library.ScalableShampoo(module.parameters(), **settings))
+    actual, layouts = run(partial(across_meshes, device, build))[0]
+    assert layouts == ["owners"] * 2
+    assert_matches(actual, in_one_process(device, build), build, 1e-5)
+
+
+def muon(module):
+    return torch.optim.Muon(matrices(module), 0.01)
+
+
+def test_muons_checkpoint_of_format_1_resumes_on_owners(kind):
+    """The fixtures are from one epoch of `Tuned(muon)` with `shard_size=2`, which then ran on shards."""
+    path = FIXTURES / f"muon-{kind}.ckpt"
+
+    def body():
+        trainer = hsdp("cpu", 4, max_epochs=2, precision="64-true")
+        return fit(trainer, Tuned(muon, seed=1), STEPS, ckpt_path=path)
+
+    torch.save(saved := read_checkpoint(path), "plain.ckpt")
+    assert len(saved["optimizer_states"][0]["state"]) == 8
+    expected = alone("cpu", Tuned(muon, seed=1), STEPS, "plain.ckpt", max_epochs=2, precision="64-true")
+    assert_matches(run(body)[0], expected, partial(Tuned, muon))
