@@ -7,15 +7,16 @@ An epoch on a 2x2 mesh, a sharded checkpoint, and an epoch on a 1x4 mesh. timm n
 
 import argparse
 import importlib
+import importlib.util
 import inspect
-import logging
 import os
 import tempfile
-import warnings
 from collections import defaultdict
 from functools import partial
 
 import torch
+
+from benchmarks import measure
 
 LIBRARIES = {
     "torch": "torch.optim",
@@ -63,7 +64,7 @@ def inner(key, params):
 
 
 def reference(build):
-    """The weights of one process, and how far they move when rounding alone, or the random state, is different."""
+    """The weights of one process, whether rounding alone changes them, and whether another random state does."""
     import lightning as L
 
     from tests.optimizers.support import gap, in_one_process
@@ -72,10 +73,16 @@ def reference(build):
     class Disturb(L.Callback):
         def on_before_optimizer_step(self, trainer, module, optimizer):
             for grad in (param.grad for param in module.parameters() if param.grad is not None):
-                grad.add_(torch.randn_like(grad), alpha=ROUNDING * grad.abs().max().item())
+                noise = torch.randn(grad.shape, generator=generator)
+                grad.add_(noise, alpha=ROUNDING * grad.abs().max().item())
 
-    start, expected = weights(build()), in_one_process("cpu", build)
-    return start, expected, gap(in_one_process("cpu", build, callbacks=[Disturb()]), expected, start)
+    class Reseed(L.Callback):
+        def on_train_start(self, *_):
+            L.seed_everything(1, verbose=False)
+
+    start, expected, generator = weights(build()), in_one_process("cpu", build), torch.Generator()
+    others = (in_one_process("cpu", build, callbacks=[callback]) for callback in (Disturb(), Reseed()))
+    return start, expected, *(not gap(other, expected, start) <= TOLERANCE / 10 for other in others)
 
 
 def outcome(library, name, layout):
@@ -84,51 +91,49 @@ def outcome(library, name, layout):
 
     build = partial(Tuned, partial(make, library, name))
     try:
-        start, expected, noise = reference(build)
-        if not gap(resumed := resumed_in_one_process("cpu", build), expected, start) <= max(TOLERANCE, noise):
-            expected, name = resumed, f"{name}*"
+        start, expected, is_touchy, draws = reference(build)
+        if gap(expected, expected, start) != 0:
+            raise ArithmeticError("Its weights stand still, or are not finite.")
+        if not draws and gap(resumed := resumed_in_one_process("cpu", build), expected, start) > TOLERANCE / 10:
+            expected, name = resumed, f"{name} (r)"
     except Exception as error:
         return "does not run in one process", f"{name} ({type(error).__name__}: {str(error)[:60]})"
     runs = [(size, {"optimizer_layout": layout}) for size in (2, 4)]
-    job = launch(partial(across_meshes, "cpu", build, runs), deadline=120)
+    job = launch(partial(across_meshes, "cpu", build, runs, split=not is_touchy), deadline=180)
     if any(job.codes):
         return "FAILS", f"{name} ({job.logs[0].strip().splitlines()[-1][:200]})"
     (first, layouts), *others = job.results
     if any(gap(other, first, start) for other, _ in others):
         return "DIFFERS between ranks", name
+    if draws:
+        return f"draws random numbers, and its replicas agree on {layouts[-1]}", name
     if (found := gap(first, expected, start)) <= TOLERANCE:
-        return f"matches on {layouts[-1]}", name
-    kind = "draws random numbers or magnifies rounding" if not noise <= TOLERANCE else "DIFFERS"
-    return kind, f"{name} ({layouts[-1]}: {found:.0e}, and {noise:.0e} in one process)"
+        return f"matches on {layouts[-1]}", name + " (b)" * is_touchy
+    return "DIFFERS", f"{name} ({layouts[-1]}: {found:.0e})"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", help="optimizers or libraries")
+    parser.add_argument("names", nargs="*", help="optimizers or libraries (default: all)")
     parser.add_argument("--layout", default="auto")
     arguments = parser.parse_args()
     import tests.conftest  # noqa: F401  (makes ranks share few cores well)
 
-    warnings.simplefilter("ignore")
-    logging.disable(logging.INFO)
-    torch.set_num_threads(1)
-    found = defaultdict(list)
+    measure.hush()
+    found, wanted = defaultdict(list), set(arguments.names or LIBRARIES)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         for library in LIBRARIES:
-            for name in (
-                classes(library)
-                if not set(arguments.names) & set(LIBRARIES) - {library} or library in arguments.names
-                else ()
-            ):
-                if not arguments.names or {name, library} & set(arguments.names):
-                    kind, text = outcome(library, name, arguments.layout)
-                    found[kind, library].append(text)
-                    print(f"{library} {text}: {kind}", flush=True)
-    print("\nA star means that it is compared with one process that resumes too, which gives another result.")
+            is_installed = library in wanted or importlib.util.find_spec(LIBRARIES[library].partition(".")[0])
+            for name in (name for name in (classes(library) if is_installed else ()) if {name, library} & wanted):
+                kind, text = outcome(library, name, arguments.layout)
+                found[kind, library].append(text)
+                print(f"{library} {text}: {kind}", flush=True)
     for (kind, library), names in sorted(found.items()):
         print(f"\n{kind}, {library}, {len(names)}: {', '.join(names)}")
-    print(f"\n{sum(len(names) for (kind, _), names in found.items() if kind.startswith('matches'))} match one process.")
+    print("\n(b) It magnifies rounding, so every rank has had the whole batch.")
+    print("(r) A resume changes its result in one process too, so that process has resumed as well.")
+    print(f"{sum(len(names) for (kind, _), names in found.items() if kind.startswith('matches'))} match one process.")
     raise SystemExit(any(kind[:5].isupper() for kind, _ in found))
 
 

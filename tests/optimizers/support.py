@@ -50,13 +50,17 @@ def resumed_in_one_process(device, build):
     return weights(model)
 
 
-def across_meshes(device, build, runs=((2, {}), (4, {})), **arguments):
-    """An epoch for each shard size and options, resumed from the one before. Returns the weights and rank 0's layouts."""
+def across_meshes(device, build, runs=((2, {}), (4, {})), split=True, **arguments):
+    """An epoch for each shard size and options, resumed from the one before. Returns the weights and rank 0's layouts.
+
+    Without ``split``, each rank gets the whole batch, so that the mean gradient is one process's to the last bit.
+    """
+    data = loader(batches(STEPS) if split else batches(STEPS, 0, 1))
     with logged() as lines:
         for epoch, (shard_size, options) in enumerate(runs):
             options = {"state_dict_type": "sharded", "weights_only": False, "timeout": 60, **options}
             trainer = hsdp(device, shard_size, options, max_epochs=epoch + 1, precision="64-true", **arguments)
-            trainer.fit(model := build(), loader(batches(STEPS)), ckpt_path=f"{epoch - 1}.ckpt" if epoch else None)
+            trainer.fit(model := build(), data, ckpt_path=f"{epoch - 1}.ckpt" if epoch else None)
             trainer.save_checkpoint(f"{epoch}.ckpt")
     return weights(model), layouts_in(lines)
 

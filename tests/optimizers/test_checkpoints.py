@@ -26,7 +26,7 @@ def test_each_layout_resumes_in_each_other(device, kind):
         (size, {"optimizer_layout": layout, "state_dict_type": kind})
         for size, layout in zip(itertools.cycle((2, 4, 1)), layouts)
     ]
-    build = partial(Tuned, lambda module: torch.optim.NAdam(module.parameters(), eps=1e-3), scalar=True)
+    build = partial(Tuned, lambda module: torch.optim.Adamax(module.parameters(), eps=1e-3), scalar=True)
     actual, _ = run(partial(across_meshes, device, build, runs))[0]
     assert_matches(actual, in_one_process(device, build, len(runs)), build)
 

@@ -80,7 +80,7 @@ def test_an_optimizer_that_couples_its_parameters_in_any_way_runs_whole(cls):
 
 def test_a_trial_leaves_no_trace():
     model, calls = Tuned(None), []
-    optimizer = Noisy(model.parameters())
+    optimizer = NoisyInPython(model.parameters())
     optimizer.register_step_post_hook(lambda *_: calls.append(None))
     before, states = weights(model), (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[2])
     assert try_out(optimizer, torch.device("cpu")).draws
@@ -132,7 +132,12 @@ def test_whole_warns_of_the_memory_and_names_the_cause():
 
 class Noisy(ByRows):
     def scale(self, group, param):
-        return torch.rand(param.shape, device=param.device) + random.random() + np.random.rand()
+        return torch.rand(param.shape, device=param.device)
+
+
+class NoisyInPython(Noisy):
+    def scale(self, group, param):
+        return super().scale(group, param) + random.random() + np.random.rand()
 
 
 class NoisyElements(torch.optim.SGD):
@@ -142,7 +147,7 @@ class NoisyElements(torch.optim.SGD):
             param.data.add_(torch.randn_like(param), alpha=0.01 * random.random() * np.random.rand())
 
 
-@pytest.mark.parametrize(("cls", "layout"), [(Noisy, "owners"), (Noisy, "whole"), (NoisyElements, "auto")])
+@pytest.mark.parametrize(("cls", "layout"), [(Noisy, "owners"), (NoisyInPython, "auto"), (NoisyElements, "auto")])
 def test_an_optimizer_that_draws_random_numbers_keeps_replicas_equal_and_resumes(device, cls, layout):
     class Reseeding(Tuned):
         def on_train_epoch_start(self):

@@ -87,10 +87,10 @@ def test_the_state_acts_as_whole_tensors_between_steps(device, layout):
             state = self.trainer.optimizers[0].state
             state[self.head.weight]["columns"].mul_(0.5)
             state[self.embed.weight]["sum"][2:5] = 0
-            if rank() == 1:
-                assert state[self.blocks[0].up.weight]["sum"].abs().max().item() > 0
             if self.global_step == 2:
                 state.clear()
+            elif rank() == 1:
+                assert state[self.blocks[0].up.weight]["sum"].abs().max().item() > 0
 
     check(device, layout, partial(Meddling, by_rows))
 

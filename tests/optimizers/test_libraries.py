@@ -31,8 +31,9 @@ OPTIMIZERS = {
     "pytorch_optimizer.Prodigy": "whole",
     "pytorch_optimizer.DAdaptAdam": "whole",
 }
-# At their defaults, these magnify rounding in one process too.
-SETTINGS = {"Shampoo": {"matrix_eps": 0.01}, "LBFGS": {"max_iter": 3, "lr": 0.1}}
+# These magnify the rounding of a gradient, in one process too.
+TOUCHY = {"SOAP", "Shampoo"}
+SETTINGS = {"LBFGS": {"max_iter": 3, "lr": 0.1}}
 
 
 def installed(path):
@@ -45,9 +46,9 @@ def test_it_matches_one_process_in_the_cheapest_layout(device, path, layout):
     cls = installed(path)
     params = matrices if cls is torch.optim.Muon else Tuned.parameters
     build = partial(Tuned, lambda module: cls(params(module), **SETTINGS.get(cls.__name__, {})))
-    (first, layouts), *others = run(partial(across_meshes, device, build))
+    (first, layouts), *others = run(partial(across_meshes, device, build, split=cls.__name__ not in TOUCHY))
     assert layouts == [layout] * 2
-    assert_matches(first, in_one_process(device, build), build, 1e-6)
+    assert_matches(first, in_one_process(device, build), build)
     for other, _ in others:
         assert_equal(other, first)
 

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.modules import module_versions, with_module_versions
-from lightning_hsdp.mesh.placement import split_of, summed
+from lightning_hsdp.mesh.placement import owner_of, split_of, summed
 
 # The key of our own section in a checkpoint dict.
 SECTION = "hsdp"
@@ -64,8 +64,8 @@ def take_apart(checkpoint: dict[str, Any], rank: int) -> tuple[Items, dict[str, 
     section["sharded"] = sharded = {}
 
     def add(path: Path, value: Any) -> None:
-        if isinstance(value, DTensor):
-            value = summed(value)
+        # What has an owner is of no use outside an optimizer's state, unless it comes back whole.
+        if isinstance(value, DTensor) and (owner_of(value := summed(value)) is None or path[1] == "state"):
             sharded[key_of(path)] = split_of(value)
         items[path] = value if isinstance(value, Tensor) else rewrite(value, set_aside, path)
 

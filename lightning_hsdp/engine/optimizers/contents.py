@@ -63,7 +63,7 @@ def leaves(value: Any) -> dict[Path, Any]:
 
 def replace_state(optimizer: Optimizer, param: Tensor, state: Any) -> None:
     """In the same dict, which a wrapper may be holding."""
-    if isinstance(old := optimizer.state.get(param), dict) and isinstance(state, dict):
+    if isinstance(old := optimizer.state.get(param), dict) and isinstance(state, dict) and old is not state:
         old.clear()
         old.update(state)
     else:

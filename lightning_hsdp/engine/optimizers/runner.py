@@ -146,11 +146,11 @@ class Runner:
 
     def _warn_of_memory(self, findings: Findings) -> None:
         name, cause = type(self.optimizer).__name__, ""
-        if self._wanted == "auto" and findings.failure:
+        if self._wanted == "auto" and findings.coupling:
+            cause = f" It couples its parameters: {findings.coupling}."
+        elif self._wanted == "auto" and findings.failure:
             cause = f" It could not be tried on small tensors ({findings.failure})."
             cause += " If it is elementwise, pass `optimizer_layout='shards'`, or 'owners' if it treats each parameter by itself."
-        elif self._wanted == "auto" and findings.coupling:
-            cause = f" It couples its parameters: {findings.coupling}."
         rank_zero_warn(
             f"{name} runs on whole tensors, so each rank holds all of its state, and during its step all weights and gradients, as under DDP.{cause}"
         )

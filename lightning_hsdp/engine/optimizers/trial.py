@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_hsdp._torch.optim import opened, without_step_hooks
+from lightning_hsdp._torch.optim import OutOfReach, opened, without_step_hooks
 from lightning_hsdp._torch.tensors import TorchDispatchMode, operator_name, tree_leaves
 from lightning_hsdp.engine.optimizers.contents import mapped, parameters
 from lightning_hsdp.engine.optimizers.draws import Draws
@@ -117,6 +117,8 @@ def try_out(optimizer: Optimizer, device: torch.device) -> Findings:
             with quietly(optimizer, draws):
                 states = [small_state(optimizer, params, filled) if has_state else {} for _ in range(2)]
                 return _Trial(optimizer, params, draws, device, *states).run()
+        except OutOfReach:
+            return Findings(*["it reaches them other than through its `param_groups`"] * 2)
         except Exception as error:
             failure = failure or f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
     return Findings(failure)

@@ -20,7 +20,7 @@ from lightning_hsdp._torch.tensors import operator_name, tree_leaves, tree_map_o
 from lightning_hsdp.engine.gathering import Mode
 from lightning_hsdp.engine.whole.plain import is_plain, marked_whole
 from lightning_hsdp.engine.whole.sources import UNNAMED, Source, source_of
-from lightning_hsdp.mesh.placement import conform, laid_out_alike, own_box, sharded_along, split_of, whole
+from lightning_hsdp.mesh.placement import conform, laid_out_alike, own_box, owner_of, sharded_along, split_of, whole
 
 _ALSO_ELEMENTWISE = {"copy_", "fill_", "zero_", "clone", "_to_copy", "_pin_memory", "masked_fill_"}
 _WITHOUT_VALUES = {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full", "is_pinned", "record_stream"}
@@ -148,6 +148,8 @@ class _Call:
             return not shapes
         if self._written:  # Plain operands are sliced, unless they are what is written.
             return not any(id(tensor) in self._written_ids for tensor in others if tensor.ndim or not self._changed)
+        if any(not tensor.ndim and owner_of(tensor) is not None for tensor in column):
+            return False  # A number from an optimizer's state may end up anywhere, as a learning rate does.
         return not any(tensor.ndim or is_plain(tensor) for tensor in others)  # A user's value may differ by rank.
 
     def _meet(self, by_parts: bool) -> bool:
