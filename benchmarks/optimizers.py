@@ -15,6 +15,7 @@ from collections import defaultdict
 from functools import partial
 
 import torch
+from torch.optim.optimizer import required as REQUIRED
 
 from benchmarks import measure
 
@@ -45,9 +46,8 @@ def make(library, name, module):
     """With only what it has no default for."""
     cls, params = getattr(importlib.import_module(LIBRARIES[library]), name), list(module.parameters())
     arguments = inspect.signature(cls).parameters
-    required = [
-        key for key, each in arguments.items() if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
-    ]
+    named = {key: each.default for key, each in arguments.items() if each.kind is not each.VAR_KEYWORD}
+    required = [key for key, default in named.items() if default is inspect.Parameter.empty or default is REQUIRED]
     matrices, others = ([p for p in params if (p.ndim == 2) == wanted] for wanted in (True, False))
     if cls is torch.optim.Muon:
         params = matrices
@@ -73,7 +73,7 @@ def reference(build):
     class Disturb(L.Callback):
         def on_before_optimizer_step(self, trainer, module, optimizer):
             for grad in (param.grad for param in module.parameters() if param.grad is not None):
-                noise = torch.randn(grad.shape, generator=generator)
+                noise = torch.randn(grad.shape, generator=generator) * (grad != 0)
                 grad.add_(noise, alpha=ROUNDING * grad.abs().max().item())
 
     class Reseed(L.Callback):

@@ -33,7 +33,9 @@ def choose(optimizer: Optimizer, findings: Findings, link: Link | None) -> str:
     knows_dtensor = any(_DTENSOR_NAMES.intersection((*code.co_names, *code.co_consts)) for code in _code_of(optimizer))
     if findings.failure:
         return "shards" if knows_dtensor else "whole"
-    may_be_sharded = knows_dtensor or (findings.is_elementwise and findings.coupling != "it reads the loss")
+    # Where owners can run it, they give one process's result, which its own code for DTensors need not.
+    is_built_for_shards = knows_dtensor and (findings.has_own_tensors or findings.coupling)
+    may_be_sharded = (is_built_for_shards or findings.is_elementwise) and not findings.reads_loss
     if may_be_sharded and (link is None or _runs_on_shards(optimizer, link)):
         return "shards"
     return "whole" if findings.coupling else "owners"

@@ -14,12 +14,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_hsdp._torch.optim import OutOfReach, opened, without_step_hooks
 from lightning_hsdp._torch.tensors import TorchDispatchMode, operator_name, tree_leaves
-from lightning_hsdp.engine.optimizers.contents import mapped, parameters
+from lightning_hsdp.engine.optimizers.contents import leaves, mapped, parameters
 from lightning_hsdp.engine.optimizers.draws import Draws
 from lightning_hsdp.engine.optimizers.twins import fingerprint, fingerprints, holders, switches, twin_of
 from lightning_hsdp.engine.whole.operators import is_elementwise
@@ -41,6 +41,9 @@ class Findings:
     failure: str | None = None
     coupling: str | None = None
     is_elementwise: bool = False
+    reads_loss: bool = False
+    # Whether its state is in a tensor class of its own, as quantized state is.
+    has_own_tensors: bool = False
     draws: bool = True
     edits_gradients: bool = True
     # Whether it does anything with a parameter that has no gradient.
@@ -139,7 +142,7 @@ class _Watching(TorchDispatchMode):
             self._findings.draws = True
             self._draws.seed_torch(0)
         if any(tensor is self._loss for tensor in tensors) and name != "detach":
-            self._findings.coupling = "it reads the loss"
+            self._findings.coupling, self._findings.reads_loss = "it reads the loss", True
         if not (is_elementwise(operator) or name in _KEEPING_ELEMENTS or name.endswith("_like")):
             self._findings.is_elementwise &= all(tensor.numel() <= 1 for tensor in tensors)
         return operator(*args, **(kwargs or {}))
@@ -181,6 +184,10 @@ class _Trial:
                 findings.coupling = findings.coupling or self._step_apart(noise)
             except Exception as error:
                 findings.coupling = f"it fails on a part of them ({type(error).__name__}: {str(error)[:100]})"
+        tensors = [leaf for leaf in leaves(list(self._together.state.values())).values() if isinstance(leaf, Tensor)]
+        findings.has_own_tensors = any(
+            type(leaf) is not Tensor and not isinstance(leaf, nn.Parameter) for leaf in tensors
+        )
         findings.uses_idle = self._uses_idle()
         return findings
 

@@ -129,7 +129,7 @@ def fingerprint(value: Any, optimizer: Optimizer, reads_device: bool) -> Any:
         if isinstance(leaf, nn.Parameter | DTensor):
             return "a parameter"
         if isinstance(leaf, Tensor):
-            is_read = (leaf.is_cpu or reads_device) and leaf.layout == torch.strided
+            is_read = (leaf.is_cpu or reads_device) and type(leaf) is Tensor and leaf.layout == torch.strided
             return tuple(leaf.shape), is_read and zlib.crc32(as_bytes(leaf.cpu().contiguous()).numpy().data)
         if isinstance(leaf, np.ndarray | np.generic):
             return leaf.tolist()
