@@ -15,7 +15,6 @@ from collections import defaultdict
 from functools import partial
 
 import torch
-from torch.optim.optimizer import required as REQUIRED
 
 from benchmarks import measure
 
@@ -47,11 +46,19 @@ def make(library, name, module):
     cls, params = getattr(importlib.import_module(LIBRARIES[library]), name), list(module.parameters())
     arguments = inspect.signature(cls).parameters
     named = {key: each.default for key, each in arguments.items() if each.kind is not each.VAR_KEYWORD}
-    required = [key for key, default in named.items() if default is inspect.Parameter.empty or default is REQUIRED]
+    required = [
+        key
+        for key, default in named.items()
+        if default is inspect.Parameter.empty or repr(default) == "<required parameter>"
+    ]
     matrices, others = ([p for p in params if (p.ndim == 2) == wanted] for wanted in (True, False))
-    if cls is torch.optim.Muon:
+    if cls is torch.optim.Muon or name == "SpectralSphere":
         params = matrices
-    elif "use_muon" in inspect.getsource(cls.__init__) and library == "pytorch-optimizer":
+    elif library == "pytorch-optimizer" and any(
+        "use_muon" in inspect.getsource(each)
+        for each in cls.__mro__[:2]
+        if each.__module__.startswith("pytorch_optimizer.optimizer")
+    ):
         params = [{"params": matrices, "use_muon": True}, {"params": others, "use_muon": False}]
     known = {"params": params, "model": module, "lr": 1e-3, "num_iterations": 100, "num_data": 100}
     return cls(**{key: known[key] if key in known else inner(key, params) for key in required})
@@ -94,7 +101,7 @@ def outcome(library, name, layout):
         start, expected, is_touchy, draws = reference(build)
         if gap(expected, expected, start) != 0:
             raise ArithmeticError("Its weights stand still, or are not finite.")
-        if not draws and gap(resumed := resumed_in_one_process("cpu", build), expected, start) > TOLERANCE / 10:
+        if gap(resumed := resumed_in_one_process("cpu", build), expected, start) > TOLERANCE / 10 and not draws:
             expected, name = resumed, f"{name} (r)"
     except Exception as error:
         return "does not run in one process", f"{name} ({type(error).__name__}: {str(error)[:60]})"

@@ -35,9 +35,6 @@ class CouplingLate(ByRows):
 
 
 class SkippingOverflows(ByRows):
-    def scale(self, group, param):
-        return 1.0
-
     def due(self):
         found = super().due()
         return found if all(param.grad.isfinite().all() for _, param in found) else []
@@ -61,6 +58,23 @@ class ReadingTheLoss(ByRows):
         return self.loss
 
 
+class CouplingFaintly(ByRows):
+    def scale(self, group, param):
+        return 1 + 1e-6 * total_norm(self).tanh()
+
+
+class CouplingItsKind(ByRows):
+    def scale(self, group, param):
+        return 1 / torch.stack([p.grad for _, p in self.due() if p.shape == param.shape]).norm()
+
+
+class RoundingByStack(ByRows):
+    """As a kernel does that takes all matrices of one shape."""
+
+    def scale(self, group, param):
+        return 1 + 1e-3 * sum(other.shape == param.shape for _, other in self.due())
+
+
 class Switched(ByRows):
     def scale(self, group, param):
         return 1 / total_norm(self) if group.get("normalize") else 1.0
@@ -72,10 +86,26 @@ def choice(cls):
 
 
 @pytest.mark.parametrize(
-    "cls", [Normalizing, ClippingRarely, CouplingLate, SkippingOverflows, Counting, Tallying, ReadingTheLoss]
+    "cls",
+    [
+        Normalizing,
+        ClippingRarely,
+        CouplingLate,
+        CouplingFaintly,
+        CouplingItsKind,
+        SkippingOverflows,
+        Counting,
+        Tallying,
+        ReadingTheLoss,
+    ],
 )
 def test_an_optimizer_that_couples_its_parameters_in_any_way_runs_whole(cls):
-    assert (choice(ByRows), choice(cls)) == ("owners", "whole")
+    assert choice(cls) == "whole"
+
+
+@pytest.mark.parametrize("cls", [ByRows, RoundingByStack])
+def test_an_optimizer_that_treats_each_by_itself_runs_on_owners(cls):
+    assert choice(cls) == "owners"
 
 
 def test_a_trial_leaves_no_trace():

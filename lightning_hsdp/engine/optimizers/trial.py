@@ -1,13 +1,17 @@
 """Finding out what an optimizer needs, by letting twins of it train a few small tensors.
 
 One twin trains them all together, as one process would. Beside it, each tensor gets a call of its own, as it might on
-its owner. Any difference, down to the last bit, shows that the optimizer couples its parameters. The gradients are of
-very different sizes, so that a global clip or a guard comes into play, and the step counters jump far ahead, so that
-whatever waits for a warm-up does too.
+its owner. A difference shows that the optimizer couples its parameters. The gradients are of very different sizes, so
+that a global clip or a guard comes into play, and the step counters jump far ahead, so that whatever waits for a warm-up
+does too.
+
+A kernel may round a stack of matrices otherwise than one. So a small difference is let pass if each tensor, trained
+beside the others, comes out the same to the last bit whatever their values are.
 """
 
 import inspect
 import warnings
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -30,6 +34,10 @@ _SIDE = 128
 _SCALES = [(1.0, 1.0), (1e3, 1e-3), (1e-4, 1e-4), (1e-3, 1e3), (1.0, 1.0), (1e3, 1.0), (torch.nan, 1.0)]
 # After so many steps, the counters jump to just below a multiple of most round numbers.
 _FIRST_STEPS, _FAR_AHEAD = 3, 504_000 - 2
+# What rounding in bfloat16 may change of an update.
+_ROUNDING = 0.1
+_DEPENDS = "one's update depends on the others"
+_OUT_OF_REACH = "it reaches them other than through its `param_groups`"
 _KEEPING_ELEMENTS = {"detach", "alias", "view_as_real", "view_as_complex", "normal_", "uniform_", "bernoulli_"}
 
 
@@ -55,7 +63,7 @@ def small_shape(shape: Collection[int]) -> tuple[int, ...]:
 
 
 def samples(optimizer: Optimizer) -> list[Tensor]:
-    """Up to three parameters of each kind, the first two from a large group."""
+    """Of each kind of parameter: the first two, from a large group, the last, and two that have one shape."""
     kinds: dict[Any, list[Tensor]] = {}
     settings = switches(optimizer)
     for index, group in sorted(enumerate(optimizer.param_groups), key=lambda each: -len(each[1]["params"])):
@@ -63,7 +71,10 @@ def samples(optimizer: Optimizer) -> list[Tensor]:
         for param in group["params"]:
             if param.is_floating_point() or param.is_complex():
                 kinds.setdefault((own, param.ndim, param.dtype), []).append(param)
-    chosen = {id(param) for kind in kinds.values() for param in (*kind[:2], kind[-1])}
+    chosen: set[int] = set()
+    for kind in kinds.values():
+        common = Counter(small_shape(param.shape) for param in kind).most_common(1)[0][0]
+        chosen.update(map(id, (*kind[:2], kind[-1], *[p for p in kind if small_shape(p.shape) == common][:2])))
     return [param for param in parameters(optimizer) if id(param) in chosen]
 
 
@@ -115,13 +126,21 @@ def try_out(optimizer: Optimizer, device: torch.device) -> Findings:
         where = "cpu" if like.is_cpu and not like.ndim else device
         return torch.full(small_shape(like.shape), 0.1 if like.ndim else 0, dtype=like.dtype, device=where)
 
-    for has_state in (False, True) if optimizer.state else (False,):
+    def trial() -> _Trial:
+        states = [small_state(optimizer, params, filled) if has_state else {} for _ in range(2)]
+        return _Trial(optimizer, params, draws, device, *states)
+
+    for has_state in (False, True) if optimizer.state else (False,):  # noqa: B007
         try:
             with quietly(optimizer, draws):
-                states = [small_state(optimizer, params, filled) if has_state else {} for _ in range(2)]
-                return _Trial(optimizer, params, draws, device, *states).run()
+                findings = (first := trial()).run()
+                if first.differs_slightly and not findings.coupling:
+                    usual = trial().outcomes(None)
+                    if any(trial().outcomes(param)[index] != usual[index] for index, param in enumerate(params)):
+                        findings.coupling = _DEPENDS
+                return findings
         except OutOfReach:
-            return Findings(*["it reaches them other than through its `param_groups`"] * 2)
+            return Findings(failure=_OUT_OF_REACH, coupling=_OUT_OF_REACH)
         except Exception as error:
             failure = failure or f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
     return Findings(failure)
@@ -161,16 +180,19 @@ class _Trial:
             self._together = trial_twin(optimizer, self._joint, states[0])
         # The second twin has only the common state, and each parameter's lies beside it.
         self._common, self._states = trial_twin(optimizer, (), {}), states[1]
-        self._optimizer = optimizer
+        self._optimizer, self.differs_slightly = optimizer, False
 
     def _random(self, like: Tensor) -> Tensor:
         wide = torch.randn(small_shape(like.shape), generator=self._generator, device="cpu")
         return wide.to(self._device, like.dtype)
 
-    def run(self) -> Findings:
-        findings, counted = self._findings, list[dict[tuple[int, Any], float]]()
+    def _steps(self, usual: Tensor | None = None) -> Iterator[tuple[dict[int, Tensor], dict[int, Tensor]]]:
+        """Train them together, and give each step's noise and updates. All but ``usual`` get other gradients."""
+        counted = list[dict[tuple[int, Any], float]]()
         for step, scales in enumerate(_SCALES):
             noise = {id(p): self._random(p) * scales[index % 2] for index, p in enumerate(self._params)}
+            noise |= {id(p): -30 * noise[id(p)] for p in self._params if usual is not None and p is not usual}
+            before = {key: value.detach().clone() for key, value in self._joint.items()}
             self._draws.steps, counted = step, [self._counters(), *counted]
             if step == _FIRST_STEPS:
                 self._jump_ahead(*counted[:2])
@@ -179,9 +201,22 @@ class _Trial:
             except Exception:
                 if step < _FIRST_STEPS:
                     raise
-                break  # It may well refuse a NaN, or a step beyond its schedule.
+                return  # It may well refuse a NaN, or a step beyond its schedule.
+            yield noise, {key: value.detach() - before[key] for key, value in self._joint.items()}
+
+    def outcomes(self, usual: Tensor | None) -> list[list[Any]]:
+        """For each parameter, what it and its state are after each step."""
+        found, twin = [list[Any]() for _ in self._params], self._together
+        for _ in self._steps(usual):
+            for param, history in zip(self._params, found, strict=True):
+                history.append(fingerprint([self._joint[id(param)], twin.state.get(param)], twin, True))
+        return found
+
+    def run(self) -> Findings:
+        findings = self._findings
+        for noise, updates in self._steps():
             try:
-                findings.coupling = findings.coupling or self._step_apart(noise)
+                findings.coupling = findings.coupling or self._step_apart(noise, updates)
             except Exception as error:
                 findings.coupling = f"it fails on a part of them ({type(error).__name__}: {str(error)[:100]})"
         tensors = [leaf for leaf in leaves(list(self._together.state.values())).values() if isinstance(leaf, Tensor)]
@@ -212,7 +247,7 @@ class _Trial:
         for key, value in self._joint.items():
             self._findings.edits_gradients |= value.grad is not None and not _equal(value.grad, given[key])
 
-    def _step_apart(self, noise: dict[int, Tensor]) -> str | None:
+    def _step_apart(self, noise: dict[int, Tensor], updates: dict[int, Tensor]) -> str | None:
         """Returns the first difference."""
         expected = fingerprints(self._together, reads_device=True)
         for members in [*([param] for param in self._params), []]:
@@ -226,10 +261,13 @@ class _Trial:
             if names := [name for name in (*expected, *found) if found.get(name) != expected.get(name)]:
                 return f"its `{names[0]}` depends on them all"
             for param in members:
+                update = values[id(param)].detach() - self._single[id(param)]
                 self._single[id(param)], self._states[param] = values[id(param)].detach(), twin.state[param]
                 states = (fingerprint(each.state[param], each, True) for each in (twin, self._together))
                 if not _equal(self._single[id(param)], self._joint[id(param)]) or len(set(states)) > 1:
-                    return "one's update depends on the others"
+                    self.differs_slightly = True
+                    if not _is_near(update, updates[id(param)]):
+                        return _DEPENDS
         self._common = twin
         return None
 
@@ -267,6 +305,11 @@ class _Trial:
             return False  # Then leaving them out is the one way to run.
         after = [fingerprint(twin.state.get(param), twin, True) for param in self._params]
         return states != after or not all(map(_equal, before, values.values()))
+
+
+def _is_near(one: Tensor, other: Tensor) -> bool:
+    is_near = (one - other).nan_to_num().norm() <= _ROUNDING * other.nan_to_num().norm()
+    return bool(is_near) and torch.equal(one.isnan(), other.isnan())
 
 
 def _equal(one: Tensor, other: Tensor) -> bool:
