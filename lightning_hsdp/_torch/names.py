@@ -15,6 +15,7 @@ NAMES = {
     "torch._subclasses.fake_tensor": "FakeTensorMode",
     "torch.amp:GradScaler": "_per_optimizer_states _unscale_grads_ _step_supports_amp_scaling?",
     "torch._C": "_are_functorch_transforms_active _current_graph_task_id _DisableFuncTorch _dispatch_tls_is_dispatch_key_excluded _is_fwd_grad_enabled _storage_Use_Count DisableTorchFunctionSubclass TensorBase",
+    "torch._C._nn": "unflatten_dense_tensors",
     "torch._C:_FunctionBase": "_sequence_nr _set_sequence_nr",
     "torch.autograd": "_engine_run_backward _get_sequence_nr _profiler_enabled",
     "torch.optim.optimizer": "_foreach_supported_types _global_optimizer_pre_hooks _global_optimizer_post_hooks",

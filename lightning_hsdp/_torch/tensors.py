@@ -22,6 +22,8 @@ foreach_copy = torch._foreach_copy_
 foreach_lerp = torch._foreach_lerp_
 foreach_mul = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+# Views of a flat tensor, with the shapes of some others that are not empty.
+views_like = torch._C._nn.unflatten_dense_tensors
 without_overrides = torch._C.DisableTorchFunctionSubclass
 
 # What the properties do for a plain tensor, whatever a subclass or `watch_data` has put in their place.

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from lightning_hsdp._torch.dtensor import distributed, local
+from lightning_hsdp._torch.dtensor import distributed, layout_of, local
 from lightning_hsdp.mesh.flat import as_bytes
 
 Box = tuple[slice, ...]
@@ -78,8 +79,12 @@ def own_box(tensor: Tensor) -> Box:
 
 def peers_boxes(tensor: DTensor) -> list[Box]:
     """The part of each rank in this rank's shard group."""
-    mesh = tensor.device_mesh
-    return [box_of(tensor.shape, mesh, tensor.placements, peer) for peer in range(place_in(mesh)[0][-1][0])]
+    return _peers_boxes(layout_of(tensor)[1])
+
+
+@functools.lru_cache(1024)
+def _peers_boxes(spec: Any) -> list[Box]:
+    return [box_of(spec.shape, spec.mesh, spec.placements, peer) for peer in range(place_in(spec.mesh)[0][-1][0])]
 
 
 def box_shape(box: Box) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.dtensor import local
-from lightning_hsdp._torch.tensors import foreach_copy
+from lightning_hsdp._torch.tensors import foreach_copy, views_like
 from lightning_hsdp.mesh.flat import as_bytes
 from lightning_hsdp.mesh.placement import peers_boxes
 from lightning_hsdp.mesh.topology import Topology
@@ -29,7 +29,7 @@ def hand_back(bucket: Bucket, wholes: list[Tensor], topology: Topology) -> None:
 
 
 def _parts(bucket: Bucket) -> list[list[Tensor]]:
-    return [[local(tensor).detach() for tensor in tensors] for tensors in bucket]
+    return [list(map(local, tensors)) for tensors in bucket]
 
 
 def _pieces(tensors: list[DTensor], wholes: list[Tensor], topology: Topology) -> list[list[Tensor]]:
@@ -38,22 +38,18 @@ def _pieces(tensors: list[DTensor], wholes: list[Tensor], topology: Topology) ->
     return [[whole[boxes[rank]] for boxes, whole in pairs] for rank in range(topology.shards)]
 
 
+@torch.no_grad()
 def _exchange(sent: list[list[Tensor]], filled: list[list[Tensor]], topology: Topology) -> None:
     """Both are by rank."""
-    sources, places = ([tensor for tensors in side for tensor in tensors] for side in (sent, filled))
-    like, device = (sources or places)[0], topology.device
+    sources, places = ([each for tensors in side for each in tensors if each.numel()] for side in (sent, filled))
+    like, device = next(tensors[0] for tensors in (*sent, *filled) if tensors), topology.device
     going, coming = (like.new_empty(sum(t.numel() for t in side)) for side in (sources, places))
-    _copy(_views(going, sources), sources)
+    _copy(views_like(going, sources), sources)
     going, arriving = going.to(device), coming if coming.device == device else torch.empty_like(coming, device=device)
     incoming, outgoing = [[sum(tensor.nbytes for tensor in tensors) for tensors in side] for side in (filled, sent)]
     topology.world.count_collective()
     dist.all_to_all_single(as_bytes(arriving), as_bytes(going), incoming, outgoing, group=topology.shard_group)
-    _copy(places, _views(coming if arriving is coming else coming.copy_(arriving), places))
-
-
-def _views(flat: Tensor, likes: list[Tensor]) -> list[Tensor]:
-    pieces = flat.split([like.numel() for like in likes]) if likes else ()
-    return [piece.view(like.shape) for piece, like in zip(pieces, likes, strict=True)]
+    _copy(places, views_like(coming if arriving is coming else coming.copy_(arriving), places))
 
 
 def _copy(places: list[Tensor], sources: list[Tensor]) -> None:

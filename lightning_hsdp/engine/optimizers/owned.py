@@ -95,6 +95,10 @@ class Holder:
 
         return mapped(new, describe)
 
+    def is_news(self, outline: Any, old: Any) -> bool:
+        """Whether the other ranks' state would change. Their tensors hold no values, so it seldom does."""
+        return old is None or outline != self.outline(self.opened(old), old)
+
     def rebuilt(self, outline: Any, old: Any, new: Any) -> Any:
         """On all ranks. Only the owner has ``new``."""
         before, own = leaves(old), leaves(new)

@@ -132,7 +132,11 @@ class Owners(Layout):
         """Tell the others what this rank's parameters now have in their state, and compare the common state."""
         optimizer, mine = self.optimizer, {}
         for index, state in call.states.items():
-            mine[index] = self._holders[id(params[index])].outline(state, optimizer.state.get(params[index]))
+            holder, old = self._holders[id(params[index])], optimizer.state.get(params[index])
+            if holder.is_news(outline := holder.outline(state, old), old):
+                mine[index] = outline
+            else:
+                replace_state(optimizer, params[index], holder.rebuilt(outline, old, state))
         after = fingerprints(optimizer)
         changes = [
             {name: each.get(name) for name in (*before, *each) if each.get(name) != before.get(name)}
