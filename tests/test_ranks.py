@@ -66,6 +66,7 @@ def test_every_message_arrives_over_the_links_to_neighbors_alone():
                 assert ranks.gather_on_first(value(rank())) == (everything if rank() == 0 else [])
                 assert ranks.first(value(rank() + 1)) == ranks.on_first(lambda: value(1)) == value(1)
                 assert ranks.maximum([rank(), -rank()]) == [size - 1, 0]
+                assert ranks.anywhere([rank() == size - 1, False, True]) == [True, False, True]
                 for lowest in range(size):
                     culprits = {lowest, size - 1}
                     with pytest.raises(KeyError, match=str(rank() if rank() in culprits else lowest)):

@@ -60,7 +60,7 @@ class Buffers:
         shard_group(self._link.topology.shard_peers).settle()
         if self._looks_left and not everything:
             self._find_untraced()
-        changed = peers.maximum([everything or changed for changed in self._changed()])
+        changed = peers.anywhere([everything or changed for changed in self._changed()])
         if chosen := [pair for pair, anywhere in zip(self._watches, changed, strict=True) if anywhere]:
             self._broadcast(chosen, peers, self._link.peer_group)
             self._values = [_values(module) for module, _ in self._watches] if self._looks_left else []

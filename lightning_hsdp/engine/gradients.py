@@ -237,7 +237,7 @@ class Gradients:
         with without_overrides():
             real = [own_grad(param) is not None and id(param) not in self._made_up for param in self._params]
             late = any(param.has_gathered_grad() for unit in self._schedule.units for param in unit.params)
-        late_anywhere, *real_anywhere = self._link.peers.maximum([late, *real])
+        late_anywhere, *real_anywhere = self._link.peers.anywhere([late, *real])
         needed = {id(param) for param, is_real in zip(self._params, real_anywhere, strict=True) if is_real}
         whole = [param for param in self.replicated if id(param) in needed]
         for param in whole:
@@ -254,4 +254,4 @@ class Gradients:
                 " If that is intended, freeze them or pass `find_unused_parameters=True`."
             )
         self._end_window()
-        self.has_late_gradients = bool(late_anywhere)
+        self.has_late_gradients = late_anywhere

@@ -53,7 +53,7 @@ class Head:
         arrived, self._arrived = self._arrived, {}
         if not arrived:
             return []
-        missing = self._peers.maximum([not (here and early) for here in arrived.values()])
+        missing = self._peers.anywhere([not (here and early) for here in arrived.values()])
         ready = [param for param, anywhere in zip(arrived, missing, strict=True) if not anywhere]
         if sum(param.shard.numel() for param in ready) >= _LEAST_SHARE * sum(param.shard.numel() for param in arrived):
             self.params = ready

@@ -18,7 +18,7 @@ from torch import Tensor
 T = TypeVar("T")
 
 # Gloo aborts the process if a message has another length than expected, so each kind has a tag of its own. Tag 0 is the
-# caller's, and `maximum` adds the number of its values to the last.
+# caller's, and `maximum` adds the number of its bytes to the last.
 _NEVER_SENT, _BARRIER, _LENGTH, _OBJECT, _MAXIMUM = range(1, 6)
 
 
@@ -103,13 +103,17 @@ class HostGroup:
         self.receive(_over(data), rank, _OBJECT).wait()
         return bytes(data)
 
-    def maximum(self, values: list[int]) -> list[int]:
+    def maximum(self, values: list[int], dtype: torch.dtype = torch.int64) -> list[int]:
         """The elementwise maximum. It takes log2(size) hops, where gloo's ring would take two for each rank."""
         started = time.perf_counter()
-        mine = torch.tensor(values, dtype=torch.int64, device="cpu")
-        self._spread(mine, _MAXIMUM + len(values))
+        mine = torch.tensor(values, dtype=dtype, device="cpu")
+        self._spread(mine, _MAXIMUM + mine.nbytes)
         self.waited += time.perf_counter() - started
         return mine.tolist()
+
+    def anywhere(self, flags: list[bool]) -> list[bool]:
+        """For each flag, whether any rank has set it."""
+        return list(map(bool, self.maximum(list(flags), torch.uint8)))
 
     def _spread(self, mine: Tensor, tag: int) -> None:
         """Turn ``mine`` into the maximum over all ranks."""

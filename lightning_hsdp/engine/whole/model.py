@@ -145,7 +145,7 @@ class Parameters:
     def follow_first_replica(self) -> bool:
         """On all ranks: compare what random or plain values have gone into. Returns whether any of it was replaced."""
         topology = self._link.topology
-        flags = topology.world.maximum([parameter.is_suspect for parameter in self.all])
+        flags = topology.world.anywhere([parameter.is_suspect for parameter in self.all])
         if not (suspects := [parameter for parameter, flag in zip(self.all, flags, strict=True) if flag]):
             return False
         sums = torch.stack([checksum(local(each.shard)).to(topology.device) for each in suspects]).long()
