@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
+from torchmetrics import Metric
 from typing_extensions import Self
 
 from lightning_hsdp._torch.dtensor import check_before_item
@@ -25,6 +27,7 @@ from lightning_hsdp.engine.gathering import serve_late_reads, shard_group
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.engine.optimizers.runner import Runner
 from lightning_hsdp.engine.precision import ShardedPrecision
+from lightning_hsdp.engine.tensor.lockstep import share_random_state
 from lightning_hsdp.health.hints import add_hint, refuse_partial_item
 from lightning_hsdp.health.meetings import Meetings
 from lightning_hsdp.mesh.axes import mesh_shape
@@ -34,6 +37,7 @@ from lightning_hsdp.mesh.topology import Topology
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.sharding.init.pretrained import warn_if_other_source
 from lightning_hsdp.sharding.init.sources import InitSources
+from lightning_hsdp.sharding.tensor.by_hand import watch_for_splits
 from lightning_hsdp.support.messages import RIGHT_IMPORTS
 from lightning_hsdp.support.patches import Patches
 
@@ -63,6 +67,14 @@ class Job:
         check_before_item(refuse_partial_item)
         self.group, self._models = shard_group(self.topology.shard_peers), itertools.count()
         self.group.start_run(self.topology)
+        # Whether another rank of its tensor group comes first, and speaks for both.
+        self.repeats_another_rank = bool(self.topology.tensor and self.topology.tensor.peers.rank)
+        if tensor := self.topology.tensor:
+            watch_for_splits()
+            share_random_state(self.topology)
+            self.patches.wrap(Metric, "Metric.sync", partial(_sync_metric, tensor.data_group))
+            # What Lightning seeds its sampler with, which may differ from rank to rank.
+            self.sampler_seed = tensor.peers.first(int(os.environ.get("PL_GLOBAL_SEED", 0)))
 
     def shard(
         self, module: nn.Module, options: ShardingOptions, sources: InitSources, convert: Any = None
@@ -93,6 +105,18 @@ class Job:
         except Exception as save_error:
             warnings.warn(f"A checkpoint that was being saved in the background failed: {save_error!r}", stacklevel=1)
         self.meetings.failures.spread(error)
+
+
+def _sync_metric(
+    group: Any,
+    sync: Callable[..., None],
+    metric: Metric,
+    dist_sync_fn: Any = None,
+    process_group: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    sync(metric, dist_sync_fn, process_group or metric.process_group or group, *args, **kwargs)
 
 
 class BaseStrategy:
@@ -130,13 +154,20 @@ class BaseStrategy:
 
     @property
     def device_mesh(self) -> DeviceMesh:
-        """The ``("replicate", "shard")`` mesh, from ``setup_environment`` on."""
+        """From ``setup_environment`` on. Its axes are "replicate", "shard" and, if there is one, "tensor"."""
         return self.topology.mesh
 
     @property
     def grad_norm(self) -> Tensor | None:
         """The global gradient norm at the latest optimizer step, before clipping. The same on all ranks."""
         return self._job.precision.grad_norm if self._job else None
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        """How the data is to be split. The ranks of a tensor group count as one."""
+        found, size = super().distributed_sampler_kwargs, self.settings.mesh.tensor_size  # type: ignore[misc]
+        seed = {"seed": self._job.sampler_seed} if size > 1 and self._job is not None else {}
+        return {**{key: value // size for key, value in found.items()}, **seed}
 
     def _check_start_method(self) -> None:
         if self.settings.start_method != "fork" and (hasattr(sys, "ps1") or sys.flags.interactive):
@@ -158,6 +189,19 @@ class BaseStrategy:
     def _may_reduce(self, value: object, group: Any, place: str = "a reduction") -> bool:
         return group not in (None, dist.group.WORLD) or not isinstance(value, Tensor) or self._meet(place)
 
+    def _over(self, group: Any) -> Any:
+        """A reduction over all ranks takes one rank of each tensor group, so that it counts each batch once."""
+        tensor = self._job.topology.tensor if self._job is not None else None
+        return tensor.data_group if tensor and group in (None, dist.group.WORLD) else group
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        if self._job is None or self._job.topology.tensor is None:
+            return super().reduce_boolean_decision(decision, all)  # type: ignore[misc]
+        if not self._meet("a reduction"):
+            return bool(decision)
+        yes, no = self.topology.world.anywhere([bool(decision), not decision])
+        return not no if all else yes
+
     def barrier(self, name: str | None = None) -> None:
         # After a save, only the hosts need to have arrived, and the device may go on copying.
         on_device = self.root_device.type != "cpu" and name != "Trainer.save_checkpoint"
@@ -169,4 +213,4 @@ class BaseStrategy:
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         self._may_reduce(tensor, group, "an all-gather")
-        return super().all_gather(tensor, group, sync_grads)  # type: ignore[misc]
+        return super().all_gather(tensor, self._over(group), sync_grads)  # type: ignore[misc]

@@ -17,7 +17,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_param_group,
 from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, TrainingState
 
 from lightning_hsdp._torch.autograd import in_transform
-from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp._torch.dtensor import layout_of, local
 from lightning_hsdp._torch.modules import hook_tables, plain_class
 from lightning_hsdp._torch.tensors import own_grad, set_own_data, set_own_grad, without_overrides
 from lightning_hsdp.support.patches import Patches, temporarily
@@ -95,6 +95,18 @@ class ShardedParameter:
                         module._parameters[name] = param
 
         patches.replace(inner, "FSDPParam._setattr_on_modules", put)
+
+    def gather_into(self, receive: Callable[[Tensor | None], None], patches: Patches) -> None:
+        """Its modules keep the shard. ``receive`` gets the gathered copy, and None when that is freed."""
+        inner = self._inner
+        patches.replace(inner, "FSDPParam._setattr_on_modules", lambda p: receive(None if p is self.shard else p))
+
+    def describe_as(self, shard: Any) -> None:
+        """Replace the shard by one with the same memory, which may belong to a larger tensor on more axes."""
+        inner = self._inner
+        inner.sharded_param = nn.Parameter(shard, inner.sharded_param.requires_grad)
+        inner._sharding_spec = layout_of(shard)[1]
+        inner._setattr_on_modules(inner.sharded_param)
 
     def leave_memory_to_views(self) -> None:
         """Give the gathered copy other memory, without values, for FSDP2 to free."""
@@ -433,6 +445,12 @@ def allow_as_unit(cls: type) -> None:
             base = base.__base__
         front = FSDPModule if base is object else type("FSDPModule", (base, FSDPModule), {"__orig_bases__": ()})
         _fully_shard.cls_to_fsdp_cls[cls] = type(cls.__name__, (front, cls), {})
+
+
+def parameters_of(module: Any) -> list[ShardedParameter]:
+    """Of a unit."""
+    group = module._get_fsdp_state()._fsdp_param_group
+    return [ShardedParameter(inner) for inner in group.fsdp_params] if group else []
 
 
 def units_in(root: nn.Module, patches: Patches) -> list[Unit]:

@@ -43,6 +43,22 @@ def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
     return {name: table for name, table in vars(module).items() if name in _HOOK_TABLES}
 
 
+def take_forward_hooks(module: nn.Module, package: str) -> list[list[tuple[Any, bool]]]:
+    """Remove the hooks that a package has defined. Returns those for before and for after, and which take keywords."""
+    sides = (
+        (module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs),
+        (module._forward_hooks, module._forward_hooks_with_kwargs),
+    )
+    return [
+        [
+            (hooks.pop(key), with_kwargs.pop(key, False))
+            for key, hook in list(hooks.items())
+            if (getattr(hook, "__module__", None) or "").startswith(package)
+        ]
+        for hooks, with_kwargs in sides
+    ]
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The module's live table of parameters. Unlike ``named_parameters``, it can be written to."""
     return module._parameters

@@ -72,7 +72,7 @@ class Checkpoints:
     ) -> None:
         """The checkpoint's section holds what the adapter adds: ``own`` for this rank's state, and ``models``."""
         names, topology, section = _names(models), self._topology, checkpoint[SECTION]
-        section |= {"format": FORMAT, "mesh": [topology.replicas, topology.shards]}
+        section |= {"format": FORMAT, "mesh": list(topology.mesh.shape)}
         section["optimizer_params"] = [optimizers.parameter_names(optimizer, names) for optimizer in live]
         if "optimizer_states" in checkpoint:  # Not `save_weights_only`.
             optimizers.add_what_owners_have(checkpoint, live, topology)
@@ -98,7 +98,9 @@ class Checkpoints:
             checkpoint = world.together(lambda: stored.load(mesh, world.rank, resuming))
         section = checkpoint.get(SECTION, {})
         if resuming and "mesh" in section:
-            section["own"] = section["ranks"].get(world.rank) if math.prod(section["mesh"]) == world.size else None
+            saved_for = math.prod(section["mesh"]), math.prod(section["mesh"][2:])
+            has_same_data = saved_for == (world.size, self._topology.tensor_size)
+            section["own"] = section["ranks"].get(world.rank) if has_same_data else None
             world.together(lambda: plain_state.put_back(checkpoint, self._topology, stored.location, weights_only))
             plain_state.warn_if_from_one_shard(checkpoint)
             if self._link.replicas_train_alone and (own := self._own_on_same_mesh(section)):

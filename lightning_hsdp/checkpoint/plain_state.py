@@ -20,9 +20,8 @@ from lightning_hsdp.checkpoint.format.layout import SECTION
 from lightning_hsdp.checkpoint.format.snapshot import pack
 from lightning_hsdp.checkpoint.storage import integrity
 from lightning_hsdp.checkpoint.storage.location import Location
-from lightning_hsdp.mesh.axes import SHARD
 from lightning_hsdp.mesh.flat import as_bytes
-from lightning_hsdp.mesh.placement import chunk, sharded_along, with_part
+from lightning_hsdp.mesh.placement import chunk, one_row_a_peer, with_part
 from lightning_hsdp.mesh.topology import Topology
 from lightning_hsdp.support.messages import listed, rank_zero_warn
 
@@ -93,8 +92,8 @@ def set_apart(checkpoint: dict[str, Any], params: dict[str, Tensor], left_out: s
 
 def _one_row_a_shard(data: Tensor, topology: Topology) -> dict[str, Any]:
     lengths = topology.shard_peers.gather(len(data))
-    row = torch.nn.functional.pad(data, (0, max(lengths) - len(data)))[None]
-    return {"lengths": lengths, "rows": sharded_along(topology.mesh[SHARD], 0, (len(lengths), max(lengths)), row)}
+    row = torch.nn.functional.pad(data, (0, max(lengths) - len(data)))
+    return {"lengths": lengths, "rows": one_row_a_peer(topology.submesh(with_replicas=False, with_tensor=True), row)}
 
 
 def put_back(checkpoint: dict[str, Any], topology: Topology, file: Location, weights_only: bool | None) -> None:
@@ -103,10 +102,11 @@ def put_back(checkpoint: dict[str, Any], topology: Topology, file: Location, wei
     saved, optimizers = section.get("plain_state", {}), checkpoint.get("optimizer_states")
     if "rows" not in saved or not optimizers:
         return
-    if len(saved["lengths"]) != topology.shards:
+    if section["mesh"][1:] != list(topology.mesh.shape[1:]):
+        sizes = zip(("shard_size", "tensor_parallel_size"), section["mesh"][1:], strict=False)
         raise ValueError(
             f"The optimizer's state ({listed(saved['differing'])}) differs from shard to shard and does not have the shard's shape, so it cannot be split in another way."
-            f" Resume with `shard_size={len(saved['lengths'])}`, or load only the weights."
+            f" Resume with {' and '.join(f'`{name}={size}`' for name, size in sizes)}, or load only the weights."
         )
     data = local(saved.pop("rows"))[0, : saved["lengths"][topology.shard_peers.rank]]
     positions = [{name: place for place, name in enumerate(names)} for names in section["optimizer_params"]]

@@ -12,6 +12,7 @@ from lightning_hsdp.checkpoint.format.layout import SECTION
 from lightning_hsdp.checkpoint.reading import lightning_only
 from lightning_hsdp.checkpoint.storage.integrity import check_files
 from lightning_hsdp.cli.common import add_checkpoint, open_checkpoint, plain
+from lightning_hsdp.mesh.axes import AXES, shape_text
 from lightning_hsdp.support.messages import size_text
 
 
@@ -36,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
         "format": section.get("format"),
         "step": checkpoint.get("global_step"),
         "epoch": checkpoint.get("epoch"),
-        "mesh": dict(zip(("replicate", "shard"), section["mesh"], strict=True)) if "mesh" in section else None,
+        "mesh": dict(zip(AXES, section["mesh"], strict=False)) if "mesh" in section else None,
         "elements": sum(tensor.numel() for tensor in weights.values()),
         "model_bytes": _bytes(weights),
         "optimizer_bytes": [_bytes(optimizer.get("state")) for optimizer in checkpoint.get("optimizer_states", [])],
@@ -54,9 +55,7 @@ def _text(facts: dict[str, Any], weights: dict[str, Tensor]) -> str:
     rows = {
         "Checkpoint": f"{facts['path']} ({facts['type']}, {written})",
         "Step": f"{facts['step']} (epoch {facts['epoch']})",
-        "Mesh": "{replicate} x {shard} (replicate x shard)".format(**facts["mesh"])
-        if facts["mesh"]
-        else "not recorded",
+        "Mesh": shape_text(list(facts["mesh"].values())) if facts["mesh"] else "not recorded",
         "Model": f"{facts['elements']:,} elements in {len(weights)} tensors, {size_text(facts['model_bytes'])}",
         "Key prefixes": ", ".join(dict.fromkeys(key.partition(".")[0] for key in weights)),
         "Optimizers": ", ".join(map(size_text, facts["optimizer_bytes"])) or "none",

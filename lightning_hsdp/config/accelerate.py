@@ -188,11 +188,11 @@ class _Translation:
             self.notes.append(f"{name} ({_ALWAYS[name]})")
 
     def _mesh(self, overrides: dict[str, Any], version: int) -> None:
-        for name, kind in (("tp_size", "tensor"), ("cp_size", "context"), ("sp_size", "sequence")):
+        if (tensor_size := self.take("tp_size", _size, 1)) > 1:
+            self.arguments["tensor_parallel_size"] = tensor_size
+        for name, kind in (("cp_size", "context"), ("sp_size", "sequence")):
             if (setting := self.left.pop(name, None)) and setting.read(_integer) != 1:
-                raise setting.refuse(
-                    f"HSDPStrategy has no {kind} parallelism. Set it to 1, or use Lightning's ModelParallelStrategy"
-                )
+                raise setting.refuse(f"HSDPStrategy has no {kind} parallelism. Set it to 1")
         replicas = self.take("dp_replicate_size", _size, 1)
         shards = self.take("dp_shard_size", _size, 1)
 

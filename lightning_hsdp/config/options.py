@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffload, CPUOffloadPolicy, MixedPrecision, MixedPrecisionPolicy, OffloadPolicy
 from torch.distributed.fsdp.wrap import CustomPolicy, ModuleWrapPolicy
+from torch.distributed.tensor.parallel import ParallelStyle
 
 from lightning_hsdp.support.messages import rank_zero_warn
 
@@ -28,6 +29,7 @@ Policy = (
     | Callable[..., bool]
     | None
 )
+TensorPlan = str | dict[str, str | ParallelStyle]
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 SHARDING = {1: "FULL_SHARD", 2: "SHARD_GRAD_OP", 3: "NO_SHARD", 4: "HYBRID_SHARD", 5: "HYBRID_SHARD_ZERO2"}
@@ -101,6 +103,18 @@ def optimizer_layout(value: Any) -> str:
     if value not in ("auto", "shards", "owners", "whole"):
         raise ValueError(f"`optimizer_layout` must be 'auto', 'shards', 'owners' or 'whole', but is {value!r}.")
     return value
+
+
+def tensor_plan(value: Any, size: int) -> TensorPlan | None:
+    """None without a tensor axis. The names of styles are checked by `sharding/tensor/`, which has them."""
+    is_mapping = isinstance(value, Mapping) and value and all(isinstance(pattern, str) for pattern in value)
+    if value != "auto" and not (is_mapping and all(isinstance(s, str | ParallelStyle) for s in value.values())):
+        raise ValueError(
+            f"`tensor_parallel_plan` must be 'auto', or a mapping from patterns of module names to the names of styles or to torch's styles, but is {value!r}."
+        )
+    if is_mapping and size == 1:
+        rank_zero_warn("`tensor_parallel_plan` has no effect, since `tensor_parallel_size` is 1.")
+    return None if size == 1 else dict(value) if is_mapping else "auto"
 
 
 def backward_prefetch(value: object) -> bool:

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_hsdp.config import fsdp1, options
-from lightning_hsdp.config.options import Dtypes, Policy
+from lightning_hsdp.config.options import Dtypes, Policy, TensorPlan
 
 GroupPair = tuple[dist.ProcessGroup, dist.ProcessGroup]
 
@@ -25,6 +25,7 @@ class MeshRequest:
     strategy: str = "HYBRID_SHARD"
     device_mesh: Any = None
     process_group: Any = None
+    tensor_size: int = 1
 
     def checked(self) -> "MeshRequest":
         for argument in ("shard_size", "replicate_size"):
@@ -32,7 +33,12 @@ class MeshRequest:
                 options.count(argument, getattr(self, argument))
         if self.device_mesh is not None and self.process_group is not None:
             raise ValueError("`device_mesh` and `process_group` both describe the mesh. Give only one of them.")
-        if self.device_mesh is None or isinstance(self.device_mesh, DeviceMesh) or callable(self.device_mesh):
+        is_made = isinstance(self.device_mesh, DeviceMesh) or callable(self.device_mesh)
+        if options.count("tensor_parallel_size", self.tensor_size) > 1 and (is_made or self.process_group is not None):
+            raise ValueError(
+                "`tensor_parallel_size` cannot be added to a mesh or to groups of your own. Use `shard_size` instead."
+            )
+        if self.device_mesh is None or is_made:
             return self
         return replace(self.with_sizes("device_mesh", self.device_mesh), device_mesh=None)
 
@@ -64,6 +70,7 @@ class ShardingOptions:
     find_unused_parameters: bool = False
     replica_sync: Any = None
     ignored: Any = None
+    tensor_plan: TensorPlan | None = None
     # These two come from the Trainer.
     dtypes: Dtypes = Dtypes()
     syncs_layers: bool = False
@@ -93,6 +100,8 @@ class Settings:
         given = SimpleNamespace(**arguments)
         fsdp1.check_fixed_behavior(given)
         name = options.sharding_strategy(given.sharding_strategy)
+        sizes = given.shard_size, given.replicate_size
+        mesh = MeshRequest(*sizes, name, given.device_mesh, given.process_group, given.tensor_parallel_size).checked()
         sharding = ShardingOptions(
             name in ("HYBRID_SHARD", "FULL_SHARD"),
             options.policy("auto_wrap_policy", given.auto_wrap_policy),
@@ -104,9 +113,10 @@ class Settings:
             options.flag("find_unused_parameters", given.find_unused_parameters),
             replica_sync,
             fsdp1.ignored(given.ignored_modules, given.ignored_states),
+            options.tensor_plan(given.tensor_parallel_plan, mesh.tensor_size),
         )
         return cls(
-            MeshRequest(given.shard_size, given.replicate_size, name, given.device_mesh, given.process_group).checked(),
+            mesh,
             sharding,
             options.mixed_precision(given.mixed_precision),
             options.state_dict_type(given.state_dict_type),

@@ -24,6 +24,8 @@ class Intent(NamedTuple):
     # Parameters whose shards are in the graph, and those whose gathered copies the forward has edited.
     borrowed: tuple[int, ...]
     edited: tuple[int, ...]
+    # Split parameters whose hooks must see the whole gradient.
+    hooked: tuple[int, ...]
     is_careful: bool
 
     @classmethod
@@ -34,7 +36,7 @@ class Intent(NamedTuple):
         reducing = [(m, u) for m, u in units if u not in entered and not m.gradients.keeps_whole_gradients]
         edited = [p for model, unit in units if unit.is_gathered for p in model.schedule.parameters.edited_in(unit)]
         held = {visit.unit for visit in visits if not visit.is_call} | {each.unit for each in (*borrowed, *edited)}
-        has_hooks = any(parameter.has_hooks for model in models for parameter in model.schedule.parameters.all)
+        hooked = [parameter for model in models for parameter in model.schedule.parameters.all if parameter.has_hooks]
         return cls(
             tuple((event.unit.number, event.enters) for event in events),
             tuple(sorted(unit.number for unit in held)),
@@ -44,7 +46,8 @@ class Intent(NamedTuple):
             tuple(unit.number for _, unit in units if unit.is_gathered or unit.is_prefetched),
             tuple(sorted({parameter.number for parameter in borrowed})),
             tuple(parameter.number for parameter in edited),
-            has_hooks or models[0].schedule.group.reads_in_backward,
+            tuple(parameter.number for parameter in hooked if parameter.needs_whole_gradient),
+            bool(hooked) or models[0].schedule.group.reads_in_backward,
         )
 
 
@@ -83,8 +86,10 @@ def agree(models: Sequence["ShardedModel"], mine: Intent) -> Plan:
             unit.gather()
             unit.stays_gathered = True
         group.settle()
-    borrowed, edited = anywhere("borrowed"), anywhere("edited")
+    borrowed, edited, hooked = anywhere("borrowed"), anywhere("edited"), anywhere("hooked")
     for model in models:
+        for parameter in (each for each in model.schedule.parameters.all if each.number in hooked) if hooked else ():
+            parameter.serve_hooks()
         if edited:
             model.schedule.parameters.merge_edits([p for p in model.schedule.parameters.all if p.number in edited])
         if held:

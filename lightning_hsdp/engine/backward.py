@@ -186,7 +186,7 @@ def _passing_gradient_on(call: Backward, parameter: Parameter) -> Iterator[None]
         return (None,)
 
     def total() -> Tensor | None:
-        return sum(arrived[1:], arrived[0]).to(parameter.gathered_values()) if arrived else None
+        return sum(arrived[1:], arrived[0])[parameter.box].to(parameter.gathered_values()) if arrived else None
 
     if not parameter.shard.requires_grad:
         yield
@@ -234,5 +234,7 @@ def _differentiate(call: Backward, models: Sequence["ShardedModel"], visits: lis
 
 
 def _sum(grads: list[Tensor | None], like: Any) -> Tensor | None:
+    for parameter in _parameters([like]):
+        grads = [grad if grad is None else parameter.joined(grad) for grad in grads]
     terms = [grad.to(like.dtype) if isinstance(like, DTensor) else grad for grad in grads if grad is not None]
     return sum((term.to(terms[0].device) for term in terms[1:]), terms[0]) if terms else None

@@ -7,6 +7,9 @@ change a tensor waits in the same way, so that nobody reads it half changed. The
 
 Training would pay a message for each unit. So once the ranks have twice gathered the same units in a row, that is their
 plan, and they follow it without a word. A rank that strays from it joins the planned gathers all the same.
+
+With a tensor axis there are no plans, since a rank that waits inside a split layer cannot listen. It enters one only
+together with the rest of its tensor group.
 """
 
 import functools
@@ -37,6 +40,8 @@ from lightning_hsdp.support.patches import temporarily
 # What a rank wants is one number. Writes lie below `_NOTHING` and reads from `_READ` up. In between lie the units, each
 # with an even number for evaluation and an odd one for training.
 _NOTHING, _READ = -1, 2**48
+# To go on into a split layer, for which nothing has to be gathered.
+_PASS = _READ - 2
 _MOST_PLANS = 1000
 _unit_numbers = itertools.count()
 
@@ -103,7 +108,7 @@ class ShardGroup:
     """The talk of one shard group, for all of its models, since a rank may wait in one while another runs."""
 
     def __init__(self, peers: HostGroup) -> None:
-        self._peers, self._world, self._plans = peers, peers, _Plans()
+        self._peers, self._world, self._plans, self._tensor_size = peers, peers, _Plans(), 1
         self._mode, self._thread = Mode.AFTER_RUN, 0
         # Backward has agreed on its gathers before it starts.
         self.in_backward = False
@@ -129,9 +134,9 @@ class ShardGroup:
         return self._mode if threading.get_ident() == self._thread else Mode.AFTER_RUN
 
     def start_run(self, topology: Topology) -> None:
-        self._world = topology.world
+        self._world, self._tensor_size = topology.world, topology.tensor_size
         if dist.group.WORLD not in (topology.shard_group, topology.replicate_group):  # FSDP2's own must not wait.
-            _listening[self] = dist.group.WORLD
+            _listening[self] = [dist.group.WORLD, topology.groups.get("data")]
             before_collectives(_before_collective)
         self._mode, self._thread, self._plans = Mode.RUNNING, threading.get_ident(), _Plans()
         self._strayed = self._diverged = self.reads_in_backward = False
@@ -175,7 +180,13 @@ class ShardGroup:
         if key in self._plans.ahead:
             self._join_planned(until=key)
         else:
-            self._ask(_Want(key))
+            self._ask(_Want(key, f"calls `{self.units[number].name or 'the model'}`"))
+
+    def pass_together(self, action: str) -> None:
+        """Before a collective of the tensor group: serve the rest of that group until it has got here too."""
+        self.write_back()
+        if not self.in_backward:
+            self._ask(_Want(_PASS, action))
 
     def _join_planned(self, until: int | None = None) -> None:
         while self._plans.ahead and (key := self._plans.take_next()) != until:
@@ -213,13 +224,16 @@ class ShardGroup:
     def _ask(self, mine: _Want) -> bool:
         self._join_planned()
         while True:
-            highest, lowest = self._exchange(mine.key)
+            highest, lowest = self._exchange(mine)
             if highest == lowest:
                 self.agreements += 1
                 self.dropped.clear()
                 return True
             if highest >= _READ:
                 if self._serve_read(mine):
+                    return False
+            elif highest == _PASS:
+                if mine.key == _PASS:
                     return False
             elif highest > _NOTHING:
                 # The latest unit goes first, so that a rank that is behind catches up with those in a new forward.
@@ -233,11 +247,17 @@ class ShardGroup:
                     " To use a value that one rank has, broadcast it first."
                 )
 
-    def _exchange(self, key: int) -> tuple[int, int]:
+    def _exchange(self, mine: _Want) -> tuple[int, int]:
+        key = mine.key
         if self._peers.size == 1:
             return key, key
+        # For each tensor group, its highest key and its negated lowest.
+        bounds = [-2 * _READ] * (2 * self._peers.size // self._tensor_size) if self._tensor_size > 1 else []
+        if bounds:
+            place = 2 * (self._peers.rank // self._tensor_size)
+            bounds[place : place + 2] = key, -key
         try:
-            highest, negated_lowest, strayed = self._peers.maximum([key, -key, self._strayed])
+            highest, negated_lowest, strayed, *bounds = self._peers.maximum([key, -key, self._strayed, *bounds])
         except RuntimeError as error:
             if key == _NOTHING or self.mode is Mode.RUNNING:
                 raise
@@ -245,7 +265,13 @@ class ShardGroup:
                 f"Using a sharded model takes every rank of its shard group, but one has left or does not answer. {WHOLE_MODEL}"
             ) from error
         self._strayed, self._diverged = False, self._diverged or bool(strayed)
-        self._plans.hear(key if highest == -negated_lowest else None, bool(strayed))
+        if not bounds:
+            self._plans.hear(key if highest == -negated_lowest else None, bool(strayed))
+        elif _NOTHING < highest < _READ and sum(bounds) != 0:
+            raise RuntimeError(
+                f"The ranks of a tensor group must get the same batches and run the same layers, but in this replica they differ ({who_says_what(self._peers.gather(mine.action))})."
+                " Split the data by `strategy.distributed_sampler_kwargs`, and call the model on every rank."
+            )
         return highest, -negated_lowest
 
     def _serve_read(self, mine: _Want) -> bool:
@@ -281,9 +307,9 @@ class ShardGroup:
 
 
 shard_group = functools.cache(ShardGroup)
-# The groups that are in a run, and the default process group of that run.
-_listening: dict[ShardGroup, Any] = {}
-# The same for groups whose last run has ended on all ranks alike.
+# The groups that are in a run, and the process groups in which user code of that run reduces by default.
+_listening: dict[ShardGroup, list[Any]] = {}
+# The groups whose last run has ended on all ranks alike, and the default process group of that run.
 _just_ended: dict[ShardGroup, Any] = {}
 
 
@@ -295,6 +321,6 @@ def serve_late_reads() -> None:
 
 
 def _before_collective(process_group: dist.ProcessGroup) -> None:
-    for group, default in list(_listening.items()):
-        if process_group is default:
+    for group, defaults in list(_listening.items()):
+        if any(process_group is default for default in defaults):
             group.before_users_collective()

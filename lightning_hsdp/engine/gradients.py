@@ -23,8 +23,9 @@ from lightning_hsdp._torch.tensors import own_grad, set_own_grad, without_overri
 from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.engine.head import Head
 from lightning_hsdp.engine.schedule import GatherSchedule
+from lightning_hsdp.engine.tensor.lockstep import Lockstep
 from lightning_hsdp.engine.whole.sharded import number_gradients
-from lightning_hsdp.mesh.placement import own_box
+from lightning_hsdp.mesh.placement import box_in_slice, box_shape, is_copied, slice_box
 from lightning_hsdp.replica_sync.all_reduce import ReplicaSync
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.support.messages import listed, rank_zero_warn
@@ -55,6 +56,8 @@ class Gradients:
         self._topology, self._names = link.topology, {id(param): name for name, param in params.items()}
         self.replicated = [param for param in params.values() if not isinstance(param, DTensor)]
         self._params = [param.shard for unit in schedule.units for param in unit.params] + self.replicated
+        self.lockstep = Lockstep(link.topology, self._names) if link.topology.tensor else None
+        self._copied = list(filter(is_copied, self._params))
         # Whether more backwards will follow before the gradients cross between the replicas.
         self.deferred = False
         # Time spent on other replicas, and on any other rank.
@@ -217,12 +220,13 @@ class Gradients:
 
     def _fill(self, param: ShardedParameter, dtype: torch.dtype, carry: bool) -> None:
         shard, grad = param.shard, param.take_gathered_grad()
-        grad = torch.zeros(shard.shape, dtype=dtype, device=self._topology.device) if grad is None else grad.to(dtype)
+        device, shard_size = self._topology.device, self._topology.shards // self._topology.tensor_size
+        grad = torch.zeros(box_shape(slice_box(shard)), dtype=dtype, device=device) if grad is None else grad.to(dtype)
         if carry:
             # The reduce-scatter will divide by the shard size. Freeing the old sum is safe on a GPU: its memory goes
             # back to a stream of FSDP2's that waits for this one before it next writes.
             assert shard.grad is not None
-            grad[own_box(shard)].add_(local(shard.grad).to(grad.device, non_blocking=True), alpha=self._topology.shards)
+            grad[box_in_slice(shard)].add_(local(shard.grad).to(grad.device, non_blocking=True), alpha=shard_size)
             shard.grad = None
         param.put_gathered_grad(grad)
 
@@ -242,6 +246,8 @@ class Gradients:
         whole = [param for param in self.replicated if id(param) in needed]
         for param in whole:
             param.grad = torch.zeros_like(param) if param.grad is None else param.grad
+        if self.lockstep:
+            self.lockstep.merge_gradients([*self._copied, *whole])
         self._link.average_over_peers([param.grad for param in whole])
 
         unused = [param for param in self._params if id(param) not in needed and param.grad is not None]

@@ -23,9 +23,11 @@ from lightning_hsdp.engine.gradients import Gradients
 from lightning_hsdp.engine.optimizers.contents import move_to_host, parameters, warn_of_half_weights
 from lightning_hsdp.engine.optimizers.shards import adopt_state
 from lightning_hsdp.engine.schedule import GatherSchedule, Phase
+from lightning_hsdp.engine.tensor.rehearsal import Rehearsals
 from lightning_hsdp.engine.whole.assignments import follow_conversions, watch_assignments
 from lightning_hsdp.engine.whole.copies import allow_copies, make_snapshots_whole
 from lightning_hsdp.engine.whole.sources import source_of
+from lightning_hsdp.mesh.axes import shape_text
 from lightning_hsdp.mesh.placement import own_box, whole
 from lightning_hsdp.mesh.topology import Topology
 from lightning_hsdp.replica_sync.all_reduce import ReplicaSync
@@ -35,6 +37,7 @@ from lightning_hsdp.sharding import hooks
 from lightning_hsdp.sharding.apply import shard_model
 from lightning_hsdp.sharding.init.sources import InitSources
 from lightning_hsdp.sharding.slots import MODEL, Slot, plain_name, slots_of
+from lightning_hsdp.sharding.tensor.split import PLAIN
 from lightning_hsdp.sharding.undo import make_whole, plain_parameter, release
 from lightning_hsdp.sharding.units import select
 from lightning_hsdp.support.messages import name_ranks, rank_zero_warn
@@ -48,7 +51,7 @@ class ShardedModel:
         self.module, self.link, self.topology, self.options = module, link, link.topology, options
         policy = options.checkpointing_policy
         named = [] if policy == "auto" else select("activation_checkpointing_policy", policy, module)
-        layout = shard_model(module, self.topology, options, sources)
+        layout, self.split = shard_model(module, self.topology, options, sources)
 
         self._patches = Patches()
         found = units_in(module, self._patches)
@@ -64,9 +67,13 @@ class ShardedModel:
 
         self.sync = build_sync(link, self.params)
         self.schedule = GatherSchedule(self.units, link, self.names, options)
+        slices = {id(slot.tensor): self.split.slice_of(slot) for slot in self._slots}
         for parameter in self.schedule.parameters.all:
             parameter.inner.after_conversion(parameter.link, self._patches)
-            parameter.inner.spare_substitutes(self._patches)
+            if own := slices.get(id(parameter.shard)):
+                parameter.inner.gather_into(partial(setattr, own, "gathered"), self._patches)
+            else:
+                parameter.inner.spare_substitutes(self._patches)
         self.expects_unused = hooks.keep_layer_drop(module) or options.find_unused_parameters
         in_effect = replace(options, find_unused_parameters=self.expects_unused)
         self.gradients = Gradients(self.schedule, self.params, link, self.sync, in_effect)
@@ -149,13 +156,16 @@ class ShardedModel:
         move_metrics(self.module, self.topology.device)
 
     def _install_hooks(self, above_root_params: set[nn.Module]) -> None:
+        self.split.install(self._patches)
         # Units come from the outside in, so each module ends up with the innermost one around it.
         unit_around = {module: unit for unit in self.units for module in unit.module.modules()}
         for module in self._checkpointed:
             is_repeatable = partial(self._is_repeatable, unit_around[module])
             hooks.checkpoint_activations(module, self.topology.device, self._patches, is_repeatable)
-        units = {module for module in self.module.modules() if isinstance(module, FSDPModule)}
+        units: set[nn.Module] = {module for module in self.module.modules() if isinstance(module, FSDPModule)}
         handles = self.schedule.install(above_root_params | units)
+        if self.split.layers:
+            handles += Rehearsals(self.module, units, self.split, self.topology).install()
         for module in self.module.modules():
             if own_parameters(module) or own_buffers(module):
                 handles.append(hooks.accept_any_layout(module))
@@ -185,6 +195,16 @@ class ShardedModel:
     @property
     def phase(self) -> Phase:
         return self.schedule.phase
+
+    def start_batch(self, batch: Any) -> None:
+        """Before a forward, on all ranks of a tensor group."""
+        if self.gradients.lockstep and self.phase not in (Phase.UNSHARDED, Phase.BACKWARD):
+            self.gradients.lockstep.start_batch(batch)
+
+    def finish_checks(self) -> None:
+        """Wait for those that run on the device."""
+        if self.gradients.lockstep:
+            self.gradients.lockstep.read_verdicts(wait=True)
 
     def updating(self) -> AbstractContextManager[None]:
         """Around the parts of a training batch that are neither forward nor backward."""
@@ -294,6 +314,7 @@ class ShardedModel:
         self.reshard()
         shards = {slot: slot.tensor for slot in self._slots if isinstance(slot.tensor, DTensor)}
         with without_fsdp_hooks(self.module) as undo, temporarily(self.schedule, "phase", Phase.UNSHARDED):
+            undo.enter_context(temporarily(self.split, "mode", PLAIN))
             undo.callback(self._put, shards)
             self._put({slot: plain_parameter(shard, whole(shard).clone()) for slot, shard in shards.items()})
             for slot, shard in shards.items():
@@ -315,18 +336,22 @@ class ShardedModel:
 
     def describe(self) -> str:
         topology = self.topology
-        rows = [name_ranks(row) for row in topology.mesh.mesh.tolist()]
+        rows = [name_ranks(row) for row in topology.mesh.mesh.flatten(1).tolist()]
         kinds = Counter(plain_class(unit.module).__name__ for unit in self.units[1:])
         units = [f"{count} x {name}" for name, count in kinds.items()]
         in_root = sum(param.shard.numel() for param in self.units[0].params)
         total = sum(param.numel() for param in self.params.values())
         held = sum(local(param).numel() for param in self.params.values())
         lines = [
-            f"HSDP mesh: {topology.replicas} x {topology.shards} (replicate x shard) on {topology.device.type}",
+            f"HSDP mesh: {shape_text(topology.mesh.shape)} on {topology.device.type}",
             f"  Shard groups: {' | '.join(rows if len(rows) <= 4 else [*rows[:2], '...', rows[-1]])}",
             f"  Units: {', '.join([*units, f'the root ({in_root:,} parameters)'])}",
             f"  Parameters per rank: {held:,} of {total:,}",
         ]
+        if topology.tensor:
+            split = sum(p.spec.shape.numel() for p in self.schedule.parameters.all if p.is_split)
+            layers = sum(bool(layer.slices) for layer in self.split.layers)
+            lines.append(f"  Tensor parallel: {layers} layers, with {split / max(total, 1):.0%} of the parameters")
         if self._checkpointed:
             lines.append(f"  Activation checkpointing: {len(self._checkpointed)} modules")
         if self.options.replica_sync is not None:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.tensors import foreach_norm
 from lightning_hsdp.engine.optimizers.contents import gradients
+from lightning_hsdp.mesh.placement import counts_once
 from lightning_hsdp.mesh.topology import Topology
 
 
@@ -23,12 +24,15 @@ class Norm(NamedTuple):
 
 
 def gradient_norm(optimizer: Optimizer, topology: Topology, order: float) -> Norm:
-    """Of this replica's whole gradient. Replicas hold the same one, so only the shard axis is summed."""
+    """Of this replica's whole gradient. Replicas hold the same one, so only the shard group is summed."""
     shards: dict[Any, list[Tensor]] = {}
     whole: dict[Any, list[Tensor]] = {}
+    # The parts that the first rank of the tensor group counts.
+    copies: dict[Any, list[Tensor]] = {}
     for grad in (grads := gradients(optimizer)):
         if (part := local(grad)).numel():
-            (whole if part is grad else shards).setdefault((part.is_cpu, part.dtype), []).append(part)
+            kind = whole if part is grad else shards if not topology.tensor or counts_once(grad) else copies
+            kind.setdefault((part.is_cpu, part.dtype), []).append(part)
     is_max = order == math.inf
 
     def add(total: Tensor, kinds: Iterable[list[Tensor]]) -> Tensor:
@@ -45,4 +49,4 @@ def gradient_norm(optimizer: Optimizer, topology: Topology, order: float) -> Nor
         dist.all_reduce(total, dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM, topology.shard_group)
     norm = add(total, whole.values()).pow(1 if is_max else 1 / order)
     wide = any(grad.dtype is torch.float64 for grad in grads)
-    return Norm(norm if wide else norm.float(), [*shards.values(), *whole.values()])
+    return Norm(norm if wide else norm.float(), [*shards.values(), *whole.values(), *copies.values()])

@@ -24,7 +24,7 @@ from lightning_hsdp.engine.visits import Visits
 from lightning_hsdp.engine.whole.model import Parameters
 from lightning_hsdp.engine.whole.parameters import Parameter
 from lightning_hsdp.mesh.flat import as_bytes
-from lightning_hsdp.mesh.placement import own_box
+from lightning_hsdp.mesh.placement import box_in_slice
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.support.patches import temporarily
 
@@ -54,7 +54,8 @@ class GatherSchedule:
         self.parameters = Parameters(units, names, link, self.group, self.visits)
         self.autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
         self._world, self._steps, self._root_is_open = link.topology.world, 0, False
-        self._unit_modules = {unit.module for unit in units[1:]}
+        self._unit_modules = {unit.module: unit for unit in units[1:]}
+        self._has_tensor_axis = link.topology.tensor is not None
         # The outermost module that is being called outside a step, as by a callback, and what ends that call.
         self._outer_call: tuple[nn.Module, ExitStack] | None = None
         # For each unit that is being called: autograd's first number in it, and its arguments.
@@ -89,6 +90,10 @@ class GatherSchedule:
             self._world.count_collective()
         self.enter()
         self.parameters.make_plain(own)
+        if self._has_tensor_axis:  # A gather brings the ranks of a tensor group together too.
+            unit = self._unit_modules.get(module)
+            if (unit.is_gathered or unit.is_prefetched) if unit else any(parameter.is_split for parameter in own):
+                self.group.pass_together(f"calls a {type(module).__name__}")
 
     def _after_call(self, own: list[Parameter], module: nn.Module, args: Any, output: Any) -> None:
         self.group.open_calls -= 1
@@ -233,5 +238,5 @@ class GatherSchedule:
 def _differs(parameter: Parameter) -> bool:
     if not parameter.has_values:
         return False
-    own = parameter.gathered_values()[own_box(parameter.shard)].contiguous()
+    own = parameter.gathered_values()[box_in_slice(parameter.shard)].contiguous()
     return not as_bytes(own).equal(as_bytes(local(parameter.shard).detach().to(own.device, own.dtype)))

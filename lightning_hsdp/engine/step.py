@@ -59,8 +59,9 @@ def optimizer_step(
 
 
 @contextmanager
-def forward(model: ShardedModel, training: bool) -> Iterator[None]:
+def forward(model: ShardedModel, training: bool, batch: Any) -> Iterator[None]:
     """Around the user's code for one batch."""
+    model.start_batch(batch)
     with without_profiler_labels(), model.schedule.forward(training):
         yield
 

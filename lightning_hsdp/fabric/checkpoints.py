@@ -1,6 +1,5 @@
 """``fabric.save`` and ``fabric.load``, through the formats that the Trainer uses."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,6 +17,7 @@ from lightning_hsdp.checkpoint.reading import read_checkpoint
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.fabric.module import SteppedModule
 from lightning_hsdp.job import Job
+from lightning_hsdp.mesh.axes import ranks_text
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.placement import whole
 from lightning_hsdp.sharding import huggingface
@@ -96,7 +96,7 @@ def load(job: Job, path: str, state: Any, strict: bool, weights_only: bool | Non
     """Restore what ``state`` has keys for, and return the other entries."""
     mesh = parameter_mesh(job.topology, job.options) if state else None
     checkpoint = job.checkpoints.load(path, weights_only, mesh, resuming=True)
-    saved = _own_view(checkpoint, job.topology.world.size)
+    saved = _own_view(checkpoint, job.topology.mesh.shape)
     if isinstance(state, nn.Module):  # From `load_raw`.
         _load_module(_plain(state), saved, strict)
         return {}
@@ -138,13 +138,13 @@ def _detached(value: Any) -> Any:
     return rewrite(value, lambda _, each: each.clone() if isinstance(each, Tensor) else each)
 
 
-def _own_view(checkpoint: dict[str, Any], ranks: int) -> dict[str, Any]:
+def _own_view(checkpoint: dict[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
     """The entries as this rank has saved them."""
     section, saved = checkpoint.get(SECTION, {}), dict(as_fabric_state(checkpoint))
     saved.pop(SECTION, None)
     if section.get("differs_by_rank") and section["own"] is None:
         rank_zero_warn(
-            f"The checkpoint holds entries that differ between {math.prod(section['mesh'])} ranks, which cannot be mapped onto {ranks}. Every rank gets rank 0's."
+            f"The checkpoint holds entries that differ between {ranks_text(section['mesh'])}, which cannot be mapped onto {ranks_text(shape)}. Every rank gets rank 0's."
         )
     return saved | (section.get("own") or {}).get("fabric", {})
 

@@ -6,11 +6,13 @@ from functools import partial
 
 from torch import nn
 
-from lightning_hsdp.config.options import Policy
+from lightning_hsdp.config.options import Policy, TensorPlan
 from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.sharding import huggingface
 from lightning_hsdp.sharding.init.pretrained import pretrained_target
 from lightning_hsdp.sharding.slots import slots_of
+from lightning_hsdp.sharding.tensor.by_hand import has_splits
+from lightning_hsdp.sharding.tensor.plan import check_plan
 from lightning_hsdp.sharding.units import ignored_slots, select
 
 
@@ -36,12 +38,21 @@ class Choices:
             return [c for c in policy if self._matches(argument, c, partial(select, argument, [c], module))] or None
         return policy if self._matches(argument, policy, partial(select, argument, policy, module)) else None
 
+    def _tensor_plan(self, plan: TensorPlan | None, module: nn.Module) -> TensorPlan | None:
+        """An empty one leaves a model as it is, or as it has been split by hand."""
+        argument = "tensor_parallel_plan"
+        if isinstance(plan, dict):
+            return {k: v for k, v in plan.items() if self._matches(argument, k, partial(check_plan, module, {k: v}))}
+        find = (lambda: None) if has_splits(module) else partial(check_plan, module, "auto")
+        return plan and (plan if self._matches(argument, plan, find) else {})
+
     def options_for(self, module: nn.Module, options: ShardingOptions) -> ShardingOptions:
         slots = slots_of(module)
         return replace(
             options,
             wrap_policy=self._policy("auto_wrap_policy", options.wrap_policy, module),
             checkpointing_policy=self._policy("activation_checkpointing_policy", options.checkpointing_policy, module),
+            tensor_plan=self._tensor_plan(options.tensor_plan, module),
             ignored=[
                 item
                 for item in options.ignored or ()

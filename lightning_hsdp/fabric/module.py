@@ -31,18 +31,19 @@ class SteppedModule(nn.Module):
     @torch.compiler.disable(recursive=False)
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as running:
-            training = self._begin(running)
+            training = self._begin(running, [*args, *kwargs.values()])
             return self._end(self.module(*args, **kwargs), running, training)
 
     @torch.compiler.disable
-    def _begin(self, running: ExitStack) -> bool:
+    def _begin(self, running: ExitStack, inputs: list[Any]) -> bool:
         self._before_forward()
         training = torch.is_grad_enabled() and (self.module.training or self.trains_in_eval)
         if training and self.model.phase in (Phase.IDLE, Phase.UPDATE):
             self._job.meetings.meet(f"a training forward of model {self.number}", _SAME_CALLS)
             if not self.model.is_accumulating:
                 self.model.share_buffers()
-        running.enter_context(step.forward(self.model, training))
+        # In generation, the later arguments may hold keys and values for this rank's heads alone.
+        running.enter_context(step.forward(self.model, training, inputs if training else inputs[:1]))
         self._first_number = next_number()
         return training
 

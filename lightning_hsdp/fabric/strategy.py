@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -13,6 +14,7 @@ import torch
 from lightning.fabric.accelerators import Accelerator
 from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment, Precision
 from lightning.fabric.strategies import STRATEGY_REGISTRY, DDPStrategy, ParallelStrategy
+from lightning.fabric.utilities.seed import pl_worker_init_function
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
@@ -24,10 +26,11 @@ from torch.distributed.fsdp import (
     StateDictType,
 )
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from lightning_hsdp.checkpoint.optimizers import accept_whole_state, is_outdated, put_shards_in
-from lightning_hsdp.config.options import DEFAULT_TIMEOUT, Policy
+from lightning_hsdp.config.options import DEFAULT_TIMEOUT, Policy, TensorPlan
 from lightning_hsdp.config.settings import GroupPair, Settings
 from lightning_hsdp.engine import step
 from lightning_hsdp.engine.model import ShardedModel
@@ -88,6 +91,8 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         start_method: str = "popen",
         unshard_after_run: bool = False,
         optimizer_layout: str = "auto",
+        tensor_parallel_size: int = 1,
+        tensor_parallel_plan: TensorPlan = "auto",
         activation_checkpointing: bool | Policy = None,
         use_orig_params: bool = True,
         sync_module_states: bool = True,
@@ -184,6 +189,13 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         internals.set_device_mesh(module, self.device_mesh)
         self._modules[self._count] = stepped = SteppedModule(model, self._count, self.job, self._choices.check)
         return stepped
+
+    @override
+    def process_dataloader(self, dataloader: DataLoader) -> DataLoader:
+        """Fabric has seeded its workers by the global rank."""
+        if getattr(dataloader.worker_init_fn, "func", None) is pl_worker_init_function:
+            dataloader.worker_init_fn = partial(pl_worker_init_function, rank=self.topology.data_rank)
+        return dataloader
 
     def _models(self, optimizer: Optimizer | None = None) -> list[ShardedModel]:
         """All of them, or those that an optimizer trains."""
@@ -298,7 +310,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
     @override
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         self._may_reduce(tensor, group)
-        return super().all_reduce(tensor, group, reduce_op)
+        return super().all_reduce(tensor, self._over(group), reduce_op)
 
     # Saving and loading
 

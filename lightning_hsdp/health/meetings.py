@@ -15,12 +15,13 @@ from lightning_hsdp.engine.model import FormerModel, ShardedModel
 from lightning_hsdp.engine.schedule import Phase
 from lightning_hsdp.health.failures import Failures
 from lightning_hsdp.health.watchdog import Position
-from lightning_hsdp.mesh.axes import REPLICATE, SHARD
+from lightning_hsdp.mesh.axes import REPLICATE
 from lightning_hsdp.mesh.store import is_from_a_collective
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.support.messages import name_ranks, who_says_what
 
 SAVING, LOADING = "`save_checkpoint`", "loading a checkpoint"
+ENDING = "the end of the run"
 EVALUATING, EVALUATED = "the start of evaluation", "the end of an evaluation loader"
 _SAVE_ON_ALL = "Each rank holds a part of the model, so call `save_checkpoint` on every rank, not under `is_global_zero`. The same holds for `fabric.save`."
 # When ranks are at different places, the advice for the first of these that any is at.
@@ -61,7 +62,7 @@ class Meetings:
     def _begun(self) -> dict[str, int | None]:
         """The collectives of each group that carries the model's data, by a name that its members share."""
         topology = self._link.topology
-        groups = {"world": dist.group.WORLD, SHARD: topology.shard_group, REPLICATE: topology.replicate_group}
+        groups = dict(topology.groups)
         if dist.get_backend() == "gloo":
             del groups["world"]  # Gloo also counts the user's sends and receives, which need not be even.
         if self._link.mode is not None and topology.device.type == "cpu":
@@ -83,6 +84,8 @@ class Meetings:
         self._count, self._world.collectives, code = self._count + 1, 0, zlib.crc32(place.encode())
         self._group.settle()
         models = {} if self._interrupted() else dict(self.models)
+        for model in models.values() if place in (SAVING, EVALUATED, ENDING) else ():
+            model.finish_checks()
         edited = max((number for number, model in models.items() if model.has_unshared_edits), default=-1)
         buffers = any(model.has_unshared_buffers for model in models.values())
         highest, lowest, self.agreed, save_failed, edited, buffers_differ = self._link.meet(

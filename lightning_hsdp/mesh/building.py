@@ -12,28 +12,42 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_hsdp._torch.distributed import default_store, set_timeout
 from lightning_hsdp.config.settings import GroupPair, MeshRequest, Settings
-from lightning_hsdp.mesh.axes import AXES, REPLICATE, SHARD, Grid, adjacent_grid, groups_along, mesh_shape
+from lightning_hsdp.mesh.axes import AXES, REPLICATE, SHARD, TENSOR, Grid, adjacent_grid, groups_along, mesh_shape
 from lightning_hsdp.mesh.groups import host_group, own_group, with_host
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.network import choose_gloo_interface
-from lightning_hsdp.mesh.topology import Topology
+from lightning_hsdp.mesh.topology import TensorAxis, Topology
 from lightning_hsdp.support.messages import name_ranks, rank_zero_warn, who_says_what
 
 
 def build_mesh(grid: Grid, device_type: str, timeout: timedelta | None) -> DeviceMesh:
     """Its shard groups take host tensors too, such as the shards in a checkpoint that has just been loaded."""
+    backend, axes = with_host(dist.get_backend(), device_type), AXES[: torch.tensor(grid, device="cpu").ndim]
+    groups = [own_group(a, groups_along(a, grid), timeout, None if a == REPLICATE else backend) for a in axes]
+    return DeviceMesh.from_group(groups, device_type, grid, mesh_dim_names=axes)
+
+
+def _tensor_axis(grid: Grid, device_type: str, timeout: timedelta | None) -> TensorAxis:
     backend = with_host(dist.get_backend(), device_type)
-    groups = [own_group(axis, groups_along(axis, grid), timeout, backend if axis == SHARD else None) for axis in AXES]
-    return DeviceMesh.from_group(groups, device_type, grid, mesh_dim_names=AXES)
+    return TensorAxis(
+        host_group("tensor control", timeout, groups_along(TENSOR, grid)),
+        own_group("replica", groups_along((SHARD, TENSOR), grid), timeout, backend),
+        own_group("data", groups_along((REPLICATE, SHARD), grid), timeout),
+    )
 
 
 def create_device_mesh(
-    shard_size: int | None = None, replicate_size: int | None = None, device_type: str | None = None
+    shard_size: int | None = None,
+    replicate_size: int | None = None,
+    device_type: str | None = None,
+    *,
+    tensor_parallel_size: int = 1,
 ) -> DeviceMesh:
     """The strategy's ``("replicate", "shard")`` mesh, for plain torch code under torchrun.
 
     Either size implies the other; with neither, each node is a shard group. The process group is started if it is
-    not running. ``device_type`` defaults to the accelerator's, if there is one.
+    not running. ``device_type`` defaults to the accelerator's, if there is one. A ``tensor_parallel_size`` above 1
+    adds the axis ``"tensor"``.
     """
     backends = dist.Backend.default_device_backend_map
     found = torch.accelerator.current_accelerator(check_available=True)
@@ -57,7 +71,8 @@ def create_device_mesh(
         if len(counts) > 1:
             raise ValueError(f"`shard_size` must be given when nodes run different numbers of ranks ({counts}).")
         per_node = counts[0]
-    shape = mesh_shape(MeshRequest(shard_size, replicate_size), world_size, per_node)
+    request = MeshRequest(shard_size, replicate_size, tensor_size=tensor_parallel_size).checked()
+    shape = mesh_shape(request, world_size, per_node)
     return build_mesh(adjacent_grid(*shape), device_type, None)
 
 
@@ -69,18 +84,30 @@ def build_topology(settings: Settings, device: torch.device, per_node: int, node
         for group in mesh.get_all_groups():
             set_timeout(timeout, group)
     shape = mesh_shape(request, world.size, per_node)
-    answers = world.gather((f"{shape[0]} x {shape[1]}", (socket.gethostname(), node_rank)))
+    answers = world.gather((" x ".join(map(str, shape)), (socket.gethostname(), node_rank)))
     shapes, hosts = (list(column) for column in zip(*answers, strict=True))
     if len(set(shapes)) > 1:
         raise ValueError(f"`shard_size` must be the same on every rank, but the mesh is {who_says_what(shapes)}.")
     mesh = mesh or build_mesh(adjacent_grid(*shape), device.type, timeout)
-    grid = groups_along(SHARD, mesh.mesh.tolist())
-    if spanning := next((row for row in grid if len({hosts[rank] for rank in row}) > 1), None):
+    grid = mesh.mesh.tolist()
+
+    def spanning(axis: str) -> list[int] | None:
+        return next((row for row in groups_along(axis, grid) if len({hosts[rank] for rank in row}) > 1), None)
+
+    if row := spanning(SHARD):
         rank_zero_warn(
-            f"The shard group of {name_ranks(spanning)} spans hosts, so weights cross the network in every forward and backward."
-            f" If the model fits, use a `shard_size` that divides the processes per node ({per_node})."
+            f"The shard group of {name_ranks(row)} spans hosts, so weights cross the network in every forward and backward."
+            f" If the model fits, use a `shard_size` that divides the processes per node ({per_node})"
+            f"{' when multiplied by `tensor_parallel_size`' * (request.tensor_size > 1)}."
         )
-    return Topology(mesh, device, world, host_group("shard control", timeout, grid), timeout)
+    tensor = _tensor_axis(grid, device.type, timeout) if request.tensor_size > 1 else None
+    if tensor and (row := spanning(TENSOR)):
+        rank_zero_warn(
+            f"The tensor group of {name_ranks(row)} spans hosts, so activations cross the network in every layer."
+            f" Use a `tensor_parallel_size` that divides the processes per node ({per_node})."
+        )
+    peers = host_group("shard control", timeout, groups_along((SHARD, TENSOR), grid))
+    return Topology(mesh, device, world, peers, timeout, tensor)
 
 
 def _users_mesh(request: MeshRequest, world: HostGroup, device_type: str) -> tuple[MeshRequest, DeviceMesh | None]:
@@ -105,9 +132,9 @@ def _users_mesh(request: MeshRequest, world: HostGroup, device_type: str) -> tup
             " Use `shard_size` instead."
         )
     request = request.with_sizes(argument, (len(grid), len(grid[0])))
-    if isinstance(given, DeviceMesh) and given.mesh_dim_names == AXES:
+    if isinstance(given, DeviceMesh) and given.mesh_dim_names == (REPLICATE, SHARD):
         return request, given
-    return request, DeviceMesh.from_group([replicate, shard], device_type, grid, mesh_dim_names=AXES)
+    return request, DeviceMesh.from_group([replicate, shard], device_type, grid, mesh_dim_names=(REPLICATE, SHARD))
 
 
 def _group_pair(argument: str, given: Any, device_type: str) -> GroupPair:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.config import options
-from lightning_hsdp.mesh.placement import conform, with_part
+from lightning_hsdp.mesh.placement import conform, is_copied, with_part
 from lightning_hsdp.replica_sync.all_reduce import ReplicaSync
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.replica_sync.wire import WIRES, Averager, wire_name
@@ -95,16 +95,20 @@ class Rounds(ReplicaSync):
         self._steps = 0
 
     def _buckets(self) -> list[tuple[list[str], Averager]]:
-        """Whole parameters go exactly and apart: rounding them along with a shard would differ from shard to shard."""
+        """Rounding a value along with a shard or a slice would differ between the ranks that hold copies of it.
+
+        So whole parameters go apart, and exactly, and the copies in a tensor group go apart too.
+        """
         names = sorted(self._anchors)
         buckets = [([name for name in names if not isinstance(self._params[name], DTensor)], self._exact)]
-        filled = _BUCKET
-        for name in (name for name in names if isinstance(self._params[name], DTensor)):
-            if filled >= _BUCKET:
-                buckets.append(([], self._averager))
-                filled = 0
-            buckets[-1][0].append(name)
-            filled += self._anchors[name].numel()
+        for copied in (False, True):
+            filled = _BUCKET
+            for name in (n for n in names if isinstance(p := self._params[n], DTensor) and is_copied(p) == copied):
+                if filled >= _BUCKET:
+                    buckets.append(([], self._averager))
+                    filled = 0
+                buckets[-1][0].append(name)
+                filled += self._anchors[name].numel()
         return buckets
 
     def shared_state(self) -> dict[str, Any]:

@@ -18,9 +18,9 @@ class _Thread:
 
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(1, "hsdp-replica-sync")
-        self._running: list[Future[None]] = []
+        self._running: list[Future[object]] = []
 
-    def run(self, work: Callable[[], None], ready: Any) -> None:
+    def run(self, work: Callable[[], object], ready: Any) -> None:
         self._running.append(self._pool.submit(work))
 
     def join(self) -> None:
@@ -36,7 +36,7 @@ class _Stream:
         self._module = torch.get_device_module(device)
         self._stream = self._module.Stream(device)
 
-    def run(self, work: Callable[[], None], ready: Any) -> None:
+    def run(self, work: Callable[[], object], ready: Any) -> None:
         self._stream.wait_stream(self._module.current_stream())
         if ready is not None:
             self._stream.wait_event(ready)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp.mesh.placement import is_copied
 from lightning_hsdp.replica_sync.all_reduce import ReplicaSync
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.replica_sync.wire import WIRES, Averager
@@ -20,6 +21,7 @@ class Overlapped(ReplicaSync):
         super().__init__(link, params)
         topology, self._scale = link.topology, None
         self._averager = Averager(WIRES[link.mode], topology.replicate_group, topology.device, non_blocking=True)
+        self._copied = {name for name, p in params.items() if is_copied(p) and WIRES[link.mode].feeds_error_back}
         # Gradients and the scale belong to other streams' pools, so they are held until those wait for ours.
         # Temporaries are made and freed on our stream alone, which needs no such care.
         self._in_flight: dict[str, tuple[Tensor, Tensor | None]] = {}
@@ -31,7 +33,9 @@ class Overlapped(ReplicaSync):
         grads = {self._names[id(param)]: local(param.grad) for param in params if param.grad is not None}
         scale = self._scale
         self._in_flight.update({name: (grad, scale) for name, grad in grads.items()})
-        self._link.lane.run(lambda: self._averager.average(grads, scale), ready)
+        # Copies in a tensor group must be rounded alike, so they share no block with slices.
+        copies = {name: grads.pop(name) for name in list(grads) if name in self._copied}
+        self._link.lane.run(lambda: [self._averager.average(each, scale) for each in (grads, copies)], ready)
 
     def wait_for(self, params: list[nn.Parameter]) -> None:
         if any(self._names[id(param)] in self._in_flight for param in params):

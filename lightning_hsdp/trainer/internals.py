@@ -59,6 +59,11 @@ def uploads_checkpoints(logger: object) -> bool:
     return bool(getattr(logger, "_log_model", False))
 
 
+def drop_predictions(trainer: Trainer) -> None:
+    for kept in (*trainer.predict_loop._predictions, *trainer.predict_loop.epoch_batch_indices):
+        kept.clear()
+
+
 def mark_sigterm(trainer: Trainer) -> None:
     trainer._signal_connector.received_sigterm = True
 

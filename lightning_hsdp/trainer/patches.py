@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, throughput_monitor
+from lightning.pytorch.callbacks import BasePredictionWriter, ModelCheckpoint, throughput_monitor
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.trainer.connectors.callback_connector import _CallbackConnector
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
@@ -39,7 +39,10 @@ def install(trainer: Trainer, run: Run) -> None:
     patches.after(epoch, "_TrainingEpochLoop.on_advance_end", run.end_batch)
     for loop in (epoch.val_loop, trainer.validate_loop, trainer.test_loop):
         patches.before(loop, "_EvaluationLoop._store_dataloader_outputs", run.end_evaluation)
-    patches.before(trainer.predict_loop, "_PredictionLoop.on_run_end", run.end_evaluation)
+    patches.before(trainer.predict_loop, "_PredictionLoop.on_run_end", run.end_prediction)
+    for callback in trainer.callbacks if run.repeats_another_rank else ():  # type: ignore[attr-defined]
+        if isinstance(callback, BasePredictionWriter):
+            patches.replace(callback, "BasePredictionWriter.on_predict_batch_end", lambda *_, **__: None)
     patches.replace(trainer._signal_connector, "_SignalConnector._sigterm_notifier_fn", partial(note_signal, STOP))
     patches.after(trainer._signal_connector, "_SignalConnector.teardown", patches.close)
 

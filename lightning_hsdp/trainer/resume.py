@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DataLoader
 
+from lightning_hsdp.mesh.axes import ranks_text
 from lightning_hsdp.support.patches import Patches
 from lightning_hsdp.trainer import internals
 from lightning_hsdp.trainer.loaders import Unstarted, restore_after_epoch
@@ -76,13 +77,14 @@ class Resume:
             "validation_due": not self._validated and trainer.training and internals.validation_follows(trainer),
         }
 
-    def load(self, checkpoint: dict[str, Any], own: dict[str, Any] | None, saved_ranks: int) -> None:
-        """Put this rank's state where Lightning will find it. ``own`` is None if the number of ranks has changed."""
+    def load(self, checkpoint: dict[str, Any], own: dict[str, Any] | None, saved_mesh: list[int]) -> None:
+        """Put this rank's state where Lightning will find it. ``own`` is None if the ranks now share the data otherwise."""
         loop = _fit_loop_state(checkpoint)
         if own is None:
             had_position = loop.pop("combined_loader", None)
+            now = ranks_text(self._trainer.strategy.device_mesh.shape)  # type: ignore[attr-defined]
             rank_zero_warn(
-                f"The checkpoint holds state for each of {saved_ranks} ranks, which cannot be mapped onto {self._trainer.world_size}."
+                f"The checkpoint holds state for each of {ranks_text(saved_mesh)}, which cannot be mapped onto {now}."
                 " Weights, optimizers, schedulers and counters are restored, but random generators are not."
                 + " The data loaders start their epoch from its beginning."
                 * bool(had_position)

@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_hsdp.engine.model import ShardedModel
-from lightning_hsdp.health.meetings import EVALUATED, EVALUATING, Meetings
+from lightning_hsdp.health.meetings import ENDING, EVALUATED, EVALUATING, Meetings
 from lightning_hsdp.job import Job
 from lightning_hsdp.trainer import internals
 from lightning_hsdp.trainer.preemption import STOP, listen_for_requeue, stop, stop_if_agreed
@@ -24,7 +24,7 @@ class Run(Job):
         self._trainer, self._unshards = trainer, strategy.settings.unshard_after_run
         self.resume = Resume(trainer, self.topology.device, self.patches)
         self.saving = Saving(trainer, self, self.resume, strategy.settings)
-        self.workers = Workers(self.topology.world.rank)
+        self.workers = Workers(self.topology.data_rank)
         listen_for_requeue(trainer, self.patches)
 
     def start_batch(self, index: int) -> None:
@@ -63,6 +63,12 @@ class Run(Job):
         """Epoch-end hooks reduce metrics, which would block a rank that another still needs for its batches."""
         self.meetings.meet(EVALUATED)
 
+    def end_prediction(self) -> None:
+        """The other ranks of a tensor group have the same predictions, so they look like ranks without a batch."""
+        self.end_evaluation()
+        if self.repeats_another_rank:
+            internals.drop_predictions(self._trainer)
+
     def fail(self, error: BaseException) -> None:
         self.saving.has_failed = True
         super().fail(error)
@@ -70,7 +76,7 @@ class Run(Job):
     def finish(self) -> None:
         self.saving.is_over = True
         if not self._trainer.interrupted:
-            self.meetings.meet("the end of the run")
+            self.meetings.meet(ENDING)
             self.checkpoints.saver.wait()
         self.workers.close()
         self.group.end_run(is_in_order=not self._trainer.interrupted)

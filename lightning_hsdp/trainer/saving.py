@@ -1,6 +1,5 @@
 """Saving for a Trainer: whether a save may go ahead, and what ``ModelCheckpoint`` does after it."""
 
-import math
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -79,7 +78,7 @@ class Saving:
         checkpoint = lightning_only(job.checkpoints.load(path, weights_only, mesh, fitting), path)
         section = checkpoint.get(SECTION, {})
         if "own" in section and "optimizer_states" in checkpoint and "fabric" not in section:
-            self._resume.load(checkpoint, section["own"], math.prod(section["mesh"]))
+            self._resume.load(checkpoint, section["own"], section["mesh"])
         return checkpoint
 
 

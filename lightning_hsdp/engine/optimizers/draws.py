@@ -24,7 +24,7 @@ class Draws:
     @contextmanager
     def seeded(self, index: int = 0) -> Iterator[None]:
         """Torch's numbers differ with ``index``. Python's and numpy's often decide for a whole step, and so do not."""
-        self._others = self._states()
+        self._others = random_states(self._device)
         try:
             random.seed(for_step := zlib.crc32(f"{self.seed} {self.steps}".encode()))
             np.random.seed(for_step)
@@ -48,15 +48,21 @@ class Draws:
         finally:
             self._swap()
 
-    def _states(self) -> list[Any]:
-        device = self._device
-        on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
-        return [random.getstate(), np.random.get_state(), torch.get_rng_state(), *on_device]
-
     def _swap(self) -> None:
-        (for_python, for_numpy, for_host, *on_device), self._others = self._others, self._states()
-        random.setstate(for_python)
-        np.random.set_state(for_numpy)
-        torch.set_rng_state(for_host)
-        for state in on_device:
-            torch.get_device_module(self._device).set_rng_state(state, self._device)
+        others, self._others = self._others, random_states(self._device)
+        set_random_states(others, self._device)
+
+
+def random_states(device: torch.device) -> list[Any]:
+    """Python's, numpy's, and torch's on the host and on the device."""
+    on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return [random.getstate(), np.random.get_state(), torch.get_rng_state(), *on_device]
+
+
+def set_random_states(states: list[Any], device: torch.device) -> None:
+    for_python, for_numpy, for_host, *on_device = states
+    random.setstate(for_python)
+    np.random.set_state(for_numpy)
+    torch.set_rng_state(for_host)
+    for state in on_device:
+        torch.get_device_module(device).set_rng_state(state, device)

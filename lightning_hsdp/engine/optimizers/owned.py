@@ -19,7 +19,7 @@ from lightning_hsdp.engine.whole.plain import Whole
 from lightning_hsdp.engine.whole.sharded import ShardedTensor
 from lightning_hsdp.engine.whole.sources import UNNAMED, source_of
 from lightning_hsdp.mesh.host import HostGroup
-from lightning_hsdp.mesh.placement import on_owner, owner_of, place_in, whole
+from lightning_hsdp.mesh.placement import on_owner, own_peer, owner_of, whole
 
 
 class Elsewhere(NamedTuple):
@@ -49,7 +49,7 @@ class Holder:
 
     def __init__(self, param: DTensor, owner: int, device: torch.device) -> None:
         self.owner, self._param, self._device = owner, param, device
-        self._is_mine = place_in(param.device_mesh)[0][-1][1] == owner
+        self._is_mine = own_peer(param.device_mesh) == owner
 
     def placed(self, state: Any) -> Any:
         """On all ranks, whose entries are alike but may lie anywhere."""

@@ -121,6 +121,10 @@ class Parameters:
         """
         peers, group = self._link.peers, self._link.peer_group
         for parameter in edited:
+            if parameter.is_split:
+                raise RuntimeError(
+                    f"{parameter.label} is split, so its own layer cannot change it in a forward. Leave it out of `tensor_parallel_plan`."
+                )
             copy, shard = parameter.gathered_values(), parameter.shard
             mine = int(checksum(copy))
             highest, negated_lowest = peers.maximum([mine, -mine])

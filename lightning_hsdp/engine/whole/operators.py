@@ -20,7 +20,16 @@ from lightning_hsdp._torch.tensors import operator_name, tree_leaves, tree_map_o
 from lightning_hsdp.engine.gathering import Mode
 from lightning_hsdp.engine.whole.plain import is_plain, marked_whole
 from lightning_hsdp.engine.whole.sources import UNNAMED, Source, source_of
-from lightning_hsdp.mesh.placement import conform, laid_out_alike, own_box, owner_of, sharded_along, split_of, whole
+from lightning_hsdp.mesh.placement import (
+    conform,
+    counts_once,
+    laid_out_alike,
+    one_row_a_peer,
+    own_box,
+    owner_of,
+    split_of,
+    whole,
+)
 
 _ALSO_ELEMENTWISE = {"copy_", "fill_", "zero_", "clone", "_to_copy", "_pin_memory", "masked_fill_"}
 _WITHOUT_VALUES = {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full", "is_pinned", "record_stream"}
@@ -244,11 +253,11 @@ class _Call:
     def _norms(self, order: float) -> Any:
         mesh, parts = self._sharded[0].device_mesh, list(map(local, self._sharded))
         wide = [torch.promote_types(part.dtype, torch.float32) for part in parts]
+        counted = [local(t) if counts_once(t) and local(t).numel() else local(t).new_zeros(1) for t in self._sharded]
         mine = [
-            torch.linalg.vector_norm(part if part.numel() else part.new_zeros(1), order, dtype=dtype).double()
-            for part, dtype in zip(parts, wide, strict=True)
+            torch.linalg.vector_norm(p, order, dtype=dtype).double() for p, dtype in zip(counted, wide, strict=True)
         ]
-        terms = whole(sharded_along(mesh, 0, (mesh.size(-1), len(mine)), torch.stack(mine)[None]))
+        terms = whole(one_row_a_peer(mesh, torch.stack(mine)))
         norms = torch.linalg.vector_norm(terms, order, dim=0).to(parts[0].device)
         results = marked_whole([norm.to(part.dtype, copy=True) for norm, part in zip(norms, parts, strict=True)])
         return results if self._is_foreach else results[0]

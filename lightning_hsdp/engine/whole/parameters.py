@@ -30,9 +30,10 @@ from lightning_hsdp.engine.visits import Visits
 from lightning_hsdp.engine.whole.plain import call_natively, classes_in, is_lookup, marked_whole
 from lightning_hsdp.engine.whole.sharded import adopt, check_assignment
 from lightning_hsdp.engine.whole.sources import Source, source_of
-from lightning_hsdp.mesh.placement import own_box
+from lightning_hsdp.mesh.placement import box_in_slice, box_shape, slice_box
 from lightning_hsdp.sharding.former import Former
 from lightning_hsdp.sharding.slots import HOOKS
+from lightning_hsdp.sharding.tensor.axis import Axis
 from lightning_hsdp.sharding.undo import whole_class
 
 
@@ -57,6 +58,9 @@ class Parameter(Source):
         self._attributes, self._is_hooked = vars(inner.shard), False
         # Whether it has gradient hooks, which may read a sharded tensor in the middle of backward.
         self.has_hooks = bool(gradient_hooks(inner.shard)[1] or self._attributes.get(HOOKS))
+        # The part of the whole tensor that its gathered copy has, and whether a tensor axis makes that less than all.
+        self.box = slice_box(inner.shard)
+        self.is_split = box_shape(self.box) != inner.shard.shape
         self._users, self._states = 0, itertools.count()
         self.link()
 
@@ -118,6 +122,15 @@ class Parameter(Source):
         self._hook_gathered()
         return handle
 
+    @property
+    def needs_whole_gradient(self) -> bool:
+        return self.is_split and HOOKS in self._attributes
+
+    def serve_hooks(self) -> None:
+        """Another rank of the tensor group has hooks, and needs this one's slice of the gradient for them."""
+        self._attributes.setdefault(HOOKS, OrderedDict())
+        self._hook_gathered()
+
     def _hook_gathered(self) -> None:
         """As under DDP, hooks get this rank's whole gradient, in the stored dtype, before it is averaged."""
         if (gathered := self.gathered) is not None and not self._is_hooked and HOOKS in self._attributes:
@@ -126,13 +139,19 @@ class Parameter(Source):
                 Tensor.register_hook(Tensor.requires_grad_(gathered), self._run_hooks)
                 Tensor.requires_grad_(gathered, required)
 
+    def joined(self, grad: Tensor) -> Tensor:
+        """On all ranks of the tensor group: the whole gradient, from one that may be the gathered copy's."""
+        for dim, length in enumerate(self.spec.shape) if self.is_split else ():
+            grad = grad if grad.shape[dim] == length else Axis.of(self.spec.mesh).join(grad, dim, length)
+        return grad
+
     def _run_hooks(self, grad: Tensor | None) -> Tensor | None:
         if grad is None:
             return None
-        wide = grad.to(self.part.dtype)
+        wide = self.joined(grad.to(self.part.dtype))
         for hook in list(self._attributes[HOOKS].values()):
             wide = wide if (changed := hook(wide)) is None else changed
-        return wide.to(grad.dtype)
+        return wide[self.box].to(grad.dtype)
 
     # Edits
 
@@ -154,21 +173,21 @@ class Parameter(Source):
         if self.is_edited:
             (self.version,), self.is_suspect = versions([self.gathered]), True  # type: ignore[list-item]
             part = local(self.shard)
-            edited = self.gathered_values()[own_box(self.shard)].to(part.device)
+            edited = self.gathered_values()[box_in_slice(self.shard)].to(part.device)
             part.detach().copy_(torch.where(edited != part.to(edited.dtype), edited.to(part.dtype), part))
 
     def after_write(self, is_suspect: bool, value: Tensor | None = None) -> None:
         unit = self.unit
         if self.has_values and (unit.in_forward or unit.stays_gathered or self.group.in_backward):
             value = self.fetch() if value is None else value
-            self.gathered_values().copy_(value)
+            self.gathered_values().copy_(value[self.box])
         elif (self.has_values or unit.is_prefetched) and not self.group.in_backward:
             unit.reshard()
         super().after_write(is_suspect, value)
 
     def lend_data(self) -> Tensor:
         """``.data`` of the gathered copy, in the stored dtype. The copy follows its edits before it is next used."""
-        if not self.has_values:
+        if not self.has_values or self.is_split:
             return self.shard.data
         self.group.write_back()
         self.before_use()

@@ -10,4 +10,5 @@ from lightning_hsdp.sharding.huggingface.models import (
     is_model,
     is_peft_model,
     outermost,
+    tensor_plan,
 )

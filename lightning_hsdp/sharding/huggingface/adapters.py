@@ -52,6 +52,21 @@ def belongs_to_adapter(path: Path) -> bool:
     return in_table or _in_adapter(path) or is_from_peft(path[-1])
 
 
+def layers_to_split(name: str, layer: Any, split_side: str | None) -> dict[str, nn.Module]:
+    """Inside one of PEFT's wrappers, those that take its style. ``split_side`` is its "input" or "output", or None."""
+    if (base := _wrapped(layer)) is None:
+        return {}
+    inner = [base, *getattr(layer, "modules_to_save", {}).values()]
+    if split_side and "BaseTunerLayer" in ancestors(layer, "peft") and not hasattr(base, "num_embeddings"):
+        if "LoraLayer" not in ancestors(layer, "peft") or layer.lora_variant:
+            raise ValueError(
+                f"Of PEFT's methods, only plain LoRA can adapt `{name}`, whose {split_side} is split."
+                " Give the layers of its block the styles 'colwise_gather_output' and 'rowwise_split_input', which work with any."
+            )
+        inner += (layer.lora_B if split_side == "output" else layer.lora_A).values()
+    return {key: module for key, module in layer.named_modules(prefix=name) if module in inner}
+
+
 def was_read_from_file(tensor: Tensor) -> bool:
     """transformers' ``load_adapter`` marks what it has read, and does not go through ``load_state_dict``."""
     return getattr(tensor, "_is_hf_initialized", False)

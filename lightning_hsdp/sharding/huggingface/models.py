@@ -43,6 +43,11 @@ def indivisible_classes(module: nn.Module) -> set[str]:
     return set(getattr(module, "_no_split_modules", None) or ())
 
 
+def tensor_plan(model: nn.Module) -> dict[str, str]:
+    """A model's own, which has those of the models inside it."""
+    return getattr(model, "tp_plan", None) or {}
+
+
 def is_cache(value: object) -> bool:
     return "Cache" in ancestors(value, "transformers")
 

@@ -1,0 +1,1 @@
+"""Keeping the ranks of a tensor group on one computation."""

@@ -1,0 +1,1 @@
+"""Tensor parallelism: which layers are split, and how each then computes."""
