@@ -96,6 +96,10 @@ def test_a_file_means_the_same_however_it_was_saved(text):
             "parallelism_config: {parallelism_config_dp_replicate_size: 2, parallelism_config_dp_shard_size: 4, parallelism_config_tp_size: 1}",
             {"sharding_strategy": "HYBRID_SHARD", "replicate_size": 2, "shard_size": 4},
         ),
+        (
+            "parallelism_config: {parallelism_config_dp_replicate_size: 2, parallelism_config_dp_shard_size: 2, parallelism_config_tp_size: 2}",
+            {"sharding_strategy": "HYBRID_SHARD", "replicate_size": 2, "shard_size": 2, "tensor_parallel_size": 2},
+        ),
     ],
 )
 def test_settings_are_mapped(text, expected):
@@ -164,8 +168,8 @@ def test_it_says_what_it_did():
     ("text", "message"),
     [
         (
-            "\nparallelism_config:\n  parallelism_config_tp_size: 2",
-            "line 3: `parallelism_config_tp_size` is '2', but .* no tensor parallelism",
+            "\nparallelism_config:\n  parallelism_config_cp_size: 2",
+            "line 3: `parallelism_config_cp_size` is '2', but .* no context parallelism",
         ),
         (VERSION_1.replace("false", "maybe"), "line 10: `fsdp_offload_params` must be true or false"),
         (VERSION_1.replace(": 5", ": HYBRID"), "line 6: `fsdp_sharding_strategy` must be one of"),

@@ -1,4 +1,4 @@
-"""Estimate memory and traffic for each possible shard_size, and recommend one."""
+"""Estimate memory and traffic for each possible shard_size and tensor_parallel_size, and recommend one."""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ from lightning_hsdp.planning.optimizers import OPTIMIZERS
 from lightning_hsdp.planning.plan import Request, make_plan
 from lightning_hsdp.support.messages import size_text
 
-_COLUMNS = "shard_size params grads optimizer gathered activations peak fits inside between"
+_COLUMNS = "params grads optimizer gathered activations peak fits inside between"
 
 
 def _speed(text: str) -> float:
@@ -55,10 +55,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--zero2", action="store_true", help="keep weights gathered from forward to backward")
     add("--activation-checkpointing", action="store_true", help="recompute each unit")
     add("--replica-sync", help="fp32, bf16, int8 or diloco")
+    add("--tensor-parallel-size", type=int, help="default: the config's, or the smallest that fits")
     add("--backend", choices=["nccl", "gloo"], help="default: nccl, or gloo if the config trains on CPU")
     add("--model-class", help="for a config that does not name it")
     add("--init-args", type=_mapping, default={}, help="the model's arguments, such as '{width: 512}'")
     add("--json", action="store_true", help="print JSON, in bytes and seconds")
+
+
+def _print_table(rows: list[dict[str, Any]], sizes: list[str]) -> None:
+    lines = [[*sizes, *_COLUMNS.split(), "link time"]]
+    for row in rows:
+        seconds = "" if row["link_seconds"] is None else f"{row['link_seconds']:.2f} s"
+        memory, traffic = (map(size_text, row[part].values()) for part in ("memory", "traffic"))
+        lines.append([*(str(row[size]) for size in sizes), *memory, "yes" if row["fits"] else "no", *traffic, seconds])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    print(*("  ".join(map(str.rjust, line, widths)) for line in lines), sep="\n")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -71,15 +82,15 @@ def run(arguments: argparse.Namespace) -> None:
         f"{plan['parameters']:,} parameters in {plan['units']} units, {plan['precision']}, {plan['num_nodes']} x {plan['devices']} devices"
     )
     print("Memory is for one rank. Traffic is what one node sends in an optimizer step.\n")
-    lines = [[*_COLUMNS.split(), "link time"]]
-    for row in plan["options"]:
-        seconds = "" if row["link_seconds"] is None else f"{row['link_seconds']:.2f} s"
-        memory, traffic = (map(size_text, row[part].values()) for part in ("memory", "traffic"))
-        lines.append([str(row["shard_size"]), *memory, "yes" if row["fits"] else "no", *traffic, seconds])
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    print(*("  ".join(map(str.rjust, line, widths)) for line in lines), sep="\n")
+    _print_table(plan["options"], ["shard_size"])
+    if rows := plan["tensor_options"]:
+        print("\nWith a tensor axis, the best shard_size for each of its sizes, or else the largest:\n")
+        best = {row["tensor_parallel_size"]: row for row in sorted(rows, key=lambda row: row["is_best"])}
+        _print_table([best[size] for size in sorted(best)], ["tensor_parallel_size", "shard_size"])
     if plan["recommended"]:
         caveat = "" if plan["counts_activations"] else ", WITHOUT room for activations (see below)"
+        size = plan["recommended_tensor_parallel_size"]
+        caveat = f", tensor_parallel_size={size}" * (size > 1) + caveat
         print(f"\nRecommended: shard_size={plan['recommended']}{caveat}\n\n{plan['yaml']}")
     else:
         print("\nNothing fits. Try --activation-checkpointing, a smaller batch, more nodes, or `cpu_offload`.\n")

@@ -17,6 +17,8 @@ from lightning_hsdp._torch.tensors import FakeTensorMode, TorchDispatchMode, sto
 from lightning_hsdp.sharding import huggingface
 from lightning_hsdp.sharding.hooks import checkpoint_activations
 from lightning_hsdp.sharding.slots import slots_of
+from lightning_hsdp.sharding.tensor.axis import Axis
+from lightning_hsdp.sharding.tensor.split import Split
 from lightning_hsdp.support.patches import Patches
 
 
@@ -27,6 +29,19 @@ class Activations:
     forward: int = 0
     backward: int = 0
     method: str = ""
+    # The bytes that a rank sends to its tensor group, over rings.
+    sent: float = 0
+
+
+@dataclass
+class CountingAxis(Axis):
+    sent: float = 0
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        self.sent += 2 * (1 - 1 / self.size) * tensor.nbytes
+
+    def all_gather(self, parts: list[Tensor], tensor: Tensor) -> None:
+        self.sent += (self.size - 1) * tensor.nbytes
 
 
 class _Meter(TorchDispatchMode):
@@ -71,7 +86,12 @@ def _without_dropout(attention: Callable[..., Tensor], *args: Any, **kwargs: Any
 
 
 def measure(
-    model: nn.Module, shape: tuple[int, ...], dtype: torch.dtype | None, checkpointed: list[nn.Module], gpu: bool
+    model: nn.Module,
+    shape: tuple[int, ...],
+    dtype: torch.dtype | None,
+    checkpointed: list[nn.Module],
+    gpu: bool,
+    split: Split,
 ) -> Activations:
     """This uses the model up: its tensors are replaced by fake ones, in the dtype that a step would gather."""
     with FakeTensorMode(allow_non_fake_inputs=True), _quietly(), Patches() as patches:
@@ -80,8 +100,13 @@ def measure(
         for slot in slots_of(model):
             cast = dtype and slot.is_parameter and not isinstance(slot.module, RunningStatsNorm)
             slot.put(torch.empty(slot.tensor.shape, dtype=dtype if cast else slot.tensor.dtype, device="cpu"))
-            if slot.tensor.requires_grad:
-                slot.tensor.register_post_accumulate_grad_hook(lambda param: setattr(param, "grad", None))
+            used = slot.tensor
+            if own := split.slice_of(slot):
+                own.shard, used = used, nn.Parameter(split.axis.take(used.detach(), own.dim), used.requires_grad)
+                own.gathered = used
+            if used.requires_grad:
+                used.register_post_accumulate_grad_hook(lambda param: setattr(param, "grad", None))
+        split.install(patches)
         for module in checkpointed:
             checkpoint_activations(module, torch.device("cpu"), patches)
         half = dtype in (torch.bfloat16, torch.float16)
@@ -90,7 +115,7 @@ def measure(
                 loss, method = _loss(model.train(), shape, None if half else dtype)
             forward, meter.peak = meter.peak, 0
             loss.backward()
-    return Activations(forward, meter.peak, method)
+    return Activations(forward, meter.peak, method, getattr(split.axis, "sent", 0))
 
 
 def _loss(model: Any, shape: tuple[int, ...], dtype: torch.dtype | None) -> tuple[Tensor, str]:

@@ -23,6 +23,7 @@ class Estimate:
     activations: Activations
     # Gloo copies what NCCL sends in place, and does a reduce-scatter as an all-reduce.
     gloo: bool
+    tensor_size: int = 1
 
     def _sizes(self, shards: int) -> tuple[list[int], list[int], list[int]]:
         """For each unit, in bytes: its gathered weights, their gradients, and the input of its reduce-scatter."""
@@ -41,7 +42,7 @@ class Estimate:
         grads = sum(w.share(shards) * w.stored for w in trained)
         optimizer = sum(needs.state(shards) for needs in self.optimizers)
         stepping = max((needs.temporary(shards, self.gloo) for needs in self.optimizers), default=0)
-        if self.nodes * self.per_node > shards:
+        if self.nodes * self.per_node > shards * self.tensor_size:
             optimizer += _sync_copies(options.replica_sync) * 4 * sum(w.share(shards) for w in trained)
         if options.cpu_offload:
             params = grads = optimizer = stepping = 0
@@ -81,13 +82,15 @@ class Estimate:
 
     def traffic(self, shards: int) -> dict[str, int]:
         """Bytes that one node's ranks send in an optimizer step, to each other and to other nodes, over rings."""
-        options, replicas = self.options, self.nodes * self.per_node // shards
+        options, ranks = self.options, shards * self.tensor_size
+        replicas = self.nodes * self.per_node // ranks
         gathered, _, sums = self._sizes(shards)
         once = options.accumulate_unsharded
         gathers = sum(gathered) + (sum(gathered[:-1]) if options.reshard_after_forward else 0)
         gathers *= 1 if once and not options.reshard_after_forward else self.micro_batches
         scatters = sum(sums) * (1 if once else self.micro_batches) * (2 if self.gloo else 1)
-        within_group = (shards - 1) / shards * (gathers + scatters + sum(n.moved(shards) for n in self.optimizers))
+        within_group = (shards - 1) / shards * (gathers + scatters)
+        within_group += (ranks - 1) / ranks * sum(needs.moved(shards) for needs in self.optimizers)
 
         sync = options.replica_sync
         wire = WIRES[sync.wire if isinstance(sync, DiLoCo) else sync] if sync else None
@@ -95,14 +98,19 @@ class Estimate:
         share = sum(w.share(shards) * (wire.bytes_per_value if wire else w.reduced) for w in trained)
         across_groups = 2 * (replicas - 1) / replicas * share / (sync.every if isinstance(sync, DiLoCo) else 1)
 
+        copied = sum(w.share(shards) * w.stored for w in trained if w.split_dim is None)
+        in_tensor_group = self.activations.sent * self.micro_batches + 2 * (1 - 1 / self.tensor_size) * copied
+
         # A ring leaves a node once, however many of its ranks are there.
-        between = across_groups * min(shards, self.per_node) + within_group * self._rings_leaving_a_node(shards)
-        if wire and wire.name != "fp32" and replicas > 2 and shards < self.per_node:  # Half goes all-to-all.
-            local_replicas = self.per_node // shards
-            between += across_groups / 2 * (self.per_node * (replicas - local_replicas) / (replicas - 1) - shards)
+        rings = self._rings_leaving_a_node(ranks) * min(self.tensor_size, self.per_node)
+        between = across_groups * min(ranks, self.per_node) + within_group * rings
+        between += in_tensor_group * self._rings_leaving_a_node(self.tensor_size)
+        if wire and wire.name != "fp32" and replicas > 2 and ranks < self.per_node:  # Half goes all-to-all.
+            local_replicas = self.per_node // ranks
+            between += across_groups / 2 * (self.per_node * (replicas - local_replicas) / (replicas - 1) - ranks)
         between *= self.nodes > 1
         return {
-            "inside_node": round(self.per_node * (within_group + across_groups) - between),
+            "inside_node": round(self.per_node * (within_group + across_groups + in_tensor_group) - between),
             "between_nodes": round(between),
         }
 

@@ -2,7 +2,7 @@
 
 import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -36,6 +36,15 @@ class Needs:
     # Whether its step needs no temporary copy of what it updates.
     works_in_place: bool = True
 
+    def for_weights(self, weights: list[Weight]) -> "Needs":
+        """The same tensors, as another tensor axis splits them."""
+        by_tensor = {id(weight.tensor): weight for weight in weights}
+        return replace(self, costs=[(by_tensor[id(weight.tensor)], cost) for weight, cost in self.costs])
+
+    def _ranks(self, shards: int) -> int:
+        """Of a replica."""
+        return shards * max((weight.tensor_size for weight, _ in self.costs), default=1)
+
     def _loads(self, shards: int) -> list[Cost]:
         """Of the ranks that differ."""
         state, work, owned = 0.0, 0.0, []
@@ -46,7 +55,7 @@ class Needs:
                 size = max(weight.tensor.numel(), 1)
                 share = size if self.layout == "whole" else weight.share(shards)
                 state, work = state + cost.state * share / size, work + cost.work * share / size
-        deal(owned, loads := [Cost(0, 0)] * (shards if owned else 1))
+        deal(owned, loads := [Cost(0, 0)] * (self._ranks(shards) if owned else 1))
         return [Cost(load.state + round(state), load.work + round(work)) for load in loads]
 
     def state(self, shards: int) -> int:
@@ -55,22 +64,23 @@ class Needs:
     def work(self, shards: int) -> int:
         return max(load.work for load in self._loads(shards))
 
-    def _bytes(self, shards: int = 1) -> int:
-        return sum(weight.share(shards) * weight.stored for weight, _ in self.costs)
+    def _bytes(self, shards: int | None = None) -> int:
+        """On one rank, or by default whole."""
+        return sum((w.share(shards) if shards else w.tensor.numel()) * w.stored for w, _ in self.costs)
 
     def temporary(self, shards: int, on_cpu: bool) -> int:
         """During its step. On CPU, torch's optimizers take one parameter at a time."""
-        copies = not (self.works_in_place or on_cpu)
-        if self.layout == "owners" and shards > 1:
+        copies, ranks = not (self.works_in_place or on_cpu), self._ranks(shards)
+        if self.layout == "owners" and ranks > 1:
             # Weights and gradients, each as they leave, as they arrive and whole.
             bucket = max((max(BUCKET, w.tensor.numel()) * w.stored for w, _ in self.costs), default=0)
             largest = max((w.tensor.numel() * w.stored for w, _ in self.costs), default=0)
             return 6 * min(bucket, max(largest, self._bytes(shards)))
-        return self._bytes() * (copies + 2 * (shards > 1)) if self.layout == "whole" else self._bytes(shards) * copies
+        return self._bytes() * (copies + 2 * (ranks > 1)) if self.layout == "whole" else self._bytes(shards) * copies
 
     def moved(self, shards: int) -> float:
         """The bytes that one rank's collectives carry in a step, with the part that stays where it is."""
-        return {"owners": 3 / shards, "whole": 2}.get(self.layout or "", 0) * self._bytes()
+        return {"owners": 3 / self._ranks(shards), "whole": 2}.get(self.layout or "", 0) * self._bytes()
 
 
 def find_optimizers(model: Any, flag: str | None, config: dict[str, Any]) -> tuple[list[Optimizer], list[str]]:

@@ -1,6 +1,7 @@
-"""A plan: the estimate for each shard size, and the one to choose."""
+"""A plan: the estimate for each shard size and tensor size, and the one to choose."""
 
 import re
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -8,14 +9,15 @@ import yaml
 from torch import nn
 
 from lightning_hsdp.config.options import count, dtypes_for
-from lightning_hsdp.config.settings import Settings, ShardingOptions
-from lightning_hsdp.mesh.axes import divisors
-from lightning_hsdp.planning.activations import Activations, measure
+from lightning_hsdp.config.settings import MeshRequest, Settings, ShardingOptions
+from lightning_hsdp.mesh.axes import divisors, mesh_shape
+from lightning_hsdp.planning.activations import Activations, CountingAxis, measure
 from lightning_hsdp.planning.estimate import Estimate
 from lightning_hsdp.planning.optimizers import Needs, find_optimizers, needs_of
 from lightning_hsdp.planning.weights import weights_by_unit
 from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.replica_sync.modes import parse_mode
+from lightning_hsdp.sharding.tensor.split import Split
 from lightning_hsdp.sharding.units import Layout, plan_layout, select
 
 _SHORT_PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
@@ -53,29 +55,46 @@ class Request:
     activation_checkpointing: bool
     replica_sync: str | None
     backend: str | None
+    tensor_parallel_size: int | None = None
 
 
 def make_plan(source: Source, request: Request) -> dict[str, Any]:
     trainer = _trainer(source, request)
     sharding = _sharding(source, request, trainer["precision"])
-    layout = plan_layout(source.model, sharding)
-    units, parameters = weights_by_unit(layout, sharding), sum(param.numel() for param in source.model.parameters())
+    layout, parameters = plan_layout(source.model, sharding), sum(param.numel() for param in source.model.parameters())
+    nodes, devices, micro_batches = trainer["num_nodes"], trainer["devices"], trainer["accumulate_grad_batches"]
+    wanted = source.settings.mesh.tensor_size
+    wanted = (
+        wanted
+        if request.tensor_parallel_size is None
+        else count("--tensor-parallel-size", request.tensor_parallel_size)
+    )
+    splits = _splits(source, wanted, nodes, devices)
+    weights = {size: weights_by_unit(layout, sharding, split) for size, split in splits.items()}
     gloo = request.backend == "gloo" if request.backend else source.trainer.get("accelerator") == "cpu"
     found, about_optimizer = find_optimizers(source.model, request.optimizer, source.optimizer)
-    optimizers = needs_of(found, [weight for unit in units for weight in unit], source.settings.optimizer_layout)
-    activations, about_activations = _activations(source.model, layout, sharding, request.batch_shape, not gloo)
-    nodes, devices, micro_batches = trainer["num_nodes"], trainer["devices"], trainer["accumulate_grad_batches"]
-    run = Estimate(units, sharding, nodes, devices, micro_batches, optimizers, activations, gloo)
-    rows = [_row(run, shards, request) for shards in divisors(nodes * devices)]
-    best = _recommend(rows, devices)
+    optimizers = needs_of(found, [weight for unit in weights[1] for weight in unit], source.settings.optimizer_layout)
+
+    runs, rows, about_activations = {}, {}, {}
+    for size, units in weights.items():
+        activations, about = _activations(source.model, layout, sharding, request.batch_shape, not gloo, splits[size])
+        needs = [each.for_weights([weight for unit in units for weight in unit]) for each in optimizers]
+        runs[size] = Estimate(units, sharding, nodes, devices, micro_batches, needs, activations, gloo, size)
+        rows[size] = [_row(runs[size], shards, request) for shards in divisors(nodes * devices // size)]
+        about_activations[size] = about
+    choices = {size: _recommend(each, devices) for size, each in rows.items()}
+    # A tensor axis also divides the global batch, so it is chosen only if it is asked for, or if nothing else fits.
+    tensor_size = wanted if wanted > 1 else next((size for size, shards in choices.items() if shards), 1)
+    run, best = runs[tensor_size], choices[tensor_size]
 
     notes = [
         "Parameters, gradients and the optimizer's state are counted. Gathered units and the peak are estimated.",
-        *(_about(needs, best or devices) for needs in optimizers),
+        *(_about(needs, best or devices) for needs in run.optimizers),
         *about_optimizer,
         f"Left out: the CUDA context, NCCL's buffers and fragmentation ({1 - _USABLE:.0%} of the memory is set aside).",
         "Traffic assumes ring collectives, without packet headers. Link time is not overlapped with compute.",
-        about_activations,
+        *dict.fromkeys(about_activations.values()),
+        *["The ranks of a tensor group share one batch, so a step has fewer samples by that factor."] * (len(runs) > 1),
         *source.notes,
     ]
     if sharding.cpu_offload:
@@ -86,15 +105,34 @@ def make_plan(source: Source, request: Request) -> dict[str, Any]:
         )
     return {
         "parameters": parameters,
-        "units": len(units),
+        "units": len(layout.units),
         **trainer,
         "optimizers": [{"name": needs.name, "layout": needs.layout} for needs in optimizers],
-        "options": rows,
-        "counts_activations": bool(activations.method),
+        "options": rows[1],
+        "tensor_options": [
+            {**row, "is_best": row["shard_size"] == choices[n]} for n in rows if n > 1 for row in rows[n]
+        ],
+        "counts_activations": bool(run.activations.method),
         "recommended": best,
-        "yaml": best and _yaml(trainer, source, sharding, best),
+        "recommended_tensor_parallel_size": tensor_size,
+        "yaml": best and _yaml(trainer, source, sharding, best, tensor_size),
         "notes": notes,
     }
+
+
+def _splits(source: Source, wanted: int, nodes: int, devices: int) -> dict[int, Split]:
+    """For size 1, and for the size that is ``wanted`` or else each inside a node that the model's plan allows."""
+    mesh_shape(MeshRequest(None, None, tensor_size=wanted), nodes * devices, devices)
+    plan, found = (
+        source.settings.sharding.tensor_plan or "auto",
+        {1: Split(source.model, None, CountingAxis(None, 1, 0), None)},
+    )
+    if isinstance(plan, dict) and not all(isinstance(style, str) for style in plan.values()):
+        raise ValueError("`plan` can count only the styles that have names, but `tensor_parallel_plan` has torch's.")
+    for size in [wanted] if wanted > 1 else divisors(devices)[1:]:
+        with nullcontext() if wanted > 1 else suppress(ValueError):
+            found[size] = Split(source.model, plan, CountingAxis(None, size, 0), None)
+    return found
 
 
 def _about(needs: Needs, shards: int) -> str:
@@ -139,7 +177,7 @@ def _sharding(source: Source, request: Request, precision: str) -> ShardingOptio
 
 
 def _activations(
-    model: nn.Module, layout: Layout, sharding: ShardingOptions, shape: tuple[int, ...] | None, gpu: bool
+    model: nn.Module, layout: Layout, sharding: ShardingOptions, shape: tuple[int, ...] | None, gpu: bool, split: Split
 ) -> tuple[Activations, str]:
     if shape is None:
         return Activations(), "Activations are LEFT OUT. Give --batch-shape to include them."
@@ -148,7 +186,7 @@ def _activations(
         list(layout.units)[:-1] if policy == "auto" else select("activation_checkpointing_policy", policy, model)
     )
     try:
-        found = measure(model, shape, sharding.dtypes.param or sharding.dtypes.stored, recomputed, gpu)
+        found = measure(model, shape, sharding.dtypes.param or sharding.dtypes.stored, recomputed, gpu, split)
     except Exception as error:
         reason = f"the model did not run on fake tensors of that shape ({str(error)[:200]})"
         return Activations(), f"Activations are LEFT OUT: {reason}."
@@ -159,7 +197,8 @@ def _row(run: Estimate, shards: int, request: Request) -> dict[str, Any]:
     memory, traffic = run.memory(shards), run.traffic(shards)
     return {
         "shard_size": shards,
-        "replicate_size": run.nodes * run.per_node // shards,
+        "replicate_size": run.nodes * run.per_node // shards // run.tensor_size,
+        "tensor_parallel_size": run.tensor_size,
         "memory": memory,
         "traffic": traffic,
         "optimizer_operations": sum(needs.work(shards) for needs in run.optimizers),
@@ -173,16 +212,20 @@ def _recommend(rows: list[dict[str, Any]], devices: int) -> int | None:
 
     Else the fewest whole nodes that fit: wider groups send about as much, over more hops. All ranks are whole nodes.
     """
-    fitting = {row["shard_size"]: row["traffic"] for row in rows if row["fits"]}
-    if inside := [size for size in fitting if devices % size == 0]:
-        return min(inside, key=lambda size: (fitting[size]["between_nodes"], fitting[size]["inside_node"]))
-    return next((size for size in fitting if size % devices == 0), None)
+    fitting = {row["shard_size"] * row["tensor_parallel_size"]: row for row in rows if row["fits"]}
+    if inside := [row for ranks, row in fitting.items() if devices % ranks == 0]:
+        return min(inside, key=lambda row: (row["traffic"]["between_nodes"], row["traffic"]["inside_node"]))[
+            "shard_size"
+        ]
+    return next((row["shard_size"] for ranks, row in fitting.items() if ranks % devices == 0), None)
 
 
-def _yaml(trainer: dict[str, Any], source: Source, sharding: ShardingOptions, shards: int) -> str:
-    replaced = ("replicate_size", "device_mesh", "sharding_strategy")
+def _yaml(trainer: dict[str, Any], source: Source, sharding: ShardingOptions, shards: int, tensor_size: int) -> str:
+    replaced = ("replicate_size", "device_mesh", "sharding_strategy", "tensor_parallel_size")
     init_args = {key: value for key, value in source.strategy_args.items() if key not in replaced}
     init_args["shard_size"] = shards
+    if tensor_size > 1:
+        init_args["tensor_parallel_size"] = tensor_size
     if not sharding.reshard_after_forward:
         init_args["sharding_strategy"] = "HYBRID_SHARD_ZERO2"
     if sharding.checkpointing_policy == "auto":

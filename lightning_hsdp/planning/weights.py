@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import torch
 
 from lightning_hsdp.config.settings import ShardingOptions
+from lightning_hsdp.sharding.slots import Slot
+from lightning_hsdp.sharding.tensor.split import Split
 from lightning_hsdp.sharding.units import Layout
 
 
@@ -19,23 +21,24 @@ class Weight:
     gathered: int
     reduced: int
     sharded: bool
+    # The size of the tensor axis, and the dimension that it splits, if any.
+    tensor_size: int = 1
+    split_dim: int | None = None
 
     def share(self, shards: int) -> int:
         """Elements on one rank, with padding."""
-        shape = self.tensor.shape
+        shape = [math.ceil(n / self.tensor_size) if d == self.split_dim else n for d, n in enumerate(self.tensor.shape)]
         return math.ceil(shape[0] / shards) * math.prod(shape[1:]) if self.sharded else math.prod(shape)
 
 
-def weights_by_unit(layout: Layout, options: ShardingOptions) -> list[list[Weight]]:
+def weights_by_unit(layout: Layout, options: ShardingOptions, split: Split) -> list[list[Weight]]:
     """The root comes last."""
 
-    def weight(tensor: torch.Tensor, sharded: bool) -> Weight:
+    def weight(slot: Slot) -> Weight:
+        tensor, sharded = slot.tensor, slot.is_parameter and slot not in layout.replicated
         stored = options.dtypes.stored if options.dtypes.stored and tensor.is_floating_point() else tensor.dtype
-        reduced = options.dtypes.reduce_for(stored)
-        gathered = options.dtypes.param or stored
-        return Weight(tensor, stored.itemsize, gathered.itemsize, reduced.itemsize * tensor.requires_grad, sharded)
+        reduced = options.dtypes.reduce_for(stored).itemsize * tensor.requires_grad
+        gathered, dim = options.dtypes.param or stored, getattr(split.slice_of(slot), "dim", None)
+        return Weight(tensor, stored.itemsize, gathered.itemsize, reduced, sharded, split.axis.size, dim)
 
-    return [
-        [weight(s.tensor, s.is_parameter and s not in layout.replicated) for s in slots]
-        for slots in layout.units.values()
-    ]
+    return [list(map(weight, slots)) for slots in layout.units.values()]

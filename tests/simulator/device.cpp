@@ -17,7 +17,7 @@ using at::Tensor;
 using c10::DeviceIndex;
 using Numbers = std::vector<int64_t>;
 constexpr auto kType = c10::DeviceType::PrivateUse1;
-constexpr DeviceIndex kDevices = 4;
+constexpr DeviceIndex kDevices = 8;
 
 // As on CUDA, a new thread starts on device 0 and the default stream.
 thread_local DeviceIndex current_device = 0;
@@ -167,7 +167,8 @@ struct Hooks : at::PrivateUse1HooksInterface {
   }
   const at::Generator& getDefaultGenerator(DeviceIndex index) const override {
     static auto* all =
-        new at::Generator[kDevices]{getNewGenerator(0), getNewGenerator(1), getNewGenerator(2), getNewGenerator(3)};
+        new at::Generator[kDevices]{getNewGenerator(0), getNewGenerator(1), getNewGenerator(2), getNewGenerator(3),
+                                    getNewGenerator(4), getNewGenerator(5), getNewGenerator(6), getNewGenerator(7)};
     return all[index_of({kType, index})];
   }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_memory; }

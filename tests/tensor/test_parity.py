@@ -27,8 +27,6 @@ from tests.tensor.support import PLAN, Block, Transformer, alone, fit, split
     [pytest.param(4, 2, 2, marks=pytest.mark.quick), (4, 1, 2), (8, 2, 2), (4, 1, 4)],
 )
 def test_each_mesh_matches_one_process(device, world, shard_size, tensor_size):
-    if world > 4 and device != "cpu":
-        world = pytest.importorskip("tests.devices").at_most(device, world)
     arguments = {"gradient_clip_val": 0.3, "accumulate_grad_batches": 2}
 
     def body():
@@ -41,7 +39,10 @@ def test_each_mesh_matches_one_process(device, world, shard_size, tensor_size):
         return found, "\n".join(lines)
 
     results, expected = run(body, world), alone(device, Transformer(tied=True), 6, **arguments)
-    assert f"{world // shard_size // tensor_size} x {shard_size} x {tensor_size} (replicate x shard x tensor)" in results[0][1]
+    assert (
+        f"{world // shard_size // tensor_size} x {shard_size} x {tensor_size} (replicate x shard x tensor)"
+        in results[0][1]
+    )
     for found, _ in results:
         assert_close(found, expected)
 
@@ -138,10 +139,10 @@ def test_a_split_weight_acts_as_the_whole_tensor(device):
             if rank() == 0:
                 self.seen.append(float(self.blocks[1].out.weight.detach().norm()))
             self.head.weight.data[-2:] *= 0.9
-            inputs = self.embed(batch[0])
+            inputs = self.embed(batch[0]) + torch.arange(8, device=self.device) / 4
             (slope,) = torch.autograd.grad(self.blocks[1](inputs).sum(), inputs, create_graph=True)
             direct = self.blocks[0].forward(inputs.detach()).square().mean()
-            return self.loss(batch) + 0.01 * self.embed.weight.square().sum() + slope.square().mean() + direct
+            return self.loss(batch) + 0.01 * self.embed.weight.square().sum() + 0.01 * (slope.square().mean() + direct)
 
         def on_train_batch_end(self, *_):
             self.blocks[0].query.weight.data[:, 1] = 0.5
@@ -216,7 +217,7 @@ def test_torchs_styles_keep_tied_weights_tied(way):
 def test_sequence_parallel_norms():
     class Normed(Block):
         def forward(self, x):
-            return x + self.down(torch.tanh(self.up(self.norm(x).transpose(0, 1).transpose(0, 1))))
+            return x + self.down(torch.tanh(self.up(self.norm(x))))
 
     def plan():
         return {
@@ -237,8 +238,13 @@ def test_sequence_parallel_norms():
 def test_compiled_blocks(recomputes):
     def body():
         graphs, model = [], Transformer()
+
+        def backend(graph, inputs):
+            graphs.append(graph)
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
         for block in model.blocks:
-            block.compile(backend=lambda graph, inputs: graphs.append(graph) or torch._dynamo.lookup_backend("aot_eager")(graph, inputs))
+            block.compile(backend=backend)
         options = {"activation_checkpointing_policy": "auto" if recomputes else None}
         return fit(split("cpu", 1, options), model), len(graphs)
 

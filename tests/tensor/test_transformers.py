@@ -1,0 +1,96 @@
+"""Transformers models with their own plans."""
+
+from functools import partial
+
+import peft
+import pytest
+import torch
+import transformers as T
+
+from lightning_hsdp.cli.main import main
+from tests.ranks import run
+from tests.sharding.test_transformers import Wrapper, on_meta
+from tests.support import assert_close, loader, rank, single, weights
+from tests.tensor.support import split
+
+SMALL = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "vocab_size": 37, "pad_token_id": 0}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
+LATENT = {"kv_lora_rank": 4, "q_lora_rank": 4, "qk_rope_head_dim": 2, "qk_nope_head_dim": 2, "v_head_dim": 4}
+FAMILIES = {
+    "llama": {"tie_word_embeddings": True},
+    "qwen3": {"head_dim": 4},
+    "gemma3_text": {"head_dim": 4},
+    "phi3": {"eos_token_id": 1},
+    "mixtral": {"num_local_experts": 4, "experts_implementation": "eager"},
+    "deepseek_v3": {**LATENT, "num_key_value_heads": 4},
+}
+
+
+def build(family, **changes):
+    torch.manual_seed(0)
+    config = T.AutoConfig.for_model(family, **(SMALL | HEADS | FAMILIES[family] | changes))
+    return T.AutoModelForCausalLM.from_config(config)
+
+
+def data(is_alone=False):
+    tokens = torch.randint(1, 37, (3, 4, 6), generator=torch.Generator().manual_seed(1))
+    return loader([{"input_ids": x, "labels": x} for x in (tokens if is_alone else tokens.chunk(2, 1)[rank() // 2])])
+
+
+def trained(trainer, make, is_alone=False):
+    trainer.fit(module := Wrapper(make), data(is_alone))
+    return weights(module)
+
+
+def test_each_family_matches_one_process(device):
+    found = run(lambda: {name: trained(split(device, plan="auto"), partial(build, name)) for name in FAMILIES})[0]
+    assert_close(found, {name: trained(single(device), partial(build, name), True) for name in FAMILIES})
+
+
+class Generating(Wrapper):
+    def predict_step(self, batch, index):
+        return self.model.generate(batch["input_ids"], max_new_tokens=2 + 2 * (rank() // 2), do_sample=False).cpu()
+
+
+def test_lora_on_pretrained_weights_trains_generates_and_exports(device):
+    build("llama").save_pretrained("base")
+
+    def adapted(base):
+        config = peft.LoraConfig(r=3, target_modules="all-linear", modules_to_save=["model.norm"], lora_alpha=6)
+        return peft.get_peft_model(base, config)
+
+    def body():
+        module = Generating(on_meta(lambda: adapted(build("llama"))))
+        options = {"pretrained": "base", "state_dict_type": "sharded", "activation_checkpointing_policy": "auto"}
+        trainer = split(device, 2, options, "auto")
+        trainer.predict(module, data())
+        start = weights(module)
+        trainer.fit(module, data())
+        trainer.save_checkpoint("lora.ckpt")
+        return start, weights(module), trainer.predict(module, data())
+
+    start, found, texts = run(body)[0]
+    module = Generating(lambda: adapted(T.AutoModelForCausalLM.from_pretrained("base")).train())
+    module.configure_model()
+    module.load_state_dict({key: value for key, value in start.items() if "lora_" in key}, strict=False)
+    single(device).fit(module, data(is_alone=True))
+    assert_close(found, weights(module))
+    assert_close(texts, single(device).predict(module, data()))
+    assert main(["export", "lora.ckpt", "adapter"]) == 0
+    loaded = peft.PeftModel.from_pretrained(
+        T.AutoModelForCausalLM.from_pretrained("base"), "adapter", torch_device="cpu"
+    )
+    assert_close({f"model.{key}": value for key, value in loaded.state_dict().items()}, found, 0)
+
+
+def test_what_a_plan_cannot_serve_is_refused_by_name():
+    def body():
+        dora = peft.LoraConfig(use_dora=True, target_modules=["q_proj"])
+        for make, message in (
+            (partial(build, "llama", num_key_value_heads=1), r"heads in `model.model.layers.0.self_attn.k_proj` \(1\)"),
+            (lambda: peft.get_peft_model(build("llama"), dora), "only plain LoRA can adapt"),
+        ):
+            with pytest.raises(ValueError, match=message):
+                trained(split("cpu", 1, plan="auto"), make)
+
+    run(body, 2)
