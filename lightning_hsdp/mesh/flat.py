@@ -41,8 +41,11 @@ def mean_over(group: dist.ProcessGroup | None, tensors: list[Tensor], device: to
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """A contiguous tensor's memory. Every backend can send bytes, but not every dtype."""
-    return tensor.detach().reshape(-1).view(torch.uint8) if tensor.numel() else tensor.new_empty(0, dtype=torch.uint8)
+    """A contiguous tensor's memory, or a copy of any other's. Every backend can send bytes, but not every dtype."""
+    if not (count := tensor.numel()):
+        return tensor.new_empty(0, dtype=torch.uint8)
+    # A dimension of size 1 may have any stride, which `view` would refuse.
+    return tensor.detach().contiguous().as_strided((count,), (1,)).view(torch.uint8)
 
 
 def as_words(tensor: Tensor, word: torch.dtype = torch.int64) -> Tensor:

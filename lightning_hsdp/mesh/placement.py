@@ -230,8 +230,11 @@ def conform(value: Tensor, like: Tensor) -> Tensor:
         if _own_pieces(value) != _own_pieces(like):
             raise ValueError(ONE_RANKS_PART)
         return with_part(like, local(value))
-    value = whole(value)
-    return with_part(like, value[own_box(like)]) if isinstance(like, DTensor) else value
+    if not isinstance(like, DTensor):
+        return whole(value)
+    part = whole(value)[own_box(like)]
+    # What has been gathered must not be kept alive by a view.
+    return with_part(like, part.clone(memory_format=torch.contiguous_format) if isinstance(value, DTensor) else part)
 
 
 def _split(tensor: DTensor) -> list[tuple[int, Placement]]:

@@ -119,7 +119,7 @@ def measure(
 
 
 def _loss(model: Any, shape: tuple[int, ...], dtype: torch.dtype | None) -> tuple[Tensor, str]:
-    first = next(module for module in model.modules() if list(module.parameters(recurse=False)))
+    first = next(module for module in model.modules() if any(p.ndim for p in module.parameters(recurse=False)))
     inner = list(huggingface.outermost(model, huggingface.is_model).values())
     takes_tokens = inner[0].main_input_name == "input_ids" if inner else isinstance(first, nn.Embedding)
     batch = torch.zeros(shape, dtype=torch.long if takes_tokens else dtype)

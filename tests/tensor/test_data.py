@@ -89,7 +89,7 @@ def test_early_stopping_hears_every_rank():
 
 
 def other_labels(data):
-    return [*data[:5], (data[5][0], data[5][1].roll(rank() == 3, 0)), *data[6:]]
+    return [*data[:5], (data[5][0], data[5][1].roll(rank() // 3, 0)), *data[6:]]
 
 
 @pytest.mark.parametrize(
