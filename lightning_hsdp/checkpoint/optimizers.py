@@ -11,15 +11,17 @@ from torch.optim import Optimizer
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.tensors import tree_leaves
 from lightning_hsdp.checkpoint.format.layout import SECTION, rewrite
-from lightning_hsdp.engine.optimizers.contents import parameters, replace_state, wrapped_by
+from lightning_hsdp.checkpoint.plain_state import UNQUANTIZED
+from lightning_hsdp.engine.optimizers.contents import leaves, parameters, replace_state, wrapped_by
 from lightning_hsdp.engine.optimizers.layout import Layout
-from lightning_hsdp.engine.optimizers.owned import with_all_objects
+from lightning_hsdp.engine.optimizers.owned import Elsewhere, with_all_objects
 from lightning_hsdp.engine.optimizers.runner import Runner
+from lightning_hsdp.mesh.flat import is_packed
 from lightning_hsdp.mesh.placement import conform, owner_of, whole, with_part
 from lightning_hsdp.mesh.topology import Topology
 from lightning_hsdp.sharding.former import Former, successor
 from lightning_hsdp.sharding.slots import REPLACED, plain_name
-from lightning_hsdp.support.messages import listed
+from lightning_hsdp.support.messages import listed, rank_zero_warn
 
 
 def parameter_names(optimizer: Optimizer, names: dict[int, str]) -> list[str]:
@@ -49,7 +51,7 @@ def add_what_owners_have(checkpoint: dict[str, Any], live: Sequence[Optimizer], 
     """On all ranks: the objects in the state that are no tensors, and the seeds for random numbers."""
     if any(map(_other_layouts, live)):
         states = checkpoint["optimizer_states"]
-        checkpoint["optimizer_states"] = with_all_objects(states, topology.shard_peers, torch.device("cpu"))
+        checkpoint["optimizer_states"] = with_all_objects(states, topology, torch.device("cpu"))
         checkpoint[SECTION]["optimizer_draws"] = {
             number: [runner.draws and [runner.draws.seed, runner.draws.steps] for runner in _runners(optimizer)]
             for number, optimizer in enumerate(live)
@@ -80,6 +82,13 @@ def load_state(
                 replace_state(runner.optimizer, param, laid_out(runner.optimizer.state[param], param, set()))
     for runner in _runners(optimizer):
         runner.layout.place_state()
+    if _has_packed(saved) and not _has_packed([runner.optimizer.state for runner in _runners(optimizer)]):
+        rank_zero_warn(UNQUANTIZED)
+
+
+def _has_packed(state: Any) -> bool:
+    """Or might have, on the owner of an object."""
+    return any(isinstance(leaf, Elsewhere) or is_packed(local(leaf)) for leaf in leaves(state).values())
 
 
 def _copied(_: Any, value: Any) -> Any:

@@ -3,6 +3,8 @@
 A checkpoint takes a plain value from rank 0, which is right only if all ranks hold the same. So the ranks of a shard
 group compare such entries. One that has the shape of the shard everywhere is saved as the whole tensor, and resumes
 on any mesh. Any other that differs is saved for each shard, and resumes with the same ``shard_size``.
+
+A quantized shard, such as torchao's, is saved in both ways: as it is, and with its values as a part of the whole tensor.
 """
 
 import io
@@ -21,7 +23,7 @@ from lightning_hsdp.checkpoint.format.snapshot import pack
 from lightning_hsdp.checkpoint.storage import integrity
 from lightning_hsdp.checkpoint.storage.location import Location
 from lightning_hsdp.mesh.axes import SHARD
-from lightning_hsdp.mesh.flat import as_bytes
+from lightning_hsdp.mesh.flat import as_bytes, is_packed, unpacked
 from lightning_hsdp.mesh.placement import chunk, sharded_along, with_part
 from lightning_hsdp.mesh.topology import Topology
 from lightning_hsdp.support.messages import listed, rank_zero_warn
@@ -29,6 +31,7 @@ from lightning_hsdp.support.messages import listed, rank_zero_warn
 # The optimizer's number, a parameter's name or None for the optimizer as a whole, and the key.
 Address = tuple[int, str | None, Any]
 _PART = "shaped like the shard"
+UNQUANTIZED = "The optimizer's quantized state was saved with another `shard_size` or layout. It keeps its values, but goes on unquantized, which takes more memory."
 
 
 def _holders(optimizers: list[dict[str, Any]], names: list[list[str]]) -> Iterator[tuple[int, str | None, dict]]:
@@ -36,7 +39,7 @@ def _holders(optimizers: list[dict[str, Any]], names: list[list[str]]) -> Iterat
         yield number, None, optimizer
         for key, state in optimizer.get("state", {}).items():
             if isinstance(state, dict):
-                yield number, own_names[key] if isinstance(key, int) else key, state
+                yield number, own_names[key] if isinstance(key, int) and key < len(own_names) else key, state
 
 
 def _editable(optimizer: dict[str, Any]) -> dict[str, Any]:
@@ -55,7 +58,11 @@ def checksum(value: Any) -> int:
     for leaf in tree_leaves(value):
         is_dense = isinstance(leaf, Tensor) and leaf.layout == torch.strided
         is_simple = isinstance(leaf, int | float | str | None)
-        data = repr(leaf).encode() if is_simple else as_bytes(leaf.cpu() if is_dense else pack(leaf)).numpy().data
+        data = (
+            repr(leaf).encode()
+            if is_simple
+            else as_bytes(unpacked(leaf.cpu()) if is_dense else pack(leaf)).numpy().data
+        )
         total = zlib.crc32(data, total)
     return total
 
@@ -65,18 +72,22 @@ def set_apart(checkpoint: dict[str, Any], params: dict[str, Tensor], left_out: s
     section, optimizers = checkpoint[SECTION], list(map(_editable, checkpoint.get("optimizer_states", ())))
     found: dict[Address, dict[str, Any]] = {}
     mine: dict[Address, str | int] = {}
+    packed: dict[Address, Tensor] = {}
     for number, name, holder in _holders(optimizers, section["optimizer_params"]):
         param = params.get(name) if name else None
         for key, value in holder.items() if name not in left_out else ():
+            if isinstance(value, DTensor) and is_packed(local(value)):
+                packed[number, name, key] = local(value).cpu()
+                holder[key] = with_part(value, unpacked(packed[number, name, key]))
             is_common = isinstance(value, DTensor) or key == ("state" if name is None else "step")
             if is_common or any(isinstance(leaf, DTensor) for leaf in tree_leaves(value)):
                 continue
             # The moments of a parameter that is whole here become shards in a run that shards it.
             if (fingerprint := _fingerprint(value, param)) != _PART or isinstance(param, DTensor):
                 found[number, name, key], mine[number, name, key] = holder, fingerprint
-    everyones = topology.shard_peers.gather(mine)
+    everyones, has_packed = zip(*topology.shard_peers.gather((mine, bool(packed))), strict=True)
     addresses = list(dict.fromkeys(address for each in everyones for address in each))
-    if not addresses:
+    if not (addresses or any(has_packed)):
         return
     differing = {address for address in addresses if len({each.get(address) for each in everyones}) > 1}
     # The groups name the parameters, so rank 0's stay in their place as well.
@@ -84,8 +95,8 @@ def set_apart(checkpoint: dict[str, Any], params: dict[str, Tensor], left_out: s
     for (_, name, key), holder in ((a, h) for a, h in found.items() if a not in differing and mine[a] == _PART):
         holder[key] = with_part(params[name], holder[key])  # type: ignore[index]
     section["plain_state"] = {"entries": addresses}
-    if differing:
-        section["plain_state"] |= _one_row_a_shard(pack(own), topology)
+    if differing or any(has_packed):
+        section["plain_state"] |= _one_row_a_shard(pack(own | packed), topology)
         section["plain_state"]["differing"] = sorted({str(key) for _, _, key in differing})
     if optimizers:
         checkpoint["optimizer_states"] = optimizers
@@ -103,6 +114,9 @@ def put_back(checkpoint: dict[str, Any], topology: Topology, file: Location, wei
     saved, optimizers = section.get("plain_state", {}), checkpoint.get("optimizer_states")
     if "rows" not in saved or not optimizers:
         return
+    if len(saved["lengths"]) != topology.shards and not saved["differing"]:
+        rank_zero_warn(UNQUANTIZED)
+        return
     if len(saved["lengths"]) != topology.shards:
         raise ValueError(
             f"The optimizer's state ({listed(saved['differing'])}) differs from shard to shard and does not have the shard's shape, so it cannot be split in another way."
@@ -114,7 +128,7 @@ def put_back(checkpoint: dict[str, Any], topology: Topology, file: Location, wei
         holder = optimizers[number]
         if name is not None:
             holder = holder["state"].setdefault(positions[number].get(name, name), {})
-        holder[key] = value
+        holder[key] = with_part(holder[key], value) if is_packed(value) and key in holder else value
 
 
 def plain_keys(section: dict[str, Any], number: int) -> dict[str, set[Any]]:

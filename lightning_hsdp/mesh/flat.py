@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.tensors import foreach_copy, own_data
 
@@ -38,6 +39,18 @@ def for_each_dtype(tensors: list[Tensor], device: torch.device, collective: Call
 def mean_over(group: dist.ProcessGroup | None, tensors: list[Tensor], device: torch.device) -> None:
     if (size := dist.get_world_size(group)) > 1:
         for_each_dtype(tensors, device, lambda flat: dist.all_reduce(flat.div_(size), group=group))
+
+
+def is_packed(value: object) -> bool:
+    """Whether it is a tensor that keeps its values in others, as a quantized one does."""
+    return isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__") and not isinstance(value, DTensor)
+
+
+def unpacked(tensor: Tensor) -> Tensor:
+    """With its values in ordinary memory."""
+    if not is_packed(tensor):
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from lightning_hsdp._torch.dtensor import distributed, layout_of, local
-from lightning_hsdp.mesh.flat import as_bytes
+from lightning_hsdp.mesh.flat import as_bytes, unpacked
 
 Box = tuple[slice, ...]
 # How a tensor lies on the mesh's last axis: split along a dimension, on each rank, or as in `{"owner": 2}` on one.
@@ -126,7 +126,7 @@ def whole(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, DTensor):
         return tensor
     mesh, split = tensor.device_mesh, _split(tensor)
-    part = local(tensor).detach().to(mesh.device_type)
+    part = unpacked(local(tensor)).detach().to(mesh.device_type)
     if not split or not tensor.numel():
         return part.reshape(tensor.shape)
     if (owner := owner_of(tensor)) is not None:
@@ -153,7 +153,7 @@ def conform(value: Tensor, like: Tensor) -> Tensor:
             raise ValueError(ONE_RANKS_PART)
         return with_part(like, local(value))
     value = whole(value)
-    return with_part(like, value[own_box(like)]) if isinstance(like, DTensor) else value
+    return with_part(like, unpacked(value)[own_box(like)]) if isinstance(like, DTensor) else value
 
 
 def _split(tensor: DTensor) -> list[tuple[int, Placement]]:

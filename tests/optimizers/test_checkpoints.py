@@ -1,6 +1,7 @@
 """An optimizer's state moves between layouts, meshes, releases and DDP."""
 
 import itertools
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -9,9 +10,10 @@ import torch
 
 from lightning_hsdp import read_checkpoint
 from lightning_hsdp.cli.main import main
+from tests.optimizers.quantized import HalvedMomentum
 from tests.optimizers.support import STEPS, ByRows, Tuned, across_meshes, assert_matches, in_one_process, matrices
 from tests.ranks import run
-from tests.support import alone, assert_equal, ddp, fit, hsdp
+from tests.support import alone, assert_close, assert_equal, ddp, fit, hsdp, rank
 
 FIXTURES = Path(__file__).parents[1] / "checkpoint" / "fixtures" / "format-1"
 
@@ -97,3 +99,26 @@ def test_muons_checkpoint_of_format_1_resumes_on_owners(kind):
     assert len(saved["optimizer_states"][0]["state"]) == 8
     expected = alone("cpu", Tuned(muon, seed=1), STEPS, "plain.ckpt", max_epochs=2, precision="64-true")
     assert_matches(run(body)[0], expected, partial(Tuned, muon))
+
+
+@pytest.mark.parametrize("library", ["ours", "torchao"])
+def test_quantized_state_resumes_exactly_and_keeps_its_values_on_another_mesh(kind, library):
+    def train(shard_size, layout, epochs, start=None):
+        options = {"state_dict_type": kind, "optimizer_layout": layout, "async_save": True}
+        model = Tuned(lambda module: quantizing()(module.parameters(), 0.01, eps=1e-3), width=64).float()
+        with torch.compiler.set_stance("force_eager"):
+            found = fit(trainer := hsdp("cpu", shard_size, options, max_epochs=epochs), model, 2, ckpt_path=start)
+        trainer.save_checkpoint(f"{layout} {epochs}.ckpt")
+        return found
+
+    def quantizing():
+        return HalvedMomentum if library == "ours" else pytest.importorskip("torchao.optim").AdamW8bit
+
+    def body():
+        for layout in ("auto", "owners"):
+            train(2, layout, 1)
+            assert_equal(train(2, layout, 2, f"{layout} 1.ckpt"), unbroken := train(2, layout, 2))
+            with pytest.warns(UserWarning, match="goes on unquantized") if rank() == 0 else nullcontext():
+                assert_close(train(1, "shards", 2, f"{layout} 1.ckpt"), unbroken, 2e-3)
+
+    run(body, 2)

@@ -1,5 +1,6 @@
 """The layout is chosen by what an optimizer does, and never by its name."""
 
+import itertools
 import random
 from functools import partial
 
@@ -10,9 +11,9 @@ import torch
 from lightning_hsdp import HSDPStrategy
 from lightning_hsdp.engine.optimizers.choosing import choose
 from lightning_hsdp.engine.optimizers.trial import try_out
-from tests.optimizers.support import ByRows, Tuned, across_meshes, assert_matches, in_one_process
+from tests.optimizers.support import STEPS, ByRows, Tuned, across_meshes, assert_matches, in_one_process, layouts_in
 from tests.ranks import launch, run
-from tests.support import assert_equal, fit, hsdp, rank, weights
+from tests.support import assert_equal, fit, hsdp, logged, rank, weights
 
 
 def total_norm(optimizer):
@@ -32,6 +33,19 @@ class ClippingRarely(ByRows):
 class CouplingLate(ByRows):
     def scale(self, group, param):
         return 1 / total_norm(self) if self.state[param]["step"] > 10_000 else 1.0
+
+
+class CouplingForAWhile(ByRows):
+    def scale(self, group, param):
+        return 1 / total_norm(self) if 20 <= self.state[param]["step"] < 1000 else 1.0
+
+
+class CouplingNowAndThen(ByRows):
+    def __init__(self, params):
+        super().__init__(params, every=128)
+
+    def scale(self, group, param):
+        return 1.0 if self.state[param]["step"] % group["every"] else 1 / total_norm(self)
 
 
 class SkippingOverflows(ByRows):
@@ -91,6 +105,8 @@ def choice(cls):
         Normalizing,
         ClippingRarely,
         CouplingLate,
+        CouplingForAWhile,
+        CouplingNowAndThen,
         CouplingFaintly,
         CouplingItsKind,
         SkippingOverflows,
@@ -117,6 +133,109 @@ def test_a_trial_leaves_no_trace():
     assert states == (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[2])
     assert not calls and not optimizer.state and {type(param) for param in model.parameters()} == {torch.nn.Parameter}
     assert_equal(weights(model), before)
+
+
+class Ramp:
+    count = 0
+
+    def __call__(self):
+        self.count += 1
+        return min(1, self.count / 20)
+
+
+class Helped(ByRows):
+    """Keeps its count in every kind of helper."""
+
+    def __init__(self, params):
+        super().__init__(params)
+        self.ramp, self.numbers, self.count, calls = Ramp(), itertools.count(1), 0, []
+        self.read, self.tally = lambda: self.count, lambda: calls.append(None) or len(calls)
+        inner = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))], 1.0)
+        self.schedule = torch.optim.lr_scheduler.ExponentialLR(inner, 0.9)
+
+    def step(self, closure=None):
+        self.count += 1
+        self.schedule.optimizer.step()
+        self.schedule.step()
+        self.factor = (
+            self.ramp() + (next(self.numbers) + self.read() + self.tally()) / 30 + self.schedule.get_last_lr()[0]
+        )
+        return super().step(closure)
+
+    def scale(self, group, param):
+        return self.factor
+
+
+class KeepingItsOwnWay(ByRows):
+    @torch.no_grad()
+    def step(self, closure=None):
+        with torch.enable_grad():
+            closure()
+        for group, param in self.due():
+            state = self.state[id(param)]
+            param.total, state["sum"] = getattr(param, "total", 1) + param.grad.abs(), state.get("sum", 0) + param.grad
+            param -= group["lr"] * state["sum"] / param.total
+
+
+class CouplingBelowARate(ByRows):
+    def scale(self, group, param):
+        return 1 / total_norm(self) if group["lr"] < 0.03 else 1.0
+
+
+class Pairing(ByRows):
+    def scale(self, group, param):
+        named = dict(zip(group["param_names"], group["params"], strict=True))
+        is_down = param is named.get("blocks.1.down.weight") and "blocks.1.up.weight" in named
+        return named["blocks.1.up.weight"].grad.norm() if is_down else 1.0
+
+
+def with_own_step(module):
+    optimizer = ByRows(module.parameters())
+    original = optimizer.step
+
+    def step(closure=None):
+        loss = original(closure)
+        optimizer.param_groups[0]["params"][0].data.clamp_(-0.3, 0.3)
+        return loss
+
+    optimizer.step = step
+    return optimizer
+
+
+def scheduled(module):
+    optimizer = CouplingBelowARate(module.parameters())
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)
+    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+def test_unusual_optimizers_get_a_layout_that_gives_one_processs_weights(device):
+    cases = [
+        (lambda module: Helped(module.parameters()), "auto", ["owners"]),
+        (lambda module: Helped(module.parameters()), "whole", ["whole"]),
+        (lambda module: KeepingItsOwnWay(module.parameters()), "auto", ["whole"]),
+        (lambda module: Pairing(module.named_parameters()), "auto", ["whole"]),
+        (with_own_step, "auto", ["whole"]),
+        (scheduled, "auto", ["owners", "whole"]),
+    ]
+
+    def body():
+        for make, layout, expected in cases:
+            with logged() as lines:
+                trainer = hsdp(device, 2, {"optimizer_layout": layout}, precision="64-true", max_epochs=2)
+                yield fit(trainer, Tuned(make), STEPS)
+            assert layouts_in(lines) == expected or rank()
+
+    for actual, (make, *_) in zip(run(lambda: list(body()), 2)[0], cases, strict=True):
+        assert_matches(actual, in_one_process(device, partial(Tuned, make)), partial(Tuned, make))
+
+
+def test_a_step_after_the_model_is_made_whole_names_the_cure():
+    def body():
+        fit(trainer := hsdp("cpu", 2, {"unshard_after_run": True}), Tuned(lambda m: ByRows(m.parameters())), 1)
+        with pytest.raises(RuntimeError, match="Make a new optimizer"):
+            trainer.optimizers[0].step()
+
+    run(body, 2)
 
 
 def test_a_setting_that_begins_to_couple_them_during_a_run_changes_the_layout(device):

@@ -21,6 +21,7 @@ from lightning_hsdp.checkpoint.storage.commit import INDEX, META
 from lightning_hsdp.checkpoint.storage.fetching import Stretch, fetch
 from lightning_hsdp.checkpoint.storage.integrity import Progress, silently
 from lightning_hsdp.checkpoint.storage.location import ABSENT, Location
+from lightning_hsdp.mesh.flat import unpacked
 from lightning_hsdp.mesh.placement import Box, box_along, box_shape, sharded_along
 
 # Bytes of weights that are read at a time.
@@ -151,7 +152,7 @@ class Folder:
                     values[path] = value.detach() if self._items[path].dtype else value
                 else:
                     common = _overlap(box, stored)
-                    values[path][_within(common, box)] = value.detach()[_within(common, stored)]
+                    values[path][_within(common, box)] = unpacked(value).detach()[_within(common, stored)]
             progress(len(data))
         return values
 

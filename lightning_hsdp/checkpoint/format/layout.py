@@ -96,7 +96,7 @@ def take_apart(checkpoint: dict[str, Any], rank: int) -> tuple[Items, dict[str, 
 
 def _optimizer_items(optimizer: dict[str, Any], names: list[str]) -> Items:
     def name(key: Any) -> str:
-        return names[key] if isinstance(key, int) else key
+        return key if not isinstance(key, int) else names[key] if key < len(names) else str(key)
 
     items: Items = {(key,): value for key, value in optimizer.items() if key != "state"}
     if "param_groups" in optimizer:

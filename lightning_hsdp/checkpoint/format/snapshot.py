@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.tensors import storage_id
 from lightning_hsdp.checkpoint.format.layout import Path, key_of, take_apart
+from lightning_hsdp.mesh.flat import is_packed
 from lightning_hsdp.mesh.placement import Box, box_shape, is_chosen_copy, own_box
 
 
@@ -89,7 +90,7 @@ def take_snapshot(checkpoint: dict[str, Any], rank: int, spread: bool) -> Snapsh
     seen: dict[Any, Path] = {}
     for path, value in items.items():
         describes = rank == 0 or path[0] == "hsdp_ranks"
-        if not isinstance(value, Tensor) or value.layout != torch.strided:
+        if not isinstance(value, Tensor) or value.layout != torch.strided or is_packed(value):
             if describes:
                 snapshot.manifest.entries[path] = to_bytes(value)
             continue

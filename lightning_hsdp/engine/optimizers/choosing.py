@@ -1,8 +1,5 @@
 """Choosing the layout in which an optimizer gives the weights of one process at the least cost."""
 
-import inspect
-from collections.abc import Iterator
-from types import CodeType
 from typing import Any
 
 import torch
@@ -12,6 +9,7 @@ from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.engine.optimizers.draws import Draws
+from lightning_hsdp.engine.optimizers.reading import names_and_constants
 from lightning_hsdp.engine.optimizers.shards import Shards
 from lightning_hsdp.engine.optimizers.trial import (
     Findings,
@@ -30,7 +28,7 @@ _DTENSOR_NAMES = {"DTensor", "to_local", "full_tensor", "_local_tensor", "device
 
 def choose(optimizer: Optimizer, findings: Findings, link: Link | None) -> str:
     """On all ranks. With no link, as for a plan, an optimizer that ought to run on shards is taken to."""
-    knows_dtensor = any(_DTENSOR_NAMES.intersection((*code.co_names, *code.co_consts)) for code in _code_of(optimizer))
+    knows_dtensor = not _DTENSOR_NAMES.isdisjoint(names_and_constants(optimizer))
     if findings.failure:
         return "shards" if knows_dtensor else "whole"
     # Where owners can run it, they give one process's result, which its own code for DTensors need not.
@@ -39,27 +37,6 @@ def choose(optimizer: Optimizer, findings: Findings, link: Link | None) -> str:
     if may_be_sharded and (link is None or _runs_on_shards(optimizer, link)):
         return "shards"
     return "whole" if findings.coupling else "owners"
-
-
-def _code_of(optimizer: Optimizer) -> Iterator[CodeType]:
-    """That of its class, and of the functions from the class's own package that it names."""
-    classes = [cls for cls in type(optimizer).__mro__ if cls.__module__.partition(".")[0] not in ("torch", "builtins")]
-    packages = {cls.__module__.partition(".")[0] for cls in classes}
-    waiting, seen = [member for cls in classes for member in vars(cls).values()], set()
-    while waiting:
-        member = waiting.pop()
-        function = inspect.unwrap(getattr(member, "__func__", member)) if callable(member) else None
-        if inspect.isfunction(function) and function not in seen and function.__module__.partition(".")[0] in packages:
-            seen.add(function)
-            for code in _with_inner(function.__code__):
-                yield code
-                waiting += [function.__globals__.get(name) for name in code.co_names]
-
-
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        yield from _with_inner(constant) if isinstance(constant, CodeType) else ()
 
 
 def _runs_on_shards(optimizer: Optimizer, link: Link) -> bool:

@@ -2,9 +2,11 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import local
@@ -91,3 +93,14 @@ def move_to_host(optimizer: Optimizer, wholes: dict[int, nn.Parameter]) -> None:
         optimizer.state[wholes.get(id(key), key)] = tree_map_only(Tensor, on_host, optimizer.state.pop(key))
     for inner in wrapped_by(optimizer):
         move_to_host(inner, wholes)
+    with suppress(AttributeError):  # A wrapper around another optimizer may have no hooks.
+        optimizer.register_step_pre_hook(_refuse_sharded_state)
+
+
+def _refuse_sharded_state(optimizer: Optimizer, *_: Any) -> None:
+    is_whole = not any(isinstance(param, DTensor) for param in parameters(optimizer))
+    if is_whole and any(isinstance(leaf, DTensor) for leaf in leaves(list(optimizer.state.values())).values()):
+        raise RuntimeError(
+            "`unshard_after_run` has made the model whole, but this optimizer's state is still sharded, so it cannot step."
+            " Make a new optimizer, or resume from a checkpoint."
+        )

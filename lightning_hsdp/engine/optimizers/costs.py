@@ -1,6 +1,5 @@
 """What an optimizer needs for a parameter, found by running it on a meta tensor of that shape."""
 
-import warnings
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -8,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_hsdp._torch.optim import opened, without_step_hooks
+from lightning_hsdp._torch.optim import opened
 from lightning_hsdp._torch.tensors import TorchDispatchMode, operator_name, storage_id, tree_leaves
 from lightning_hsdp.engine.optimizers.contents import leaves, parameters
 from lightning_hsdp.engine.optimizers.draws import Draws
-from lightning_hsdp.engine.optimizers.trial import take_step, trial_twin
+from lightning_hsdp.engine.optimizers.trial import quietly, take_step, trial_twin
 from lightning_hsdp.engine.optimizers.twins import switches
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
@@ -67,16 +66,14 @@ class Costs:
         if (key := (self._kinds[id(param)], param.shape, param.dtype)) not in self._known:
             # As for Adam, unless the optimizer runs.
             self._known[key] = Cost(2 * param.numel() * param.itemsize, 10 * param.numel(), False)
-            with suppress(Exception), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+            with suppress(Exception):
                 self._known[key] = self._measure(param)
         return self._known[key]
 
     def _measure(self, param: Tensor) -> Cost:
         """Of the second step, since the first may only set up."""
         value = torch.empty(param.shape, dtype=param.dtype, device="meta", requires_grad=True)
-        optimizer, draws = self._optimizer, Draws(0, torch.device("cpu"))
-        with without_step_hooks(optimizer), draws.seeded(), torch.compiler.set_stance("force_eager"):
+        with quietly(optimizer := self._optimizer, Draws(0, torch.device("cpu"))):
             with opened(parameters(optimizer), {id(param): value}):
                 twin = trial_twin(optimizer, {id(param)}, {})
                 for group in (group for group in twin.param_groups if group.get("fused")):

@@ -34,8 +34,10 @@ class Layout:
         return self.placed(param, mapped(state, lambda _, each: each.clone() if type(each) is Tensor else each))
 
     def place_state(self) -> None:
+        # Looking a parameter up would compare it with a key that is its `id`.
+        states = {id(key): state for key, state in self.optimizer.state.items()}
         for param in parameters(self.optimizer):
-            if state := self.optimizer.state.get(param):
+            if state := states.get(id(param)):
                 replace_state(self.optimizer, param, self.placed(param, state))
 
     def stepping(self) -> AbstractContextManager[object]:

@@ -18,8 +18,8 @@ from lightning_hsdp.engine.whole.parameters import Parameter
 from lightning_hsdp.engine.whole.plain import Whole
 from lightning_hsdp.engine.whole.sharded import ShardedTensor
 from lightning_hsdp.engine.whole.sources import UNNAMED, source_of
-from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.placement import on_owner, owner_of, place_in, whole
+from lightning_hsdp.mesh.topology import Topology
 
 
 class Elsewhere(NamedTuple):
@@ -111,18 +111,16 @@ class Holder:
         return mapped(outline, build)
 
 
-def with_all_objects(states: Any, peers: HostGroup, device: torch.device) -> Any:
+def with_all_objects(states: Any, topology: Topology, device: torch.device) -> Any:
     """On all ranks of a shard group: a copy in which every `Elsewhere` is the owner's object, with tensors on ``device``."""
-    mine = leaves(states)
+    mine, peers, own_device = leaves(states), topology.shard_peers, topology.device
     wanted = set().union(*peers.gather({path for path, leaf in mine.items() if isinstance(leaf, Elsewhere)}))
     if not wanted:
         return states
     torch.save({path: mine[path] for path in wanted if not isinstance(mine[path], Elsewhere)}, file := io.BytesIO())
     found: dict[Path, Any] = {}
-
-    def locate(storage: Any, saved_on: str) -> Any:
-        return storage if saved_on == "cpu" else storage.to(device=device)
-
-    for data in peers.gather(file.getvalue()):
-        found |= torch.load(io.BytesIO(data), locate, weights_only=False)
+    for data, saved_on in peers.gather((file.getvalue(), str(own_device))):
+        found |= torch.load(
+            io.BytesIO(data), {saved_on: str(device)} if saved_on != "cpu" else None, weights_only=False
+        )
     return mapped(states, lambda path, leaf: found.get(path, leaf))

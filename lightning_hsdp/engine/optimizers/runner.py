@@ -1,5 +1,6 @@
 """Giving an optimizer its layout, and taking its steps in it."""
 
+import bisect
 import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -21,6 +22,7 @@ from lightning_hsdp.engine.optimizers.draws import Draws
 from lightning_hsdp.engine.optimizers.layout import Layout
 from lightning_hsdp.engine.optimizers.owned import with_all_objects
 from lightning_hsdp.engine.optimizers.owners import Owners
+from lightning_hsdp.engine.optimizers.reading import thresholds
 from lightning_hsdp.engine.optimizers.shards import ELEMENTWISE, Shards, Wrapping
 from lightning_hsdp.engine.optimizers.trial import Findings, try_out
 from lightning_hsdp.engine.optimizers.twins import RUNNER, switches
@@ -45,6 +47,7 @@ class Runner:
         self._group, self._is_inner = shard_group(link.topology.shard_peers), is_inner
         self._is_stepping = self._is_patched = False
         self._tried: set[Any] = set()
+        self._thresholds = thresholds(optimizer, float)
         self.draws = getattr(Runner.of(optimizer), "draws", None)
         vars(optimizer)[RUNNER] = self
         inner = [each for each in innermost(optimizer) if each is not optimizer]
@@ -71,7 +74,12 @@ class Runner:
     def _conditions(self, layout: str) -> Any:
         """What a trial has rested on. Under "shards", DTensor's own rules hold whatever the settings are."""
         sizes = tuple(len(group["params"]) for group in self.optimizer.param_groups)
-        return sizes, repr(switches(self.optimizer)) if layout == "owners" else None
+        if layout != "owners":
+            return sizes
+        # A scheduler may take a rate past a number that the optimizer compares it with.
+        rates = {value for group in self.optimizer.param_groups for value in group.values() if type(value) is float}
+        passed = frozenset(bisect.bisect(self._thresholds, rate) for rate in rates)
+        return sizes, repr(switches(self.optimizer)), passed
 
     def _choose(self, old: Layout | None) -> None:
         name, findings = "shards" if self._wanted == "auto" else self._wanted, Findings()
@@ -140,7 +148,7 @@ class Runner:
         """From the owners of an earlier layout."""
         params, topology = parameters(self.optimizer), self.link.topology
         states = [self.optimizer.state.get(param) for param in params]
-        if (complete := with_all_objects(states, topology.shard_peers, topology.device)) is not states:
+        if (complete := with_all_objects(states, topology, topology.device)) is not states:
             for param, state in ((param, state) for param, state in zip(params, complete, strict=True) if state):
                 replace_state(self.optimizer, param, state)
 

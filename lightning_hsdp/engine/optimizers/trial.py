@@ -2,14 +2,15 @@
 
 One twin trains them all together, as one process would. Beside it, each tensor gets a call of its own, as it might on
 its owner. A difference shows that the optimizer couples its parameters. The gradients are of very different sizes, so
-that a global clip or a guard comes into play, and the step counters jump far ahead, so that whatever waits for a warm-up
-does too.
+that a global clip or a guard comes into play, and the step counters jump to each number in the optimizer's code and
+settings, and far ahead, so that whatever waits for a certain step does too.
 
 A kernel may round a stack of matrices otherwise than one. So a small difference is let pass if each tensor, trained
 beside the others, comes out the same to the last bit whatever their values are.
 """
 
 import inspect
+import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -25,6 +26,7 @@ from lightning_hsdp._torch.optim import OutOfReach, opened, without_step_hooks
 from lightning_hsdp._torch.tensors import TorchDispatchMode, operator_name, tree_leaves
 from lightning_hsdp.engine.optimizers.contents import leaves, mapped, parameters
 from lightning_hsdp.engine.optimizers.draws import Draws
+from lightning_hsdp.engine.optimizers.reading import thresholds
 from lightning_hsdp.engine.optimizers.twins import fingerprint, fingerprints, holders, switches, twin_of
 from lightning_hsdp.engine.whole.operators import is_elementwise
 
@@ -34,6 +36,8 @@ _SIDE = 128
 _SCALES = [(1.0, 1.0), (1e3, 1e-3), (1e-4, 1e-4), (1e-3, 1e3), (1.0, 1.0), (1e3, 1.0), (torch.nan, 1.0)]
 # After so many steps, the counters jump to just below a multiple of most round numbers.
 _FIRST_STEPS, _FAR_AHEAD = 3, 504_000 - 2
+# The most numbers that the counters jump to after that.
+_MOST_JUMPS = 12
 # What rounding in bfloat16 may change of an update.
 _ROUNDING = 0.1
 _DEPENDS = "one's update depends on the others"
@@ -63,7 +67,11 @@ def small_shape(shape: Collection[int]) -> tuple[int, ...]:
 
 
 def samples(optimizer: Optimizer) -> list[Tensor]:
-    """Of each kind of parameter: the first two, from a large group, the last, and two that have one shape."""
+    """Of each kind of parameter: the first two, from a large group, the last, and two that have one shape.
+
+    An optimizer that knows their names may pair them, so it gets all that a block is likely to have.
+    """
+    first = 10 if any("param_names" in group for group in optimizer.param_groups) else 2
     kinds: dict[Any, list[Tensor]] = {}
     settings = switches(optimizer)
     for index, group in sorted(enumerate(optimizer.param_groups), key=lambda each: -len(each[1]["params"])):
@@ -74,7 +82,7 @@ def samples(optimizer: Optimizer) -> list[Tensor]:
     chosen: set[int] = set()
     for kind in kinds.values():
         common = Counter(small_shape(param.shape) for param in kind).most_common(1)[0][0]
-        chosen.update(map(id, (*kind[:2], kind[-1], *[p for p in kind if small_shape(p.shape) == common][:2])))
+        chosen.update(map(id, (*kind[:first], kind[-1], *[p for p in kind if small_shape(p.shape) == common][:2])))
     return [param for param in parameters(optimizer) if id(param) in chosen]
 
 
@@ -108,8 +116,12 @@ def small_state(optimizer: Optimizer, params: Sequence[Tensor], make: Callable[[
 
 @contextmanager
 def quietly(optimizer: Optimizer, draws: Draws) -> Iterator[None]:
-    """Nothing of a trial shows: no hook, warning, random number or compilation."""
+    """Nothing of a trial shows: no hook, warning, random number, compilation, or attribute of a parameter."""
     with ExitStack() as stack:
+        for attributes in map(vars, parameters(optimizer)):
+            stack.callback(attributes.update, dict(attributes))
+            stack.callback(attributes.clear)
+            attributes.update({key: value.clone() for key, value in attributes.items() if type(value) is Tensor})
         for context in (without_step_hooks(optimizer), draws.seeded(), warnings.catch_warnings()):
             stack.enter_context(context)
         stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -189,13 +201,16 @@ class _Trial:
     def _steps(self, usual: Tensor | None = None) -> Iterator[tuple[dict[int, Tensor], dict[int, Tensor]]]:
         """Train them together, and give each step's noise and updates. All but ``usual`` get other gradients."""
         counted = list[dict[tuple[int, Any], float]]()
-        for step, scales in enumerate(_SCALES):
+        # Each jump is followed by two steps, since a counter may go up before it is read or after.
+        numbers = [number for number in thresholds(self._optimizer, int) if number > _FIRST_STEPS][:_MOST_JUMPS]
+        jumps = {_FIRST_STEPS: _FAR_AHEAD} | {len(_SCALES) - 1 + 2 * i: n - 1 for i, n in enumerate(numbers)}
+        for step, scales in enumerate([*_SCALES[:-1], *[(1e3, 1.0), (1.0, 1e3)] * len(numbers), _SCALES[-1]]):
             noise = {id(p): self._random(p) * scales[index % 2] for index, p in enumerate(self._params)}
             noise |= {id(p): -30 * noise[id(p)] for p in self._params if usual is not None and p is not usual}
             before = {key: value.detach().clone() for key, value in self._joint.items()}
-            self._draws.steps, counted = step, [self._counters(), *counted]
-            if step == _FIRST_STEPS:
-                self._jump_ahead(*counted[:2])
+            self._draws.steps, counted = step, [self._counters(), *counted[:1]] if step <= _FIRST_STEPS else counted
+            if step in jumps:
+                self._jump(jumps[step], *counted)
             try:
                 self._step_together(noise)
             except Exception:
@@ -288,10 +303,11 @@ class _Trial:
             if type(value) in (int, float) or (type(value) is Tensor and value.numel() == 1 and not value.is_complex())
         }
 
-    def _jump_ahead(self, now: dict[tuple[int, Any], float], before: dict[tuple[int, Any], float]) -> None:
-        for (index, key), count in now.items():
-            if count == before.get((index, key), count) + 1 and count < _FAR_AHEAD:
-                self._holders[index][key] = self._holders[index][key] + (_FAR_AHEAD - int(count))
+    def _jump(self, target: int, later: dict[tuple[int, Any], float], earlier: dict[tuple[int, Any], float]) -> None:
+        """A counter is a number that went up by one between those two steps."""
+        for (index, key), count in self._counters().items():
+            if later.get((index, key)) == earlier.get((index, key), math.nan) + 1 and math.isfinite(count):
+                self._holders[index][key] = self._holders[index][key] + (target - int(count))
 
     def _uses_idle(self) -> bool:
         """Whether a step without gradients changes a weight or its state."""

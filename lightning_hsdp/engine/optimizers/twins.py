@@ -4,13 +4,12 @@ Beside each parameter's state, an optimizer has *common* state: its attributes, 
 ``state`` that belong to no parameter. A twin has a copy of that.
 """
 
-import copy
+import itertools
 import random
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -19,8 +18,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_hsdp._torch.optim import OutOfReach, is_hook_table
+from lightning_hsdp._torch.optim import is_hook_table
 from lightning_hsdp.engine.optimizers.contents import SCALARS, Path, mapped
+from lightning_hsdp.engine.optimizers.copying import Copier, NotCopyable, contents_of
 from lightning_hsdp.mesh.flat import as_bytes
 
 # The attribute under which an optimizer holds its `Runner`.
@@ -30,13 +30,19 @@ _LISTS = ("params", "param_names")
 
 
 def _attributes(optimizer: Optimizer) -> dict[str, Any]:
-    """Without methods that have been replaced, as a scheduler replaces ``step``. Those lead back to the original."""
-    return {
-        name: value
-        for name, value in vars(optimizer).items()
-        if name not in ("state", "param_groups", "_opt_called", RUNNER)
-        and not (callable(value) and callable(getattr(type(optimizer), name, None)))
-    }
+    """Without the two methods that schedulers and we replace, which lead back to the original."""
+    left_out = ("state", "param_groups", "_opt_called", "step", "zero_grad", RUNNER)
+    return {name: value for name, value in vars(optimizer).items() if name not in left_out}
+
+
+def _has_own_step(optimizer: Optimizer) -> bool:
+    """Whether any code but torch's and ours has been put around its class's ``step``."""
+    step: Any = optimizer.step
+    while (step := getattr(step, "__func__", step)) is not type(optimizer).step:
+        if not getattr(step, "__globals__", {}).get("__name__", "").startswith(("torch.", "lightning_hsdp.")):
+            return True
+        step = getattr(step, "__wrapped__", None)
+    return False
 
 
 def _common_entries(optimizer: Optimizer) -> dict[Any, Any]:
@@ -48,38 +54,12 @@ def _lists_for(group: dict[str, Any], members: Collection[int]) -> dict[str, lis
     return {key: [group[key][index] for index in places] for key in _LISTS if key in group}
 
 
-def _is_its_own(value: object, optimizer: Optimizer) -> bool:
-    """Whether it is a helper from the optimizer's own package. Anything else, such as a logger, is shared."""
-    packages = {cls.__module__.partition(".")[0] for cls in type(optimizer).__mro__[:-1] if cls is not Optimizer}
-    is_helper = hasattr(value, "__dict__") and not isinstance(value, nn.Module | type | Tensor) and not callable(value)
-    return is_helper and type(value).__module__.partition(".")[0] in packages - {"torch"}
-
-
 def twin_of(optimizer: Optimizer, members: Collection[int], state: Mapping[Any, Any]) -> Optimizer:
     """Its groups have only the parameters with these identities, and ``state`` is theirs."""
+    if _has_own_step(optimizer):
+        raise NotCopyable("The optimizer's `step` has been replaced")
     twin: Any = object.__new__(type(optimizer))
-    copies: dict[int, Any] = {id(optimizer): twin}
-
-    def copied(_: Path, value: Any) -> Any:
-        if id(value) in copies or isinstance(value, nn.Parameter):
-            return copies.get(id(value), value)
-        if isinstance(value, DTensor):
-            raise OutOfReach(
-                "The optimizer keeps a sharded tensor outside its `state`. Pass `optimizer_layout='whole'`."
-            )
-        if isinstance(value, MethodType) and value.__self__ is optimizer:
-            return MethodType(value.__func__, twin)
-        if isinstance(value, Tensor | torch.Generator):
-            copies[id(value)] = value.detach().clone() if isinstance(value, Tensor) else value.clone_state()
-        elif isinstance(value, set | random.Random | np.ndarray):
-            copies[id(value)] = copy.copy(value)
-        elif isinstance(value, np.random.Generator | np.random.RandomState):
-            copies[id(value)] = copy.deepcopy(value)
-        elif _is_its_own(value, optimizer):
-            copies[id(value)] = helper = copy.copy(value)
-            vars(helper).update(mapped(vars(value), copied))
-        return copies.get(id(value), value)
-
+    copied = Copier(optimizer, twin)
     twin.param_groups = [{} for _ in optimizer.param_groups]
     twin.state = defaultdict(dict, state)
     attributes = {name: type(v)() if is_hook_table(name) else v for name, v in _attributes(optimizer).items()}
@@ -109,7 +89,8 @@ def narrowed(optimizer: Optimizer, members: Collection[int]) -> Iterator[None]:
 
 def holders(optimizer: Optimizer) -> list[dict[Any, Any]]:
     """The dicts that hold its common state."""
-    return [vars(optimizer), optimizer.state, *optimizer.param_groups]
+    helpers = [contents_of(value) for value in _attributes(optimizer).values() if hasattr(value, "__dict__")]
+    return [vars(optimizer), optimizer.state, *optimizer.param_groups, *(each or {} for each in helpers)]
 
 
 def common_state(optimizer: Optimizer) -> dict[str, Any]:
@@ -137,10 +118,10 @@ def fingerprint(value: Any, optimizer: Optimizer, reads_device: bool) -> Any:
             return hash(leaf.getstate()[1])
         if isinstance(leaf, set):
             return len(leaf)
-        if id(leaf) not in seen and _is_its_own(leaf, optimizer):
+        if id(leaf) not in seen and len(seen) < 1000 and (contents := contents_of(leaf)):
             seen.add(id(leaf))
-            return _flat(mapped(vars(leaf), described))
-        return type(leaf).__name__
+            return _flat(mapped(contents, described))
+        return repr(leaf) if isinstance(leaf, itertools.count) else type(leaf).__name__
 
     return repr(value) if isinstance(value, SCALARS) else repr(_flat(mapped(value, described)))
 
