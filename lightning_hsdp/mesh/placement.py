@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from lightning_hsdp._torch.dtensor import distributed, layout_of, local
 from lightning_hsdp.mesh.axes import TENSOR
-from lightning_hsdp.mesh.flat import as_bytes
+from lightning_hsdp.mesh.flat import as_bytes, unpacked
 
 Box = tuple[slice, ...]
 # How a tensor lies in a replica: along a dimension over the shard axis, on each rank, or as in `{"owner": 2}` on one.
@@ -195,7 +195,7 @@ def whole(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, DTensor):
         return tensor
     mesh, split = tensor.device_mesh, _split(tensor)
-    part = local(tensor).detach().to(mesh.device_type)
+    part = unpacked(local(tensor)).detach().to(mesh.device_type)
     if not split or not tensor.numel():
         return part.reshape(tensor.shape)
     axes = [axis for axis, each in enumerate(tensor.placements) if (mesh.size(axis), each) in split]
@@ -232,7 +232,7 @@ def conform(value: Tensor, like: Tensor) -> Tensor:
         return with_part(like, local(value))
     if not isinstance(like, DTensor):
         return whole(value)
-    part = whole(value)[own_box(like)]
+    part = unpacked(whole(value))[own_box(like)]
     # What has been gathered must not be kept alive by a view.
     return with_part(like, part.clone(memory_format=torch.contiguous_format) if isinstance(value, DTensor) else part)
 
