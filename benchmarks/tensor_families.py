@@ -23,7 +23,7 @@ from benchmarks.families import COUNTS, DEPTHS, WIDTHS
 
 TOLERANCE, PARAMETERS = 1e-5, 20e6
 MATCHES, REFUSED, NOT_BUILT = "matches", "refused", "does not train this small in one process"
-LATENT = {r"(kv|q|o)_lora_rank|v_head_dim": 16, r"qk_(rope|nope)_head_dim": 8}
+LATENT = {r"(kv|q|o)_lora_rank|(v|qk_rope|qk_nope)_head_dim|rotary_dim": 16, "qk_head_dim": 32}
 
 
 def has_plan(family):

@@ -73,9 +73,9 @@ def test_lora_on_pretrained_weights_trains_generates_and_exports(device):
     module = Generating(lambda: adapted(T.AutoModelForCausalLM.from_pretrained("base")).train())
     module.configure_model()
     module.load_state_dict({key: value for key, value in start.items() if "lora_" in key}, strict=False)
-    single(device).fit(module, data(is_alone=True))
+    single("cpu").fit(module, data(is_alone=True))
     assert_close(found, weights(module))
-    assert_close(texts, single(device).predict(module, data()))
+    assert_close(texts, single("cpu").predict(module, data()))
     assert main(["export", "lora.ckpt", "adapter"]) == 0
     loaded = peft.PeftModel.from_pretrained(
         T.AutoModelForCausalLM.from_pretrained("base"), "adapter", torch_device="cpu"

@@ -4,9 +4,10 @@ They must have the same batch and draw the same random numbers, and their copies
 get the same gradient. A difference in any of those would train a model that no single process could run.
 """
 
+import itertools
 import zlib
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -122,16 +123,15 @@ class Lockstep:
                 raise RuntimeError(message(flags.tolist()))
 
 
-def _buckets(params: list[Tensor]) -> list[list[Tensor]]:
-    buckets: list[list[Tensor]] = []
-    filled = 0
-    for param in sorted(params, key=lambda param: str(param.dtype)):
-        if not buckets or filled >= _BUCKET or param.dtype != buckets[-1][0].dtype:
-            buckets.append([])
-            filled = 0
-        buckets[-1].append(param)
-        filled += local(param).numel()
-    return buckets
+def _buckets(params: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Each has one dtype, and lies on one device."""
+    kinds: dict[Any, list[Tensor]] = {}
+    for param in params:
+        kinds.setdefault((param.dtype, local(param).is_cpu), []).append(param)
+    for kind in kinds.values():
+        ends = itertools.accumulate(local(param).numel() for param in kind)
+        for _, pairs in itertools.groupby(zip(kind, ends, strict=True), key=lambda pair: pair[1] // _BUCKET):
+            yield [param for param, _ in pairs]
 
 
 def _digest(states: list[Any]) -> int:
