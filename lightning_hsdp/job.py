@@ -27,7 +27,7 @@ from lightning_hsdp.engine.gathering import serve_late_reads, shard_group
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.engine.optimizers.runner import Runner
 from lightning_hsdp.engine.precision import ShardedPrecision
-from lightning_hsdp.engine.tensor.lockstep import share_random_state
+from lightning_hsdp.engine.tensor.inputs import Inputs
 from lightning_hsdp.health.hints import add_hint, refuse_partial_item
 from lightning_hsdp.health.meetings import Meetings
 from lightning_hsdp.mesh.axes import mesh_shape
@@ -37,6 +37,7 @@ from lightning_hsdp.mesh.topology import Topology
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.sharding.init.pretrained import warn_if_other_source
 from lightning_hsdp.sharding.init.sources import InitSources
+from lightning_hsdp.sharding.tensor.axis import Axis
 from lightning_hsdp.sharding.tensor.by_hand import watch_for_splits
 from lightning_hsdp.support.messages import RIGHT_IMPORTS
 from lightning_hsdp.support.patches import Patches
@@ -71,7 +72,8 @@ class Job:
         self.repeats_another_rank = bool(self.topology.tensor and self.topology.tensor.peers.rank)
         if tensor := self.topology.tensor:
             watch_for_splits()
-            share_random_state(self.topology)
+            self.inputs = Inputs(self.topology)
+            self.inputs.share_random_state()
             self.patches.wrap(Metric, "Metric.sync", partial(_sync_metric, tensor.data_group))
             # What Lightning seeds its sampler with, which may differ from rank to rank.
             self.sampler_seed = tensor.peers.first(int(os.environ.get("PL_GLOBAL_SEED", 0)))
@@ -98,7 +100,7 @@ class Job:
         return runner if runner and runner.link is self.link else Runner(optimizer, self.link, self._layout, patches)
 
     def fail(self, error: BaseException) -> None:
-        add_hint(error)
+        add_hint(error, self.topology.tensor is not None)
         self.group.end_run()
         try:
             self.checkpoints.saver.wait()  # The other ranks' writers still need this one's.
@@ -213,4 +215,7 @@ class BaseStrategy:
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         self._may_reduce(tensor, group, "an all-gather")
+        if sync_grads and (ours := self._over(group)) is not group:  # Torch's backward on gloo takes only all ranks.
+            axis = Axis(ours, ours.size(), ours.rank())
+            return axis.spread(axis.join(tensor[None], 0, axis.size))
         return super().all_gather(tensor, self._over(group), sync_grads)  # type: ignore[misc]

@@ -246,6 +246,8 @@ class Gradients:
         whole = [param for param in self.replicated if id(param) in needed]
         for param in whole:
             param.grad = torch.zeros_like(param) if param.grad is None else param.grad
+            if isinstance(param.grad, DTensor):  # A scalar has met the output of one of torch's styles.
+                param.grad = param.grad.full_tensor()
         if self.lockstep:
             self.lockstep.merge_gradients([*self._copied, *whole])
         self._link.average_over_peers([param.grad for param in whole])

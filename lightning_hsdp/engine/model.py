@@ -23,7 +23,7 @@ from lightning_hsdp.engine.gradients import Gradients
 from lightning_hsdp.engine.optimizers.contents import move_to_host, parameters, warn_of_half_weights
 from lightning_hsdp.engine.optimizers.shards import adopt_state
 from lightning_hsdp.engine.schedule import GatherSchedule, Phase
-from lightning_hsdp.engine.tensor.rehearsal import Rehearsals
+from lightning_hsdp.engine.tensor.checks import TensorChecks
 from lightning_hsdp.engine.whole.assignments import follow_conversions, watch_assignments
 from lightning_hsdp.engine.whole.copies import allow_copies, make_snapshots_whole
 from lightning_hsdp.engine.whole.sources import source_of
@@ -164,8 +164,8 @@ class ShardedModel:
             hooks.checkpoint_activations(module, self.topology.device, self._patches, is_repeatable)
         units: set[nn.Module] = {module for module in self.module.modules() if isinstance(module, FSDPModule)}
         handles = self.schedule.install(above_root_params | units)
-        if self.split.layers:
-            handles += Rehearsals(self.module, units, self.split, self.topology).install()
+        self.tensor = TensorChecks(self.module, units, self.split, self.schedule, self.gradients.lockstep)
+        handles += self.tensor.install()
         for module in self.module.modules():
             if own_parameters(module) or own_buffers(module):
                 handles.append(hooks.accept_any_layout(module))
@@ -195,16 +195,6 @@ class ShardedModel:
     @property
     def phase(self) -> Phase:
         return self.schedule.phase
-
-    def start_batch(self, batch: Any) -> None:
-        """Before a forward, on all ranks of a tensor group."""
-        if self.gradients.lockstep and self.phase not in (Phase.UNSHARDED, Phase.BACKWARD):
-            self.gradients.lockstep.start_batch(batch)
-
-    def finish_checks(self) -> None:
-        """Wait for those that run on the device."""
-        if self.gradients.lockstep:
-            self.gradients.lockstep.read_verdicts(wait=True)
 
     def updating(self) -> AbstractContextManager[None]:
         """Around the parts of a training batch that are neither forward nor backward."""

@@ -53,6 +53,7 @@ class GatherSchedule:
         self.group.add(units, lambda: self.phase is Phase.FORWARD)
         self.parameters = Parameters(units, names, link, self.group, self.visits)
         self.autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self.before_outer_call: Callable[[], None] = lambda: None
         self._world, self._steps, self._root_is_open = link.topology.world, 0, False
         self._unit_modules = {unit.module: unit for unit in units[1:]}
         self._has_tensor_axis = link.topology.tensor is not None
@@ -83,6 +84,7 @@ class GatherSchedule:
             return
         self.group.write_back()
         if self.phase in (Phase.IDLE, Phase.UPDATE) and self._outer_call is None:
+            self.before_outer_call()
             self._outer_call = module, ExitStack()
             self._outer_call[1].enter_context(self.visiting_root())
             self._outer_call[1].enter_context(self.autocast())

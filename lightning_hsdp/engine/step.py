@@ -61,9 +61,10 @@ def optimizer_step(
 @contextmanager
 def forward(model: ShardedModel, training: bool, batch: Any) -> Iterator[None]:
     """Around the user's code for one batch."""
-    model.start_batch(batch)
+    model.tensor.before_batch(batch)
     with without_profiler_labels(), model.schedule.forward(training):
         yield
+    model.tensor.after_batch()
 
 
 def backward(
@@ -71,6 +72,7 @@ def backward(
 ) -> None:
     """``run`` starts autograd. Each unit's gradients are reduced as soon as they are complete."""
     for model in models:
+        model.tensor.before_backward(scaled_loss)
         model.sync.before_backward(precision.loss_scale)
     with through(models):
         run(scaled_loss)

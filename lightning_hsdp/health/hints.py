@@ -33,9 +33,17 @@ _HINTS = {
     ),
 }
 
+_WITH_TENSOR_AXIS = {
+    ("Sizes of tensors must match", "must match the size of tensor", "must have same reduction dim"): (
+        "With `tensor_parallel_size`, each rank has a slice of the heads or features between 'colwise' and 'rowwise' layers, which does not fit a whole tensor such as a tuned prefix."
+        " If that is the cause, use the styles 'colwise_gather_output' and 'rowwise_split_input' there."
+        " Torch's own styles also need sizes that divide evenly."
+    ),
+}
 
-def add_hint(error: BaseException) -> None:
-    for signs, hint in _HINTS.items():
+
+def add_hint(error: BaseException, has_tensor_axis: bool = False) -> None:
+    for signs, hint in (_HINTS | _WITH_TENSOR_AXIS if has_tensor_axis else _HINTS).items():
         if len(error.args) == 1 and isinstance(text := error.args[0], str) and any(sign in text for sign in signs):
             error.args = (f"{text}\n{hint}",)
             return

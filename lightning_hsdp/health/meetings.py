@@ -85,7 +85,7 @@ class Meetings:
         self._group.settle()
         models = {} if self._interrupted() else dict(self.models)
         for model in models.values() if place in (SAVING, EVALUATED, ENDING) else ():
-            model.finish_checks()
+            model.tensor.finish()
         edited = max((number for number, model in models.items() if model.has_unshared_edits), default=-1)
         buffers = any(model.has_unshared_buffers for model in models.values())
         highest, lowest, self.agreed, save_failed, edited, buffers_differ = self._link.meet(

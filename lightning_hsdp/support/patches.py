@@ -62,6 +62,8 @@ TABLE = {
     "ModelCheckpoint._link_checkpoint": "A link must change in one step, and after the save that it points to.",
     "throughput_monitor._plugin_to_compute_dtype": "It takes a precision plugin that it does not know for float32.",
     "_CheckpointConnector.resume_start": "Our search runs here, once the ranks have connected.",
+    "_DataFetcher.__iter__": "The ranks of a tensor group must give their workers the same seed.",
+    "_DataFetcher.__next__": "The ranks of a tensor group must augment a batch alike.",
     "_DatasetSamplerWrapper.reset": "A resumed epoch must draw the order that it had before.",
     "_EvaluationLoop._store_dataloader_outputs": "Ranks with fewer batches must serve gathers before metrics sync.",
     "_PredictionLoop.on_run_end": "Ranks with fewer batches must serve gathers before the hooks run.",

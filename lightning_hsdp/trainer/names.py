@@ -22,6 +22,7 @@ NAMES = {
     f"{pl}.loops:_FitLoop": "_combined_loader _data_fetcher _should_accumulate _load_combined_loader_states _last_train_dl_reload_epoch",
     f"{pl}.loops:_PredictionLoop": "_predictions",
     f"{pl}.loops:_TrainingEpochLoop": "_broadcast_sigterm_tensor _num_ready_batches_reached _should_check_val_fx",
+    f"{pl}.loops.fetchers": "_DataFetcher",
     f"{pl}.plugins:Precision": "_after_closure",
     f"{pl}.strategies:FSDPStrategy": "_configure_launcher _launcher _layer_sync _precision_plugin _process_group_backend _get_process_group_backend",
     f"{pl}.strategies.launchers.multiprocessing:_MultiProcessingLauncher": "_recover_results_in_main_process",

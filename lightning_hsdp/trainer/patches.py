@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter, ModelCheckpoint, throughput_monitor
+from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.trainer.connectors.callback_connector import _CallbackConnector
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
@@ -43,6 +44,8 @@ def install(trainer: Trainer, run: Run) -> None:
     for callback in trainer.callbacks if run.repeats_another_rank else ():  # type: ignore[attr-defined]
         if isinstance(callback, BasePredictionWriter):
             patches.replace(callback, "BasePredictionWriter.on_predict_batch_end", lambda *_, **__: None)
+    for target in ("_DataFetcher.__iter__", "_DataFetcher.__next__") if run.topology.tensor else ():
+        patches.before(_DataFetcher, target, partial(run.inputs.before_drawing, "loads a batch"))
     patches.replace(trainer._signal_connector, "_SignalConnector._sigterm_notifier_fn", partial(note_signal, STOP))
     patches.after(trainer._signal_connector, "_SignalConnector.teardown", patches.close)
 

@@ -56,6 +56,10 @@ def layers_to_split(name: str, layer: Any, split_side: str | None) -> dict[str, 
     """Inside one of PEFT's wrappers, those that take its style. ``split_side`` is its "input" or "output", or None."""
     if (base := _wrapped(layer)) is None:
         return {}
+    if "ParamWrapper" in ancestors(layer, "peft"):
+        raise ValueError(
+            f"`{name}` cannot be split, since LoRA's `target_parameters` computes its weight. Use `target_modules`."
+        )
     inner = [base, *getattr(layer, "modules_to_save", {}).values()]
     if split_side and "BaseTunerLayer" in ancestors(layer, "peft") and not hasattr(base, "num_embeddings"):
         if "LoraLayer" not in ancestors(layer, "peft") or layer.lora_variant:

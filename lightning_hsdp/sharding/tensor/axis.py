@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_hsdp.mesh.axes import TENSOR
@@ -53,6 +54,20 @@ class Axis:
     def take(self, whole: Tensor, dim: int) -> Tensor:
         """From the whole to this rank's slice of a dimension."""
         return _Take.apply(whole, dim % whole.ndim, self)
+
+
+def uses_a_slice(whole: Tensor, weights: set[int]) -> bool:
+    """Whether its graph leads into a split region past any sum or join. ``weights`` are the identities of slices."""
+    waiting: list[Any] = [whole.grad_fn]
+    seen: set[Any] = {None}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            if not isinstance(node, BackwardCFunction):  # One of those is a sum or a join, or may hide one.
+                waiting += [edge[0] for edge in node.next_functions]
+            if node.name() in ("_SpreadBackward", "_TakeBackward") or id(getattr(node, "variable", None)) in weights:
+                return True
+    return False
 
 
 def _joined(part: Tensor, dim: int, length: int, axis: Axis) -> Tensor:

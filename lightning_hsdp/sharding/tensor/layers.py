@@ -73,6 +73,7 @@ class Layer:
     # Whether its input and its output are whole, or each rank has a slice of their last dimension.
     takes_whole: bool = True
     gives_whole: bool = True
+    has_run: bool = False
 
     def own(self, name: str, axis: Axis) -> Tensor:
         return self.slices[name].of(getattr(self.module, name), axis)
