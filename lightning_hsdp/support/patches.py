@@ -78,6 +78,7 @@ TABLE = {
     # For one block of code.
     "Module._forward_hooks": "Inside `unsharded()`, FSDP2's hooks must do nothing.",
     "Optimizer._init_group": "Torch's optimizers take half the time on plain parts that they take on DTensors.",
+    "torch.optim.sgd.sgd": "The same holds for SGD, which makes its state in this function.",
     "Optimizer._optimizer_step_pre_hooks": "Hooks run once for a step, and not for each bucket or trial.",
     "aten._fused_optimizers": "DTensor has no rule for fused SGD, and its rule for Adam is slower than the kernel.",
     "aten._random_operators": "In an optimizer, DTensor's rule would give every shard the same numbers on a CPU.",

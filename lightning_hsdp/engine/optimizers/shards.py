@@ -1,5 +1,6 @@
 """The layout "shards": each rank updates its own parts."""
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -18,7 +19,7 @@ from lightning_hsdp.engine.whole.operators import draw_whole
 from lightning_hsdp.engine.whole.parameters import Parameter
 from lightning_hsdp.engine.whole.sharded import as_dtensors, refusing_edits
 from lightning_hsdp.engine.whole.sources import UNNAMED, source_of
-from lightning_hsdp.mesh.placement import laid_out_alike
+from lightning_hsdp.mesh.placement import laid_out_alike, with_part
 from lightning_hsdp.support.patches import Patches
 
 # Their `step` gathers lists of tensors in `_init_group`, and then only updates those, element by element.
@@ -50,6 +51,8 @@ class Shards(Layout):
         run_fused_optimizers_on_parts(patches)
         if type(self.optimizer) in _LISTING_OPTIMIZERS:
             patches.wrap(self.optimizer, "Optimizer._init_group", _list_parts)
+        elif type(self.optimizer) is torch.optim.SGD:
+            patches.wrap(sys.modules["torch.optim.sgd"], "torch.optim.sgd.sgd", _sgd_on_parts)
         return patches
 
     def updating(self) -> Patches:
@@ -91,6 +94,20 @@ def _list_parts(original: Callable[..., Any], group: dict[str, Any], *lists: lis
         for tensors in lists:
             tensors[:] = map(local, tensors)
     return result
+
+
+def _sgd_on_parts(
+    original: Callable[..., None], params: list[Tensor], grads: list[Tensor], momenta: list[Any], **settings: Any
+) -> None:
+    """SGD makes its momentum in the update, and then stores what it finds in the list."""
+    if torch.compiler.is_compiling() or not all(map(laid_out_alike, params, grads)):
+        return original(params, grads, momenta, **settings)
+    parts = [None if momentum is None else local(momentum) for momentum in momenta]
+    original(list(map(local, params)), list(map(local, grads)), parts, **settings)
+    for index, part in enumerate(parts):
+        if momenta[index] is None:
+            momenta[index] = with_part(params[index], part)  # type: ignore[arg-type]
+    return None
 
 
 def adopt_state(optimizer: Optimizer) -> None:
