@@ -345,6 +345,13 @@ class EditsRows(torch.optim.SGD):
         self.param_groups[0]["params"][0].data[:2].zero_()
 
 
+def test_an_optimizer_that_edits_rows_gets_whole_tensors():
+    def build():
+        return patched(configure_optimizers=lambda self: EditsRows(self.parameters()))
+
+    assert_close(run(lambda: fit(hsdp("cpu"), build()), 2)[0], alone("cpu", build()))
+
+
 REFUSED = {
     "old reference": (passes_an_old_reference_to_a_function, "an old reference to `head.bias`"),
     "rows in an optimizer": (
@@ -387,6 +394,6 @@ def test_what_cannot_work_is_a_prompt_error_on_every_rank(case):
     def body():
         build, message = REFUSED[case]
         with pytest.raises((RuntimeError, ValueError), match=message):
-            fit(hsdp("cpu"), build(), 8)
+            fit(hsdp("cpu", 2, {"optimizer_layout": "shards"}), build(), 8)
 
     run(body, 2)

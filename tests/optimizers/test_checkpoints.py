@@ -15,7 +15,7 @@ from tests.optimizers.support import STEPS, ByRows, Tuned, across_meshes, assert
 from tests.ranks import run
 from tests.support import alone, assert_close, assert_equal, ddp, fit, hsdp, rank
 
-FIXTURES = Path(__file__).parents[1] / "checkpoint" / "fixtures" / "format-1"
+FIXTURES = Path(__file__).parents[1] / "checkpoint" / "fixtures" / "format-1" / "modes"
 
 
 def by_rows(module):

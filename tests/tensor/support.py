@@ -22,11 +22,11 @@ PLAN = {
 
 
 class Block(nn.Module):
-    def __init__(self, dropout=0.0):
+    def __init__(self, dropout=0.0, hidden=13):
         super().__init__()
         self.head_dim, self.norm, self.head_norm = HEAD, nn.LayerNorm(WIDTH), nn.RMSNorm(HEAD, eps=0.1)
         self.query, self.key, self.value, self.out = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
-        self.up, self.down, self.drop = nn.Linear(WIDTH, 13), nn.Linear(13, WIDTH), nn.Dropout(dropout)
+        self.up, self.down, self.drop = nn.Linear(WIDTH, hidden), nn.Linear(hidden, WIDTH), nn.Dropout(dropout)
 
     def heads(self, x):
         return x.unflatten(-1, (-1, HEAD)).transpose(1, 2)

@@ -234,10 +234,13 @@ def test_sequence_parallel_norms():
     assert_close(found, alone("cpu", Transformer(block=Normed)))
 
 
-@pytest.mark.parametrize("recomputes", [False, True])
-def test_compiled_blocks(recomputes):
+@pytest.mark.parametrize(("hidden", "recomputes"), [(12, False), (12, True), (13, False)])
+def test_compiled_blocks_are_one_graph_unless_their_slices_are_uneven(hidden, recomputes):
+    def build():
+        return Transformer(block=lambda dropout: Block(dropout, hidden))
+
     def body():
-        graphs, model = [], Transformer()
+        graphs, model = [], build()
 
         def backend(graph, inputs):
             graphs.append(graph)
@@ -249,8 +252,8 @@ def test_compiled_blocks(recomputes):
         return fit(split("cpu", 1, options), model), len(graphs)
 
     found, graphs = run(body, 2)[0]
-    assert_close(found, alone("cpu", Transformer()))
-    assert graphs == 1
+    assert_close(found, alone("cpu", build()))
+    assert (graphs == 1) == (hidden == 12)
 
 
 def test_one_model_moves_between_meshes_and_is_whole_inside_unsharded(device):
