@@ -1,5 +1,6 @@
 """Giving each parameter the optimizer state that was saved for it."""
 
+import io
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.tensors import tree_leaves
 from lightning_hsdp.checkpoint.format.layout import SECTION, rewrite
 from lightning_hsdp.checkpoint.plain_state import UNQUANTIZED
-from lightning_hsdp.engine.optimizers.contents import leaves, parameters, replace_state, wrapped_by
+from lightning_hsdp.engine.optimizers.contents import Path, leaves, mapped, parameters, replace_state, wrapped_by
 from lightning_hsdp.engine.optimizers.layout import Layout
 from lightning_hsdp.engine.optimizers.owned import Elsewhere, with_all_objects
 from lightning_hsdp.engine.optimizers.runner import Runner
@@ -73,6 +74,8 @@ def load_state(
     by_fsdp1: bool,
 ) -> None:
     """``names`` are all of the model's parameters, in its own order. ``plain`` has the entries that are no shards."""
+    settings = leaves([_settings(group) for group in optimizer.param_groups])
+    on_host = {"step"} | {path[1] for path, value in settings.items() if getattr(value, "is_cpu", False)}
     if "param_groups" in saved and "state" in saved:
         optimizer.load_state_dict(_matched(optimizer, saved, saved_names, names, plain, by_fsdp1))
     else:  # A wrapper's own form, in which only it knows what belongs to which parameter.
@@ -82,8 +85,41 @@ def load_state(
                 replace_state(runner.optimizer, param, laid_out(runner.optimizer.state[param], param, set()))
     for runner in _runners(optimizer):
         runner.layout.place_state()
+        _move_the_rest(runner.optimizer, on_host, with_objects=runner.layout.name != "shards")
     if _has_packed(saved) and not _has_packed([runner.optimizer.state for runner in _runners(optimizer)]):
         rank_zero_warn(UNQUANTIZED)
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key != "params"}
+
+
+def _move_the_rest(optimizer: Optimizer, on_host: set[Any], with_objects: bool) -> None:
+    """Torch moves a parameter's own tensors to its device, but none in a group, under another key or in an object.
+
+    Those under the keys ``on_host`` stay, such as a learning rate that was given as a tensor there.
+    """
+    params = parameters(optimizer)
+    if not params or (device := local(params[0]).device).type == "cpu":
+        return
+
+    def move_tensor(path: Path, value: Any) -> Any:
+        is_stray = type(value) is Tensor and value.is_floating_point() and on_host.isdisjoint(path)
+        return value.to(device) if is_stray else value
+
+    def move_object(_: Path, value: Any) -> Any:
+        if isinstance(value, Tensor | Elsewhere):
+            return value
+        torch.save(value, file := io.BytesIO())
+        return torch.load(io.BytesIO(file.getvalue()), device, weights_only=False)
+
+    for group in optimizer.param_groups:
+        group.update(mapped(_settings(group), move_tensor))
+    for key, state in list(optimizer.state.items()):
+        if not isinstance(key, Tensor):
+            replace_state(optimizer, key, mapped(state, move_tensor, (key,)))
+        elif with_objects:
+            replace_state(optimizer, key, mapped(state, move_object))
 
 
 def _has_packed(state: Any) -> bool:

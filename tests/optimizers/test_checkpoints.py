@@ -83,6 +83,18 @@ def test_objects_in_the_state_resume(device):
     assert_matches(actual, in_one_process(device, build), build, 1e-5)
 
 
+def test_a_learning_rate_on_the_host_stays_there(device):
+    def body():
+        across_meshes(device, lambda: models.append(Tuned(make)) or models[-1])
+        return models[-1].trainer.optimizers[0].param_groups[0]["lr"].device.type
+
+    def make(module):
+        return torch.optim.AdamW(module.parameters(), torch.tensor(0.01), foreach=False)
+
+    models = []
+    assert run(body) == ["cpu"] * 4
+
+
 def muon(module):
     return torch.optim.Muon(matrices(module), 0.01)
 
