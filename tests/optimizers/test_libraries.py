@@ -22,7 +22,8 @@ OPTIMIZERS = {
     "torch.optim.Adafactor": "owners",
     "torch.optim.LBFGS": "whole",
     "transformers.optimization.Adafactor": "owners",
-    "pytorch_optimizer.Lion": "shards",
+    # Torch 2.11's DTensor has no rule for `_foreach_sign_`.
+    "pytorch_optimizer.Lion": "owners" if torch.__version__ < "2.12" else "shards",
     "pytorch_optimizer.SOAP": "owners",
     "pytorch_optimizer.Shampoo": "owners",
     "pytorch_optimizer.Lamb": "owners",

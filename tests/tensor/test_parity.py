@@ -256,6 +256,19 @@ def test_compiled_blocks_are_one_graph_unless_their_slices_are_uneven(hidden, re
     assert (graphs == 1) == (hidden == 12)
 
 
+@pytest.mark.parametrize("embedding", ["embedding_rowwise", "embedding_colwise"])
+def test_styles_with_whole_inputs_and_outputs_can_be_compiled(embedding):
+    plan = {"embed": embedding, "up": "colwise_gather_output", "down": "rowwise_split_input", "head": PLAN["head"]}
+
+    def body():
+        model = Transformer()
+        for module in (model.embed, *model.blocks, model.head):
+            module.compile(backend="aot_eager")
+        return fit(split("cpu", 1, plan=plan), model)
+
+    assert_close(run(body, 2)[0], alone("cpu", Transformer()))
+
+
 def test_one_model_moves_between_meshes_and_is_whole_inside_unsharded(device):
     def body():
         model, tokens = Transformer(), torch.arange(4)[None]

@@ -31,6 +31,12 @@ def ancestors(value: object, package: str) -> frozenset[str]:
     return _ancestors(type(value), package)  # type: ignore[arg-type]
 
 
+@torch.compiler.assume_constant_result
+def _descends_from(cls: type, package: str, name: str) -> bool:
+    """For compiled code, since torch 2.11 cannot trace the walk over a class's bases."""
+    return name in _ancestors(cls, package)
+
+
 def is_model(module: nn.Module) -> bool:
     return "PreTrainedModel" in ancestors(module, "transformers")
 
@@ -49,7 +55,7 @@ def tensor_plan(model: nn.Module) -> dict[str, str]:
 
 
 def is_cache(value: object) -> bool:
-    return "Cache" in ancestors(value, "transformers")
+    return _descends_from(type(value), "transformers", "Cache")
 
 
 def came_from_pretrained(module: nn.Module) -> bool:

@@ -91,7 +91,8 @@ class _Sum(torch.autograd.Function):
     def forward(context: Any, term: Tensor, axis: Axis) -> Tensor:
         context.axis, total = axis, term.clone(memory_format=torch.contiguous_format)
         axis.all_reduce(total)
-        return total
+        # Torch 2.11's compiler gives a zero gradient to a function whose result was last written in place.
+        return total.clone() if torch.compiler.is_compiling() else total
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> Any:

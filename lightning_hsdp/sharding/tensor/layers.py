@@ -74,6 +74,8 @@ class Layer:
     takes_whole: bool = True
     gives_whole: bool = True
     has_run: bool = False
+    # The function behind its `forward`, which torch 2.11's compiler cannot read from the bound method.
+    function: Forward | None = None
 
     def own(self, name: str, axis: Axis) -> Tensor:
         return self.slices[name].of(getattr(self.module, name), axis)
@@ -135,7 +137,7 @@ class Linear(Layer):
 
     def run(self, forward: Forward, axis: Axis, *args: Any, **kwargs: Any) -> Any:
         module = self.module
-        if is_standard(forward, nn.Linear) and len(args) == 1:
+        if self.function is nn.Linear.forward and len(args) == 1:
             return self._compute(axis, args[0], module.bias)
         mode = _Redirect(F.linear, module.weight, lambda x, _, bias=None: self._compute(axis, x, bias))
         return _redirected(mode, forward, *args, **kwargs)
@@ -155,7 +157,7 @@ class Embedding(Layer):
 
     def run(self, forward: Forward, axis: Axis, *args: Any, **kwargs: Any) -> Any:
         module = self.module
-        if is_standard(forward, nn.Embedding) and len(args) == 1:
+        if self.function is nn.Embedding.forward and len(args) == 1:
             return self._compute(axis, args[0], module.padding_idx)
 
         def compute(ids: Tensor, _: Tensor, padding_idx: int | None = None, *__: Any, **___: Any) -> Tensor:
@@ -173,7 +175,3 @@ class Embedding(Layer):
         elsewhere = ((ids >= 0) & (ids < rows.start)) | ((ids >= rows.stop) & (ids < split.length))
         found = F.embedding((ids - rows.start).masked_fill(elsewhere, 0), weight, padding)
         return axis.sum(found.masked_fill(elsewhere[..., None], 0))
-
-
-def is_standard(forward: Forward, cls: type[nn.Module]) -> bool:
-    return getattr(forward, "__func__", None) is cls.forward

@@ -44,6 +44,7 @@ class Split:
     def _forward_of(self, layer: Layer, original: Forward) -> Forward:
         takes_whole, weight = layer.takes_whole and isinstance(layer, Linear | Embedding), layer.slices.get("weight")
         is_uneven = not takes_whole and weight is not None and weight.dim == 1 and weight.length % self.axis.size > 0
+        layer.function = getattr(original, "__func__", None)
 
         @functools.wraps(original)
         def forward(*args: Any, **kwargs: Any) -> Any:
