@@ -11,6 +11,7 @@ NAMES = {
     "torch:UntypedStorage": "_cdata",
     "torch._dynamo": "config",
     "torch._dynamo.eval_frame": "skip_code",
+    "torch._guards": "TracingContext",
     "torch._ops:OpOverload": "_schema",
     "torch._subclasses.fake_tensor": "FakeTensorMode",
     "torch.amp:GradScaler": "_per_optimizer_states _unscale_grads_ _step_supports_amp_scaling?",

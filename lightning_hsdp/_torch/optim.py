@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._guards import TracingContext
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
@@ -139,3 +140,8 @@ def opened(params: Sequence[Tensor], values: Mapping[int, Tensor]) -> Iterator[N
             param.__class__ = cls
         for key in values:
             del _values[key]
+
+
+def is_for_the_compiler() -> bool:
+    """The compiler runs ``_init_group`` for real, once, and torch 2.11's ``is_compiling`` is false in that call."""
+    return torch.compiler.is_compiling() or TracingContext.try_get() is not None

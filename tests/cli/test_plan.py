@@ -117,7 +117,7 @@ def test_the_optimizer_comes_from_the_flag_the_config_or_the_module(plan):
 @pytest.mark.parametrize(
     ("path", "layout"),
     [
-        ("pytorch_optimizer.Lion", "shards"),
+        ("pytorch_optimizer.AdaBelief", "shards"),
         ("pytorch_optimizer.CAME", "owners"),
         ("pytorch_optimizer.Prodigy", "whole"),
     ],

@@ -12,6 +12,7 @@ from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import after_slicing, handle_random_operators, local, run_fused_optimizers_on_parts
+from lightning_hsdp._torch.optim import is_for_the_compiler
 from lightning_hsdp._torch.tensors import own_grad
 from lightning_hsdp.engine.optimizers.contents import parameters
 from lightning_hsdp.engine.optimizers.layout import Layout
@@ -90,7 +91,7 @@ class Wrapping(Layout):
 def _list_parts(original: Callable[..., Any], group: dict[str, Any], *lists: list[Tensor]) -> Any:
     result = original(group, *lists)
     # The compiler would keep the first step's parts for good. The first two lists are parameters and gradients.
-    if not torch.compiler.is_compiling() and all(map(laid_out_alike, *lists[:2])):
+    if not is_for_the_compiler() and all(map(laid_out_alike, *lists[:2])):
         for tensors in lists:
             tensors[:] = map(local, tensors)
     return result
