@@ -30,6 +30,7 @@ from lightning_hsdp.engine.precision import ShardedPrecision
 from lightning_hsdp.engine.tensor.inputs import Inputs
 from lightning_hsdp.health.hints import add_hint, refuse_partial_item
 from lightning_hsdp.health.meetings import Meetings
+from lightning_hsdp.health.places import BARRIER, BROADCASTING, GATHERING, REDUCING
 from lightning_hsdp.mesh.axes import mesh_shape
 from lightning_hsdp.mesh.building import build_topology
 from lightning_hsdp.mesh.connection import connect, store_server
@@ -60,9 +61,9 @@ class Job:
             )
             self.topology = build_topology(settings, device, strategy.num_processes, strategy.node_rank)
             self.link = Link(self.topology, settings.sharding.replica_sync)
-            self.checkpoints = Checkpoints(self.link, settings)
+            self.checkpoints = Checkpoints(self.link, settings, precision)
             self.meetings = Meetings(self.link, self.checkpoints.saver, settings.stuck_exit_delay, interrupted)
-        self.patches.callback(self.meetings.failures.watchdog.stop)
+        self.patches.callback(self.meetings.close)
         precision.attach(self.link, settings.mixed_precision, self.patches)
         self.options: ShardingOptions = replace(settings.sharding, dtypes=precision.dtypes)
         check_before_item(refuse_partial_item)
@@ -89,7 +90,8 @@ class Job:
                 if convert is not None:
                     convert(module)
                 model = ShardedModel(module, self.link, options, sources)
-        model.schedule.autocast, model.meet = self.precision.forward_context, self.meetings.meet
+        model.schedule.autocast, model.meet = self.precision.forward_context, self.meetings.meet_to_train
+        model.sync.check_others = self.meetings.check_others
         if model not in self.meetings.models.values():
             self.meetings.models[next(self._models)] = model
         return model
@@ -98,6 +100,13 @@ class Job:
         """On all ranks. The first time in a run, this chooses the optimizer's layout."""
         runner = Runner.of(optimizer)
         return runner if runner and runner.link is self.link else Runner(optimizer, self.link, self._layout, patches)
+
+    def leave(self) -> None:
+        """Before the process ends. A replica that is behind may still need the last round that this one has sent."""
+        self.checkpoints.saver.wait()
+        if self.link.replicas_run_apart:
+            self.link.host_lane.join()
+            self.meetings.close()
 
     def fail(self, error: BaseException) -> None:
         add_hint(error, self.topology.tensor is not None)
@@ -161,7 +170,10 @@ class BaseStrategy:
 
     @property
     def grad_norm(self) -> Tensor | None:
-        """The global gradient norm at the latest optimizer step, before clipping. The same on all ranks."""
+        """The global gradient norm at the latest optimizer step, before clipping. The same on all ranks.
+
+        Under DiLoCo it is the mean of the replicas' norms, or with a delay this replica's.
+        """
         return self._job.precision.grad_norm if self._job else None
 
     @property
@@ -188,7 +200,7 @@ class BaseStrategy:
     def _meet(self, place: str) -> bool:
         return self._job is None or self._job.meetings.meet(place)
 
-    def _may_reduce(self, value: object, group: Any, place: str = "a reduction") -> bool:
+    def _may_reduce(self, value: object, group: Any, place: str = REDUCING) -> bool:
         return group not in (None, dist.group.WORLD) or not isinstance(value, Tensor) or self._meet(place)
 
     def _over(self, group: Any) -> Any:
@@ -199,7 +211,7 @@ class BaseStrategy:
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         if self._job is None or self._job.topology.tensor is None:
             return super().reduce_boolean_decision(decision, all)  # type: ignore[misc]
-        if not self._meet("a reduction"):
+        if not self._meet(REDUCING):
             return bool(decision)
         yes, no = self.topology.world.anywhere([bool(decision), not decision])
         return not no if all else yes
@@ -207,14 +219,14 @@ class BaseStrategy:
     def barrier(self, name: str | None = None) -> None:
         # After a save, only the hosts need to have arrived, and the device may go on copying.
         on_device = self.root_device.type != "cpu" and name != "Trainer.save_checkpoint"
-        if self._meet("a barrier") and dist.is_initialized() and on_device:
+        if self._meet(BARRIER) and dist.is_initialized() and on_device:
             dist.barrier(device_ids=[self.root_device.index] if dist.get_backend() != "gloo" else None)
 
     def broadcast(self, obj: T, src: int = 0) -> T:
-        return super().broadcast(obj, src) if self._meet("a broadcast") else obj  # type: ignore[misc]
+        return super().broadcast(obj, src) if self._meet(BROADCASTING) else obj  # type: ignore[misc]
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        self._may_reduce(tensor, group, "an all-gather")
+        self._may_reduce(tensor, group, GATHERING)
         if sync_grads and (ours := self._over(group)) is not group:  # Torch's backward on gloo takes only all ranks.
             axis = Axis(ours, ours.size(), ours.rank())
             return axis.spread(axis.join(tensor[None], 0, axis.size))

@@ -141,6 +141,7 @@ def test_the_host_never_waits_in_a_steady_step(sim):
         ({"find_unused_parameters": True}, clipping),
         ({"replica_sync": "int8"}, accumulating),
         ({"replica_sync": DiLoCo(every=2, wire="int8")}, clipping),
+        ({"replica_sync": DiLoCo(every=4, wire="int4", delay=3)}, clipping),  # With a round in flight.
     ]
     results = run(lambda: [waits_in_a_steady_step(sim, options, **arguments) for options, arguments in cases])
     assert results == [[{}] * len(cases)] * 4

@@ -113,7 +113,11 @@ def test_the_name_needs_no_gpu_and_is_an_fsdp_strategy():
         ({"auto_wrap_policy": nn.Linear(1, 1)}, "`auto_wrap_policy` must be"),
         ({"cpu_offload": "no"}, "`cpu_offload` must be True or False"),
         ({"mixed_precision": {"param_dtype": "bf8"}}, "`mixed_precision.param_dtype` must be one of bfloat16"),
-        ({"replica_sync": "int4"}, "'fp32', 'bf16', 'int8' or a DiLoCo"),
+        ({"replica_sync": "int2"}, "'fp32', 'bf16', 'int8', 'int4' or a DiLoCo"),
+        *(
+            ({"replica_sync": {"every": 5, "delay": delay}}, "`delay` must be a whole number of at least 0 and below")
+            for delay in (-1, 5, 1.0, True, None)
+        ),
         ({"replica_sync": {"every": 0}}, "`every` must be a whole number of at least 1"),
         ({"replica_sync": {"outer_momentum": 1}}, "`outer_momentum` must be"),
         ({"replica_sync": {"wire": "fp8"}}, "`wire` must be one of"),

@@ -11,6 +11,8 @@ from typing_extensions import override
 from lightning_hsdp.config import options
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.health.agreement import check_replicas
+from lightning_hsdp.replica_sync.diloco import DiLoCo
+from lightning_hsdp.support.messages import rank_zero_warn
 from lightning_hsdp.support.stopwatch import Stopwatch
 
 
@@ -22,6 +24,9 @@ class Monitor(Callback):
     - ``hsdp/peak_memory``: bytes on the fullest rank: allocated GPU memory, or on CPU the resident set.
     - ``hsdp/grad_norm``: at the latest step.
     - ``hsdp/slowest_rank`` and ``hsdp/slowest_rank_lag``: the rank that the others waited for most, and for how long.
+    - ``hsdp/delay_needed``: under ``DiLoCo(delay=...)``, the steps that the latest round took to cross.
+
+    With a delay, each replica measures itself alone, so that none waits for another, and the loggers get the first's.
 
     Args:
         log_every: Optimizer steps between logs. Defaults to the Trainer's ``log_every_n_steps``.
@@ -33,6 +38,7 @@ class Monitor(Callback):
         self.check_every = None if check_every is None else options.count("check_every", check_every)
         self._logged_at = self._checked_at = 0
         self._batches = Stopwatch(torch.device("cpu"))
+        self._has_warned = False
 
     @staticmethod
     def _model(module: LightningModule) -> ShardedModel:
@@ -70,21 +76,39 @@ class Monitor(Callback):
             check_replicas(model)
 
     def _log(self, trainer: Trainer, model: ShardedModel, steps: int) -> None:
-        mine = (self._batches.take(), *model.take_waits(), _peak_memory(model.topology.device))
-        trainer.strategy.barrier()
-        seconds, replica_waits, waits, peaks = zip(*model.topology.world.gather(mine), strict=True)
+        topology, is_apart = model.topology, model.link.replicas_run_apart
+        mine = (self._batches.take(), *model.take_waits(), _peak_memory(topology.device), model.sync.delay_needed)
+        if is_apart:
+            model.schedule.group.settle()
+        else:
+            trainer.strategy.barrier()
+        everyones = (topology.shard_peers if is_apart else topology.world).gather((topology.world.rank, *mine))
+        ranks, seconds, replica_waits, waits, peaks, delays = zip(*everyones, strict=True)
         metrics = {
             "hsdp/step_time": max(seconds) / steps,
             "hsdp/replica_wait": max(replica_waits) / steps,
             "hsdp/peak_memory": float(max(peaks)),
-            "hsdp/slowest_rank": float(waits.index(min(waits))),
+            "hsdp/slowest_rank": float(ranks[waits.index(min(waits))]),
             "hsdp/slowest_rank_lag": (max(waits) - min(waits)) / steps,
         }
         if (norm := trainer.strategy.grad_norm) is not None:  # type: ignore[attr-defined]
             metrics["hsdp/grad_norm"] = norm.item()
+        if None not in delays:
+            metrics["hsdp/delay_needed"] = float(max(delays))
+            self._warn_of_short_delay(model.link.mode, max(delays))
         trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
         for logger in trainer.loggers:
             logger.log_metrics(metrics, trainer.global_step)
+
+    def _warn_of_short_delay(self, mode: DiLoCo, needed: int) -> None:
+        if needed > mode.delay and not self._has_warned:
+            self._has_warned = True
+            cures = f"Raise `delay` to {needed} or more" + ", and `every` above that" * (needed >= mode.every)
+            cures += ", or send less with `wire='int4'`" * (mode.wire != "int4")
+            rank_zero_warn(
+                f"`delay={mode.delay}` is too short for the link: a round took {needed} steps to cross, so training waited for it. {cures}."
+                " If `hsdp/delay_needed` grows with `delay`, the cause is a replica that is slower than this one."
+            )
 
 
 def _peak_memory(device: torch.device) -> int:

@@ -22,6 +22,7 @@ from lightning_hsdp.checkpoint.storage.integrity import FORMAT
 from lightning_hsdp.config.settings import Settings
 from lightning_hsdp.engine.gathering import shard_group
 from lightning_hsdp.engine.model import FormerModel, ShardedModel
+from lightning_hsdp.engine.precision import ShardedPrecision
 from lightning_hsdp.engine.schedule import Phase
 from lightning_hsdp.mesh.groups import host_group
 from lightning_hsdp.mesh.placement import with_part
@@ -62,8 +63,8 @@ def _names(models: Saved) -> dict[int, str]:
 class Checkpoints:
     """Adds our section to a checkpoint in Lightning's layout, and restores from one. Every rank makes each call."""
 
-    def __init__(self, link: Link, settings: Settings) -> None:
-        self._link, self._topology, self._settings = link, link.topology, settings
+    def __init__(self, link: Link, settings: Settings, precision: ShardedPrecision) -> None:
+        self._link, self._topology, self._settings, self._precision = link, link.topology, settings, precision
         writers = host_group("checkpoint", settings.timeout)
         self.saver = Saver(link.topology.world, writers, link.topology.device)
 
@@ -76,7 +77,7 @@ class Checkpoints:
         section["optimizer_params"] = [optimizers.parameter_names(optimizer, names) for optimizer in live]
         if "optimizer_states" in checkpoint:  # Not `save_weights_only`.
             optimizers.add_what_owners_have(checkpoint, live, topology)
-            replicas.add_state(checkpoint, models, self._link)
+            replicas.add_state(checkpoint, models, self._link, self._precision.scaler)
             if any(model.is_accumulating for model in models.values()):
                 rank_zero_warn(
                     "This checkpoint is saved between two optimizer steps, so a run resumed from it lacks the gradients accumulated so far."
@@ -117,7 +118,10 @@ class Checkpoints:
     def load_optimizers(self, checkpoint: Mapping[str, Any], models: Models, live: Mapping[int, Optimizer]) -> None:
         """After the weights. ``live`` has each optimizer under the number of the state that it is to get."""
         section, names = checkpoint.get(SECTION, {}), _names(models)
-        replica = replicas.load_state(section, self._own_on_same_mesh(section), models, live)
+        own = self._own_on_same_mesh(section)
+        replica = replicas.load_state(section, own, models, live)
+        if self._link.replicas_run_apart:
+            replicas.load_own_scale(own, self._precision.scaler)
         by_fsdp1 = any("_fsdp_wrapped_module" in key for key in module_versions(checkpoint["state_dict"]))
         for number, optimizer in live.items():
             state = replica.get(number, checkpoint["optimizer_states"][number])

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
@@ -24,7 +25,9 @@ def _others(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in checkpoint.items() if key not in (*_CORE, SECTION, "loops")}
 
 
-def add_state(checkpoint: dict[str, Any], models: Mapping[str, ShardedModel | FormerModel], link: Link) -> None:
+def add_state(
+    checkpoint: dict[str, Any], models: Mapping[str, ShardedModel | FormerModel], link: Link, scaler: GradScaler | None
+) -> None:
     section = checkpoint[SECTION]
     for prefix, sync in ((prefix, model.sync) for prefix, model in models.items() if model.sync.saved_as):
         section[f"{prefix}replica_sync"] = {"kind": sync.saved_as, **sync.shared_state()}
@@ -39,6 +42,7 @@ def add_state(checkpoint: dict[str, Any], models: Mapping[str, ShardedModel | Fo
 
         rewrite(_others(checkpoint), note)
         section["own"]["replica"] = {**{key: checkpoint[key] for key in _CORE}, "others": others}
+        section["own"]["replica"]["scaler"] = scaler.state_dict() if scaler else {}
         section["own"]["replica"]["optimizer_splits"] = [
             {key_of(path): [split_of(v), list(v.shape)] for path, v in leaves(state).items() if isinstance(v, DTensor)}
             for state in checkpoint["optimizer_states"]
@@ -78,6 +82,12 @@ def load_state(
         if reset := model.sync.load_state(shared, own[f"{prefix}replica_sync"] if own else None):
             rank_zero_warn(f"The checkpoint was saved on a {' x '.join(map(str, section['mesh']))} mesh. {reset}")
     return _load_own_replica(own["replica"], resumed, live) if resumed and own and "replica" in own else {}
+
+
+def load_own_scale(own: dict[str, Any] | None, scaler: GradScaler | None) -> None:
+    """Replicas that run apart overflow apart, so each has a loss scale of its own."""
+    if scaler and (state := (own or {}).get("replica", {}).get("scaler")):
+        scaler.load_state_dict(state)
 
 
 def _load_own_replica(

@@ -127,6 +127,8 @@ class ShardGroup:
         self.open_calls = 0
         # How often all ranks have wanted the same.
         self.agreements = 0
+        # How many collectives have begun on the groups in which user code reduces by default.
+        self.users_collectives = 0
         self._strayed = self._diverged = self._writing_back = False
 
     @property
@@ -323,4 +325,5 @@ def serve_late_reads() -> None:
 def _before_collective(process_group: dist.ProcessGroup) -> None:
     for group, defaults in list(_listening.items()):
         if any(process_group is default for default in defaults):
+            group.users_collectives += 1
             group.before_users_collective()

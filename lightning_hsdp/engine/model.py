@@ -79,7 +79,7 @@ class ShardedModel:
         self.gradients = Gradients(self.schedule, self.params, link, self.sync, in_effect)
         self._buffers, self._devices_at_first = Buffers(module, link), self._devices()
         self.has_warned_of_holding = False
-        # Makes the ranks meet at a place. The job that runs the model sets it.
+        # Makes the ranks meet before a training call. The job that runs the model sets it.
         self.meet: Callable[[str], object] = lambda place: None
         # While the weights are not fit to resume from, the reason. No checkpoint is saved on an exception then.
         self.unsafe_to_save_because: str | None = None

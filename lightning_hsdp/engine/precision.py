@@ -92,7 +92,7 @@ class ShardedPrecision:
         if (scale := self._pending_scale(optimizer)) is not None:
             norm.value.div_(scale)
         self.grad_norm = norm.value
-        if self._link.replicas_train_alone:
+        if self._link.replicas_train_alone and not self._link.replicas_run_apart:
             self.grad_norm = norm.value.clone()
             self._link.average_over_replicas([self.grad_norm])
         return norm

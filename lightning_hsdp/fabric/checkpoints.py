@@ -177,6 +177,6 @@ def _load_optimizers(
         keys = {"modules": {key: f"{key}." for key in modules}, "optimizers": list(optimizers)}
         checkpoint = {"state_dict": {}, "optimizer_states": [saved[key] for key in optimizers]}
     live = {keys["optimizers"].index(key): optimizer for key, optimizer in optimizers.items()}
-    job.checkpoints.load_optimizers(checkpoint, _sharded(modules, keys["modules"]), live)
     if job.precision.scaler and section.get("scaler"):
         job.precision.scaler.load_state_dict(section["scaler"])
+    job.checkpoints.load_optimizers(checkpoint, _sharded(modules, keys["modules"]), live)

@@ -44,7 +44,7 @@ class Launcher(_MultiProcessingLauncher):
 def _run_rank(strategy: Any, path: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     try:
         result = function(*args, **kwargs)
-        strategy.wait_for_saves()
+        strategy.job.leave()
     except BaseException as error:
         strategy.on_exception(error)
         raise

@@ -39,7 +39,7 @@ class SteppedModule(nn.Module):
         self._before_forward()
         training = torch.is_grad_enabled() and (self.module.training or self.trains_in_eval)
         if training and self.model.phase in (Phase.IDLE, Phase.UPDATE):
-            self._job.meetings.meet(f"a training forward of model {self.number}", _SAME_CALLS)
+            self._job.meetings.meet_to_train(f"a training forward of model {self.number}", _SAME_CALLS)
             if not self.model.is_accumulating:
                 self.model.share_buffers()
         # In generation, the later arguments may hold keys and values for this rank's heads alone.
@@ -66,5 +66,5 @@ def behind(loss: Tensor, modules: list[SteppedModule], job: Job) -> list[Stepped
     """The models that a backward from ``loss`` runs through: those whose forwards or parameters are in its graph."""
     reached = reached_by(loss, [module.model for module in modules])
     found = sorted(module.number for module in modules if module.model in reached)
-    job.meetings.meet(f"a backward through models {found}", _SAME_CALLS)
+    job.meetings.meet_to_train(f"a backward through models {found}", _SAME_CALLS)
     return [module for module in modules if module.number in found]

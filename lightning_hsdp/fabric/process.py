@@ -43,7 +43,7 @@ def _on_exception(original: Callable[..., None], kind: type, error: BaseExceptio
 def _on_exit() -> None:
     try:
         for strategy in list(_running):
-            strategy.wait_for_saves()
+            strategy.job.leave()
     except Exception:  # Python would print it and still exit with 0.
         traceback.print_exc()
         sys.stdout.flush()

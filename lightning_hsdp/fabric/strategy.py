@@ -42,7 +42,7 @@ from lightning_hsdp.fabric.checkpoints import full_tensors
 from lightning_hsdp.fabric.choosing import Choices
 from lightning_hsdp.fabric.module import SteppedModule, behind
 from lightning_hsdp.fabric.precision import HSDPPrecision
-from lightning_hsdp.health.meetings import LOADING
+from lightning_hsdp.health.places import LOADING
 from lightning_hsdp.job import BaseStrategy, Job
 from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.replica_sync.modes import parse_mode

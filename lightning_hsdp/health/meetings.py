@@ -1,8 +1,8 @@
 """The points at which ranks meet, and find out whether they are all doing the same thing."""
 
 import sys
-import zlib
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from datetime import timedelta
 from weakref import WeakValueDictionary
 
@@ -13,33 +13,27 @@ from lightning_hsdp.checkpoint.saver import Saver
 from lightning_hsdp.engine.gathering import shard_group
 from lightning_hsdp.engine.model import FormerModel, ShardedModel
 from lightning_hsdp.engine.schedule import Phase
+from lightning_hsdp.health import places
 from lightning_hsdp.health.failures import Failures
+from lightning_hsdp.health.places import Place, different_places
+from lightning_hsdp.health.pulse import Pulse
 from lightning_hsdp.health.watchdog import Position
 from lightning_hsdp.mesh.axes import REPLICATE
+from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.store import is_from_a_collective
 from lightning_hsdp.replica_sync.link import Link
-from lightning_hsdp.support.messages import name_ranks, who_says_what
+from lightning_hsdp.support.messages import name_ranks, rank_zero_warn
 
-SAVING, LOADING = "`save_checkpoint`", "loading a checkpoint"
-ENDING = "the end of the run"
-EVALUATING, EVALUATED = "the start of evaluation", "the end of an evaluation loader"
-_SAVE_ON_ALL = "Each rank holds a part of the model, so call `save_checkpoint` on every rank, not under `is_global_zero`. The same holds for `fabric.save`."
-# When ranks are at different places, the advice for the first of these that any is at.
-_ADVICE = {
-    SAVING: _SAVE_ON_ALL,
-    LOADING: "Every rank must find the checkpoint, so keep it on storage that all nodes share.",
-    **dict.fromkeys(
-        (EVALUATING, EVALUATED),
-        "Evaluation may be uneven if each loader gives every rank a batch and no step talks to other ranks. Log with `on_step=False`.",
-    ),
-}
-_SAME_BATCHES = "Every rank must run the same number of training batches and the same collective calls. Even out the data, or set `limit_train_batches` or `max_steps`."
 # Seconds between looks for ranks that went past a save inside a training step, and are now stuck in FSDP2.
 _SAVE_IN_STEP_WITHIN = 20.0
+_USERS_OWN = {places.REDUCING, places.GATHERING, places.BROADCASTING, places.BARRIER}
 
 
 class Meetings:
-    """Ranks meet on the host before each training batch and collective call, and pass on signals and failed saves."""
+    """Ranks meet on the host before each training batch and collective call, and pass on signals and failed saves.
+
+    Replicas that run apart meet each by itself before a training batch, and `Pulse` calls all ranks together if need be.
+    """
 
     # What signal handlers have noted, as bits. It is for the process, so one that is too late for a run stops the next.
     signalled = 0
@@ -55,6 +49,19 @@ class Meetings:
         # The signals that all ranks knew of at the last meeting.
         self.agreed = 0
         self.failures = Failures(self._world, self._position, self._begun, link.topology.timeout, exit_delay)
+        self._pulse = Pulse(link) if link.replicas_run_apart else None
+        # Where all ranks have met since the last training call, and whether the user has been told what that costs.
+        self._met_at, self._has_warned = set[str](), False
+
+    def close(self) -> None:
+        if self._pulse is not None:
+            self._pulse.stop()
+        self.failures.watchdog.stop()
+
+    def check_others(self) -> None:
+        """Raise if a replica that runs apart from this one has died, or waits for it at a place that it has passed."""
+        if self._pulse is not None:
+            self._pulse.check()
 
     def _position(self) -> Position:
         return [self._count, self._world.collectives]
@@ -72,7 +79,7 @@ class Meetings:
             for role, group in groups.items()
         }
 
-    def meet(self, place: str, advice: str = _SAME_BATCHES) -> bool:
+    def meet(self, name: str, advice: str = places.SAME_BATCHES) -> bool:
         """Wait for all ranks, and raise on all if they are at different places.
 
         Returns False, without waiting, if this rank is handling an exception that has left the others out of reach.
@@ -81,28 +88,72 @@ class Meetings:
             self._saver.drain()  # A verdict starts the watchdogs' clocks, which a save must not race.
             if not self.failures.failed_together(sys.exc_info()[1]):
                 return False
-        self._count, self._world.collectives, code = self._count + 1, 0, zlib.crc32(place.encode())
-        self._group.settle()
-        models = {} if self._interrupted() else dict(self.models)
-        for model in models.values() if place in (SAVING, EVALUATED, ENDING) else ():
+        self._arrive()
+        place, models = Place(name, advice), {} if self._interrupted() else dict(self.models)
+        for model in models.values() if name in (places.SAVING, places.EVALUATED, places.ENDING) else ():
             model.tensor.finish()
         edited = max((number for number, model in models.items() if model.has_unshared_edits), default=-1)
-        buffers = any(model.has_unshared_buffers for model in models.values())
-        highest, lowest, self.agreed, save_failed, edited, buffers_differ = self._link.meet(
-            [code, -code, self.signalled, self._saver.failed, edited, buffers]
-        )
+        with ExitStack() as meeting:
+            if self._pulse is not None:
+                self._meet_replica(place)  # That is where a rank which has gone on training waits.
+                self._met_at.add(name)
+                place = Place(name, advice, self._pulse.calls, tuple(model.sync.steps for model in models.values()))
+                meeting.enter_context(self._pulse.waiting(place))
+            buffers = any(model.has_unshared_buffers for model in models.values())
+            mine = [self.signalled, self._saver.failed, edited, buffers]
+            self.agreed, save_failed, edited, buffers_differ = self._compare(self._world, place, mine)
         self.buffers_differ = bool(buffers_differ)
         Meetings.signalled |= self.agreed
-        if highest != -lowest:
-            places = self._world.gather(place)
-            advice = next((text for known, text in _ADVICE.items() if known in places), advice)
-            raise RuntimeError(f"The ranks are at different points ({who_says_what(places)}). {advice}")
         if save_failed:
             self._saver.wait()
         if edited in self.models:
             self.models[edited].share_edits()
-            return self.meet(place, advice)  # Another model may have edits too.
+            return self.meet(name, advice)  # Another model may have edits too.
         return True
+
+    def meet_to_train(self, name: str, advice: str = places.SAME_BATCHES) -> None:
+        """Before a training call. Only the ranks that it depends on wait for each other."""
+        if self._pulse is None or self._interrupted():
+            self.meet(name, advice)
+            return
+        self._warn_of_waiting(self._pulse.calls)
+        place = Place(name, advice)
+        is_due = self._pulse.begin_call(place)
+        self._arrive()
+        buffers = any(model.has_unshared_buffers for model in self.models.values())
+        has_news = self.signalled > self.agreed or self._saver.failed
+        is_due, has_news, self.buffers_differ = self._meet_replica(place, is_due, has_news, buffers)
+        if is_due:
+            self.meet(name, advice)
+        elif has_news:
+            self._pulse.announce()
+
+    def _arrive(self) -> None:
+        self._count, self._world.collectives = self._count + 1, 0
+        self._group.settle()
+
+    def _meet_replica(self, place: Place, due: bool = False, news: bool = False, buffers: bool = False) -> list[bool]:
+        """For each flag, whether any rank of the replica has set it."""
+        return list(map(bool, self._compare(self._link.topology.shard_peers, place, [due, news, buffers])))
+
+    def _compare(self, ranks: HostGroup, place: Place, values: list[int]) -> list[int]:
+        """The maximum of each value over ``ranks``, which must all be at this place."""
+        code = place.code
+        highest, negated_lowest, *values = ranks.maximum([code, -code, *values])
+        if highest != -negated_lowest:
+            raise different_places(dict(ranks.gather((self._world.rank, place))))
+        return values
+
+    def _warn_of_waiting(self, calls: int) -> None:
+        """Collectives that come with an evaluation, a save or the end of an epoch cost no more than that does."""
+        met_at, self._met_at = self._met_at, set()
+        direct, self._group.users_collectives = self._group.users_collectives, 0
+        if calls and (met_at or direct) and met_at <= _USERS_OWN and not self._has_warned:
+            self._has_warned = True
+            rank_zero_warn(
+                "A collective over all ranks has run between two training steps. It makes the replicas wait for each other and for the link, which `DiLoCo(delay=...)` is there to avoid."
+                " Log in `training_step` without `sync_dist`, or with `on_step=False`. `max_time`, `train_time_interval`, `sync_batchnorm` and a metric's `compute()` make them wait too."
+            )
 
     def finish_pending_gathers(self) -> None:
         """Without waiting for other replicas, serve the ranks of this one that are still evaluating."""
@@ -116,10 +167,10 @@ class Meetings:
                 self._group.before_users_collective()
             if in_step and (absent := self.failures.roll_call(_SAVE_IN_STEP_WITHIN)):
                 raise RuntimeError(
-                    f"{SAVING} was called in a training step, but not by {name_ranks(absent)}. {_SAVE_ON_ALL}"
+                    f"{places.SAVING} was called in a training step, but not by {name_ranks(absent)}. {places.SAVE_ON_ALL}"
                 )
-            return self.meet(SAVING)
+            return self.meet(places.SAVING)
         except RuntimeError as error:
             if not is_from_a_collective(error):
                 raise
-            raise RuntimeError(f"Other ranks have left or do not answer. {_SAVE_ON_ALL}") from error
+            raise RuntimeError(f"Other ranks have left or do not answer. {places.SAVE_ON_ALL}") from error

@@ -63,6 +63,11 @@ class Topology:
         return self.tensor.replica_group if self.tensor else self.mesh.get_group(SHARD)
 
     @cached_property
+    def replica_ranks(self) -> list[int]:
+        """The global ranks of the shard group."""
+        return dist.get_process_group_ranks(self.shard_group)
+
+    @cached_property
     def groups(self) -> dict[str, dist.ProcessGroup]:
         """All that carry tensors on the device, by role."""
         added = {"replica": self.shard_group, "data": self.tensor.data_group} if self.tensor else {}

@@ -21,10 +21,15 @@ class ReplicaSync:
     saved_as: str | None = None
     # Whether weights differ between the replicas right now.
     in_round = False
+    # In a mode that has rounds: the optimizer steps of this one, and the delay that would have hidden the last.
+    steps = 0
+    delay_needed: int | None = None
 
     def __init__(self, link: Link, params: dict[str, Any]) -> None:
         self._link, self._params = link, params
         self._names = {id(param): name for name, param in params.items()}
+        # Raises if another replica will never send what this one waits for. The job that runs the model sets it.
+        self.check_others: Callable[[], None] = lambda: None
 
     def before_backward(self, loss_scale: Callable[[], Tensor | None]) -> None:
         """``loss_scale`` gives what 16-mixed multiplies this backward's gradients by."""

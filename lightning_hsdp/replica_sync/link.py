@@ -1,50 +1,17 @@
 """The slow link between the replicas, and what crosses it whatever the mode is."""
 
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_hsdp.mesh.axes import REPLICATE, groups_along
 from lightning_hsdp.mesh.flat import as_bytes, for_each_dtype, mean_over
+from lightning_hsdp.mesh.groups import host_group
+from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.topology import Topology
-
-
-class _Thread:
-    """Gloo's collectives block their caller, so they run on a thread of their own, in order."""
-
-    def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(1, "hsdp-replica-sync")
-        self._running: list[Future[object]] = []
-
-    def run(self, work: Callable[[], object], ready: Any) -> None:
-        self._running.append(self._pool.submit(work))
-
-    def join(self) -> None:
-        running, self._running = self._running, []
-        for future in running:
-            future.result()
-
-
-class _Stream:
-    """NCCL's collectives block only the current stream. Launching them from one thread keeps the ranks' order equal."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._module = torch.get_device_module(device)
-        self._stream = self._module.Stream(device)
-
-    def run(self, work: Callable[[], object], ready: Any) -> None:
-        self._stream.wait_stream(self._module.current_stream())
-        if ready is not None:
-            self._stream.wait_event(ready)
-        with self._module.stream(self._stream):
-            work()
-
-    def join(self) -> None:
-        self._module.current_stream().wait_stream(self._stream)
+from lightning_hsdp.replica_sync.lanes import StreamLane, ThreadLane, host_lane
 
 
 class Link:
@@ -55,21 +22,25 @@ class Link:
         self.mode: Any = mode if topology.replicas > 1 else None
         # Whether weights differ between the replicas from one step to the next.
         self.replicas_train_alone: bool = getattr(self.mode, "trains_alone", False)
+        # Whether, besides, nothing at all crosses between them in a step, so that one may be steps ahead of another.
+        self.replicas_run_apart = bool(getattr(self.mode, "delay", 0))
         # The ranks that average each step's gradients, on the host and on the device.
         self.peers = topology.shard_peers if self.replicas_train_alone else topology.world
         self.peer_group = topology.shard_group if self.replicas_train_alone else None
+        if self.replicas_run_apart:
+            self.host_lane = host_lane(self.on_host("rounds"))
+
+    def on_host(self, purpose: str) -> HostGroup:
+        """On all ranks: this one and those in the same place in the other replicas."""
+        return host_group(purpose, self.topology.timeout, groups_along(REPLICATE, self.topology.mesh.mesh.tolist()))
 
     @cached_property
-    def lane(self) -> _Thread | _Stream:
-        """Where exchanges run beside backward. Models share it, so that all ranks launch them in one order."""
-        return _Thread() if self.topology.device.type == "cpu" else _Stream(self.topology.device)
-
-    def meet(self, values: list[int]) -> list[int]:
-        """Wait for all ranks, and return the maximum of each value."""
-        return self.topology.world.maximum(values)
+    def lane(self) -> ThreadLane | StreamLane:
+        """Where exchanges run beside backward."""
+        return ThreadLane() if self.topology.device.type == "cpu" else StreamLane(self.topology.device)
 
     def share_overflow(self, flag: Tensor) -> None:
-        dist.all_reduce(flag, dist.ReduceOp.MAX)
+        dist.all_reduce(flag, dist.ReduceOp.MAX, self.peer_group if self.replicas_run_apart else None)
 
     def average_over_peers(self, tensors: list[Tensor]) -> None:
         """For the gradients of parameters that are whole on every rank."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_hsdp.replica_sync.all_reduce import AllReduce, ReplicaSync
+from lightning_hsdp.replica_sync.delayed import DelayedRounds
 from lightning_hsdp.replica_sync.diloco import DiLoCo, Rounds
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.replica_sync.overlapped import Overlapped
@@ -19,5 +20,7 @@ def parse_mode(value: object) -> str | DiLoCo | None:
 
 
 def build_sync(link: Link, params: dict[str, Any]) -> ReplicaSync:
+    if link.replicas_run_apart:
+        return DelayedRounds(link, params)
     mode = AllReduce if link.mode is None else Rounds if isinstance(link.mode, DiLoCo) else Overlapped
     return mode(link, params)

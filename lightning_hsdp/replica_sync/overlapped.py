@@ -13,7 +13,7 @@ from lightning_hsdp.replica_sync.wire import WIRES, Averager
 
 
 class Overlapped(ReplicaSync):
-    """The "fp32", "bf16" and "int8" modes."""
+    """The "fp32", "bf16", "int8" and "int4" modes."""
 
     saved_as = "Overlapped"
 

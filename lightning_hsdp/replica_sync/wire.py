@@ -11,8 +11,8 @@ from lightning_hsdp.mesh.flat import flattened
 
 # One float32 scale for this many int8 values adds 1.6% to the bytes.
 BLOCK = 256
-# The largest error that is carried over between two replicas, as a share of the new gradient's norm.
-_CARRIED = 0.1
+# One bfloat16 scale for this many int4 values adds 6.3%.
+SMALL_BLOCK = 64
 
 
 class Wire:
@@ -20,8 +20,13 @@ class Wire:
 
     name = "fp32"
     bytes_per_value = 4.0
-    # Whether what an encoding rounds away is carried over into the next exchange.
-    feeds_error_back = False
+    # The largest rounding error that two replicas carry over into their next exchange, as a share of the new values'
+    # norm. It is about ten times what the encoding usually rounds away.
+    carries = 0.0
+
+    @property
+    def feeds_error_back(self) -> bool:
+        return self.carries > 0
 
     def average(self, flat: Tensor, group: dist.ProcessGroup, error: Tensor | None) -> None:
         """Average in place, to the same bits on every replica. ``error`` receives what was rounded away."""
@@ -80,17 +85,22 @@ class BFloat16(_Encoded):
         return payload.view(torch.bfloat16).float()
 
 
+def _scales(blocks: Tensor, levels: int) -> Tensor:
+    """An infinity or NaN makes its scale, and so its block, non-finite."""
+    largest = torch.maximum(blocks.amax(-1, keepdim=True), -blocks.amin(-1, keepdim=True))
+    return (largest / levels).clamp_(min=torch.finfo(torch.float32).tiny)
+
+
 class Int8(_Encoded):
-    """A row's values, then its scales. An infinity or NaN makes its scale, and so its block, non-finite."""
+    """A row's values, then its scales."""
 
     name = "int8"
     bytes_per_value = 1 + 4 / BLOCK
-    feeds_error_back = True
+    carries = 0.1
 
     def encode(self, rows: Tensor) -> Tensor:
         blocks = rows.view(len(rows), -1, BLOCK)
-        largest = torch.maximum(blocks.amax(-1, keepdim=True), -blocks.amin(-1, keepdim=True))
-        scales = (largest / 127).clamp_(min=torch.finfo(torch.float32).tiny)
+        scales = _scales(blocks, 127)
         values = (blocks / scales).round_().to(torch.int8)
         return torch.cat([values.flatten(1).view(torch.uint8), scales.flatten(1).view(torch.uint8)], dim=1)
 
@@ -100,7 +110,30 @@ class Int8(_Encoded):
         return values.mul_(payload[:, length:].view(torch.float32).unsqueeze(-1)).flatten(1)
 
 
-WIRES = {wire.name: wire for wire in (Wire(), BFloat16(), Int8())}
+class Int4(_Encoded):
+    """A row's values from -7 to 7, then its scales. A byte is 16 times a value plus the one half a block after it."""
+
+    name = "int4"
+    bytes_per_value = 0.5 + 2 / SMALL_BLOCK
+    carries = 1.0
+
+    def encode(self, rows: Tensor) -> Tensor:
+        blocks = rows.view(len(rows), -1, SMALL_BLOCK)
+        scales = _scales(blocks, 7).bfloat16()
+        high, low = (blocks / scales.float()).round_().chunk(2, dim=-1)
+        pairs = low.add(high, alpha=16).to(torch.int8)
+        return torch.cat([pairs.flatten(1).view(torch.uint8), scales.flatten(1).view(torch.uint8)], dim=1)
+
+    def decode(self, payload: Tensor) -> Tensor:
+        half = SMALL_BLOCK // 2
+        length = payload.shape[1] // (half + 2) * half
+        pairs = payload[:, :length].view(torch.int8).float().view(len(payload), -1, half)
+        high = (pairs / 16).round_()
+        values = torch.cat([high, pairs.sub_(high, alpha=16)], dim=-1)
+        return values.mul_(payload[:, length:].view(torch.bfloat16).float().unsqueeze(-1)).flatten(1)
+
+
+WIRES = {wire.name: wire for wire in (Wire(), BFloat16(), Int8(), Int4())}
 
 
 def wire_name(argument: str, value: object, also: str = "") -> str:
@@ -119,7 +152,7 @@ class Averager:
         self._non_blocking = non_blocking and device.type != "cpu"
         self.residuals: dict[str, Tensor] = {}
         # An encoding may use a collective that needs connections of its own, and set-up is the time to make them.
-        wire.average(torch.zeros(1, device=device), group, None)
+        wire.average(torch.zeros(1, dtype=torch.float32, device=device), group, None)
 
     @torch.no_grad()
     def average(self, tensors: dict[str, Tensor], scale: Tensor | None = None) -> None:
@@ -142,9 +175,9 @@ class Averager:
         with flattened([self.residuals[name] for name in parts], self._device, self._non_blocking) as error:
             if scale is not None:
                 error *= scale
-            # Rounding leaves about 1% of a gradient's norm. Much more is the rest of a spike, which the user may have
-            # skipped or clipped, and which would swamp this step. A replica carries its chunk's error for all others.
-            limit = flat.norm() * (_CARRIED * (self._group.size() / 2) ** 0.5)
+            # Much more than rounding usually leaves is the rest of a spike, which the user may have skipped or clipped,
+            # and which would swamp this step. A replica carries its chunk's error for all others.
+            limit = flat.norm() * (self._wire.carries * (self._group.size() / 2) ** 0.5)
             flat.addcmul_(error, error.norm() <= limit)
             self._wire.average(flat, self._group, error)
             if scale is not None:

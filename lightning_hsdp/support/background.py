@@ -4,21 +4,24 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
-def in_background(work: Callable[[], object]) -> Future[None]:
+def fulfil(future: Future[T], work: Callable[[], T]) -> None:
+    try:
+        result = work()
+    except BaseException as error:
+        future.set_exception(error)
+    else:
+        future.set_result(result)
+
+
+def in_background(work: Callable[[], object]) -> Future[Any]:
     """Unlike an executor's thread, this one does not keep the process from ending if ``work`` never returns."""
-    future: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            work()
-        except BaseException as error:
-            future.set_exception(error)
-        else:
-            future.set_result(None)
-
-    threading.Thread(target=run, name="hsdp-background", daemon=True).start()
+    future: Future[Any] = Future()
+    threading.Thread(target=fulfil, args=(future, work), name="hsdp-background", daemon=True).start()
     return future
 
 

@@ -29,9 +29,9 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(ordered) > 1)} {', '.join(spans)}"
 
 
-def who_says_what(answers: list[str]) -> str:
-    """Such as "ranks 0-2: one answer; rank 3: another"."""
+def who_says_what(answers: list[str], ranks: Iterable[int] = ()) -> str:
+    """Such as "ranks 0-2: one answer; rank 3: another". ``ranks`` are needed if they do not count from 0."""
     sayers: dict[str, list[int]] = {}
-    for rank, answer in enumerate(answers):
+    for rank, answer in zip(ranks or range(len(answers)), answers, strict=True):
         sayers.setdefault(answer, []).append(rank)
     return "; ".join(f"{name_ranks(ranks)}: {answer}" for answer, ranks in sayers.items())

@@ -7,7 +7,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_hsdp.engine.model import ShardedModel
-from lightning_hsdp.health.meetings import ENDING, EVALUATED, EVALUATING, Meetings
+from lightning_hsdp.health.meetings import Meetings
+from lightning_hsdp.health.places import ENDING, EVALUATED, EVALUATING
 from lightning_hsdp.job import Job
 from lightning_hsdp.trainer import internals
 from lightning_hsdp.trainer.preemption import STOP, listen_for_requeue, stop, stop_if_agreed
@@ -32,7 +33,7 @@ class Run(Job):
         trainer, self.saving.has_trained = self._trainer, True
         ends_run = trainer.global_step + 1 == trainer.max_steps and (index + 1) % trainer.accumulate_grad_batches == 0
         last = trainer.fit_loop.epoch_loop.batch_progress.is_last_batch and not ends_run
-        self.meetings.meet(f"training batch {index + 1}{', its last' if last else ''}")
+        self.meetings.meet_to_train(f"training batch {index + 1}{', its last' if last else ''}")
         if self.meetings.buffers_differ and (model := ShardedModel.of(trainer.lightning_module)):
             model.share_buffers()
 

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_hsdp import DiLoCo, read_checkpoint
 from lightning_hsdp.callbacks import Monitor
-from lightning_hsdp.replica_sync.wire import WIRES, Averager
+from lightning_hsdp.replica_sync.wire import WIRES, Averager, Int4
 from tests.ranks import run
 from tests.support import (
     Net,
@@ -56,6 +56,25 @@ def test_lossy_modes_track_the_exact_run_with_identical_replicas(device, world, 
     assert not any(found[1]["head.weight"].equal(exact[1]["head.weight"]) for found in results[0])
 
 
+@pytest.mark.parametrize(("world", "shard_size"), [(4, 2), (3, 1)])
+def test_int4_stays_near_the_exact_run_by_feeding_its_error_back(device, world, shard_size):
+    def body():
+        def train():
+            checks = {"callbacks": [Monitor(check_every=1)], "enable_checkpointing": False}
+            return fit(hsdp(device, shard_size, {"replica_sync": "int4"}, **checks), Net(lr=0.01, momentum=0), 16)
+
+        fed_back, Int4.carries = train(), 0
+        return fed_back, train()
+
+    def distance(one, other):
+        return torch.cat([(one[name] - other[name]).flatten() for name in one]).norm()
+
+    results, exact = run(body, world), alone(device, Net(lr=0.01, momentum=0), 16)
+    assert_equal(results, [results[0]] * world)
+    fed_back, dropped = (distance(found, exact) / distance(weights(Net()), exact) for found in results[0])
+    assert 0 < fed_back < min(0.05, dropped / 2)
+
+
 def test_every_mode_runs_in_every_precision(device):
     def body():
         for precision in ("64-true", "bf16-mixed", "bf16-true", "16-true"):
@@ -72,7 +91,7 @@ def test_bytes_sent_do_not_grow_with_the_replicas():
     def body():
         torch.distributed.init_process_group("gloo")
         found = {}
-        for name in ("bf16", "int8"):
+        for name in ("bf16", "int8", "int4"):
             averager = Averager(WIRES[name], torch.distributed.group.WORLD, torch.device("cpu"))
             with Traffic() as traffic:
                 averager.average({"x": torch.ones(4096)})
@@ -83,6 +102,7 @@ def test_bytes_sent_do_not_grow_with_the_replicas():
     assert run(body)[0] == {
         "bf16": [("alltoall", 8192), ("allgather", 2048)],
         "int8": [("alltoall", 4160), ("allgather", 1040)],
+        "int4": [("alltoall", 2176), ("allgather", 544)],
     }
 
 

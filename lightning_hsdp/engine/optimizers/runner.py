@@ -107,9 +107,8 @@ class Runner:
             name = choose(self.optimizer, findings, self.link)
             name = "whole" if name == "owners" and self.link.topology.shards == 1 else name
         mine = [max(_ORDER.index(name), _ORDER.index(old.name) if old else 0)]
-        level, *flags = self.link.topology.world.maximum(
-            [*mine, findings.draws, findings.edits_gradients, findings.uses_idle]
-        )
+        ranks = self.link.peers if old else self.link.topology.world  # A replica that trains alone chooses anew alone.
+        level, *flags = ranks.maximum([*mine, findings.draws, findings.edits_gradients, findings.uses_idle])
         findings.draws, findings.edits_gradients, findings.uses_idle = map(bool, flags)
         if self._wanted == "owners" and _ORDER[level] == "whole":
             raise ValueError(
@@ -127,7 +126,8 @@ class Runner:
             self._group.settle()
             with self._group.in_step():
                 self._fetch_objects()
-                self.draws = self.draws or Draws(topology.world.first(self._own_seed()), topology.device)
+                ranks = link.peers if old else topology.world
+                self.draws = self.draws or Draws(ranks.first(self._own_seed()), topology.device)
                 is_whole = name == "whole"
                 self.layout = (
                     Whole(optimizer, link, self.draws) if is_whole else Owners(optimizer, link, self.draws, findings)

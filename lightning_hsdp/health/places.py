@@ -1,0 +1,54 @@
+"""The places at which ranks meet, and what to tell the user when they are at different ones."""
+
+import zlib
+from typing import NamedTuple
+
+from lightning_hsdp.support.messages import who_says_what
+
+SAVING, LOADING = "`save_checkpoint`", "loading a checkpoint"
+ENDING = "the end of the run"
+EVALUATING, EVALUATED = "the start of evaluation", "the end of an evaluation loader"
+REDUCING, GATHERING, BROADCASTING, BARRIER = "a reduction", "an all-gather", "a broadcast", "a barrier"
+SAVE_ON_ALL = "Each rank holds a part of the model, so call `save_checkpoint` on every rank, not under `is_global_zero`. The same holds for `fabric.save`."
+SAME_BATCHES = "Every rank must run the same number of training batches and the same collective calls. Even out the data, or set `limit_train_batches` or `max_steps`."
+# When ranks are at different places, the advice for the first of these that any is at.
+_ADVICE = {
+    SAVING: SAVE_ON_ALL,
+    LOADING: "Every rank must find the checkpoint, so keep it on storage that all nodes share.",
+    **dict.fromkeys(
+        (EVALUATING, EVALUATED),
+        "Evaluation may be uneven if each loader gives every rank a batch and no step talks to other ranks. Log with `on_step=False`.",
+    ),
+}
+
+
+class Place(NamedTuple):
+    """Replicas that do not meet in a step also compare how far they have got since they last did."""
+
+    name: str
+    advice: str = SAME_BATCHES
+    calls: int = 0
+    # For each model, the optimizer steps of its round.
+    steps: tuple[int, ...] = ()
+
+    @property
+    def code(self) -> int:
+        return zlib.crc32(f"{self.name} {self.calls} {self.steps}".encode())
+
+
+def different_places(by_rank: dict[int, Place]) -> RuntimeError:
+    places = list(by_rank.values())
+    names, first = {place.name for place in places}, min(place.calls for place in places)
+
+    def text(place: Place) -> str:
+        if lead := place.calls - first:
+            return f"{place.name}, {lead} training call{'s' * (lead > 1)} later"
+        if len({each._replace(steps=()) for each in places}) == 1:
+            return f"{place.name}, after {sum(place.steps)} optimizer steps of the round"
+        return place.name
+
+    own = next((place.advice for place in places if place.advice != SAME_BATCHES), SAME_BATCHES)
+    advice = next((advice for name, advice in _ADVICE.items() if name in names), own)
+    return RuntimeError(
+        f"The ranks are at different points ({who_says_what(list(map(text, places)), by_rank)}). {advice}"
+    )

@@ -1,0 +1,152 @@
+"""DiLoCo with a delay: a round crosses the link while training goes on.
+
+With ``every=50`` and ``delay=5``, a rank copies its weights to the host after step 50. A thread there averages their
+change, and takes the outer step from the old anchor to the next. After step 55, the rank's weights become that anchor
+plus what its replica has learnt since step 50. That progress is part of the change that it sends after step 100.
+
+The thread works on copies. So a checkpoint need not wait for it, and holds what it takes to send the round again.
+"""
+
+import math
+import time
+import warnings
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp.replica_sync.diloco import Rounds
+from lightning_hsdp.replica_sync.link import Link
+from lightning_hsdp.replica_sync.outer import HostOuterOptimizer
+from lightning_hsdp.support.messages import listed
+
+_HOST = torch.device("cpu")
+# Seconds between looks for a reason why a round will never arrive.
+_LOOK_EVERY = 0.25
+
+
+class _Arrival(NamedTuple):
+    outer: HostOuterOptimizer
+    # The parameters whose anchors differed between the replicas.
+    averaged: list[str]
+    time: float
+
+
+@dataclass(frozen=True)
+class _Flight:
+    sent: dict[str, Tensor]
+    arrival: Future[_Arrival]
+    # None if the round was sent again after a resume.
+    started: float | None
+
+
+def _cross(before: HostOuterOptimizer, sent: dict[str, Tensor], lr: float, momentum: float) -> _Arrival:
+    def copies(parts: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: part.clone() if name in sent else part for name, part in parts.items()}
+
+    anchors = {name: before.anchors[name].clone() for name in sent}
+    outer = before.with_state(anchors, copies(before.momenta), copies(before.averager.residuals))
+    averaged = outer.agree_on_anchors()
+    outer.step(sent, lr, momentum)
+    return _Arrival(outer, averaged, time.perf_counter())
+
+
+class DelayedRounds(Rounds):
+    """What a model keeps for `DiLoCo` with a delay. All of it lies on the host."""
+
+    _outer: HostOuterOptimizer
+
+    def __init__(self, link: Link, params: dict[str, Any]) -> None:
+        super().__init__(link, params)
+        self._flight: _Flight | None = None
+        # The parameters that have trained since the last round was sent.
+        self._trained: set[str] = set()
+        self._has_warned = False
+
+    def _build_outer(self) -> HostOuterOptimizer:
+        lane = self._link.host_lane
+        return lane.run(partial(HostOuterOptimizer, self._params, self._settings.wire, lane.group, _HOST)).result()
+
+    def _home(self, name: str) -> torch.device:
+        return _HOST
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        super().before_step(optimizer)
+        self._trained.update(self._trained_by(optimizer))
+
+    def after_step(self) -> None:
+        self.steps += 1
+        if self.steps >= self._settings.delay:
+            self._apply()
+        if self.steps >= self._settings.every:
+            self._end_round(self._settings.outer_lr, self._settings.outer_momentum)
+
+    def finish_round(self) -> None:
+        self._apply()
+        super().finish_round()
+        self._apply()
+
+    def _end_round(self, lr: float, momentum: float) -> None:
+        sent = self._download(sorted(self._trained))
+        self.steps, self._trained = 0, set()
+        self._send(sent, lr, momentum, time.perf_counter())
+
+    def _download(self, names: list[str]) -> dict[str, Tensor]:
+        device, copies = self._link.topology.device, {}
+        for name in names:
+            part = local(self._params[name]).detach()
+            copies[name] = torch.empty(part.shape, dtype=part.dtype, device=_HOST, pin_memory=not part.is_cpu)
+            copies[name].copy_(part, non_blocking=True)
+        if device.type != "cpu":
+            torch.get_device_module(device).current_stream(device).synchronize()
+        return copies
+
+    def _send(self, sent: dict[str, Tensor], lr: float, momentum: float, started: float | None) -> None:
+        self._flight = _Flight(
+            sent, self._link.host_lane.run(partial(_cross, self._outer, sent, lr, momentum)), started
+        )
+
+    @torch.no_grad()
+    def _apply(self) -> None:
+        if (flight := self._flight) is None:
+            return
+        due = time.perf_counter()
+        while wait([flight.arrival], _LOOK_EVERY).not_done:
+            self.check_others()
+        outer, averaged, arrived = flight.arrival.result()
+        for name, sent in flight.sent.items():
+            part, anchor = local(self._params[name]), outer.anchors[name]
+            # In this order, weights that have not moved since they were sent become the very same on all replicas.
+            progress = part.to(anchor.dtype).sub_(sent.to(part.device, non_blocking=True))
+            part.copy_(progress.add_(anchor.to(part.device)))
+        outer.anchors = {name: outer.anchors.get(name, self._outer.anchors[name]) for name in sorted(self._trained)}
+        self._outer, self._flight = outer, None
+        if flight.started is not None and self.steps:
+            self.delay_needed = math.ceil(self.steps * (arrived - flight.started) / (due - flight.started))
+        if averaged and not self._has_warned and self._link.topology.replicate_group.rank() == 0:
+            self._has_warned = True
+            warnings.warn(
+                f"The replicas began a round with different values of {listed([f'`{name}`' for name in averaged], 3)}, so those were averaged in float32."
+                " To spare that traffic, make the same edits on every rank before a parameter's first step.",
+                stacklevel=1,
+            )
+
+    def shared_state(self) -> dict[str, Any]:
+        return {**super().shared_state(), "trained": sorted(self._trained)}
+
+    def own_state(self) -> dict[str, Any]:
+        return {**super().own_state(), **({"sent": self._flight.sent} if self._flight else {})}
+
+    def load_state(self, shared: dict[str, Any], own: dict[str, Any] | None) -> str | None:
+        """Where the round in flight cannot be sent again, its change is still in the weights, and joins the next."""
+        reset, self._flight = super().load_state(shared, own), None
+        self._trained = set(self._outer.anchors)
+        if own and "sent" in own:
+            self._trained &= set(shared["trained"])
+            self._send(self._at_home(own["sent"]), self._settings.outer_lr, self._settings.outer_momentum, None)
+        return reset

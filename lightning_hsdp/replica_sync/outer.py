@@ -1,0 +1,96 @@
+"""DiLoCo's outer optimizer: the weights that all replicas share, and the step that moves them."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from typing_extensions import Self
+
+from lightning_hsdp.mesh.flat import checksum
+from lightning_hsdp.mesh.placement import is_copied
+from lightning_hsdp.replica_sync.wire import WIRES, Averager
+from lightning_hsdp.support.messages import listed
+
+# Elements averaged at once, which bounds the memory that a round needs.
+_BUCKET = 2**24
+# Above any checksum.
+_ABSENT = 2**40
+
+
+class OuterOptimizer:
+    """Nesterov SGD on this rank's parts, whose gradient is the replicas' mean change. ``device`` is the group's."""
+
+    def __init__(self, params: dict[str, Any], wire: str, group: dist.ProcessGroup, device: torch.device) -> None:
+        self._names, self._group, self._device = sorted(params), group, device
+        self._whole = {name for name, param in params.items() if not isinstance(param, DTensor)}
+        self._copied = {name for name, param in params.items() if name not in self._whole and is_copied(param)}
+        self.averager, self._exact = Averager(WIRES[wire], group, device), Averager(WIRES["fp32"], group, device)
+        # The weights at the start of the round, for the parameters that have trained in it.
+        self.anchors: dict[str, Tensor] = {}
+        self.momenta: dict[str, Tensor] = {}
+
+    def with_state(self, anchors: dict[str, Tensor], momenta: dict[str, Tensor], residuals: dict[str, Tensor]) -> Self:
+        """Another one, which leaves this one as it is."""
+        other = copy.copy(self)
+        other.anchors, other.momenta, other.averager = anchors, momenta, copy.copy(self.averager)
+        other.averager.residuals = residuals
+        return other
+
+    @torch.no_grad()
+    def step(self, weights: dict[str, Tensor], lr: float, momentum: float) -> None:
+        """Move the anchors of these ``weights``, which this replica has reached from them."""
+        for names, averager in self._buckets(weights):
+            changes = {name: self.anchors[name] - weights[name] for name in names}
+            averager.average(changes)
+            for name, change in changes.items():
+                if momentum:
+                    velocity = self.momenta.setdefault(name, torch.zeros_like(change))
+                    self._add(change, velocity.mul_(momentum).add_(change), momentum)
+                self._add(self.anchors[name], change, -lr)
+
+    def _add(self, total: Tensor, term: Tensor, factor: float) -> None:
+        total.add_(term, alpha=factor)
+
+    def _buckets(self, names: Iterable[str]) -> list[tuple[list[str], Averager]]:
+        """Rounding a value along with a shard or a slice would differ between the ranks that hold copies of it.
+
+        So whole parameters go apart, and exactly, and the copies in a tensor group go apart too.
+        """
+        names = set(names)
+        buckets = [(sorted(names & self._whole), self._exact)]
+        for kind in (names - self._whole - self._copied, names & self._copied):
+            filled = _BUCKET
+            for name in sorted(kind):
+                if filled >= _BUCKET:
+                    buckets.append(([], self.averager))
+                    filled = 0
+                buckets[-1][0].append(name)
+                filled += self.anchors[name].numel()
+        return buckets
+
+
+class HostOuterOptimizer(OuterOptimizer):
+    """For state on the host, where it can be compared without making a device wait."""
+
+    def _add(self, total: Tensor, term: Tensor, factor: float) -> None:
+        """All hosts must get the same bits, and whether a CPU fuses ``alpha``'s product depends on its model."""
+        total.add_(term * factor)
+
+    def agree_on_anchors(self) -> list[str]:
+        """Average those that differ, as after an edit before their first step, and return their names."""
+        sums = [int(checksum(self.anchors[name])) if name in self.anchors else _ABSENT for name in self._names]
+        bounds = torch.tensor([sums, [-each for each in sums]], device=self._device)
+        dist.all_reduce(bounds, dist.ReduceOp.MAX, self._group)
+        differing = {name: high for name, high, low in zip(self._names, *bounds.tolist(), strict=True) if high != -low}
+        if uneven := [f"`{name}`" for name, high in differing.items() if high == _ABSENT]:
+            raise RuntimeError(
+                f"Under DiLoCo all replicas must train the same parameters in a round, but only some have trained {listed(uneven, 3)}."
+                " Freeze and unfreeze parameters at the same step on every rank."
+            )
+        for name in differing:
+            self._exact.average({name: self.anchors[name]})
+        return list(differing)
