@@ -18,7 +18,7 @@ import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from benchmarks import measure, network
+from benchmarks import measure, network, waiting
 from benchmarks.stock import StockFSDP
 from benchmarks.turns import WARM_UP, Run
 from examples.gpt import GPT, Block
@@ -65,6 +65,7 @@ def sync_rows(targets):
         "fp32": {"speed": 1.15, "link": 1.02},
         "bf16": {"speed": 1.35, "link": 0.51},
         "int8": {"speed": 1.5, "link": 0.27},
+        "int4": {"link": 0.14},
     }
     return [
         Row(f'`"{wire}"`', ours(sharding_strategy=ZERO2, replica_sync=wire), goal if targets else {})
@@ -106,9 +107,12 @@ class Bench:
             self.arguments.layers, self.arguments.width, self.arguments.width // 64, self.arguments.context, 1e-4
         )
 
-    def train(self, strategy, steps, micro_batches, precision, after_step):
+    def batches(self, steps, micro_batches):
         shape = (self.arguments.batch // micro_batches, self.arguments.context + 1)
-        batches = [(torch.randint(256, shape),) for _ in range(steps * micro_batches)]
+        return [(torch.randint(256, shape),) for _ in range(steps * micro_batches)]
+
+    def train(self, strategy, steps, micro_batches, precision, after_step):
+        batches = self.batches(steps, micro_batches)
         if isinstance(strategy, dict):
             return self.by_hand(batches, micro_batches, precision, after_step, **strategy)
         trainer = measure.quiet_trainer(
@@ -125,14 +129,15 @@ class Bench:
     def start(self, strategy, steps, micro_batches=1, precision="32-true"):
         return Run(self.device, partial(self.train, strategy, WARM_UP + steps, micro_batches, precision))
 
-    def by_hand(self, batches, micro_batches, precision, after_step, reshard=None):
+    def by_hand(self, batches, micro_batches, precision, after_step, reshard=None, axis=None):
         """A plain loop. With ``reshard=None`` nothing is sharded or sent, which gives the compute floor."""
         model, mixed = self.model().to(self.device), precision == "bf16-mixed"
         if reshard is not None:
             policy = MixedPrecisionPolicy(torch.bfloat16 if mixed else None, torch.float32)
+            mesh = self.mesh[axis] if axis else self.mesh
             for block in model.blocks:
-                fully_shard(block, mesh=self.mesh, reshard_after_forward=reshard, mp_policy=policy)
-            fully_shard(model, mesh=self.mesh, mp_policy=policy)
+                fully_shard(block, mesh=mesh, reshard_after_forward=reshard, mp_policy=policy)
+            fully_shard(model, mesh=mesh, mp_policy=policy)
         optimizer = model.configure_optimizers()
         for index, (tokens,) in enumerate(batches):
             last = (index + 1) % micro_batches == 0
@@ -215,11 +220,11 @@ class Bench:
 
 
 def main():
-    names = [*suites(), "memory", "guards"]
+    names = [*suites(), *waiting.SUITES, "memory", "guards"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(names)} (default: all)")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    for name, default in {"layers": 6, "width": 128, "context": 64, "batch": 32, "steps": 20}.items():
+    for name, default in {"layers": 6, "width": 128, "context": 64, "batch": 32, "steps": 20, "rounds": 4}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(names):
@@ -231,7 +236,12 @@ def main():
     measure.start(arguments.device)
     bench = Bench(arguments)
     for name in arguments.suites or names:
-        bench.suite(name, *suites()[name]) if name in suites() else getattr(bench, name)()
+        if name in suites():
+            bench.suite(name, *suites()[name])
+        elif name in waiting.SUITES:
+            waiting.SUITES[name](bench)
+        else:
+            getattr(bench, name)()
     dist.barrier()
 
 

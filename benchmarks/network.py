@@ -1,4 +1,7 @@
-"""Two hosts on one machine: network namespaces, joined by a link whose rate can be set. Needs root and iproute2."""
+"""Two hosts on one machine: network namespaces, joined by a link whose rate and latency can be set.
+
+It needs root and iproute2.
+"""
 
 import json
 import os
@@ -7,7 +10,9 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+
+import torch.distributed as dist
 
 DEVICE = "link0"
 ADDRESSES = ("192.0.2.1", "192.0.2.2")  # Reserved for examples, and routed nowhere outside the namespaces.
@@ -101,6 +106,26 @@ def set_rate(bytes_per_second):
             "root",
             *(limit if bytes_per_second else ["pfifo", "limit", "10000"]),
         )
+
+
+@contextmanager
+def round_trip(seconds):
+    """On all ranks, inside the namespaces: make a message and its answer take that long."""
+    with ExitStack() as relaying:
+        if os.environ["LOCAL_RANK"] == "0":
+            peer = ADDRESSES[1 - int(os.environ["NODE_RANK"])]
+            command = [sys.executable, "-m", "benchmarks.relay", DEVICE, peer, str(seconds / 2)]
+            relay = relaying.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+            relay.stdout.readline()
+        dist.barrier()
+        start = time.perf_counter()
+        for _ in range(4):
+            dist.barrier()
+        if time.perf_counter() - start < seconds:
+            raise RuntimeError("The relay does not hold packets back.")
+        yield
+        time.sleep(seconds)  # The relay would drop what it still holds.
+    dist.barrier()
 
 
 def bytes_sent():
