@@ -224,7 +224,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(names)} (default: all)")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    for name, default in {"layers": 6, "width": 128, "context": 64, "batch": 32, "steps": 20, "rounds": 4}.items():
+    for name, default in {"layers": 6, "width": 128, "context": 64, "batch": 32, "steps": 20, "rounds": 2}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(names):

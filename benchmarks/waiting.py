@@ -5,6 +5,7 @@ import statistics
 import time
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
+from typing import NamedTuple
 
 import lightning as L
 import torch
@@ -16,6 +17,7 @@ from lightning_hsdp import DiLoCo, HSDPStrategy
 
 ROUND = 50
 UNLIMITED, SLOW, FAR, STALLING = "Unlimited", "A gradient takes 100 steps", "100 ms of round trip", "Stalls in turn"
+BOUNDS = {UNLIMITED: None, SLOW: 1.05, FAR: 1.05, STALLING: 1.1}
 
 
 def zero2(mode):
@@ -59,11 +61,20 @@ class Stalls:
             time.sleep(self.seconds)
 
 
+class Round(NamedTuple):
+    """Means over its steps."""
+
+    seconds: float
+    # The CPU time of a host's ranks, for each of its cores, and then its own stalls.
+    busy: float
+    stalled: float
+    sent: float
+
+
 def under_each_condition(bench, mode, turns):
     """One run has a round's steps under each condition in turn. Runs that took turns would give a round extra time."""
     rate, stalls, found = bench.model_bytes / (100 * compute_time(bench)), Stalls(), {}
-    names = [UNLIMITED, SLOW, FAR, STALLING]
-    order = [name for turn in range(turns) for name in names[:: -1 if turn % 2 else 1]]
+    order = [name for turn in range(turns) for name in list(BOUNDS)[:: -1 if turn % 2 else 1]]
     lead = ROUND - 10  # So that a round is sent and applied under one condition.
 
     def train(after_step):
@@ -71,19 +82,25 @@ def under_each_condition(bench, mode, turns):
 
     run = Run(bench.device, train)
     run.measure(lead - WARM_UP)
-    stall = max(measure.from_all_ranks(run.seconds[-1]))
+    stall, cores = max(measure.from_all_ranks(run.seconds[-1])), 2 * len(os.sched_getaffinity(0))
     for name in order:
         network.set_rate(rate if name == SLOW else None)
         stalls.seconds = stall * (name == STALLING)
         with network.round_trip(0.1) if name == FAR else nullcontext():
+            before = time.process_time()
             run.measure(ROUND)
-        found.setdefault(name, []).append((run.seconds[-1], run.bytes[-1] / bench.model_bytes))
+            used = time.process_time() - before
+        busy = sum(measure.from_all_ranks(used)) / cores / ROUND
+        found.setdefault(name, []).append(Round(run.seconds[-1], busy, stalls.seconds / 2, run.bytes[-1]))
     network.set_rate(None)
     run.advance()
-    seconds, sent = ({name: statistics.mean(each[i] for each in found[name]) for name in names} for i in (0, 1))
-    fair = {name: seconds[UNLIMITED] + stall / 2 * (name == STALLING) for name in names}
-    spans = {name: [each[0] / fair[name] for each in found[name]] for name in names}
-    return {name: (seconds[name] / fair[name], spans[name], sent[name]) for name in names}
+    return found
+
+
+def over_unlimited(rounds, unlimited):
+    """The machine's speed drifts from one round to the next, and the CPU time of a round's work shows by how much."""
+    seconds_per_busy = sum(each.seconds for each in unlimited) / sum(each.busy for each in unlimited)
+    return sum(each.seconds for each in rounds) / sum(each.busy * seconds_per_busy + each.stalled for each in rounds)
 
 
 def delay(bench):
@@ -92,20 +109,20 @@ def delay(bench):
     with cores_apart():
         ours = under_each_condition(bench, DiLoCo(ROUND, wire="int4", delay=25), bench.arguments.rounds)
         control = under_each_condition(bench, DiLoCo(ROUND, wire="int4"), 1)
-    bounds = {SLOW: 1.05, FAR: 1.05, STALLING: 1.1}
+    lines = []
+    for name, rounds in ours.items():
+        sent = statistics.mean(each.sent for each in rounds) / bench.model_bytes
+        lines.append([
+            name,
+            measure.verdict(over_unlimited(rounds, ours[UNLIMITED]), BOUNDS[name]),
+            f"{over_unlimited(control[name], control[UNLIMITED]):.2f}",
+            measure.verdict(sent, 0.003 if name == SLOW else None, digits=4),
+            ", ".join(f"{each.seconds:.2f} ({each.busy:.2f})" for each in rounds),
+        ])  # fmt: skip
     measure.table(
-        f"delay: DiLoCo(every=50, wire='int4'), over an unlimited link's step and its own stalls, {bench.arguments.rounds} rounds each",
-        ["", "`delay=25`", "Its rounds", "Link, model sizes", "`delay=0`, one round"],
-        [
-            [
-                name,
-                measure.verdict(ratio, bounds.get(name)),
-                f"{min(span):.2f}-{max(span):.2f}",
-                measure.verdict(sent, 0.003 if name == SLOW else None, digits=4),
-                f"{control[name][0]:.2f}",
-            ]
-            for name, (ratio, span, sent) in ours.items()
-        ],
+        "delay: the step of DiLoCo(every=50, wire='int4'), over that on an unlimited link plus its own stalls",
+        ["", "`delay=25`", "`delay=0`", "Link, model sizes", "Seconds (CPU seconds) in each round"],
+        lines,
     )
 
 

@@ -13,7 +13,7 @@ trainer:
   strategy:
     class_path: lightning_hsdp.HSDPStrategy
     init_args:
-      replica_sync: null  # bf16 or int8 on a slow link
+      replica_sync: null  # bf16, int8 or int4 on a slow link
       state_dict_type: sharded
       async_save: true
       timeout: 600  # seconds

@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import shlex
 from contextlib import suppress
 from dataclasses import fields
 from typing import Any
@@ -13,6 +14,7 @@ from lightning_hsdp.cli.common import parse_size, plain
 from lightning_hsdp.cli.models import load_source
 from lightning_hsdp.planning.optimizers import OPTIMIZERS
 from lightning_hsdp.planning.plan import Request, make_plan
+from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.support.messages import size_text
 
 _COLUMNS = "params grads optimizer gathered activations peak fits inside between"
@@ -38,13 +40,29 @@ def _mapping(text: str) -> dict[str, Any]:
     raise argparse.ArgumentTypeError(f"must be a YAML mapping, such as '{{width: 512}}', but is {text!r}")
 
 
+def _mode(text: str) -> str | dict[str, Any]:
+    if ":" not in text:
+        return text
+    if unknown := (given := _mapping(text)).keys() - {field.name for field in fields(DiLoCo)}:
+        raise argparse.ArgumentTypeError(f"must have only DiLoCo's arguments, but has {unknown.pop()!r}")
+    return given
+
+
+def _seconds(text: str) -> float:
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(m?s)?", text.strip())
+    if not found or not float(found[1]):
+        raise argparse.ArgumentTypeError(f"must be a time above 0, such as 1.5s or 300ms, but is {text!r}")
+    return float(found[1]) / (1000 if found[2] == "ms" else 1)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="a LightningCLI config, an import path (package.module.Class), or a Hugging Face name or config")
     add("--nodes", type=int, help="default: the config's, or 1")
     add("--devices", type=int, help="for each node (default: the config's)")
     add("--memory", type=parse_size, required=True, help="of one device, such as 80GB")
-    add("--link", type=_speed, help="between nodes, such as 25Gbit")
+    add("--link", type=_speed, help="between nodes, such as 25Gbit; with it, a replica_sync is recommended")
+    add("--step-time", type=_seconds, help="of an optimizer step on one node, such as 1.5s (default: a rough guess)")
     add("--batch-shape", type=_shape, help="of one rank's input, such as 4,2048; without it, activations are left out")
     add("--precision", help="default: the config's, or 32-true")
     add("--accumulate", type=int, help="micro-batches in an optimizer step (default: the config's, or 1)")
@@ -54,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--zero2", action="store_true", help="keep weights gathered from forward to backward")
     add("--activation-checkpointing", action="store_true", help="recompute each unit")
-    add("--replica-sync", help="fp32, bf16, int8 or diloco")
+    add("--replica-sync", type=_mode, help="fp32, bf16, int8, int4, diloco, or such as '{every: 50, delay: 5}'")
     add("--tensor-parallel-size", type=int, help="default: the config's, or the smallest that fits")
     add("--backend", choices=["nccl", "gloo"], help="default: nccl, or gloo if the config trains on CPU")
     add("--model-class", help="for a config that does not name it")
@@ -70,6 +88,18 @@ def _print_table(rows: list[dict[str, Any]], sizes: list[str]) -> None:
         lines.append([*(str(row[size]) for size in sizes), *memory, "yes" if row["fits"] else "no", *traffic, seconds])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     print(*("  ".join(map(str.rjust, line, widths)) for line in lines), sep="\n")
+
+
+def _print_advice(gradient_seconds: float, step_seconds: float, recommended: object) -> None:
+    print(
+        f"The float32 gradient takes {gradient_seconds:.3g} s on this link, or {gradient_seconds / step_seconds:.3g} steps of {step_seconds:.3g} s."
+    )
+    if recommended is None:
+        print("Recommended for the link: the default, with no replica_sync\n")
+        return
+    text = yaml.safe_dump([recommended], default_flow_style=True, sort_keys=False).strip()[1:-1]
+    print(f"Recommended for the link: replica_sync: {text}")
+    print(f"To count it in the table and put it in the YAML, add --replica-sync {shlex.quote(text)}\n")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -92,6 +122,8 @@ def run(arguments: argparse.Namespace) -> None:
         size = plan["recommended_tensor_parallel_size"]
         caveat = f", tensor_parallel_size={size}" * (size > 1) + caveat
         print(f"\nRecommended: shard_size={plan['recommended']}{caveat}\n\n{plan['yaml']}")
+        if plan["replica_sync"]:
+            _print_advice(**plan["replica_sync"])
     else:
         print("\nNothing fits. Try --activation-checkpointing, a smaller batch, more nodes, or `cpu_offload`.\n")
     print(*(f"- {plain(note)}" for note in plan["notes"]), sep="\n")

@@ -1,6 +1,6 @@
 """How replicas that do not meet in a step still hear of each other.
 
-A thread on the first rank of each replica exchanges a few numbers with the others, twice a second. Training never waits
+A thread on the first rank of each replica exchanges a few numbers with the others, once a second. Training never waits
 for it, unless there is news such as a signal. The threads then choose a training call that no replica has begun yet, and
 all ranks meet there. They also notice a replica that has died, or has gone past a place where another waits for it.
 """
@@ -17,7 +17,7 @@ from lightning_hsdp.health.places import Place, different_places
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.replica_sync.link import Link
 
-_PACE = 0.5
+_PACE = 1.0
 # Seconds that a rank which leaves gives the others to hear of it.
 _GOODBYE_WITHIN = 10.0
 _CALL_BITS = 32

@@ -34,6 +34,16 @@ class Estimate:
             [sum(n * w.reduced for w, n in unit) for unit in padded],
         )
 
+    def _float32_copy(self, shards: int) -> int:
+        """Of a rank's trainable shards, as ``replica_sync`` keeps them. It keeps none with one replica."""
+        has_replicas = self.nodes * self.per_node > shards * self.tensor_size
+        return has_replicas * 4 * sum(w.share(shards) for unit in self.units for w in unit if w.reduced)
+
+    def host_memory_of_rounds(self, shards: int) -> int:
+        """For one rank, while a delayed round is in flight: the state before it and after it, and the weights sent."""
+        sync = self.options.replica_sync
+        return (2 * _sync_copies(sync) + 1) * self._float32_copy(shards) if getattr(sync, "delay", 0) else 0
+
     def memory(self, shards: int) -> dict[str, int]:
         """What a rank holds. ``peak`` is less than the sum, because the last three are not largest at once."""
         options, weights = self.options, [weight for unit in self.units for weight in unit]
@@ -42,8 +52,8 @@ class Estimate:
         grads = sum(w.share(shards) * w.stored for w in trained)
         optimizer = sum(needs.state(shards) for needs in self.optimizers)
         stepping = max((needs.temporary(shards, self.gloo) for needs in self.optimizers), default=0)
-        if self.nodes * self.per_node > shards * self.tensor_size:
-            optimizer += _sync_copies(options.replica_sync) * 4 * sum(w.share(shards) for w in trained)
+        if not getattr(options.replica_sync, "delay", 0):
+            optimizer += _sync_copies(options.replica_sync) * self._float32_copy(shards)
         if options.cpu_offload:
             params = grads = optimizer = stepping = 0
 

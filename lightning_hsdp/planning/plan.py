@@ -13,12 +13,14 @@ from lightning_hsdp.config.settings import MeshRequest, Settings, ShardingOption
 from lightning_hsdp.mesh.axes import divisors, mesh_shape
 from lightning_hsdp.planning.activations import Activations, CountingAxis, measure
 from lightning_hsdp.planning.estimate import Estimate
+from lightning_hsdp.planning.link import advise
 from lightning_hsdp.planning.optimizers import Needs, find_optimizers, needs_of
 from lightning_hsdp.planning.weights import weights_by_unit
 from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.replica_sync.modes import parse_mode
 from lightning_hsdp.sharding.tensor.split import Split
 from lightning_hsdp.sharding.units import Layout, plan_layout, select
+from lightning_hsdp.support.messages import size_text
 
 _SHORT_PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 # The rest of a device is for the CUDA context, NCCL's buffers and fragmentation.
@@ -53,9 +55,10 @@ class Request:
     optimizer: str | None
     zero2: bool
     activation_checkpointing: bool
-    replica_sync: str | None
+    replica_sync: str | dict[str, Any] | None
     backend: str | None
     tensor_parallel_size: int | None = None
+    step_time: float | None = None
 
 
 def make_plan(source: Source, request: Request) -> dict[str, Any]:
@@ -86,6 +89,9 @@ def make_plan(source: Source, request: Request) -> dict[str, Any]:
     # A tensor axis also divides the global batch, so it is chosen only if it is asked for, or if nothing else fits.
     tensor_size = wanted if wanted > 1 else next((size for size, shards in choices.items() if shards), 1)
     run, best = runs[tensor_size], choices[tensor_size]
+    advice, about_link = (
+        advise(run, best, parameters, request.link, request.step_time, request.batch_shape) if best else (None, [])
+    )
 
     notes = [
         "Parameters, gradients and the optimizer's state are counted. Gathered units and the peak are estimated.",
@@ -93,6 +99,7 @@ def make_plan(source: Source, request: Request) -> dict[str, Any]:
         *about_optimizer,
         f"Left out: the CUDA context, NCCL's buffers and fragmentation ({1 - _USABLE:.0%} of the memory is set aside).",
         "Traffic assumes ring collectives, without packet headers. Link time is not overlapped with compute.",
+        *about_link,
         *dict.fromkeys(about_activations.values()),
         *["The ranks of a tensor group share one batch, so a step has fewer samples by that factor."] * (len(runs) > 1),
         *source.notes,
@@ -103,6 +110,8 @@ def make_plan(source: Source, request: Request) -> dict[str, Any]:
         notes.append(
             f"With `cpu_offload` and shard_size={best or devices}, each host holds {held / 1e9:.1f} GB of state."
         )
+    if best and (held := devices * run.host_memory_of_rounds(best)):
+        notes.append(f"With a `delay`, each host holds up to {size_text(held)} for DiLoCo, and the devices nothing.")
     return {
         "parameters": parameters,
         "units": len(layout.units),
@@ -115,6 +124,7 @@ def make_plan(source: Source, request: Request) -> dict[str, Any]:
         "counts_activations": bool(run.activations.method),
         "recommended": best,
         "recommended_tensor_parallel_size": tensor_size,
+        "replica_sync": advice,
         "yaml": best and _yaml(trainer, source, sharding, best, tensor_size),
         "notes": notes,
     }

@@ -1,5 +1,7 @@
 import json
 import pkgutil
+import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from lightning_hsdp import HSDPStrategy
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.cli.main import main
+from lightning_hsdp.support.messages import size_text
 from tests.ranks import ROOT, run
 from tests.support import Net, fit, hsdp, traffic_of_steps
 
@@ -82,6 +85,47 @@ def test_a_config_supplies_the_cluster_and_gets_yaml_back(plan):
         )
     )
     assert 0 < recomputed < 0.6 * full and doubled > 1.7 * full
+
+
+TWO_NODES = ("tests.support:Net", "--init-args={width: 64}", "--nodes=2", "--devices=1", "--memory=1GB")
+
+
+@pytest.mark.parametrize(
+    ("ratio", "mode"),
+    [
+        (0.4, None),
+        (0.9, "bf16"),
+        (1.9, "int8"),
+        (3.9, "int4"),
+        (24, {"every": 50, "delay": 5, "wire": "int4"}),
+        (1000, {"every": 400, "delay": 200, "wire": "int4"}),
+    ],
+)
+def test_the_mode_for_a_link_follows_the_gradients_time_on_it(plan, ratio, mode):
+    seconds = 4 * sum(param.numel() for param in Net(width=64).parameters()) / 1000
+    advice = plan(*TWO_NODES, "--link=1kB/s", f"--step-time={seconds / ratio:f}", "--replica-sync=int8")["replica_sync"]
+    assert (advice["gradient_seconds"], advice["recommended"]) == (seconds, mode)
+
+
+def test_the_printed_advice_can_be_given_back(plan, capsys):
+    assert main(["plan", *TWO_NODES, "--link=1kB/s"]) == 0
+    output = capsys.readouterr().out
+    assert "The step's 1 s are ASSUMED" in output
+    found, plain = plan(*TWO_NODES, *shlex.split(re.search("add (--replica-sync .*)", output)[1])), plan(*TWO_NODES)
+    mode = HSDPStrategy(
+        **yaml.safe_load(found["yaml"])["trainer"]["strategy"]["init_args"]
+    ).settings.sharding.replica_sync
+    assert mode.wire == "int4" and f"every: {mode.every}, delay: {mode.delay}" in output
+    assert found["options"][1]["memory"] == plain["options"][1]["memory"]
+    assert f"each host holds up to {size_text(7 * 4 * found['parameters'])}" in "".join(found["notes"])
+
+
+def test_mixed_precision_is_pointed_to_bf16_only_where_that_saves_bytes(plan):
+    def is_told(*arguments):
+        return "`replica_sync='bf16'`" in "".join(plan(*TWO_NODES, "--precision=bf16-mixed", *arguments)["notes"])
+
+    assert is_told()
+    assert not any(map(is_told, ["--precision=32", "--replica-sync=int8", "--nodes=1"]))
 
 
 @pytest.mark.parametrize("devices", ["2", "'2'", "[0, 3]", "0,3", "'[0, 3]'"])

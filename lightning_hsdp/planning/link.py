@@ -1,0 +1,69 @@
+"""Choosing a ``replica_sync`` mode for a link, from how many steps' time the float32 gradient takes on it."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lightning_hsdp.planning.estimate import Estimate
+from lightning_hsdp.replica_sync.diloco import DiLoCo
+from lightning_hsdp.replica_sync.wire import WIRES
+
+# The most exact mode that needs the link for about half a step, which backward hides. `docs/slow-links.md` has these.
+_UP_TO = {None: 0.5, "bf16": 1, "int8": 2, "int4": 4}
+# A delay is this many times the steps that a round should take to cross.
+_MARGIN = 1.5
+# Operations that a device is assumed to do in a second, by the bytes of the type that it computes in.
+_SPEED = {2: 3e14, 4: 4e13, 8: 2e13}
+_SECONDS_IF_UNKNOWN = 1.0
+
+
+def mode_for(ratio: float) -> str | dict[str, Any] | None:
+    """As it is written in YAML."""
+    for mode, limit in _UP_TO.items():
+        if ratio <= limit:
+            return mode
+    delay = max(math.ceil(_MARGIN * ratio * WIRES["int4"].bytes_per_value / 4), 2)
+    return {"every": max(DiLoCo.every, 2 * delay), "delay": delay, "wire": "int4"}
+
+
+def _gradient_bytes(run: Estimate, shards: int, mode: str | None) -> int:
+    """What a node sends to other replicas in a step. A shard group that spans nodes sends more, whatever the mode."""
+    with_it, without = (
+        replace(run, options=replace(run.options, replica_sync=each)).traffic(shards)["between_nodes"]
+        for each in (mode, DiLoCo(every=2**62))
+    )
+    return with_it - without
+
+
+def _assumed_step(run: Estimate, parameters: int, batch_shape: tuple[int, ...] | None) -> tuple[float, str]:
+    if batch_shape is None or len(batch_shape) != 2:
+        return _SECONDS_IF_UNKNOWN, ""
+    speed, tokens = _SPEED[run.options.dtypes.compute.itemsize], math.prod(batch_shape) * run.micro_batches
+    basis = f", from 6 operations for each parameter and token at {speed / 1e12:.0f} TFLOP/s"
+    return 6 * parameters * tokens / run.tensor_size / speed, basis
+
+
+def advise(
+    run: Estimate, shards: int, parameters: int, link: float | None, step: float | None, shape: tuple[int, ...] | None
+) -> tuple[dict[str, Any] | None, list[str]]:
+    """The recommendation, if there is a ``link`` and replicas send over it, and notes for the plan."""
+    if not (exact := _gradient_bytes(run, shards, "fp32")):
+        return None, [
+            "No `replica_sync` is recommended, since no gradient crosses between replicas on different nodes."
+        ] * bool(link)
+    notes, is_half = [], run.options.dtypes.compute == torch.bfloat16
+    if is_half and run.options.replica_sync is None and _gradient_bytes(run, shards, None) == exact:
+        notes.append(
+            "Gradients cross the link in float32, which is twice the bytes of `FSDPStrategy` under bf16-mixed. `replica_sync='bf16'` sends as few."
+        )
+    if link is None:
+        return None, notes
+    if step is None:
+        step, basis = _assumed_step(run, parameters, shape)
+        notes.append(
+            f"The step's {step:.2g} s are ASSUMED{basis}. Time a step on one node, and give it as --step-time."
+        )
+    advice = {"gradient_seconds": exact / link, "step_seconds": step, "recommended": mode_for(exact / link / step)}
+    return advice, notes
