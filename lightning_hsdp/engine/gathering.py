@@ -129,6 +129,8 @@ class ShardGroup:
         self.agreements = 0
         # How many collectives have begun on the groups in which user code reduces by default.
         self.users_collectives = 0
+        # Those of this run, for all of its models.
+        self.optimizer_steps = 0
         self._strayed = self._diverged = self._writing_back = False
 
     @property
@@ -142,6 +144,7 @@ class ShardGroup:
             before_collectives(_before_collective)
         self._mode, self._thread, self._plans = Mode.RUNNING, threading.get_ident(), _Plans()
         self._strayed = self._diverged = self.reads_in_backward = False
+        self.optimizer_steps = 0
 
     def end_run(self, is_in_order: bool = False) -> None:
         self._mode, self._plans = Mode.AFTER_RUN, _Plans()

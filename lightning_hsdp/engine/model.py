@@ -242,9 +242,12 @@ class ShardedModel:
             backward.reduce_what_is_left(self)
         self.reshard()
 
-    def after_update(self) -> None:
+    def advance_round(self) -> None:
+        with self.gradients.peer_wait.running(), self.gradients.replica_wait.running():
+            self.sync.advance()
+
+    def refresh_views(self) -> None:
         """Views of the weights that user code has kept must show the new values."""
-        self.schedule.visits.next_step()
         for parameter in self.schedule.parameters.all if self.schedule.group.write_backs else ():
             parameter.after_write(False)
 

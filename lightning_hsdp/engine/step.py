@@ -13,6 +13,8 @@ from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.engine.optimizers.runner import Runner
 from lightning_hsdp.engine.precision import ShardedPrecision
 
+_HALF_UPDATED = "the exception came in the middle of an optimizer step, which left some weights updated"
+
 
 def optimizer_step(
     models: Sequence[ShardedModel],
@@ -22,6 +24,7 @@ def optimizer_step(
     update: Callable[[Callable[[], Any]], Any],
     clip: Callable[[], object] = lambda: None,
     clip_may_edit: bool = False,
+    ends_batch: bool = True,
 ) -> Any:
     """Forward, backward, reduce, clip and update. ``update`` takes the first four as the optimizer's closure."""
     group, optimizer = precision.group, runner.optimizer
@@ -43,19 +46,30 @@ def optimizer_step(
         if clip_may_edit:
             group.settle()
         group.forget_own_values()
-        _mark_unsafe(models, "the exception came in the middle of an optimizer step, which left some weights updated")
+        _mark_unsafe(models, _HALF_UPDATED)
 
     with ExitStack() as step:
         for model in models:
             step.enter_context(model.updating())
         result = runner.run(closure, update)
+    group.optimizer_steps += 1
     for model in models:
         model.reshard()  # A hook may have run a forward, and its gathered weights are now out of date.
-        with model.gradients.peer_wait.running(), model.gradients.replica_wait.running():
-            model.sync.after_step()
-        model.after_update()
+        model.sync.after_step()
+        model.schedule.visits.next_step()
+        if ends_batch:
+            model.advance_round()
+        model.refresh_views()
     _mark_unsafe(models, None)
     return result
+
+
+def end_batch(model: ShardedModel) -> None:
+    """After a batch whose optimizer steps did not end it. Between those, a backward may still need the weights."""
+    _mark_unsafe([model], _HALF_UPDATED)
+    model.advance_round()
+    model.refresh_views()
+    _mark_unsafe([model], None)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import torch
 from lightning.fabric.accelerators import Accelerator
@@ -151,6 +151,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         self._choices = Choices()
         # Weakly, so that a model which the script has dropped is freed.
         self._modules: WeakValueDictionary[int, SteppedModule] = WeakValueDictionary()
+        self._optimizers: WeakKeyDictionary[ShardedModel, WeakSet[Optimizer]] = WeakKeyDictionary()
         self._count = 0
         process.watch(self)
         self.topology.touch_groups()
@@ -207,6 +208,8 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         put_shards_in(optimizer, {key: p for model in self._models() for key, p in model.shards_by_copy().items()})
         for model in self._models(optimizer):
             model.add_optimizer(optimizer, self.job.patches)
+            self._optimizers.setdefault(model, WeakSet()).add(optimizer)
+            _warn_of_rounds_in_a_batch(self.job.link.mode, len(self._optimizers[model]))
         self._runner_for(optimizer)
         with suppress(AttributeError):  # A wrapper around another optimizer may have no hooks.
             optimizer.register_load_state_dict_pre_hook(self._lay_out_state)
@@ -358,6 +361,15 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
     def teardown(self) -> None:
         self.wait_for_saves()
         super().teardown()
+
+
+def _warn_of_rounds_in_a_batch(mode: object, optimizers: int) -> None:
+    """Fabric does not say where a batch ends."""
+    if isinstance(mode, DiLoCo) and (mode.every % optimizers or mode.delay % optimizers):
+        rank_zero_warn(
+            f"This model has {optimizers} optimizers, so DiLoCo may change all of its weights between two of their steps. A backward through an earlier forward would then be wrong."
+            f" Make `every` ({mode.every}) and `delay` ({mode.delay}) multiples of the optimizer steps in a batch."
+        )
 
 
 HSDPStrategy.register_strategies(STRATEGY_REGISTRY)

@@ -97,7 +97,7 @@ class Meetings:
             if self._pulse is not None:
                 self._meet_replica(place)  # That is where a rank which has gone on training waits.
                 self._met_at.add(name)
-                place = Place(name, advice, self._pulse.calls, tuple(model.sync.steps for model in models.values()))
+                place = Place(name, advice, self._pulse.calls, self._group.optimizer_steps)
                 meeting.enter_context(self._pulse.waiting(place))
             buffers = any(model.has_unshared_buffers for model in models.values())
             mine = [self.signalled, self._saver.failed, edited, buffers]

@@ -23,17 +23,16 @@ _ADVICE = {
 
 
 class Place(NamedTuple):
-    """Replicas that do not meet in a step also compare how far they have got since they last did."""
+    """Replicas that do not meet in a step also compare how many training calls and optimizer steps lie behind them."""
 
     name: str
     advice: str = SAME_BATCHES
     calls: int = 0
-    # For each model, the optimizer steps of its round.
-    steps: tuple[int, ...] = ()
+    optimizer_steps: int = 0
 
     @property
     def code(self) -> int:
-        return zlib.crc32(f"{self.name} {self.calls} {self.steps}".encode())
+        return zlib.crc32(f"{self.name} {self.calls} {self.optimizer_steps}".encode())
 
 
 def different_places(by_rank: dict[int, Place]) -> RuntimeError:
@@ -43,8 +42,8 @@ def different_places(by_rank: dict[int, Place]) -> RuntimeError:
     def text(place: Place) -> str:
         if lead := place.calls - first:
             return f"{place.name}, {lead} training call{'s' * (lead > 1)} later"
-        if len({each._replace(steps=()) for each in places}) == 1:
-            return f"{place.name}, after {sum(place.steps)} optimizer steps of the round"
+        if len({each._replace(optimizer_steps=0) for each in places}) == 1:
+            return f"{place.name}, after {place.optimizer_steps} optimizer steps"
         return place.name
 
     own = next((place.advice for place in places if place.advice != SAME_BATCHES), SAME_BATCHES)

@@ -53,8 +53,9 @@ def advise(
         return None, [
             "No `replica_sync` is recommended, since no gradient crosses between replicas on different nodes."
         ] * bool(link)
-    notes, is_half = [], run.options.dtypes.compute == torch.bfloat16
-    if is_half and run.options.replica_sync is None and _gradient_bytes(run, shards, None) == exact:
+    notes, default = [], _gradient_bytes(run, shards, None)
+    is_half = run.options.dtypes.compute == torch.bfloat16
+    if is_half and run.options.replica_sync is None and default == exact:
         notes.append(
             "Gradients cross the link in float32, which is twice the bytes of `FSDPStrategy` under bf16-mixed. `replica_sync='bf16'` sends as few."
         )
@@ -65,5 +66,7 @@ def advise(
         notes.append(
             f"The step's {step:.2g} s are ASSUMED{basis}. Time a step on one node, and give it as --step-time."
         )
-    advice = {"gradient_seconds": exact / link, "step_seconds": step, "recommended": mode_for(exact / link / step)}
-    return advice, notes
+    mode = mode_for(exact / link / step)
+    if mode == "bf16" and default < exact:  # The default already reduces in half precision.
+        mode = None
+    return {"gradient_seconds": exact / link, "step_seconds": step, "recommended": mode}, notes

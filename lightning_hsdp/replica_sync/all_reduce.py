@@ -21,8 +21,7 @@ class ReplicaSync:
     saved_as: str | None = None
     # Whether weights differ between the replicas right now.
     in_round = False
-    # In a mode that has rounds: the optimizer steps of this one, and the delay that would have hidden the last.
-    steps = 0
+    # In a mode with a delay, the one that would have hidden the last round.
     delay_needed: int | None = None
 
     def __init__(self, link: Link, params: dict[str, Any]) -> None:
@@ -52,6 +51,13 @@ class ReplicaSync:
 
     def after_step(self) -> None:
         pass
+
+    def advance(self) -> None:
+        """After optimizer steps, at a point where any weight may change, since no backward needs it any more."""
+
+    def restart(self) -> None:
+        """Before a run that resumes nothing, and so has new optimizers too."""
+        self.load_state({}, None)
 
     def finish_round(self) -> None:
         """Leave the replicas in agreement."""

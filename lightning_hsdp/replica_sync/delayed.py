@@ -79,12 +79,10 @@ class DelayedRounds(Rounds):
         super().before_step(optimizer)
         self._trained.update(self._trained_by(optimizer))
 
-    def after_step(self) -> None:
-        self.steps += 1
-        if self.steps >= self._settings.delay:
+    def advance(self) -> None:
+        if self._steps >= self._settings.delay:
             self._apply()
-        if self.steps >= self._settings.every:
-            self._end_round(self._settings.outer_lr, self._settings.outer_momentum)
+        super().advance()
 
     def finish_round(self) -> None:
         self._apply()
@@ -93,7 +91,7 @@ class DelayedRounds(Rounds):
 
     def _end_round(self, lr: float, momentum: float) -> None:
         sent = self._download(sorted(self._trained))
-        self.steps, self._trained = 0, set()
+        self._steps, self._trained = 0, set()
         self._send(sent, lr, momentum, time.perf_counter())
 
     def _download(self, names: list[str]) -> dict[str, Tensor]:
@@ -126,8 +124,8 @@ class DelayedRounds(Rounds):
             part.copy_(progress.add_(anchor.to(part.device)))
         outer.anchors = {name: outer.anchors.get(name, self._outer.anchors[name]) for name in sorted(self._trained)}
         self._outer, self._flight = outer, None
-        if flight.started is not None and self.steps:
-            self.delay_needed = math.ceil(self.steps * (arrived - flight.started) / (due - flight.started))
+        if flight.started is not None and self._steps:
+            self.delay_needed = math.ceil(self._steps * (arrived - flight.started) / (due - flight.started))
         if averaged and not self._has_warned and self._link.topology.replicate_group.rank() == 0:
             self._has_warned = True
             warnings.warn(
@@ -144,7 +142,7 @@ class DelayedRounds(Rounds):
 
     def load_state(self, shared: dict[str, Any], own: dict[str, Any] | None) -> str | None:
         """Where the round in flight cannot be sent again, its change is still in the weights, and joins the next."""
-        reset, self._flight = super().load_state(shared, own), None
+        reset, self._flight, self.delay_needed = super().load_state(shared, own), None, None
         self._trained = set(self._outer.anchors)
         if own and "sent" in own:
             self._trained &= set(shared["trained"])

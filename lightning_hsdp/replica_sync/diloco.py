@@ -14,7 +14,7 @@ from lightning_hsdp.mesh.placement import conform, with_part
 from lightning_hsdp.replica_sync.all_reduce import ReplicaSync
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.replica_sync.outer import OuterOptimizer
-from lightning_hsdp.replica_sync.wire import wire_name
+from lightning_hsdp.replica_sync.wire import WIRES, wire_name
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Rounds(ReplicaSync):
     def __init__(self, link: Link, params: dict[str, Any]) -> None:
         super().__init__(link, params)
         self._settings: DiLoCo = link.mode
-        self._outer = self._build_outer()
+        self._outer, self._steps = self._build_outer(), 0
 
     def _build_outer(self) -> OuterOptimizer:
         topology = self._link.topology
@@ -71,7 +71,7 @@ class Rounds(ReplicaSync):
 
     @property
     def in_round(self) -> bool:  # type: ignore[override]
-        return self.steps > 0 or bool(self._outer.anchors)
+        return self._steps > 0 or bool(self._outer.anchors)
 
     def _trained_by(self, optimizer: Optimizer) -> Iterator[str]:
         for group in optimizer.param_groups:
@@ -85,9 +85,17 @@ class Rounds(ReplicaSync):
                 self._outer.anchors[name] = part.to(self._home(name), wide, copy=True)
 
     def after_step(self) -> None:
-        self.steps += 1
-        if self.steps >= self._settings.every:
+        self._steps += 1
+
+    def advance(self) -> None:
+        if self._steps >= self._settings.every:
             self._end_round(self._settings.outer_lr, self._settings.outer_momentum)
+
+    def restart(self) -> None:
+        """An exception may have cut a round short, and the weights may have been replaced since, or still differ."""
+        for name in sorted(self._outer.anchors):
+            self._link.average_over_replicas([local(self._params[name])])
+        super().restart()
 
     def finish_round(self) -> None:
         """The momentum was built on whole rounds, so a last, shorter one ends in a plain average."""
@@ -100,13 +108,17 @@ class Rounds(ReplicaSync):
         self._outer.step(weights, lr, momentum)
         for name, part in weights.items():
             part.copy_(self._outer.anchors.pop(name))
-        self.steps = 0
+        self._steps = 0
 
     def shared_state(self) -> dict[str, Any]:
         def laid_out(parts: dict[str, Tensor]) -> dict[str, Tensor]:
             return {name: with_part(self._params[name], part) for name, part in parts.items()}
 
-        return {"steps": self.steps, "anchors": laid_out(self._outer.anchors), "momenta": laid_out(self._outer.momenta)}
+        return {
+            "steps": self._steps,
+            "anchors": laid_out(self._outer.anchors),
+            "momenta": laid_out(self._outer.momenta),
+        }
 
     def own_state(self) -> dict[str, Any]:
         return {"residuals": self._outer.averager.residuals}
@@ -119,9 +131,10 @@ class Rounds(ReplicaSync):
             known = sorted(saved.keys() & self._params.keys())
             return self._at_home({name: local(conform(saved[name], self._params[name])) for name in known})
 
-        self.steps = shared.get("steps", 0)
+        self._steps = shared.get("steps", 0)
         anchors, momenta = parts(shared.get("anchors", {})), parts(shared.get("momenta", {}))
-        self._outer = self._outer.with_state(anchors, momenta, self._at_home(own["residuals"] if own else {}))
+        residuals = self._at_home(own["residuals"] if own and WIRES[self._settings.wire].feeds_error_back else {})
+        self._outer = self._outer.with_state(anchors, momenta, residuals)
         if own is None:
             return "Every replica starts from replica 0's weights and optimizer state, and error-feedback residuals were reset. The round's starting point and the outer momentum were kept."
         return None

@@ -75,13 +75,16 @@ class Run(Job):
         super().fail(error)
 
     def finish(self) -> None:
-        self.saving.is_over = True
+        self.saving.is_over, model = True, ShardedModel.of(self._trainer.lightning_module)
         if not self._trainer.interrupted:
             self.meetings.meet(ENDING)
+            # Lightning skips `on_train_end` if the checkpoint that it has resumed leaves no step to take.
+            if self._trainer.state.fn == TrainerFn.FITTING and not self.saving.has_trained and model:
+                model.finish_round()
             self.checkpoints.saver.wait()
         self.workers.close()
         self.group.end_run(is_in_order=not self._trainer.interrupted)
-        if model := ShardedModel.of(self._trainer.lightning_module):
+        if model:
             model.reset()
             if self._unshards and not self._trainer.interrupted:
                 self.saving.unsharded = model.make_whole(self._trainer.optimizers)

@@ -126,6 +126,11 @@ def test_mixed_precision_is_pointed_to_bf16_only_where_that_saves_bytes(plan):
 
     assert is_told()
     assert not any(map(is_told, ["--precision=32", "--replica-sync=int8", "--nodes=1"]))
+    slow = (*TWO_NODES, "--link=300kB/s", "--step-time=1")
+    assert [plan(*slow, f"--precision=bf16-{k}")["replica_sync"]["recommended"] for k in ("mixed", "true")] == [
+        "bf16",
+        None,
+    ]
 
 
 @pytest.mark.parametrize("devices", ["2", "'2'", "[0, 3]", "0,3", "'[0, 3]'"])

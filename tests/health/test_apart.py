@@ -144,7 +144,7 @@ def test_replicas_that_have_taken_different_numbers_of_steps_save_nothing():
             fabric.backward(loss_of(fabric, model, batch))
             if index or rank():
                 optimizer.step()
-        with pytest.raises(RuntimeError, match="rank 0: `save_checkpoint`, after 2 optimizer steps of the round"):
+        with pytest.raises(RuntimeError, match="rank 0: `save_checkpoint`, after 2 optimizer steps"):
             fabric.save("saved.ckpt", {"model": model, "optimizer": optimizer})
 
     run(body, 2, deadline=60)

@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_hsdp import DiLoCo, HSDPPrecision, read_checkpoint
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.replica_sync.outer import OuterOptimizer
-from tests.adapters.ways import train
+from tests.adapters.ways import fabric_for, train
 from tests.ranks import run
 from tests.support import Net, assert_close, assert_equal, batches, fit, hsdp, moments, rank, stateful_loader, weights
 from tests.test_parity import Normed
@@ -205,3 +205,61 @@ def test_replicas_that_train_different_parameters_get_an_error():
             fit(hsdp("cpu", 1, {"replica_sync": MODE}, callbacks=[Freezing()]), Net(), 8)
 
     run(body, 2, deadline=60)
+
+
+def test_with_two_optimizers_no_weight_changes_between_their_steps():
+    class InTurns(Net):
+        automatic_optimization = False
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(part.parameters(), 0.1) for part in (self.head, self.blocks)]
+
+        def training_step(self, batch, index):
+            first, second = self.optimizers()
+            before = weights(self.blocks)
+            self.manual_backward(self.loss(batch))
+            first.step()
+            assert_equal(weights(self.blocks), before)
+            second.step()
+            self.zero_grad()
+
+    def body():
+        def result(every, delay):
+            return fit(hsdp("cpu", 1, {"replica_sync": DiLoCo(every, delay=delay)}), InTurns(), 8)
+
+        assert_equal([result(5, 3), result(5, 0)], [result(6, 4), result(6, 0)])
+        assert not result(6, 4)["head.bias"].equal(result(100, 4)["head.bias"])
+        fabric, model = fabric_for("cpu", 1, {"replica_sync": DiLoCo(6, delay=3)}), InTurns()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            fabric.setup(model, *model.configure_optimizers())
+        return sum("multiples of the optimizer steps in a batch" in str(each.message) for each in caught)
+
+    assert run(body, 2)[0] == 1
+
+
+@pytest.mark.parametrize("delay", [0, 2])
+def test_a_new_fit_inherits_no_round_and_a_finished_one_resumes_to_its_end(delay):
+    class Failing(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 7:
+                raise ZeroDivisionError
+
+    def body():
+        def trainer(**arguments):
+            return hsdp("cpu", 1, {"replica_sync": DiLoCo(3, delay=delay)}, **arguments)
+
+        unbroken = fit(trainer(callbacks=[ModelCheckpoint(".", "last")]), model := Net(), 7)
+        assert_equal(fit(trainer(), Net(1), 7, ckpt_path="last.ckpt"), unbroken)
+        for is_replaced in (True, False):
+            model.settings = {}
+            with pytest.raises(ZeroDivisionError):
+                fit(trainer(callbacks=[Failing()], enable_checkpointing=False), model, 8)
+            if is_replaced:
+                model.load_state_dict(Net(1).state_dict())
+            model.settings = {"lr": 0.0}
+            yield weights(model), fit(trainer(), model, 8)
+
+    (replaced, apart), (_, others) = run(lambda: list(body()), 2)
+    assert_equal(replaced[1], weights(Net(1)))
+    assert_close([apart[1], others[1]], [{name: (apart[0][name] + others[0][name]) / 2 for name in apart[0]}] * 2)
