@@ -1,6 +1,6 @@
 """Validation loss of each replica_sync mode for equal tokens, and a plot of loss against time on a slow link.
 
-python -m benchmarks.convergence TEXT_FILE [--modes ...] [--replicas 4] [--muon] [--plot docs/slow-link.png]
+python -m benchmarks.convergence TEXT_FILE [--modes ...] [--replicas 4] [--muon LR] [--plot docs/slow-link.png]
 
 Replicas of one rank each train in two namespaces. For the plot, the first seed's runs are on a slowed link.
 """
@@ -68,7 +68,8 @@ class WithMuon(Recording, MuonGPT):
     steps_in_a_batch = 2  # Lightning and DiLoCo count the steps of both optimizers.
 
     def configure_optimizers(self):
-        optimizers = list(super().configure_optimizers())
+        muon, rest = super().configure_optimizers()
+        optimizers = [torch.optim.Muon(muon.param_groups[0]["params"], self.muon_lr), rest]
         return optimizers, list(map(self.schedule, optimizers))
 
     def on_before_optimizer_step(self, optimizer):
@@ -82,7 +83,7 @@ class WithMuon(Recording, MuonGPT):
 def train(arguments, mode, seed, batches, rate=None):
     L.seed_everything(seed, verbose=False)
     model = (WithMuon if arguments.muon else WithAdamW)(arguments.layers, arguments.width)
-    model.batches, steps = batches, model.steps_in_a_batch
+    model.batches, model.muon_lr, steps = batches, arguments.muon, model.steps_in_a_batch
     is_control = mode is MODES[CONTROL][0]
     if isinstance(mode, DiLoCo):
         mode = replace(mode, every=steps * mode.every, delay=steps * mode.delay)
@@ -117,7 +118,7 @@ def main():
     parser.add_argument("--modes", nargs="+", help="wires, or DiLoCo's arguments such as '{outer_lr: 1.0}'")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--replicas", type=int, default=2, choices=[2, 4, 8])
-    parser.add_argument("--muon", action="store_true")
+    parser.add_argument("--muon", type=float, metavar="LR", help="train the matrices with Muon, at this rate")
     parser.add_argument("--plot")
     for name, default in {"steps": 600, "layers": 2, "width": 64, "batch": 8}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
