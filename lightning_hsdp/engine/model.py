@@ -78,7 +78,7 @@ class ShardedModel:
         in_effect = replace(options, find_unused_parameters=self.expects_unused)
         self.gradients = Gradients(self.schedule, self.params, link, self.sync, in_effect)
         self._buffers, self._devices_at_first = Buffers(module, link), self._devices()
-        self.has_warned_of_holding = False
+        self.has_warned_of_holding = self.is_stepping = False
         # Makes the ranks meet before a training call. The job that runs the model sets it.
         self.meet: Callable[[str], object] = lambda place: None
         # While the weights are not fit to resume from, the reason. No checkpoint is saved on an exception then.

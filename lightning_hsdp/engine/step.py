@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_hsdp._torch.fsdp2 import without_profiler_labels
 from lightning_hsdp.engine.backward import through
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.engine.optimizers.runner import Runner
 from lightning_hsdp.engine.precision import ShardedPrecision
+from lightning_hsdp.support.patches import temporarily
 
 _HALF_UPDATED = "the exception came in the middle of an optimizer step, which left some weights updated"
 
@@ -51,6 +53,7 @@ def optimizer_step(
     with ExitStack() as step:
         for model in models:
             step.enter_context(model.updating())
+            step.enter_context(temporarily(model, "is_stepping", True))
         result = runner.run(closure, update)
     group.optimizer_steps += 1
     for model in models:
@@ -64,8 +67,22 @@ def optimizer_step(
     return result
 
 
-def end_batch(model: ShardedModel) -> None:
-    """After a batch whose optimizer steps did not end it. Between those, a backward may still need the weights."""
+@contextmanager
+def direct_step(model: ShardedModel, optimizer: Optimizer) -> Iterator[None]:
+    """Around a step that the user's code or a wrapper calls. One inside another step is a part of that."""
+    model.sync.before_step(optimizer)
+    with temporarily(model, "is_stepping", True):
+        yield
+    if not model.is_stepping:
+        model.schedule.group.optimizer_steps += 1
+        model.sync.after_step()
+
+
+def between_batches(model: ShardedModel) -> None:
+    """Send or apply a round that had to wait, since a backward of its batch might still have needed the weights."""
+    if not model.sync.is_due:
+        return
+    model.reshard()
     _mark_unsafe([model], _HALF_UPDATED)
     model.advance_round()
     model.refresh_views()

@@ -21,6 +21,8 @@ class ReplicaSync:
     saved_as: str | None = None
     # Whether weights differ between the replicas right now.
     in_round = False
+    # Whether `advance` has a round to send or to apply.
+    is_due = False
     # In a mode with a delay, the one that would have hidden the last round.
     delay_needed: int | None = None
 
@@ -29,6 +31,9 @@ class ReplicaSync:
         self._names = {id(param): name for name, param in params.items()}
         # Raises if another replica will never send what this one waits for. The job that runs the model sets it.
         self.check_others: Callable[[], None] = lambda: None
+
+    def warn_of_left_out(self, optimizers: list[Optimizer]) -> None:
+        """Before a run, with all the optimizers whose steps it will hear of."""
 
     def before_backward(self, loss_scale: Callable[[], Tensor | None]) -> None:
         """``loss_scale`` gives what 16-mixed multiplies this backward's gradients by."""

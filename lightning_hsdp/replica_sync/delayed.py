@@ -75,6 +75,10 @@ class DelayedRounds(Rounds):
     def _home(self, name: str) -> torch.device:
         return _HOST
 
+    @property
+    def is_due(self) -> bool:  # type: ignore[override]
+        return self._steps >= (self._settings.delay if self._flight else self._settings.every)
+
     def before_step(self, optimizer: Optimizer) -> None:
         super().before_step(optimizer)
         self._trained.update(self._trained_by(optimizer))

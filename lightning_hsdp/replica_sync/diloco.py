@@ -15,6 +15,7 @@ from lightning_hsdp.replica_sync.all_reduce import ReplicaSync
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.replica_sync.outer import OuterOptimizer
 from lightning_hsdp.replica_sync.wire import WIRES, wire_name
+from lightning_hsdp.support.messages import listed, rank_zero_warn
 
 
 @dataclass(frozen=True)
@@ -73,9 +74,21 @@ class Rounds(ReplicaSync):
     def in_round(self) -> bool:  # type: ignore[override]
         return self._steps > 0 or bool(self._outer.anchors)
 
+    @property
+    def is_due(self) -> bool:  # type: ignore[override]
+        return self._steps >= self._settings.every
+
     def _trained_by(self, optimizer: Optimizer) -> Iterator[str]:
         for group in optimizer.param_groups:
             yield from (self._names[id(p)] for p in group["params"] if id(p) in self._names and p.requires_grad)
+
+    def warn_of_left_out(self, optimizers: list[Optimizer]) -> None:
+        known = {name for optimizer in optimizers for name in self._trained_by(optimizer)}
+        if names := [f"`{name}`" for name, param in self._params.items() if param.requires_grad and name not in known]:
+            rank_zero_warn(
+                f"No optimizer from `configure_optimizers` holds {listed(names, 3)}, so DiLoCo does not average that, and other updates of it leave the replicas apart."
+                " Return its optimizer there, or freeze it."
+            )
 
     def before_step(self, optimizer: Optimizer) -> None:
         for name in self._trained_by(optimizer):

@@ -3,7 +3,7 @@
 import bisect
 import zlib
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import wraps
 from types import MethodType
 from typing import Any
@@ -46,6 +46,7 @@ class Runner:
         self.optimizer, self.link, self._wanted, self._patches = optimizer, link, wanted, patches
         self._group, self._is_inner = shard_group(link.topology.shard_peers), is_inner
         self._is_stepping = self._is_patched = False
+        self._around_direct_step: Callable[[Optimizer], AbstractContextManager[object]] = nullcontext
         self._tried: set[Any] = set()
         self._thresholds = thresholds(optimizer, float)
         self.draws = getattr(Runner.of(optimizer), "draws", None)
@@ -182,6 +183,15 @@ class Runner:
             with before_post_hooks(self.optimizer, updating.close):
                 return update(evaluate)
 
+    def around_direct_steps(self, context: Callable[[Optimizer], AbstractContextManager[object]]) -> None:
+        """Run each step that does not come through `run` in ``context``, also those of an optimizer in a wrapper."""
+        self._around_direct_step = context
+        if not self._is_patched:
+            self._patch_step()
+        for leaf in self.leaves:
+            if leaf is not self:
+                leaf.around_direct_steps(context)
+
     def _patch_step(self) -> None:
         """A wrapper, or the user's own code, may call ``step`` without going through the strategy."""
         original, self._is_patched = self.optimizer.step, True
@@ -190,11 +200,10 @@ class Runner:
         def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
             if self._is_stepping:
                 return self.layout.step(original, *args, **kwargs)
-            return (
-                self._run_directly(*args, **kwargs)
-                if self._group.mode is not Mode.AFTER_RUN
-                else original(*args, **kwargs)
-            )
+            if self._group.mode is Mode.AFTER_RUN:
+                return original(*args, **kwargs)
+            with self._around_direct_step(self.optimizer):
+                return self._run_directly(*args, **kwargs)
 
         self._patches.replace(
             self.optimizer, "Optimizer.step", MethodType(torch.compiler.disable(step), self.optimizer)
