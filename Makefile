@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 DEMO := $(BIN)/python -m examples.gpt
 DEMO_ARGS := --config configs/laptop.yaml --trainer.enable_progress_bar=false $(if $(TEXT),--data.file="$(TEXT)")
 
-.PHONY: setup demo lint test test-simulated test-cuda test-versions test-newest test-package bench
+.PHONY: setup demo lint test test-all test-slow test-simulated test-cuda test-versions test-newest test-package bench
 
 setup: $(VENV)/.ready
 
@@ -28,12 +28,20 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+PYTEST := $(BIN)/python -m pytest -n 3 --dist worksteal
+
 test: setup
-	$(BIN)/python -m pytest -n 3 --dist worksteal $(PYTEST_ARGS)
+	$(PYTEST) -m "not slow" $(PYTEST_ARGS)
+
+# All that `make test` leaves out.
+test-all: test-slow test-simulated test-newest
+
+test-slow: setup
+	$(PYTEST) -m slow $(PYTEST_ARGS)
 
 # Needs a C++ compiler.
 test-simulated: setup
-	$(BIN)/python -m pytest --device sim -n 2 --dist worksteal $(PYTEST_ARGS)
+	$(PYTEST) --device sim $(PYTEST_ARGS)
 
 # Installs nothing, and runs in the Python that is there.
 test-cuda:

@@ -38,7 +38,7 @@ class Row:
 
 
 def ours(**options):
-    return lambda: HSDPStrategy(**options)
+    return lambda: HSDPStrategy(auto_wrap_policy=Block, **options)
 
 
 def stock(kind):
@@ -98,14 +98,16 @@ def suites():
 class Bench:
     def __init__(self, arguments):
         self.arguments, self.device = arguments, arguments.device
+        self.before_forward = lambda: None
         self.mesh = create_device_mesh(measure.layout()[1], device_type=self.device)
         self.model_bytes = 4 * sum(param.numel() for param in self.model().parameters())
 
     def model(self):
         torch.manual_seed(0)
-        return GPT(
-            self.arguments.layers, self.arguments.width, self.arguments.width // 64, self.arguments.context, 1e-4
-        )
+        sizes = self.arguments
+        model = GPT(sizes.layers, sizes.width, sizes.width // 64, sizes.context, 1e-4)
+        model.register_forward_pre_hook(lambda *_: self.before_forward())
+        return model
 
     def batches(self, steps, micro_batches):
         shape = (self.arguments.batch // micro_batches, self.arguments.context + 1)
@@ -202,7 +204,7 @@ class Bench:
 
     def guards(self):
         """The ranks' messages are too short to show in step times, so one step's are recorded and sent again."""
-        repeats, floor, run = 200, self.start({}, 4), self.start(HSDPStrategy, 5)
+        repeats, floor, run = 200, self.start({}, 4), self.start(ours(), 5)
         floor.measure(4)
         network.set_rate(self.model_bytes / statistics.mean(floor.seconds))
         run.measure(4)

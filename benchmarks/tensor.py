@@ -52,7 +52,8 @@ def batches(steps, tensor_size):
 
 
 def with_trainer(tensor_size, steps, after_step=lambda: None):
-    strategy, callbacks = HSDPStrategy(tensor_parallel_size=tensor_size), [measure.AfterStep(after_step)]
+    strategy = HSDPStrategy(tensor_parallel_size=tensor_size, auto_wrap_policy="LlamaDecoderLayer")
+    callbacks = [measure.AfterStep(after_step)]
     trainer = measure.quiet_trainer("cpu", strategy, max_epochs=1, callbacks=callbacks, use_distributed_sampler=False)
     trainer.fit(Llama(), torch.utils.data.DataLoader(batches(steps, tensor_size), batch_size=None))
 

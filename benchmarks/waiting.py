@@ -1,11 +1,13 @@
-"""The suites of `benchmarks.link` that compare a mode with itself on an unlimited link, and the one on the floor."""
+"""The suites of `benchmarks.link` that show what replicas wait for, and the one on the floor."""
 
+import itertools
 import os
 import statistics
 import time
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import lightning as L
 import torch
@@ -13,6 +15,7 @@ import torch.distributed as dist
 
 from benchmarks import measure, network
 from benchmarks.turns import WARM_UP, Run
+from examples.gpt import Block
 from lightning_hsdp import DiLoCo, HSDPStrategy
 
 ROUND = 50
@@ -21,7 +24,7 @@ BOUNDS = {UNLIMITED: None, SLOW: 1.05, FAR: 1.05, STALLING: 1.1}
 
 
 def zero2(mode):
-    return partial(HSDPStrategy, sharding_strategy="HYBRID_SHARD_ZERO2", replica_sync=mode)
+    return partial(HSDPStrategy, auto_wrap_policy=Block, sharding_strategy="HYBRID_SHARD_ZERO2", replica_sync=mode)
 
 
 def compute_time(bench, steps=10):
@@ -126,6 +129,31 @@ def delay(bench):
     )
 
 
+def messages(bench):
+    """With four micro-batches, in which plain FSDP2's replicas never wait for each other."""
+    if not network.is_ours():
+        return
+    turns, calls, lines = bench.arguments.steps, itertools.count(int(os.environ["NODE_RANK"])), []
+    stall = max(measure.from_all_ranks(compute_time(bench))) / 4
+    ways = {"reshard": True}, partial(HSDPStrategy, auto_wrap_policy=Block)
+    conditions = {
+        UNLIMITED: nullcontext(),
+        "20 ms of round trip": network.round_trip(0.02),
+        STALLING: mock.patch.object(bench, "before_forward", lambda: time.sleep(stall * (next(calls) % 2))),
+    }
+    runs = [bench.start(way, turns * len(conditions), 4) for way in ways]
+    for name, condition in conditions.items():
+        with cores_apart(), condition:
+            for turn in range(turns):
+                for run in runs[:: -1 if turn % 2 else 1]:
+                    run.measure(1)
+        theirs, mine = (statistics.mean(run.seconds[-turns:]) for run in runs)
+        lines.append([name, f"{theirs:.2f}", f"{mine:.2f}", measure.verdict(mine / theirs, 1.05)])
+    for run in runs:
+        run.advance()
+    measure.table("messages: a step of 4 micro-batches", ["", "Hand-written, s", "HSDPStrategy, s", "Ratio"], lines)
+
+
 def int4(bench):
     """Each mode takes a step on the limited link and one on the unlimited, in turn."""
     turns, rate = bench.arguments.steps, bench.model_bytes / (4 * compute_time(bench))
@@ -188,4 +216,4 @@ def floor(bench):
     measure.table(f"floor: {base / turns:.2f} s", ["", "Step / floor"], lines)
 
 
-SUITES = {"delay": delay, "int4": int4, "floor": floor}
+SUITES = {"messages": messages, "delay": delay, "int4": int4, "floor": floor}

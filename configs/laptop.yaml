@@ -11,6 +11,7 @@ trainer:
     class_path: lightning_hsdp.HSDPStrategy
     init_args:
       shard_size: 2
+      auto_wrap_policy: [Block]  # The default would leave such small blocks in one unit.
       state_dict_type: sharded
   callbacks:
     - class_path: ModelCheckpoint

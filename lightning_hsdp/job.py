@@ -90,7 +90,8 @@ class Job:
                 if convert is not None:
                     convert(module)
                 model = ShardedModel(module, self.link, options, sources)
-        model.schedule.autocast, model.meet = self.precision.forward_context, self.meetings.meet_to_train
+        model.schedule.autocast = self.precision.forward_context
+        model.meet, model.meet_to_reduce = self.meetings.meet_to_train, self.meetings.meet_to_reduce
         model.sync.check_others = self.meetings.check_others
         if model not in self.meetings.models.values():
             self.meetings.models[next(self._models)] = model

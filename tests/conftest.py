@@ -30,19 +30,28 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(argument, [metafunc.config.getoption("device")])
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` looks at the marks.
 def pytest_collection_modifyitems(config, items):
     def applies(item):
         allowed = next((DEVICES[argument] for argument in DEVICES if argument in item.fixturenames), ("cpu",))
         return config.getoption("device") in allowed
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
-    # What only a GPU can show comes first, in case the run is cut short.
-    items[:] = sorted(filter(applies, items), key=lambda item: "gpu" not in item.fixturenames)
+    items[:] = filter(applies, items)
+    for item in items:
+        if "gpu" in item.fixturenames:
+            item.add_marker("gpu")
 
 
 @pytest.fixture(params=["full", "sharded"])
 def kind(request):
     return request.param
+
+
+@pytest.fixture
+def without_disk_waits(monkeypatch):
+    """For sweeps of thousands of saves. Each `fsync` is still called and can fail, but only a power cut needs its wait."""
+    monkeypatch.setattr(os, "fsync", os.fstat)
 
 
 @pytest.fixture(autouse=True)

@@ -20,6 +20,7 @@ for module in (
     "torch._dynamo",
     "torchdata.stateful_dataloader",
     "transformers.modeling_utils",
+    "tests.ranks",
     "tests.support",
 ):
     with suppress(ModuleNotFoundError):  # The tests that need it skip.

@@ -1,5 +1,9 @@
-"""Running a function on real ranks, forked from a server that has already imported torch."""
+"""Running a function on real ranks, forked from a server that has already imported torch.
 
+A process's first run takes more than twice as long as its next, so ranks that have done well are kept for further tests.
+"""
+
+import atexit
 import faulthandler
 import io
 import multiprocessing
@@ -12,21 +16,24 @@ import sys
 import tempfile
 import time
 import traceback
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from multiprocessing.connection import wait
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import cloudpickle
 import pytest
 import torch
 
-from tests import devices
+from tests import devices, reuse
 
 ROOT = Path(__file__).parent.parent
 _PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.preload"])
+# Ranks are then replaced, since groups that tests make are never freed.
+_MOST_TASKS = 40
 
 
 def free_port():
@@ -35,33 +42,55 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _main(payload, rank, world, nodes, port, environment, cwd, folder, deadline):
-    log = os.open(f"{folder}/{rank}.log", os.O_WRONLY | os.O_CREAT)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    faulthandler.dump_traceback_later(deadline - 3)
-    os.chdir(cwd)
-    per_node = world // nodes
-    os.environ.clear()
-    os.environ.update(environment, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
-    os.environ.update(LOCAL_RANK=str(rank % per_node), NODE_RANK=str(rank // per_node), RANK=str(rank))
-    os.environ.update(WORLD_SIZE=str(world), TEST_NODES=str(nodes), TEST_WORLD=str(world))
-    torch.set_num_threads(1)
-    multiprocessing.set_start_method("fork", force=True)  # For loader workers, which would start a server of their own.
-    code = 0
+class _Task(NamedTuple):
+    payload: bytes
+    environment: dict
+    cwd: str
+    folder: str
+    deadline: float
+    # Whether the ranks are to wait for another task afterwards.
+    stay: bool
+
+
+def _perform(task, rank):
+    """The exit code."""
     try:
         buffer = io.BytesIO()
         with devices.checked(rank):
-            torch.save(cloudpickle.loads(payload)(), buffer)
-        Path(f"{folder}/{rank}.result").write_bytes(buffer.getvalue())
+            torch.save(cloudpickle.loads(task.payload)(), buffer)
+        Path(f"{task.folder}/{rank}.result").write_bytes(buffer.getvalue())
     except pytest.skip.Exception as skipped:
-        Path(f"{folder}/{rank}.skipped").write_text(skipped.msg)
+        Path(f"{task.folder}/{rank}.skipped").write_text(skipped.msg)
     except BaseException:
         traceback.print_exc()
-        code = 1
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(code)
+        return 1
+    return 0
+
+
+def _main(connection, rank, world, nodes, port):
+    per_node = world // nodes
+    torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork", force=True)  # For loader workers, which would start a server of their own.
+    while True:
+        task = connection.recv()
+        with open(f"{task.folder}/{rank}.log", "w") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+        faulthandler.dump_traceback_later(task.deadline - 3)
+        os.chdir(task.cwd)
+        os.environ.clear()
+        os.environ.update(task.environment, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+        os.environ.update(LOCAL_RANK=str(rank % per_node), NODE_RANK=str(rank // per_node), RANK=str(rank))
+        os.environ.update(WORLD_SIZE=str(world), TEST_NODES=str(nodes), TEST_WORLD=str(world))
+        devices.pose_as_a_host(os.environ.get("TEST_DEVICE"), world)
+        with reuse.restoring() if task.stay else nullcontext() as outcome:
+            code = _perform(task, rank)
+            sys.stdout.flush()
+            sys.stderr.flush()
+            if code or not task.stay:
+                os._exit(code)
+        faulthandler.cancel_dump_traceback_later()
+        connection.send(outcome.is_reusable)
 
 
 class Job:
@@ -74,44 +103,103 @@ class Job:
         )
 
 
-def launch(body, world=4, nodes=1, deadline=240):
-    """Run ``body()`` on each rank, and return however they ended. Missing the deadline fails the test."""
-    # The server gets no `sys.path` from us, and skips a preload that it cannot import.
-    # If an import there started CUDA to look for a GPU, no forked rank could use one.
-    with mock.patch.dict(os.environ, PYTHONPATH=_PATH, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
-        multiprocessing.forkserver.ensure_running()
-    with tempfile.TemporaryDirectory() as folder:
-        common = (world, nodes, free_port(), dict(os.environ), os.getcwd(), folder, deadline)
-        processes = [_context.Process(target=_main, args=(cloudpickle.dumps(body), r, *common)) for r in range(world)]
-        for process in processes:
-            process.start()
-        end = time.monotonic() + deadline
-        while (alive := [p for p in processes if p.is_alive()]) and time.monotonic() < end:
-            wait([process.sentinel for process in alive], end - time.monotonic())
-        for process in alive:
+class _Ranks:
+    def __init__(self, world, nodes):
+        # The server gets no `sys.path` from us, and skips a preload that it cannot import.
+        # If an import there started CUDA to look for a GPU, no forked rank could use one.
+        with mock.patch.dict(os.environ, PYTHONPATH=_PATH, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
+            multiprocessing.forkserver.ensure_running()
+        self.processes, self.connections, port = [], [], free_port()
+        self.is_reusable, self.tasks = False, 0
+        for rank in range(world):
+            ours, theirs = _context.Pipe()
+            self.connections.append(ours)
+            self.processes.append(_context.Process(target=_main, args=(theirs, rank, world, nodes, port)))
+            self.processes[-1].start()
+            theirs.close()
+
+    def _wait(self, deadline):
+        """Each rank's exit code, which is 0 for one that has finished and stays, and None for one that is late."""
+        end, answers = time.monotonic() + deadline, {}
+        ranks = list(enumerate(zip(self.processes, self.connections, strict=True)))
+        while (busy := [each for each in ranks if each[0] not in answers]) and time.monotonic() < end:
+            wait([thing for _, (process, pipe) in busy for thing in (process.sentinel, pipe)], end - time.monotonic())
+            for rank, (process, pipe) in busy:
+                if not process.is_alive():
+                    answers[rank] = process.exitcode, False
+                elif pipe.poll():
+                    try:
+                        answers[rank] = 0, pipe.recv()
+                    except (EOFError, ConnectionError):
+                        process.join(max(end - time.monotonic(), 0))
+        codes, reusable = zip(*(answers.get(rank, (None, False)) for rank, _ in ranks), strict=True)
+        self.is_reusable = all(reusable) and self.tasks < _MOST_TASKS
+        return list(codes)
+
+    def perform(self, body, deadline, stay):
+        self.is_reusable, self.tasks = False, self.tasks + 1
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                task = _Task(cloudpickle.dumps(body), dict(os.environ), os.getcwd(), folder, deadline, stay)
+                for connection in self.connections:
+                    connection.send(task)
+                codes = self._wait(deadline)
+            finally:
+                if not self.is_reusable:
+                    self.end()
+            for skipped in Path(folder).glob("*.skipped"):
+                pytest.skip(skipped.read_text())
+            files = [Path(f"{folder}/{rank}.result") for rank in range(len(codes))]
+            job = Job(
+                codes,
+                [file.with_suffix(".log").read_text() for file in files],
+                [torch.load(file, "cpu", weights_only=False) if file.exists() else None for file in files],
+            )
+        assert None not in codes, f"Ranks were still running after {deadline} s.\n{job}"
+        return job
+
+    def end(self):
+        for process in self.processes:
             process.kill()
+        for process, connection in zip(self.processes, self.connections, strict=True):
             process.join()
-        for skipped in Path(folder).glob("*.skipped"):
-            pytest.skip(skipped.read_text())
-        files = [Path(f"{folder}/{rank}.result") for rank in range(world)]
-        job = Job(
-            [process.exitcode for process in processes],
-            [file.with_suffix(".log").read_text() for file in files],
-            [torch.load(file, "cpu", weights_only=False) if file.exists() else None for file in files],
-        )
-    assert not alive, f"Ranks were still running after {deadline} s.\n{job}"
-    return job
+            connection.close()
+
+
+# By their number and that of their nodes.
+_kept = {}
+atexit.register(lambda: [ranks.end() for ranks in _kept.values() if ranks.is_reusable])
+
+
+def launch(body, world=4, nodes=1, deadline=240):
+    """Run ``body()`` on each of some new ranks, and return however they ended. Missing the deadline fails the test."""
+    return _Ranks(world, nodes).perform(body, deadline, stay=False)
+
+
+def run_fresh(body, world=4, nodes=1, deadline=240):
+    """Like `run`, for a body that needs a process without groups or graphs, or leaves one unfit for other tests."""
+    return _results(launch(body, world, nodes, deadline))
 
 
 def run(body, world=4, nodes=1, deadline=240):
-    """Each rank's result. All ranks must succeed."""
-    job = launch(body, world, nodes, deadline)
+    """Each rank's result. All ranks must succeed, and may have run other tests before."""
+    if world > 4 or os.environ.get("TEST_DEVICE") == "cuda":
+        return run_fresh(body, world, nodes, deadline)
+    if (world, nodes) not in _kept or not _kept[world, nodes].is_reusable:
+        _kept[world, nodes] = _Ranks(world, nodes)
+    return _results(_kept[world, nodes].perform(body, deadline, stay=True))
+
+
+def _results(job):
     assert not any(job.codes), str(job)
     return job.results
 
 
 def command(*args, deadline=300, check=True, cwd=None, **environment):
-    """Run Python with the arguments, as a user would, and end everything that it started."""
+    """Run Python with the arguments, as a user would, and end everything that it started.
+
+    ``check`` may also be the exit codes that count as success.
+    """
     env = {**os.environ, "PYTHONPATH": _PATH, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **environment}
     arguments = [sys.executable, *map(str, args)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
@@ -125,5 +213,5 @@ def command(*args, deadline=300, check=True, cwd=None, **environment):
                 process.wait(40)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-    assert not check or process.returncode == 0, output[-6000:]
+    assert not check or process.returncode in ((0,) if check is True else check), output[-6000:]
     return output

@@ -18,7 +18,7 @@ from torchmetrics.classification import MulticlassAUROC
 from lightning_hsdp import DiLoCo, HSDPPrecision, read_checkpoint
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.callbacks import EMA, Monitor
-from tests.ranks import run
+from tests.ranks import run, run_fresh
 from tests.support import Net, alone, assert_close, assert_equal, batches, fit, hsdp, loader, rank, single, weights
 
 OFFLOAD = {"cpu_offload": True}
@@ -203,7 +203,7 @@ def test_a_background_save_copies_beside_the_next_forward_and_before_any_edit(si
         trainer.save_checkpoint("blocking.ckpt")
         return dict(model.syncs), model.overlapped > 0
 
-    assert run(body, 2) == [({}, target == "nothing")] * 2
+    assert run_fresh(body, 2) == [({}, target == "nothing")] * 2
     ours, expected = read_checkpoint("async.ckpt"), read_checkpoint("blocking.ckpt")
     assert_equal(dict(ours["state_dict"]), dict(expected["state_dict"]))
     assert_equal(ours["optimizer_states"][0]["state"], expected["optimizer_states"][0]["state"])
@@ -282,6 +282,7 @@ def test_a_lightning_module_made_in_configure_model_knows_its_device(device):
     assert_close(run(lambda: fit(hsdp(device), Nesting()), 2)[0], alone(device, Nesting()))
 
 
+@pytest.mark.quick
 def test_offload_keeps_all_state_on_the_host(accelerator):
     def body():
         trainer, model = hsdp(accelerator, 1, OFFLOAD, gradient_clip_val=0.1), Net(optimizer="adamw")
@@ -317,6 +318,35 @@ def test_with_forward_prefetch_an_edit_counts_or_is_refused(device):
         return found
 
     assert_close(run(body, 2)[0], [alone(device, model, 6) for model in models()])
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"activation_checkpointing_policy": "auto"}, {"replica_sync": "fp32"}], ids=str
+)
+@pytest.mark.quick
+def test_a_unit_and_the_head_may_run_on_a_side_stream(accelerator, options):
+    class Aside(Net):
+        def aside(self, layer, x):
+            module = torch.get_device_module(accelerator)
+            self.side = getattr(self, "side", None) or module.Stream()
+            self.side.wait_stream(module.current_stream())
+            with module.stream(self.side):
+                x.record_stream(self.side)
+                x = layer(x)
+            module.current_stream().wait_stream(self.side)
+            x.record_stream(module.current_stream())
+            return x
+
+        def forward(self, x):
+            x = self.aside(self.blocks[1], self.blocks[0](self.embed(x)))
+            return self.aside(self.head, self.blocks[2](x))
+
+    def body():
+        data = [[tensor.to(hsdp(accelerator).strategy.root_device) for tensor in batch] for batch in batches(6)]
+        hsdp(accelerator, 2, options).fit(model := Aside(), loader(data))
+        return weights(model)
+
+    assert_close(run(body)[0], alone(accelerator, Net(), 6))
 
 
 def test_offload_keeps_a_divide_factor_of_the_users(accelerator):

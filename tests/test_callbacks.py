@@ -1,6 +1,7 @@
 import os
 import random
 import time
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -146,9 +147,10 @@ def test_the_monitor_counts_the_wait_for_the_last_reduction(sim):
 def test_the_throughput_monitor_looks_up_the_dtype_that_is_computed_in(precision, options, dtype):
     def body():
         asked = []
-        throughput_monitor.get_available_flops = lambda device, dtype: asked.append(dtype)
         monitor = ThroughputMonitor(lambda batch: len(batch[0]))
-        fit(hsdp("cpu", 1, options, precision=precision, callbacks=[monitor], enable_checkpointing=False), Net(), 1)
+        trainer = hsdp("cpu", 1, options, precision=precision, callbacks=[monitor], enable_checkpointing=False)
+        with mock.patch.object(throughput_monitor, "get_available_flops", lambda device, dtype: asked.append(dtype)):
+            fit(trainer, Net(), 1)
         return asked
 
     assert run(body, 1) == [[dtype]]

@@ -14,7 +14,7 @@ from benchmarks import measure
 from examples import gpt, instruct, mrpc, muon
 from lightning_hsdp import read_checkpoint
 from tests.devices import cli_flags
-from tests.ranks import ROOT, command, free_port, launch, run
+from tests.ranks import ROOT, command, free_port, launch, run, run_fresh
 
 TINY_GPT = ["--model.layers=2", "--model.width=16", "--model.heads=2", "--model.context=8"]
 SHORT = ["--trainer.accelerator=cpu", "--trainer.limit_train_batches=4", "--trainer.limit_val_batches=1"]
@@ -53,6 +53,8 @@ def test_laptop_trains_under_lightnings_launcher_and_resumes_on_another_mesh():
     assert (saved["global_step"], saved["hsdp"]["mesh"]) == (8, [1, 2])
 
 
+@pytest.mark.essential
+@pytest.mark.quick
 def test_the_demo_trains_resumes_on_another_mesh_and_samples(accelerator):
     def arguments(stage, ranks, *others):
         short = ["--trainer.limit_train_batches=10", "--trainer.limit_val_batches=1", "--trainer.logger=false"]
@@ -222,4 +224,4 @@ def test_the_memory_benchmarks_count_the_peak_of_the_fullest_rank():
 
         return measure.peak_tensor_bytes("cpu", work)
 
-    assert run(body, world=2) == [2**21] * 2
+    assert run_fresh(body, world=2) == [2**21] * 2

@@ -10,7 +10,8 @@ from torch.distributed.fsdp.wrap import wrap
 from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_hsdp.callbacks import Monitor
-from tests.ranks import launch, run
+from tests.health.test_messages import with_trainer
+from tests.ranks import launch, run, run_fresh
 from tests.support import (
     Block,
     Net,
@@ -199,6 +200,17 @@ def test_compiled_models_train_and_save_plain_names(device):
     expected = alone(device, Net())
     assert_close(run(body, 2)[0], expected)
     assert_close(dict(torch.load("compiled.ckpt")["state_dict"]), expected)
+
+
+@pytest.mark.slow
+def test_blocks_that_inductor_compiles_train_with_two_meetings_a_step():
+    def body():
+        for block in (model := Net()).blocks:
+            block.compile()
+        messages, _ = with_trainer("cpu", lambda: model)
+        return weights(model), messages[4]
+
+    assert_close(run_fresh(body, deadline=600)[0], (alone("cpu", Net(), 6), 2))
 
 
 def test_a_compiled_step_may_read_the_units_weights(device):

@@ -2,6 +2,7 @@ import random
 import time
 import warnings
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,7 +13,7 @@ from lightning_hsdp import HSDPStrategy, create_device_mesh
 from lightning_hsdp.config.settings import MeshRequest
 from lightning_hsdp.mesh.axes import adjacent_grid, divisors, mesh_shape
 from lightning_hsdp.mesh.placement import chunk
-from tests.ranks import run
+from tests.ranks import run_fresh
 from tests.support import Net, Traffic, alone, assert_close, fit, hsdp, placement, rank, trainer_for
 
 
@@ -71,7 +72,7 @@ def test_each_node_is_a_shard_group_by_default_and_more_gets_a_warning(device):
         return found
 
     axes = ("replicate", "shard")
-    assert run(body, nodes=2)[0] == [([[0, 1], [2, 3]], axes, False), ([[0, 1, 2, 3]], axes, True)]
+    assert run_fresh(body, nodes=2)[0] == [([[0, 1], [2, 3]], axes, False), ([[0, 1, 2, 3]], axes, True)]
 
 
 @pytest.mark.quick
@@ -103,7 +104,7 @@ def test_users_meshes_and_groups_are_used(device):
                 train(**arguments)
         return results
 
-    weights, grids = zip(*run(body)[0], strict=True)
+    weights, grids = zip(*run_fresh(body)[0], strict=True)
     assert grids == ([[0, 2], [1, 3]], [[0, 1], [2, 3]], [[0], [1], [2], [3]])
     assert_close(list(weights), [alone(device, Net(), 2)] * 3)
 
@@ -112,7 +113,7 @@ def test_plain_torch_code_gets_the_same_mesh():
     def body():
         return [create_device_mesh(*sizes, device_type="cpu").mesh.tolist() for sizes in ((2,), (None, 4), ())]
 
-    assert run(body)[3] == [[[0, 1], [2, 3]], [[0], [1], [2], [3]], [[0, 1, 2, 3]]]
+    assert run_fresh(body)[3] == [[[0, 1], [2, 3]], [[0], [1], [2], [3]], [[0, 1, 2, 3]]]
 
 
 def test_a_mesh_of_512_ranks():
@@ -121,7 +122,7 @@ def test_a_mesh_of_512_ranks():
         mesh = create_device_mesh(8, device_type="cpu")
         return [dist.get_process_group_ranks(mesh.get_group(axis)) for axis in ("shard", "replicate")]
 
-    assert run(body, 1)[0] == [list(range(16, 24)), list(range(5, 512, 8))]
+    assert run_fresh(body, 1)[0] == [list(range(16, 24)), list(range(5, 512, 8))]
 
 
 def test_the_timeout_holds_on_both_axes():
@@ -136,7 +137,34 @@ def test_the_timeout_holds_on_both_axes():
             return time.monotonic() - start
         time.sleep(7)
 
-    assert [seconds is not None for seconds in run(body, deadline=60)] == [True, False, False, True]
+    assert [seconds is not None for seconds in run_fresh(body, deadline=60)] == [True, False, False, True]
+
+
+def test_another_timeout_takes_effect_and_takes_no_more_threads_or_descriptors():
+    def body():
+        def used(timeout):
+            fit(trainer := hsdp("cpu", 2, {"timeout": timeout}), Net(), 1)
+            time.sleep(0.2)
+            return trainer, psutil.Process().num_threads(), psutil.Process().num_fds()
+
+        (_, *before), *_, (trainer, *after) = map(used, (60, 61, 62, 3))
+        assert all(late - early < 8 for early, late in zip(before, after, strict=True)), (before, after)
+        if rank() == 0:
+            with pytest.raises(RuntimeError, match="Timed out waiting 3000ms"):
+                trainer.strategy.topology.world.barrier()
+        time.sleep(4 * rank())
+
+    run_fresh(body, 2, deadline=60)
+
+
+@pytest.mark.quick
+def test_a_rank_gets_the_device_that_it_was_given_and_no_group_splits_the_world(sim):
+    def body():
+        from tests.simulator.collectives import splits
+
+        return fit(hsdp(sim), Net(), 1), splits
+
+    assert_close(run_fresh(body, nodes=2)[3], (alone(sim, Net(), 1), []))
 
 
 def test_every_group_has_carried_a_collective_before_the_model_is_set_up(device):
@@ -150,7 +178,7 @@ def test_every_group_has_carried_a_collective_before_the_model_is_set_up(device)
             fit(hsdp(device), model := Counting(), 1)
         return model.groups
 
-    assert run(body)[3] == {(0, 1, 2, 3), (2, 3), (1, 3)}
+    assert run_fresh(body)[3] == {(0, 1, 2, 3), (2, 3), (1, 3)}
 
 
 def test_a_run_can_follow_destroy_process_group():
@@ -162,4 +190,4 @@ def test_a_run_can_follow_destroy_process_group():
         second = fit(hsdp("cpu", 2, {"timeout": 30}), Net(), 2)
         assert first["head.weight"].equal(second["head.weight"])
 
-    run(body, 2)
+    run_fresh(body, 2)

@@ -50,6 +50,7 @@ def floats():
 
 
 @pytest.mark.quick
+@pytest.mark.essential
 def test_each_precision_uses_its_dtypes_and_tracks_ddp(device):
     # Stored, computed, target and reduced dtypes, and a tolerance of one rounding of a weight near 1.
     cases = {

@@ -16,7 +16,7 @@ from lightning_hsdp.mesh import groups
 from lightning_hsdp.mesh.connection import connect
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.support.messages import name_ranks, who_says_what
-from tests.ranks import run
+from tests.ranks import run_fresh
 from tests.support import Net, fit, hsdp, rank, world
 
 TIMEOUT = timedelta(seconds=60)
@@ -74,7 +74,7 @@ def test_every_message_arrives_over_the_links_to_neighbors_alone():
                 assert connections() - before == len(apart)
             dist.barrier()
 
-    run(body, 8, deadline=90)
+    run_fresh(body, 8, deadline=90)
 
 
 def test_a_run_adds_no_connections_between_all_pairs_and_leaves_the_users_groups_alone():
@@ -88,7 +88,7 @@ def test_a_run_adds_no_connections_between_all_pairs_and_leaves_the_users_groups
         return after_run, added, os.environ.get("TORCH_GLOO_LAZY_INIT")
 
     # Of six ranks, four are neighbors. Three groups of ours span them all, beside DDP's group and two links to the store.
-    assert run(body, 6, deadline=90)[1:] == [(3 * 4 + 5 + 2, 5, None)] * 5
+    assert run_fresh(body, 6, deadline=90)[1:] == [(3 * 4 + 5 + 2, 5, None)] * 5
 
 
 def test_the_host_half_that_offload_adds_to_the_default_group_connects_only_neighbors(sim):
@@ -102,7 +102,7 @@ def test_the_host_half_that_offload_adds_to_the_default_group_connects_only_neig
         dist.all_reduce(torch.ones(1))
         return total.item(), found
 
-    assert run(body, 6, deadline=90)[1:] == [(6, 4 + 1)] * 5
+    assert run_fresh(body, 6, deadline=90)[1:] == [(6, 4 + 1)] * 5
 
 
 @pytest.mark.quick
@@ -124,7 +124,7 @@ def test_ranks_that_wait_on_a_link_are_released_when_the_other_end(how):
         time.sleep(1)  # The others must not depend on this process ending.
         return time.monotonic() - started
 
-    assert max(run(body, 6, deadline=50)) < TIMEOUT.total_seconds() / 3
+    assert max(run_fresh(body, 6, deadline=50)) < TIMEOUT.total_seconds() / 3
 
 
 def test_a_neighbor_that_never_connects_is_reported_after_the_timeout():
@@ -137,7 +137,7 @@ def test_a_neighbor_that_never_connects_is_reported_after_the_timeout():
                 groups.link(group, timedelta(seconds=0.5))
         dist.barrier()
 
-    run(body, 2, deadline=50)
+    run_fresh(body, 2, deadline=50)
 
 
 def test_one_process_needs_no_group():

@@ -1,5 +1,6 @@
 """The simulator computes what the CPU does, and catches a planted fault of each kind that it models."""
 
+import os
 import threading
 
 import pytest
@@ -9,7 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
-from tests.ranks import launch, run
+from tests.ranks import launch, run_fresh
 from tests.support import Net, assert_close, assert_equal, batches, rank, weights
 
 
@@ -44,7 +45,7 @@ def test_torchs_own_sharding_has_no_hazard(sim, policy):
             fully_shard(module, mesh=mesh, offload_policy=policy)
         return plain_loop(model, sim, batches())
 
-    assert_close(run(body)[0], plain_loop(Net(), "cpu", batches()))
+    assert_close(run_fresh(body)[0], plain_loop(Net(), "cpu", batches()))
 
 
 def read_freed_storage():
@@ -76,7 +77,37 @@ def test_collectives_take_only_dense_device_tensors(sim):
         with pytest.raises(ValueError, match="must be contiguous"):
             dist.all_reduce(ones()[::2], group=group)
 
-    run(body, 2)
+    run_fresh(body, 2)
+
+
+MISMATCHES = {
+    "operator": lambda: dist.broadcast(ones(), 0) if rank() else dist.all_reduce(ones()),
+    "dtype": lambda: dist.all_reduce(ones().int() if rank() else ones()),
+    "size": lambda: dist.all_reduce(ones()[: 1 + rank()]),
+}
+
+
+@pytest.mark.parametrize("fault", MISMATCHES.values(), ids=MISMATCHES)
+def test_a_collective_that_differs_between_the_members_is_refused(sim, fault):
+    job = launch(lambda: (connect(), dist.all_reduce(ones()), fault()), 2, deadline=60)
+    assert all(job.codes) and "mismatch: collective 1 of a group is" in "".join(job.logs), job
+
+
+def test_a_broken_collective_may_return_and_block_the_hosts_next_wait(sim):
+    def body():
+        from tests.simulator import block_when_broken
+
+        connect()
+        block_when_broken()
+        dist.all_reduce(x := ones())
+        if rank() == 0:
+            dist.all_reduce(x)
+            (waiting := threading.Thread(target=x.sum().item, daemon=True)).start()
+            waiting.join(1)
+            print("still waits:", waiting.is_alive(), flush=True)
+        os._exit(0)
+
+    assert "still waits: True" in launch(body, 2, deadline=60).logs[0]
 
 
 def test_backward_runs_on_a_thread_of_the_device(sim):
@@ -164,7 +195,7 @@ def use_another_ranks_device(repaired):
 def test_a_planted_fault_fails_its_test_until_it_is_repaired(sim, fault, report):
     job = launch(lambda: (connect(), fault(repaired=False)), 2)
     assert job.codes == [1, 1] and all(report in log for log in job.logs), job
-    run(lambda: (connect(), fault(repaired=True)), 2)
+    run_fresh(lambda: (connect(), fault(repaired=True)), 2)
 
 
 @pytest.mark.parametrize("cls", [nn.LSTM, nn.GRU])

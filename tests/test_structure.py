@@ -11,10 +11,12 @@ import lightning as L
 import pytest
 import torch
 
+from lightning_hsdp._torch.names import FEATURES, require
+from lightning_hsdp.callbacks import EMA
 from lightning_hsdp.support import patches
-from lightning_hsdp.support.versions import check_library
-from tests.ranks import ROOT, run
-from tests.support import Net, batches, hsdp, loader
+from lightning_hsdp.support.versions import _names_in, check_library
+from tests.ranks import ROOT, run, run_fresh
+from tests.support import Net, batches, fit, hsdp, loader
 
 PACKAGE = ROOT / "lightning_hsdp"
 TREES = {
@@ -90,6 +92,7 @@ def foreign_private_names(tree):
 
 def test_private_names_are_listed_and_used_only_in_their_files():
     tables = [importlib.import_module(f"lightning_hsdp.{name}").NAMES for name in TABLES]
+    tables += FEATURES.values()
     listed = {word for table in tables for row in table.items() for word in re.findall(r"\w+", " ".join(row))}
     public = {"_replace", "_exit", "_inner"}  # The last is our own.
     for file, tree in TREES.items():
@@ -107,6 +110,29 @@ def test_each_private_name_resolves_and_a_missing_one_is_an_error(table):
     for path in names:
         with pytest.raises(ImportError, match=re.escape(f"it 1.0.3 lacks {path}._gone. lightning_hsdp is tested with")):
             check_library("it", "1.0.3", ["1.0"], {path: "_gone"})
+
+
+@pytest.mark.quick
+def test_a_name_that_one_feature_needs_is_missed_only_by_that_feature():
+    def body():
+        for feature in FEATURES:
+            require(feature)
+        require.cache_clear()
+        _names_in.cache_clear()
+        del (
+            torch._foreach_lerp_,
+            torch.nn.init._no_grad_trunc_normal_,
+            torch.distributed.distributed_c10d._set_pg_timeout,
+        )
+        for name in [name for name in sys.modules if name.startswith("lightning_hsdp._torch")]:
+            del sys.modules[name]
+        for file in (file for file in TREES if file.startswith("_torch/")):
+            importlib.import_module(f"lightning_hsdp.{file.replace('/', '.')}")
+        fit(hsdp("cpu", 1, {"timeout": 30}), Net(), 1)
+        with pytest.raises(ImportError, match="lacks torch._foreach_lerp_. `EMA` needs that."):
+            fit(hsdp("cpu", callbacks=[EMA(0.5)]), Net(), 2)
+
+    run_fresh(body, 1)
 
 
 def test_an_untested_version_gets_one_warning():

@@ -53,7 +53,7 @@ SOURCES = {
 def set_up(tensors, cls=Stack, recorded=False, options=None, ranks=RANKS[0]):
     """Seconds for a `fit` of no steps."""
     with fake_mesh.joined(ranks // fake_mesh.SHARDS):
-        strategy = HSDPStrategy(**fake_mesh.placement("cpu"), **options or {})
+        strategy = HSDPStrategy(auto_wrap_policy=nn.Sequential, **fake_mesh.placement("cpu"), **options or {})
         trainer = L.Trainer(
             accelerator="cpu", strategy=strategy, num_nodes=ranks // fake_mesh.SHARDS, max_steps=0, **measure.QUIET
         )

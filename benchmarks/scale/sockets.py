@@ -4,7 +4,8 @@ python -m benchmarks.scale sockets
 
 The first table is measured: real ranks on loopback, and the operating system's count on the last of them. The second is
 counted on the fake backend, where no socket exists: one for each group and peer that rank 0 turns to in a real `fit`, one
-for each group to listen on, and two for the store. It takes every group of the strategy's to have a gloo half, as under
+for each group to listen on, two for the store and at most three for the lifeline.
+ It takes every group of the strategy's to have a gloo half, as under
 `cpu_offload`, and leaves out the default group and NCCL. The process that runs the store also holds two for each rank.
 """
 
@@ -26,13 +27,13 @@ from lightning_hsdp.mesh import groups
 from lightning_hsdp.mesh.host import HostGroup
 
 REAL_RANKS, PER_NODE, FAKE_RANKS = 12, 2, (64, 1_024, 16_384)
-TO_THE_STORE = 2
+TO_THE_STORE, LIFELINE = 2, 3
 
 
 def allowed(ranks, per_node):
     """Two groups span all ranks and one the replicas. Two more lie inside the node. Each also listens."""
     spanning = sum(2 * math.ceil(math.log2(size)) for size in (ranks, ranks, ranks // per_node))
-    return spanning + 2 * (per_node - 1) + 5 + TO_THE_STORE
+    return spanning + 2 * (per_node - 1) + 5 + TO_THE_STORE + LIFELINE
 
 
 def train(strategy, **arguments):
@@ -87,7 +88,7 @@ def on_the_fake_backend(ranks):
     ):
         train(HSDPStrategy(**fake_mesh.placement("cpu")), num_nodes=ranks // fake_mesh.SHARDS)
     used = {group for group, _ in links}
-    others = len(used) + TO_THE_STORE
+    others = len(used) + TO_THE_STORE + LIFELINE
     return len(links) + others, sum(group.size() - 1 for group in used) + others
 
 

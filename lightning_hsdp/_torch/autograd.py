@@ -6,7 +6,7 @@ Each thread numbers the nodes that it makes. On one thread, a backward runs them
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ from lightning_hsdp.support.patches import PERMANENT
 
 next_number: Callable[[], int] = torch.autograd._get_sequence_nr
 _EMPTY = torch.zeros(0, device="cpu", requires_grad=True)
+_AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+# Where the custom functions come from that only compute gradients: the compiler, DTensor and this package.
+_TRANSPARENT = ("torch._functorch.", "torch.distributed.", "lightning_hsdp.")
 
 
 def skip_number() -> int:
@@ -41,7 +44,7 @@ def in_transform() -> bool:
 
 def walk(roots: Sequence[Any]) -> Iterator[tuple[int, Tensor | None]]:
     """Depth first: each node's number, and the leaf tensor if the node fills its ``grad``."""
-    waiting: list[Any] = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+    waiting: list[Any] = list(map(_node_of, roots))
     seen: set[Any] = {None}
     while waiting:
         if (node := waiting.pop()) not in seen:
@@ -49,6 +52,45 @@ def walk(roots: Sequence[Any]) -> Iterator[tuple[int, Tensor | None]]:
             following = node.next_functions
             yield node._sequence_nr(), None if following else getattr(node, "variable", None)
             waiting += [edge[0] for edge in reversed(following)]
+
+
+class Survey(NamedTuple):
+    """What a backward will fill, as far as its graph shows. Leaves are given by their identities."""
+
+    leaves: set[int]
+    # Those whose gradients are complete when backward has come down to a given number.
+    early: set[int]
+    # Whether it has a node in Python, which may drop a gradient, or run a backward of its own.
+    is_opaque: bool
+
+
+def survey(roots: Sequence[Any], number: int) -> Survey:
+    """It visits every node, and so does as little as it can for each."""
+    above, below, early = {_node_of(root) for root in roots} - {None}, set(), set()
+    waiting = list(above)
+    for node in waiting:
+        if type(node) is _AccumulateGrad:
+            early.add(id(node.variable))
+        elif node._sequence_nr() <= number:
+            below.add(node)
+        else:
+            following = {edge[0] for edge in node.next_functions} - above - {None}
+            above |= following
+            waiting += following
+    waiting = list(below)
+    below.add(None)
+    for node in waiting:
+        for following, _ in node.next_functions:
+            if following not in below:
+                below.add(following)
+                waiting.append(following)
+    late = {id(node.variable) for node in waiting if type(node) is _AccumulateGrad}
+    functions = [cls._forward_cls for cls in {*map(type, above), *map(type, waiting)} if hasattr(cls, "_forward_cls")]
+    return Survey(early | late, early - late, not all(each.__module__.startswith(_TRANSPARENT) for each in functions))
+
+
+def _node_of(root: Any) -> Any:
+    return root.grad_fn if isinstance(root, Tensor) else root.node
 
 
 class _Late(torch.autograd.Function):

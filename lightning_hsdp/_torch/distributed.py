@@ -7,16 +7,21 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint import filesystem
 from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.dtensor import SubclassDispatch
+from lightning_hsdp._torch.names import require
 from lightning_hsdp._torch.tensors import tree_leaves
 from lightning_hsdp.support.patches import PERMANENT
 
-StorageInfo = _StorageInfo
 default_store = dist.distributed_c10d._get_default_store
-set_timeout = dist.distributed_c10d._set_pg_timeout
+_Callback = Callable[[dist.ProcessGroup], None]
+
+
+def storage_info(file: str, offset: int, length: int) -> Any:
+    require("Saving a sharded checkpoint")
+    return filesystem._StorageInfo(file, offset, length)
 
 
 def collectives_begun(group: Any, device: torch.device) -> int | None:
@@ -32,8 +37,8 @@ def _is_subclass(value: object) -> bool:
 
 
 @functools.cache
-def before_collectives(callback: Callable[[dist.ProcessGroup], None]) -> None:
-    """From now on, call ``callback`` with the group before each collective that Python code starts."""
+def before_collectives(callback: _Callback) -> None:
+    """From now on, call ``callback`` with the group before each collective, also a functional or compiled one."""
 
     def wrapped(original: Callable[..., Any]) -> Callable[..., Any]:
         def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
@@ -49,3 +54,20 @@ def before_collectives(callback: Callable[[dist.ProcessGroup], None]) -> None:
         if name.lstrip("_").startswith((*kinds, "reduce", "scatter", "monitored_barrier")):
             PERMANENT.undo_with("ProcessGroup.collectives", setattr, dist.ProcessGroup, name, original)
             setattr(dist.ProcessGroup, name, wrapped(original))
+
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    PERMANENT.undo_with("_c10d_functional.collectives", library._destroy)
+    for full_name in torch._C._dispatch_get_all_op_names():
+        namespace, _, name = full_name.partition("::")
+        if namespace == "_c10d_functional" and name.startswith((*kinds, "all_reduce")):
+            operator = getattr(torch.ops._c10d_functional, name).default
+            library.impl(name, functools.partial(_functional, callback, operator), "BackendSelect", with_keyset=True)
+
+
+@torch.compiler.disable
+def _functional(callback: _Callback, operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    """The dispatcher comes here just before the device's kernel. The compiler also does, with meta tensors."""
+    if not keys.has(torch._C.DispatchKey.Meta):
+        group: Any = args[-1]
+        callback(group if isinstance(group, dist.ProcessGroup) else dist.distributed_c10d._resolve_process_group(group))
+    return operator.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args, **kwargs)

@@ -19,7 +19,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, Train
 from lightning_hsdp._torch.autograd import in_transform
 from lightning_hsdp._torch.dtensor import layout_of, local
 from lightning_hsdp._torch.modules import hook_tables, plain_class
-from lightning_hsdp._torch.tensors import own_grad, set_own_data, set_own_grad, without_overrides
+from lightning_hsdp._torch.tensors import own_data, own_grad, set_own_data, set_own_grad, without_overrides
 from lightning_hsdp.support.patches import Patches, temporarily
 
 
@@ -110,7 +110,8 @@ class ShardedParameter:
 
     def leave_memory_to_views(self) -> None:
         """Give the gathered copy other memory, without values, for FSDP2 to free."""
-        gathered, outputs = self._inner._unsharded_param, self._inner.all_gather_outputs
+        gathered = self._inner._unsharded_param
+        outputs = self._inner._unsharded_inner_tensors or self._inner.all_gather_outputs
         with torch.inference_mode(False), without_overrides():
             outputs[0] = torch.empty_like(outputs[0])
             set_own_data(gathered, outputs[0].as_strided(gathered.shape, gathered.stride()))
@@ -120,6 +121,24 @@ class ShardedParameter:
         inner = self._inner
         inner.param_dtype = None
         patches.after(inner, "FSDPParam.init_dtype_attrs", lambda: setattr(inner, "param_dtype", None))
+
+    def round_after_gather(self, patches: Patches) -> None:
+        """While it is sharded: from now on, gather it as it is stored, and round that into the gathered copy."""
+        inner = self._inner
+        inner._unsharded_inner_tensors, inner.all_gather_outputs = inner.all_gather_outputs, []  # Both are freed.
+
+        def fill() -> None:
+            rounded = inner._unsharded_inner_tensors[0]
+            rounded.untyped_storage().resize_(rounded.nbytes)
+            own_data(rounded).copy_(inner.all_gather_outputs[0])
+
+        self.keep_dtype(patches)
+        patches.after(inner, "FSDPParam.init_unsharded_param", fill)
+
+    def unrounded(self) -> Tensor:
+        """After `round_after_gather`, the values that the latest gather has brought."""
+        shape = self._inner._unsharded_param.shape
+        return self._inner.all_gather_outputs[0][: shape.numel()].view(shape)
 
 
 class Unit:
@@ -421,7 +440,12 @@ class Unit:
     def forget_pass(self) -> None:
         """On the root: drop what an unfinished forward or backward left, as ``reset_iter_state`` does from 2.13."""
         if hasattr(self.module, "reset_iter_state"):
+            groups = [state._fsdp_param_group for state in self._state._state_ctx.all_states]
+            shards = [inner.sharded_param for group in groups if group for inner in group.fsdp_params]
+            grads = list(map(own_grad, shards))
             self.module.reset_iter_state()
+            for shard, grad in zip(shards, grads, strict=True):  # From 2.15 it clears them, and DDP leaves them.
+                set_own_grad(shard, grad)
             return
         context = self._state._state_ctx
         context.iter_forward_root, context.post_backward_final_callback_queued = None, False
@@ -490,15 +514,25 @@ def _starts(params: list[ShardedParameter]) -> list[int]:
 
 
 def without_fsdp_hooks(root: nn.Module) -> Patches:
-    """Let the tree run as a plain module. FSDP2's hooks keep their places in the order."""
+    """Let the tree run as a plain module, and as fast. FSDP2's hooks and ours come back to their places in the order."""
     patches = Patches()
     for module in root.modules():
         for hooks in (module._forward_pre_hooks, module._forward_hooks, module._load_state_dict_post_hooks):
-            for key, hook in list(hooks.items()):
-                if (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp"):
-                    patches.undo_with("Module._forward_hooks", hooks.update, {key: hook})
-                    hooks[key] = _no_hook
+            if added := {key: hook for key, hook in hooks.items() if _is_added(hook)}:
+                patches.undo_with("Module._forward_hooks", _put_back, hooks, added, list(hooks))
+                for key in added:
+                    del hooks[key]
+        if "_is_fsdp_managed_module" in vars(module):
+            patches.undo_with("Module._is_fsdp_managed_module", vars(module).update, {"_is_fsdp_managed_module": True})
+            hide_from_transformers(module)
     return patches
+
+
+def _put_back(hooks: Any, added: dict[int, Any], order: list[int]) -> None:
+    hooks.update(added)
+    for key in reversed(order):
+        if key in hooks:
+            hooks.move_to_end(key, last=False)
 
 
 def _no_hook(*_: Any) -> None:
@@ -531,5 +565,8 @@ def _is_added(hook: Any) -> bool:
 
 
 def hide_from_transformers(module: nn.Module) -> None:
-    """Transformers looks for this mark, and then runs every layer that LayerDrop would skip."""
+    """Transformers looks for this mark, and then runs every layer that LayerDrop would skip.
+
+    Its ``generate`` then also asks all ranks after each token whether they have finished.
+    """
     vars(module).pop("_is_fsdp_managed_module", None)

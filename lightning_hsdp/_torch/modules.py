@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp.wrap import CustomPolicy, ModuleWrapPolicy
 from torch.nn.modules.batchnorm import _NormBase
 from torchmetrics import Metric
+
+from lightning_hsdp._torch.names import require
 
 RunningStatsNorm = _NormBase
 MODULE_TABLES = set(vars(nn.Module()))
@@ -75,7 +78,10 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 
 def run_policy_object(policy: Any, root: nn.Module) -> dict[nn.Module, dict[str, Any]] | None:
     """What a ``ModuleWrapPolicy`` or ``CustomPolicy`` selects, or None for any other object."""
-    return policy._run_policy(root, set(), {}) if hasattr(policy, "_run_policy") else None
+    if not isinstance(policy, ModuleWrapPolicy | CustomPolicy) and not hasattr(policy, "_run_policy"):
+        return None
+    require("A wrap policy object")
+    return policy._run_policy(root, set(), {})
 
 
 def module_versions(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp._torch.names import require
 from lightning_hsdp.support.patches import Patches
 
 
@@ -23,6 +24,7 @@ class ShardedScaler(GradScaler):
     @classmethod
     def adopt(cls, scaler: GradScaler, share_overflow: Callable[[Tensor], None], patches: Patches) -> None:
         """Change the scaler's class in place, since the user may hold on to it."""
+        require("`precision='16-mixed'`")
         patches.undo_with("GradScaler.__class__", setattr, scaler, "__class__", type(scaler))
         scaler.__class__ = type(cls.__name__, (cls, type(scaler)), {"share_overflow": staticmethod(share_overflow)})
 

@@ -2,28 +2,26 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._dynamo.eval_frame import skip_code
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lightning_hsdp._torch.names import require
 from lightning_hsdp.support.patches import PERMANENT
 
-__all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 without_dispatch_modes = _disable_current_modes
 foreach_copy = torch._foreach_copy_
-foreach_lerp = torch._foreach_lerp_
 foreach_mul = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
-# Views of a flat tensor, with the shapes of some others that are not empty.
-views_like = torch._C._nn.unflatten_dense_tensors
 without_overrides = torch._C.DisableTorchFunctionSubclass
 
 # What the properties do for a plain tensor, whatever a subclass or `watch_data` has put in their place.
@@ -31,6 +29,22 @@ _base: Any = vars(torch._C.TensorBase)
 own_grad, set_own_grad = _base["grad"].__get__, _base["grad"].__set__
 own_version = _base["_version"].__get__
 own_data, set_own_data = _base["data"].__get__, _base["data"].__set__
+
+
+def foreach_lerp(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
+    require("`EMA`")
+    torch._foreach_lerp_(tensors, ends, weight)
+
+
+def fake_tensors() -> AbstractContextManager[object]:
+    require("`lightning-hsdp plan`")
+    return torch._subclasses.fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def views_like(flat: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+    """Views of a flat tensor, with the shapes of some others that are not empty."""
+    require("A tensor axis, or an optimizer on owners,")
+    return torch._C._nn.unflatten_dense_tensors(flat, tensors)
 
 
 @functools.cache

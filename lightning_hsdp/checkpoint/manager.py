@@ -65,7 +65,7 @@ class Checkpoints:
 
     def __init__(self, link: Link, settings: Settings, precision: ShardedPrecision) -> None:
         self._link, self._topology, self._settings, self._precision = link, link.topology, settings, precision
-        writers = host_group("checkpoint", settings.timeout)
+        writers = host_group("checkpoint", link.topology.timeout)
         self.saver = Saver(link.topology.world, writers, link.topology.device)
 
     def save(

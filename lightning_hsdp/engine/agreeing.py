@@ -1,16 +1,50 @@
-"""Finding, before a backward, the units that the ranks cannot pass through in one order."""
+"""What the ranks settle before a backward, so that it needs no message while it runs, and usually none after it.
+
+The main thing is to find the units that they cannot pass through in one order.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from lightning_hsdp._torch.autograd import Backward, next_number, survey
 from lightning_hsdp._torch.fsdp2 import Unit
 from lightning_hsdp.engine.visits import Event, Visit
 from lightning_hsdp.engine.whole.parameters import Parameter
+from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.support.messages import listed, name_ranks, rank_zero_warn
 
 if TYPE_CHECKING:
     from lightning_hsdp.engine.model import ShardedModel
+
+
+class Outlook(NamedTuple):
+    """What one rank's graph says of the backward that averages the gradients."""
+
+    # The root's parameters whose gradients are complete before the first unit is entered.
+    head: tuple[int, ...] = ()
+    # Whether exactly the trainable parameters will have gradients, each from a backward that we see.
+    is_complete: bool = False
+    # Parameters with a gradient from an earlier micro-batch, which has not left this replica yet.
+    unsent: tuple[int, ...] = ()
+    # Parameters that an earlier micro-batch has edited in this replica.
+    unmerged: tuple[int, ...] = ()
+    # For each model, a digest of the buffers that have changed.
+    buffers: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, models: Sequence["ShardedModel"], call: Backward, events: list[Event], held: set[Unit]) -> "Outlook":
+        graph = survey(call.roots, events[0].number if events else next_number())
+        visited = {*held, *(event.unit for event in events), *(model.units[0] for model in models)}
+        is_plain = not (graph.is_opaque or call.inputs or any(model.expects_unused for model in models))
+        roots = [p for model in models for p in model.schedule.parameters.of[model.units[0]]]
+        return cls(
+            tuple(p.number for p in roots if id(p.gathered) in graph.early) if events and not call.inputs else (),
+            is_plain and all(model.gradients.are_all_filled_by(graph.leaves, visited) for model in models),
+            tuple(parameter.number for model in models for parameter in model.gradients.unsent()),
+            tuple(parameter.number for model in models for parameter in model.schedule.parameters.unmerged),
+            tuple(model.buffers.offer() for model in models),
+        )
 
 
 class Intent(NamedTuple):
@@ -26,17 +60,27 @@ class Intent(NamedTuple):
     edited: tuple[int, ...]
     # Split parameters whose hooks must see the whole gradient.
     hooked: tuple[int, ...]
+    # Parameters whose `.data` a forward has had to gather, as its recomputation will.
+    data_read: tuple[int, ...]
     is_careful: bool
+    outlook: Outlook
 
     @classmethod
     def of(
-        cls, models: Sequence["ShardedModel"], events: list[Event], visits: list[Visit], borrowed: list[Parameter]
+        cls,
+        models: Sequence["ShardedModel"],
+        call: Backward,
+        events: list[Event],
+        visits: list[Visit],
+        borrowed: list[Parameter],
     ) -> "Intent":
         entered, units = {event.unit for event in events}, [(m, unit) for m in models for unit in m.units]
         reducing = [(m, u) for m, u in units if u not in entered and not m.gradients.keeps_whole_gradients]
         edited = [p for model, unit in units if unit.is_gathered for p in model.schedule.parameters.edited_in(unit)]
         held = {visit.unit for visit in visits if not visit.is_call} | {each.unit for each in (*borrowed, *edited)}
         hooked = [parameter for model in models for parameter in model.schedule.parameters.all if parameter.has_hooks]
+        data_read = sorted(each.number for model in models for each in model.schedule.parameters.data_read_here)
+        ending = _ending_window(models)
         return cls(
             tuple((event.unit.number, event.enters) for event in events),
             tuple(sorted(unit.number for unit in held)),
@@ -47,7 +91,9 @@ class Intent(NamedTuple):
             tuple(sorted({parameter.number for parameter in borrowed})),
             tuple(parameter.number for parameter in edited),
             tuple(parameter.number for parameter in hooked if parameter.needs_whole_gradient),
-            bool(hooked) or models[0].schedule.group.reads_in_backward,
+            tuple(data_read),
+            bool(hooked or data_read) or models[0].schedule.group.reads_in_backward,
+            Outlook.of(ending, call, events, held) if ending else Outlook(),
         )
 
 
@@ -60,21 +106,37 @@ class Plan(NamedTuple):
     borrowed: list[Parameter]
     # Whether a rank may ask for a tensor in the middle of backward, so that the others must listen at each unit.
     is_careful: bool
+    head: list[Parameter]
+    # Whether the ranks need not ask each other afterwards which parameters have got a gradient.
+    is_complete: bool
+
+
+def _ending_window(models: Sequence["ShardedModel"]) -> list["ShardedModel"]:
+    return [model for model in models if not model.gradients.deferred]
+
+
+def _numbered(model: "ShardedModel", numbers: set[int]) -> list[Parameter]:
+    return [parameter for parameter in model.schedule.parameters.all if parameter.number in numbers] if numbers else []
 
 
 def agree(models: Sequence["ShardedModel"], mine: Intent) -> Plan:
-    """Also gathers the units that are held, and merges edits. It takes one small message if all ranks intend the same."""
-    peers, group, digest = models[0].link.peers, models[0].schedule.group, hash(mine)
-    models[0].topology.world.count_collective()
-    highest, negated_lowest = peers.maximum([digest, -digest])
-    intents = [mine] if highest == -negated_lowest else peers.gather(mine)
+    """Also gathers the units that are held, and merges edits. It takes one small message if all ranks intend the same.
+
+    Inside an accumulation window nothing crosses between the replicas, so each agrees by itself.
+    """
+    link, group, ending = models[0].link, models[0].schedule.group, _ending_window(models)
+    peers = link.peers if ending else link.topology.shard_peers
+    link.topology.world.count_collective()
+    is_same = models[0].meet_to_reduce(hash(mine)) if ending else peers.all_equal(hash(mine))
+    intents = [mine] if is_same else peers.gather(mine)
+    outlooks = [intent.outlook for intent in intents]
     units = {unit.number: unit for model in models for unit in model.units[1:]}
     differing = _used_differently([intent.events for intent in intents])
     if differing and not any(model.expects_unused for model in models):
-        _refuse_skipped(models, mine, [units[number] for number in sorted(differing)])
+        _refuse_skipped(models, peers, mine, [units[number] for number in sorted(differing)])
 
-    def anywhere(field: str) -> set[int]:
-        return {number for intent in intents for number in getattr(intent, field)}
+    def anywhere(field: str, records: Sequence[Any] = intents) -> set[int]:
+        return {number for record in records for number in getattr(record, field)}
 
     held = [units[number] for number in sorted((differing | anywhere("held")) & units.keys())]
     unreduced = [units[number] for number in sorted(anywhere("unreduced"))]
@@ -86,16 +148,29 @@ def agree(models: Sequence["ShardedModel"], mine: Intent) -> Plan:
             unit.gather()
             unit.stays_gathered = True
         group.settle()
-    borrowed, edited, hooked = anywhere("borrowed"), anywhere("edited"), anywhere("hooked")
+    borrowed, edited = anywhere("borrowed"), anywhere("edited")
     for model in models:
-        for parameter in (each for each in model.schedule.parameters.all if each.number in hooked) if hooked else ():
+        for parameter in _numbered(model, anywhere("hooked")):
             parameter.serve_hooks()
-        if edited:
-            model.schedule.parameters.merge_edits([p for p in model.schedule.parameters.all if p.number in edited])
-        if held:
-            _say_what_it_costs(model, [unit for unit in held if unit in model.units])
-    shards = [p for model in models for p in model.schedule.parameters.all if p.number in borrowed] if borrowed else []
-    return Plan(set(held), {*held, *unreduced}, shards, any(intent.is_careful for intent in intents))
+        model.schedule.parameters.data_read_anywhere.update(_numbered(model, anywhere("data_read")))
+        model.schedule.parameters.merge_edits(_numbered(model, edited))
+        _say_what_it_costs(model, [unit for unit in held if unit in model.units])
+    for model in ending:
+        model.schedule.parameters.merge_replicas_edits(_numbered(model, edited | anywhere("unmerged", outlooks)))
+        if not is_same:
+            model.gradients.send_too(_numbered(model, anywhere("unsent", outlooks)))
+        if len({outlook.buffers for outlook in outlooks}) > 1:
+            model.buffers.forget_offer()
+    head = set.intersection(*(set(outlook.head) for outlook in outlooks)) - borrowed
+    is_careful = any(intent.is_careful for intent in intents)
+    return Plan(
+        held=set(held),
+        last={*held, *unreduced},
+        borrowed=[parameter for model in models for parameter in _numbered(model, borrowed)],
+        is_careful=is_careful,
+        head=[parameter for model in ending for parameter in _numbered(model, head)],
+        is_complete=all(outlook.is_complete for outlook in outlooks) and not is_careful,
+    )
 
 
 def _used_differently(orders: list[tuple[tuple[int, bool], ...]]) -> set[int]:
@@ -109,9 +184,9 @@ def _used_differently(orders: list[tuple[tuple[int, bool], ...]]) -> set[int]:
     return found
 
 
-def _refuse_skipped(models: Sequence["ShardedModel"], mine: Intent, differing: list[Unit]) -> None:
+def _refuse_skipped(models: Sequence["ShardedModel"], peers: HostGroup, mine: Intent, differing: list[Unit]) -> None:
     unused = {number for model in models for number in model.schedule.visits.units_called_in_this_step()}
-    called = models[0].link.peers.gather({*unused, *mine.held, *(number for number, _ in mine.events)})
+    called = peers.gather({*unused, *mine.held, *(number for number, _ in mine.events)})
     for unit in differing:
         skipping = [rank for rank, numbers in enumerate(called) if unit.number not in numbers]
         if skipping and any(param.shard.requires_grad for param in unit.params):

@@ -24,6 +24,7 @@ from lightning_hsdp._torch.dtensor import SubclassDispatch
 from lightning_hsdp._torch.fsdp2 import Unit, without_profiler_labels
 from lightning_hsdp.engine.agreeing import Intent, agree
 from lightning_hsdp.engine.schedule import Phase
+from lightning_hsdp.engine.streams import current_stream, joined
 from lightning_hsdp.engine.visits import Event, Visit, events_of, search
 from lightning_hsdp.engine.whole.parameters import Parameter
 from lightning_hsdp.engine.whole.sources import source_of
@@ -36,6 +37,8 @@ _models: "WeakValueDictionary[int, ShardedModel]" = WeakValueDictionary()
 _numbers = itertools.count()
 # By thread: the models that the strategy is starting a backward for.
 _expected = threading.local()
+# What to call when backward has come down to a number.
+_Actions = list[tuple[int, Callable[[], object]]]
 
 
 def serve(model: "ShardedModel") -> None:
@@ -122,20 +125,21 @@ def _train(call: Backward, models: Sequence["ShardedModel"], visits: list[Visit]
         model.schedule.enter()
     group.settle()
     shards = [leaf for leaf in (*leaves, *(visit.shard for visit in visits)) if isinstance(leaf, DTensor)]
-    plan = agree(models, Intent.of(models, events, visits, [p for p in _parameters(shards) if p.unit in owners]))
+    plan = agree(models, Intent.of(models, call, events, visits, [p for p in _parameters(shards) if p.unit in owners]))
     events = [event for event in events if event.unit not in plan.held]
+    if not events:  # There is no compute left for an early reduction to overlap.
+        plan = plan._replace(head=[])
 
     with ExitStack() as running:
         for model in models:
             due = [unit for unit in model.units if unit in plan.last or unit is model.units[0]]
             entered = [event.unit for event in events if owners[event.unit] is model]
-            running.enter_context(model.gradients.backward({*due, *entered}, plan.is_careful))
+            running.enter_context(model.gradients.backward({*due, *entered}, plan))
         call.inputs = tuple(each for given in call.inputs for each in _both(given))
         for parameter in plan.borrowed:
             running.enter_context(_passing_gradient_on(call, parameter))
-        call.add_actions(
-            _actions([model.units[0] for model in models], events, group.settle if plan.is_careful else None)
-        )
+        actions = _actions(models, events, group.settle if plan.is_careful else None)
+        call.add_actions(_on_any_stream(actions, visits, models[0].topology.device))
         with group.running_backward(), _dispatching(plan.is_careful):
             call.run_in_order()
             if plan.is_careful:
@@ -159,8 +163,11 @@ def _both(given: Any) -> list[Any]:
     return [given]
 
 
-def _actions(roots: list[Unit], events: list[Event], settle: Callable[[], None] | None) -> list[tuple[int, Any]]:
-    actions: list[tuple[int, Any]] = [(next_number(), root.begin_backward) for root in roots]
+def _actions(models: Sequence["ShardedModel"], events: list[Event], settle: Callable[[], object] | None) -> _Actions:
+    roots = [model.units[0] for model in models]
+    actions: _Actions = [(next_number(), root.begin_backward) for root in roots]
+    for model in models if events else ():
+        actions.append((events[0].number, model.gradients.head.reduce))
     last, inside = {event.unit: event for event in events}, Counter[Unit]()
     for event in events:
         inside[event.unit] += 1 if event.enters else -1
@@ -172,6 +179,12 @@ def _actions(roots: list[Unit], events: list[Event], settle: Callable[[], None] 
     for unit in [*reversed([event.unit for event in events if event.enters]), *roots]:
         unit.expect_backward()
     return actions
+
+
+def _on_any_stream(actions: _Actions, visits: list[Visit], device: torch.device) -> _Actions:
+    """If all units were called on the current stream, which is usual, this changes nothing."""
+    others = {visit.stream for visit in visits} - {None, current_stream(device)}
+    return [(number, joined(device, others)(action)) for number, action in actions] if others else actions
 
 
 @contextmanager
@@ -202,14 +215,15 @@ def _differentiate(call: Backward, models: Sequence["ShardedModel"], visits: lis
     """A backward that leaves the parameters' ``grad`` alone, as for a gradient penalty. One rank may run it alone."""
     sharded = {unit for model in models for unit in model.units[1:] if not unit.is_gathered}
     held = {visit.unit for visit in visits if not visit.is_call}
-    actions, inside, start = [], Counter[Unit](), next_number()
+    actions: _Actions = []
+    inside, start = Counter[Unit](), next_number()
     for event in events_of([visit for visit in visits if visit.is_call and visit.unit not in held]):
         inside[event.unit] += 1 if event.enters else -1
         if event.enters or (event.unit in sharded and not inside[event.unit]):
             actions.append((event.number, event.unit.gather if event.enters else event.unit.reshard))
     given, groups = call, [_both(each) for each in call.inputs]
     call = replace(call, inputs=tuple(itertools.chain(*groups)), allow_unused=True)
-    call.add_actions(actions)
+    call.add_actions(_on_any_stream(actions, visits, models[0].topology.device))
 
     with ExitStack() as running:
         for model in models:

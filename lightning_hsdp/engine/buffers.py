@@ -1,12 +1,14 @@
 """Giving every rank the first rank's buffers, as DDP does, without sending those that never change."""
 
 import zlib
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_hsdp._torch.modules import own_buffers
+from lightning_hsdp._torch.tensors import own_data, storage_id
 from lightning_hsdp.engine.gathering import shard_group
 from lightning_hsdp.engine.whole.assignments import Watch
 from lightning_hsdp.mesh.flat import checksum
@@ -25,6 +27,17 @@ def _values(module: nn.Module) -> list[int]:
     return [int(checksum(b.flatten().clone())) for b in _of(module) if type(b) is Tensor and b.layout == torch.strided]
 
 
+def _shapes(buffers: list[Tensor]) -> int:
+    return zlib.crc32(repr([(buffer.shape, buffer.dtype) for buffer in buffers]).encode())
+
+
+class _Offered(NamedTuple):
+    """One module's buffers. The aliases keep the shapes that were offered, whatever is assigned to ``.data`` since."""
+
+    buffers: list[Tensor]
+    aliases: list[Tensor]
+
+
 class Buffers:
     """A module's buffers go together, because BatchNorm's kernels leave a trace only on its counter."""
 
@@ -32,8 +45,11 @@ class Buffers:
         self._link = link
         self._watches = [(module, list(map(Watch, _of(module)))) for module in root.modules() if own_buffers(module)]
         # Modules whose buffers change without a trace, as under `F.batch_norm`. The first steps look for them.
-        self._untraced, self._looks_left = set[int](), _LOOKS
+        self._untraced = set[int]()
+        self._looks_left = _LOOKS if self._watches and link.peers.size > 1 else 0
         self._values = [_values(module) for module, _ in self._watches] if link.peers.size > 1 else []
+        # By the index of their module, the buffers that all ranks have offered to share after this step.
+        self._offered: dict[int, _Offered] | None = None
 
     def _find_untraced(self) -> None:
         self._looks_left -= 1
@@ -53,6 +69,30 @@ class Buffers:
     def have_changed(self) -> bool:
         return self._link.peers.size > 1 and any(self._changed())
 
+    def offer(self) -> int:
+        """Before a step's last backward: a digest of what has changed, which goes along with the ranks' message."""
+        changed = self._changed() if self._link.peers.size > 1 else []
+        found = {index: _of(self._watches[index][0]) for index, has_changed in enumerate(changed) if has_changed}
+        self._offered = {index: _Offered(buffers, list(map(own_data, buffers))) for index, buffers in found.items()}
+        return hash(tuple((index, _shapes(buffers)) for index, buffers in found.items()))
+
+    def forget_offer(self) -> None:
+        """The ranks' offers differ, or another forward has run since."""
+        self._offered = None
+
+    def share_after_step(self) -> None:
+        """Without a message, if all ranks have made the same offer."""
+        offered, self._offered = self._offered, None
+        if offered is None or self._looks_left:
+            self.share()
+        elif offered:
+            shard_group(self._link.topology.shard_peers).settle()
+            aliases = [alias for each in offered.values() for alias in each.aliases]
+            self._link.copy_from_first(aliases, self._link.peer_group)
+            for index, each in offered.items():
+                if list(map(storage_id, each.buffers)) == list(map(storage_id, each.aliases)):
+                    self._watches[index][1][:] = map(Watch, each.buffers)
+
     def share(self, everything: bool = False) -> None:
         """Those of a module stay apart while their shapes differ between the ranks, as a cache's may."""
         if not self._watches or (peers := self._link.peers).size == 1:
@@ -71,7 +111,7 @@ class Buffers:
             self._broadcast(self._watches, self._link.topology.world, None)
 
     def _broadcast(self, chosen: list[Watched], ranks: HostGroup, group: dist.ProcessGroup | None) -> None:
-        shapes = [zlib.crc32(repr([(b.shape, b.dtype) for b in _of(module)]).encode()) for module, _ in chosen]
+        shapes = [_shapes(_of(module)) for module, _ in chosen]
         bounds = ranks.maximum([bound for shape in shapes for bound in (shape, -shape)])
         alike = [m for (m, _), high, low in zip(chosen, bounds[::2], bounds[1::2], strict=True) if high == -low]
         self._link.copy_from_first([buffer for module in alike for buffer in _of(module)], group)

@@ -127,10 +127,14 @@ class ShardGroup:
         self.open_calls = 0
         # How often all ranks have wanted the same.
         self.agreements = 0
-        # How many collectives have begun on the groups in which user code reduces by default.
-        self.users_collectives = 0
         # Those of this run, for all of its models.
         self.optimizer_steps = 0
+        # How many collectives have begun on the groups in which user code reduces by default.
+        self.users_collectives = 0
+        # Called before each of those collectives, once the whole shard group has arrived at it.
+        self.before_world_collective: Callable[[], None] = lambda: None
+        # Where this rank says that it is, and whether all ranks said the same in the last exchange.
+        self._place, self._is_one_place = 0, True
         self._strayed = self._diverged = self._writing_back = False
 
     @property
@@ -148,6 +152,7 @@ class ShardGroup:
 
     def end_run(self, is_in_order: bool = False) -> None:
         self._mode, self._plans = Mode.AFTER_RUN, _Plans()
+        self.before_world_collective = lambda: None
         self.dropped.clear()
         self.own_values.clear()
         _listening.pop(self, None)
@@ -214,7 +219,7 @@ class ShardGroup:
         if not tensors or self.mode is not Mode.RUNNING or self._peers.size == 1:
             return False
         mine = hash(tuple(map(fingerprint, tensors))) >> 1
-        return sum(self._peers.maximum([mine, -mine])) != 0
+        return not self._peers.all_equal(mine)
 
     def forget_own_values(self) -> None:
         """Before training goes on with the parts alone."""
@@ -261,8 +266,9 @@ class ShardGroup:
         if bounds:
             place = 2 * (self._peers.rank // self._tensor_size)
             bounds[place : place + 2] = key, -key
+        mine_to_send = [key, -key, self._strayed, self._place, -self._place, *bounds]
         try:
-            highest, negated_lowest, strayed, *bounds = self._peers.maximum([key, -key, self._strayed, *bounds])
+            highest, negated_lowest, strayed, high_place, negated_low_place, *bounds = self._peers.maximum(mine_to_send)
         except RuntimeError as error:
             if key == _NOTHING or self.mode is Mode.RUNNING:
                 raise
@@ -270,6 +276,7 @@ class ShardGroup:
                 f"Using a sharded model takes every rank of its shard group, but one has left or does not answer. {WHOLE_MODEL}"
             ) from error
         self._strayed, self._diverged = False, self._diverged or bool(strayed)
+        self._is_one_place = high_place == -negated_low_place
         if not bounds:
             self._plans.hear(key if highest == -negated_lowest else None, bool(strayed))
         elif _NOTHING < highest < _READ and sum(bounds) != 0:
@@ -295,20 +302,26 @@ class ShardGroup:
         return chosen.key == mine.key
 
     @torch.compiler.disable
-    def settle(self) -> None:
-        """Join the others' gathers until all have arrived here. Must come before any other collective."""
+    def settle(self, place: int = 0) -> bool:
+        """Join the others' gathers until all have arrived here. Must come before any other collective.
+
+        Returns whether all ranks gave the same ``place``.
+        """
         self.write_back()
         self._world.count_collective()
-        self._ask(_Want(_NOTHING))
+        with temporarily(self, "_place", place):
+            self._ask(_Want(_NOTHING))
         if self._diverged:  # Plans rely on every rank having the same units gathered.
             for unit in self.units.values():
                 if unit.is_idle and not unit.stays_gathered:
                     unit.reshard()
         self._diverged = False
+        return self._is_one_place
 
-    def before_users_collective(self) -> None:
-        if self.mode is Mode.RUNNING and not self.in_backward:
-            self.settle()
+    @property
+    def is_listening(self) -> bool:
+        """Whether a collective of the user's must wait until the shard group needs nothing more from this rank."""
+        return self.mode is Mode.RUNNING and not self.in_backward
 
 
 shard_group = functools.cache(ShardGroup)
@@ -329,4 +342,6 @@ def _before_collective(process_group: dist.ProcessGroup) -> None:
     for group, defaults in list(_listening.items()):
         if any(process_group is default for default in defaults):
             group.users_collectives += 1
-            group.before_users_collective()
+            if group.is_listening:
+                group.settle()
+                group.before_world_collective()

@@ -21,11 +21,13 @@ from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.fsdp2 import ShardedParameter, Unit
 from lightning_hsdp._torch.tensors import own_grad, set_own_grad, without_overrides
 from lightning_hsdp.config.settings import ShardingOptions
+from lightning_hsdp.engine.agreeing import Plan
 from lightning_hsdp.engine.head import Head
 from lightning_hsdp.engine.schedule import GatherSchedule
 from lightning_hsdp.engine.tensor.lockstep import Lockstep
+from lightning_hsdp.engine.whole.parameters import Parameter
 from lightning_hsdp.engine.whole.sharded import number_gradients
-from lightning_hsdp.mesh.placement import box_in_slice, box_shape, is_copied, slice_box
+from lightning_hsdp.mesh.placement import box_in_slice, box_shape, is_copied, slice_box, with_part
 from lightning_hsdp.replica_sync.all_reduce import ReplicaSync
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.support.messages import listed, rank_zero_warn
@@ -70,8 +72,8 @@ class Gradients:
         self._made_up: set[int] = set()
         self._trainable: dict[Unit, list[bool]] = {}
         self._sums: dict[Unit, _Sum] = {}
-        self._head = Head(schedule.root, link.peers)
-        self._reducing_head = self._is_careful = self.has_late_gradients = False
+        self.head = Head(schedule.root, link.topology.device)
+        self._is_careful = self.has_late_gradients = False
         # The units that the running backward has yet to reduce.
         self._due: set[Unit] = set()
         for index, unit in enumerate(schedule.units):
@@ -98,22 +100,48 @@ class Gradients:
     def expecting_unused(self) -> AbstractContextManager[None]:
         return temporarily(self, "_warned", True)
 
+    def are_all_filled_by(self, leaves: set[int], visited: set[Unit]) -> bool:
+        """Whether a backward that ends in ``leaves`` leaves just the trainable parameters with a gradient."""
+        with without_overrides():
+            pairs = [
+                (parameter.shard, parameter.gathered if unit in visited else None)
+                for unit, parameters in self._schedule.parameters.of.items()
+                for parameter in parameters
+            ]
+            return all(
+                id(leaf) in leaves if param.requires_grad else own_grad(param) is None and id(leaf) not in leaves
+                for param, leaf in (*pairs, *zip(self.replicated, self.replicated, strict=True))
+            )
+
+    def unsent(self) -> list[Parameter]:
+        """Those whose gradients have not crossed the link yet."""
+        parameters = self._schedule.parameters.all if self._local else ()
+        return [each for each in parameters if id(shard := each.shard) in self._local and own_grad(shard) is not None]
+
+    def send_too(self, unsent: list[Parameter]) -> None:
+        """Another replica has such gradients. This one may have used other units, and then sends zeros."""
+        for shard in (parameter.shard for parameter in unsent):
+            self._local.add(id(shard))
+            if own_grad(shard) is None:
+                self._made_up.add(id(shard))
+                set_own_grad(shard, with_part(shard, torch.zeros_like(local(shard))))
+                number_gradients([shard])
+
     @contextmanager
-    def backward(self, due: set[Unit], is_careful: bool) -> Iterator[None]:
+    def backward(self, due: set[Unit], plan: Plan) -> Iterator[None]:
         """All ranks reduce the units that are ``due``. Afterwards their gradients are final, unless deferred."""
         if self._options.accumulate_unsharded:
             reshard = self._options.reshard_after_forward or not self.deferred
             for unit in self._schedule.units:  # Recursing from the root would walk every module, for each micro-batch.
                 unit.module.set_requires_gradient_sync(not self.deferred, recurse=False)
                 unit.module.set_reshard_after_backward(reshard, recurse=False)
-        self._due, self._is_careful, self.has_late_gradients = due, is_careful, False
-        may_overlap = not self.deferred and len(self._schedule.units) > 1 and self._link.peers.size > 1
+        self._due, self._is_careful, self.has_late_gradients = due, plan.is_careful, False
         with self._schedule.backward():
-            with self._head.watching() if may_overlap else nullcontext():
+            with self.head.expecting(plan.head if self._link.peers.size > 1 else []):
                 yield
             self.in_window = True
             if not self.deferred:
-                self._finish()
+                self._finish(plan.is_complete)
 
     def discard(self, shards: Iterable[Tensor] | None = None) -> None:
         """Drop sums that ``accumulate_unsharded`` keeps where ``zero_grad`` does not look."""
@@ -129,16 +157,13 @@ class Gradients:
             return unit.end_backward(reduce=False)
         if self._is_careful:
             self._schedule.group.settle()
-        if index or not self._reducing_head:
+        if not self.head.is_reducing:
             self._due.remove(unit)
-        if self._head.choose(early=bool(index)):
-            with temporarily(self, "_reducing_head", True):
-                self._schedule.root.reduce_early()
         with torch.no_grad(), self._schedule.ordering.reducing(unit):
-            if index or not self._head.params:
+            if index or not self.head.params:
                 return self._reduce(unit, unit.params, reduce)
-            head = set(self._head.params)
-            aside = {p: p.take_gathered_grad() for p in unit.params if (p in head) != self._reducing_head}
+            head = set(self.head.params)
+            aside = {p: p.take_gathered_grad() for p in unit.params if (p in head) != self.head.is_reducing}
             self._reduce(unit, [param for param in unit.params if param not in aside], reduce)
             for param, grad in aside.items():
                 if grad is not None:
@@ -231,7 +256,7 @@ class Gradients:
         param.put_gathered_grad(grad)
 
     @torch.no_grad()
-    def _finish(self) -> None:
+    def _finish(self, is_complete: bool) -> None:
         if left := [param for param in self._params if id(param) in self._local and param.grad is not None]:
             with nullcontext() if self._sync.runs_in_fsdp else self._schedule.ordering.reducing(self._schedule.root):
                 self._sync.start_late(left)
@@ -239,11 +264,16 @@ class Gradients:
             self._sync.finish()
 
         with without_overrides():
-            real = [own_grad(param) is not None and id(param) not in self._made_up for param in self._params]
-            late = any(param.has_gathered_grad() for unit in self._schedule.units for param in unit.params)
-        late_anywhere, *real_anywhere = self._link.peers.anywhere([late, *real])
-        needed = {id(param) for param, is_real in zip(self._params, real_anywhere, strict=True) if is_real}
-        whole = [param for param in self.replicated if id(param) in needed]
+            late = [p.shard for unit in self._schedule.units for p in unit.params if p.has_gathered_grad()]
+        if is_complete and late:
+            raise RuntimeError(
+                f"A backward inside a hook has added to the gradient of `{self._names[id(late[0])]}` after that was averaged."
+                " If that is intended, pass `find_unused_parameters=True`."
+            )
+        if is_complete:
+            whole = [param for param in self.replicated if param.requires_grad]
+        else:
+            whole = self._drop_unused(bool(late))
         for param in whole:
             param.grad = torch.zeros_like(param) if param.grad is None else param.grad
             if isinstance(param.grad, DTensor):  # A scalar has met the output of one of torch's styles.
@@ -251,15 +281,20 @@ class Gradients:
         if self.lockstep:
             self.lockstep.merge_gradients([*self._copied, *whole])
         self._link.average_over_peers([param.grad for param in whole])
+        self._end_window()
 
+    def _drop_unused(self, has_late_gradients: bool) -> list[Tensor]:
+        """Ask all ranks which parameters have got a gradient. Returns those of them that are whole on every rank."""
+        real = [own_grad(param) is not None and id(param) not in self._made_up for param in self._params]
+        self.has_late_gradients, *real_anywhere = self._link.peers.anywhere([has_late_gradients, *real])
+        needed = {id(param) for param, is_real in zip(self._params, real_anywhere, strict=True) if is_real}
         unused = [param for param in self._params if id(param) not in needed and param.grad is not None]
         for param in unused:
             param.grad = None
-        if unused and not self._warned:
+        if unused and not (self._warned or self.has_late_gradients):
             self._warned = True
             rank_zero_warn(
                 f"These parameters got no gradient on any rank, and still cost traffic: {listed([self._names[id(param)] for param in unused])}."
                 " If that is intended, freeze them or pass `find_unused_parameters=True`."
             )
-        self._end_window()
-        self.has_late_gradients = late_anywhere
+        return [param for param in self.replicated if id(param) in needed]

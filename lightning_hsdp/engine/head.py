@@ -1,60 +1,52 @@
 """Reducing the model's head as soon as its gradient is ready, and not with the rest of the root.
 
 The root holds what comes before the first unit and what comes after the last. FSDP2 reduces it when backward ends, with
-nothing left to overlap. So when backward leaves its first unit, the ranks agree on which of the root's gradients are
-complete on all of them, and reduce those at once. The weights stay in the root, where a loss can read them.
+nothing left to overlap. So the gradients that are complete on all ranks when backward enters its first unit are reduced
+right then, beside that unit's compute. The weights stay in the root, where a loss can read them.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
 
 from lightning_hsdp._torch.fsdp2 import ShardedParameter, Unit
-from lightning_hsdp.mesh.host import HostGroup
+from lightning_hsdp.engine.streams import current_stream, joined
+from lightning_hsdp.engine.whole.parameters import Parameter
+from lightning_hsdp.support.patches import temporarily
 
 # A smaller share of the root, such as the last norm beside a tied embedding, is not worth collectives of its own.
 _LEAST_SHARE = 0.1
 
 
 class Head:
-    """Finds the root's parameters that come after the last unit."""
+    """The root's parameters that come after the last unit."""
 
-    def __init__(self, root: Unit, peers: HostGroup) -> None:
-        self._root, self._peers = root, peers
-        # What the running backward has reduced early.
+    def __init__(self, root: Unit, device: torch.device) -> None:
+        self._root, self._device = root, device
+        # What the running backward reduces early, and whether it is doing that right now.
         self.params: list[ShardedParameter] = []
-        # Until the ranks have agreed: the root's trainable parameters, and whether each one's gradient has arrived.
-        self._arrived: dict[ShardedParameter, bool] = {}
+        self.is_reducing = False
+        # Those on which autograd has written their gradients.
+        self._streams: set[Any] = set()
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Around a backward that may reduce the head early."""
-        arrived = self._arrived = {param: False for param in self._root.params if param.shard.requires_grad}
-
-        def note(param: ShardedParameter) -> Callable[..., None]:
-            return lambda _: arrived.update({param: True})
-
-        hooks = [
-            param.gathered.register_post_accumulate_grad_hook(note(param))
-            for param in arrived
-            if param.gathered is not None and param.gathered.requires_grad
-        ]
-        try:
+    def expecting(self, ready: list[Parameter]) -> Iterator[None]:
+        """Around a backward. ``ready`` is the same on all ranks, and may have parameters of other models too."""
+        own = [each.inner for each in ready if each.unit is self._root and each.shard.requires_grad]
+        total = sum(param.shard.numel() for param in self._root.params if param.shard.requires_grad) if own else 0
+        if sum(param.shard.numel() for param in own) < _LEAST_SHARE * total:
+            own = []
+        with temporarily(self, "params", own), temporarily(self, "_streams", set()), ExitStack() as hooks:
+            for param in own:
+                hooks.enter_context(param.gathered.register_post_accumulate_grad_hook(self._note_stream))  # type: ignore[union-attr]
             yield
-        finally:
-            self.params, self._arrived = [], {}
-            for hook in hooks:
-                hook.remove()
 
-    def choose(self, early: bool) -> list[ShardedParameter]:
-        """The parameters to reduce now. Only the first call in a backward may give any, the same on every rank.
+    def _note_stream(self, _: object) -> None:
+        self._streams.add(current_stream(self._device))
 
-        It is not ``early`` on a rank whose backward has entered no unit, which the others must hear too.
-        """
-        arrived, self._arrived = self._arrived, {}
-        if not arrived:
-            return []
-        missing = self._peers.anywhere([not (here and early) for here in arrived.values()])
-        ready = [param for param, anywhere in zip(arrived, missing, strict=True) if not anywhere]
-        if sum(param.shard.numel() for param in ready) >= _LEAST_SHARE * sum(param.shard.numel() for param in arrived):
-            self.params = ready
-        return self.params
+    def reduce(self) -> None:
+        if self.params:
+            with temporarily(self, "is_reducing", True), joined(self._device, self._streams):
+                self._root.reduce_early()

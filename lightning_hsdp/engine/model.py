@@ -77,18 +77,19 @@ class ShardedModel:
         self.expects_unused = hooks.keep_layer_drop(module) or options.find_unused_parameters
         in_effect = replace(options, find_unused_parameters=self.expects_unused)
         self.gradients = Gradients(self.schedule, self.params, link, self.sync, in_effect)
-        self._buffers, self._devices_at_first = Buffers(module, link), self._devices()
+        self.buffers, self._devices_at_first = Buffers(module, link), self._devices()
         self.has_warned_of_holding = self.is_stepping = False
-        # Makes the ranks meet before a training call. The job that runs the model sets it.
+        # The ranks' meetings before a training call, and before gradients are averaged. The model's job sets them.
         self.meet: Callable[[str], object] = lambda place: None
+        self.meet_to_reduce: Callable[[int], bool] = link.peers.all_equal
         # While the weights are not fit to resume from, the reason. No checkpoint is saved on an exception then.
         self.unsafe_to_save_because: str | None = None
 
-        self._checkpointed = [unit.module for unit in self.units[1:]] if policy == "auto" else named
+        self._checkpointed = layout.blocks if policy == "auto" else named
         if policy == "auto" and not self._checkpointed:
             rank_zero_warn("`activation_checkpointing_policy='auto'` has no effect, since the model is a single unit.")
-        in_root = [slot for slot in layout.units[module] if slot.is_parameter and slot not in layout.replicated]
-        self._install_hooks({holder for slot in in_root for path in slot.paths for holder in path} | {module})
+        self._joined = layout.joined
+        self._install_hooks(layout.above_root_parameters() | {module})
         self._set_prefetch()
         sharded = [slot for slot in self._slots if isinstance(slot.tensor, DTensor)]
         allow_copies(
@@ -163,7 +164,7 @@ class ShardedModel:
             is_repeatable = partial(self._is_repeatable, unit_around[module])
             hooks.checkpoint_activations(module, self.topology.device, self._patches, is_repeatable)
         units: set[nn.Module] = {module for module in self.module.modules() if isinstance(module, FSDPModule)}
-        handles = self.schedule.install(above_root_params | units)
+        handles = self.schedule.install(above_root_params | units, self._joined)
         self.tensor = TensorChecks(self.module, units, self.split, self.schedule, self.gradients.lockstep)
         handles += self.tensor.install()
         for module in self.module.modules():
@@ -241,6 +242,7 @@ class ShardedModel:
         if self.gradients.in_window:
             backward.reduce_what_is_left(self)
         self.reshard()
+        self.schedule.parameters.gather_unrounded(self._patches)
 
     def advance_round(self) -> None:
         with self.gradients.peer_wait.running(), self.gradients.replica_wait.running():
@@ -270,17 +272,14 @@ class ShardedModel:
 
     @property
     def has_unshared_buffers(self) -> bool:
-        return not self.is_accumulating and self._buffers.have_changed
-
-    def share_buffers(self, everything: bool = False) -> None:
-        self._buffers.share(everything)
+        return not self.is_accumulating and self.buffers.have_changed
 
     def finish_round(self) -> None:
         """Leave replicas that train alone with the same weights and buffers."""
         if self.link.replicas_train_alone:
             self.reshard()
             self.sync.finish_round()
-            self._buffers.share_across_replicas()
+            self.buffers.share_across_replicas()
 
     def reset(self) -> None:
         """Forget the step that an exception or the end of a run has cut short."""
@@ -332,13 +331,15 @@ class ShardedModel:
         rows = [name_ranks(row) for row in topology.mesh.mesh.flatten(1).tolist()]
         kinds = Counter(plain_class(unit.module).__name__ for unit in self.units[1:])
         units = [f"{count} x {name}" for name, count in kinds.items()]
-        in_root = sum(param.shard.numel() for param in self.units[0].params)
+        in_root = f"{sum(param.shard.numel() for param in self.units[0].params):,} parameters"
+        if self._joined:
+            in_root += f", with {len(self._joined)} blocks that are too small to be units"
         total = sum(param.numel() for param in self.params.values())
         held = sum(local(param).numel() for param in self.params.values())
         lines = [
             f"HSDP mesh: {shape_text(topology.mesh.shape)} on {topology.device.type}",
             f"  Shard groups: {' | '.join(rows if len(rows) <= 4 else [*rows[:2], '...', rows[-1]])}",
-            f"  Units: {', '.join([*units, f'the root ({in_root:,} parameters)'])}",
+            f"  Units: {', '.join([*units, f'the root ({in_root})'])}",
             f"  Parameters per rank: {held:,} of {total:,}",
         ]
         if topology.tensor:

@@ -14,12 +14,13 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from lightning_hsdp._torch.autograd import in_backward, in_custom_function, in_transform, next_number
+from lightning_hsdp._torch.autograd import in_backward, in_custom_function, in_transform, next_number, skip_number
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.fsdp2 import Unit
 from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.engine.gathering import shard_group
 from lightning_hsdp.engine.ordering import Ordering
+from lightning_hsdp.engine.streams import current_stream
 from lightning_hsdp.engine.visits import Visits
 from lightning_hsdp.engine.whole.model import Parameters
 from lightning_hsdp.engine.whole.parameters import Parameter
@@ -56,6 +57,7 @@ class GatherSchedule:
         self.before_outer_call: Callable[[], None] = lambda: None
         self._world, self._steps, self._root_is_open = link.topology.world, 0, False
         self._unit_modules = {unit.module: unit for unit in units[1:]}
+        self._device = link.topology.device
         self._has_tensor_axis = link.topology.tensor is not None
         # The outermost module that is being called outside a step, as by a callback, and what ends that call.
         self._outer_call: tuple[nn.Module, ExitStack] | None = None
@@ -66,11 +68,12 @@ class GatherSchedule:
         for unit in units[1:]:
             unit.around_forward(partial(self._start_call, unit), partial(self._end_call, unit))
 
-    def install(self, holders: set[nn.Module]) -> list[RemovableHandle]:
+    def install(self, holders: set[nn.Module], joined: list[nn.Module]) -> list[RemovableHandle]:
         """Gather the root whenever one of ``holders`` is called: the units, and the modules above its parameters."""
-        handles = []
+        handles, inside = [], {block: list(block.modules()) for block in joined}
         for module in holders:
-            own = [parameter for parameter in self.parameters.held_by(module) if parameter.unit is self.root]
+            held = [parameter for each in inside.get(module, [module]) for parameter in self.parameters.held_by(each)]
+            own = [parameter for parameter in held if parameter.unit is self.root]
             own = [] if module is self.root.module else own  # Its `forward` may hold any code of the step.
             before = torch.compiler.disable(partial(self._before_call, own))
             after = torch.compiler.disable(partial(self._after_call, own))
@@ -123,7 +126,7 @@ class GatherSchedule:
         if in_transform():  # Its backward comes at once, and we do not see it.
             self.visits.add_use(unit, max(start, 0))
         elif start >= 0:
-            self.visits.add_call(unit, start)
+            self.visits.add_call(unit, start, current_stream(self._device))
         unit.stays_gathered |= in_transform() or (self.phase is Phase.FORWARD and bool(self.parameters.edited_in(unit)))
         if not in_transform():  # Its tensors are wrappers without memory of their own.
             self.parameters.rescue_views(unit, output, given)
@@ -150,6 +153,8 @@ class GatherSchedule:
     @torch.compiler.disable
     def enter(self) -> None:
         if not (self._root_is_open and self.root.is_gathered and self.root.in_forward):
+            if next_number() == 0:  # Backward leaves a unit at the number below its first node's.
+                skip_number()
             self.root.enter()
             self._root_is_open = True
             self.parameters.make_stand_ins(self.parameters.of[self.root])

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from lightning_hsdp._torch.autograd import in_custom_function, next_number, skip_number, walk
@@ -32,6 +33,8 @@ class Visit:
     is_call: bool = True
     # A shard that gets a gradient from a backward inside these nodes, as under reentrant checkpointing.
     shard: Tensor | None = None
+    # For a call on an accelerator, the stream on which it ran, and on which its backward will.
+    stream: torch.Stream | None = None
 
 
 class Event(NamedTuple):
@@ -62,11 +65,11 @@ class Visits:
             self._function = latest
         return self._function
 
-    def add_call(self, unit: Unit, start: int) -> None:
+    def add_call(self, unit: Unit, start: int, stream: torch.Stream | None) -> None:
         if start < next_number():
             end = skip_number()
             self._skipped = end if in_custom_function() else -1
-            self._add(Visit(unit, start, end, self._step))
+            self._add(Visit(unit, start, end, self._step, stream=stream))
 
     def add_use(self, unit: Unit, start: int, shard: Tensor | None = None) -> None:
         self._add(Visit(unit, start, next_number(), self._step, False, shard))

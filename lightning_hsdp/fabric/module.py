@@ -39,9 +39,11 @@ class SteppedModule(nn.Module):
         self._before_forward()
         training = torch.is_grad_enabled() and (self.module.training or self.trains_in_eval)
         if training and self.model.phase in (Phase.IDLE, Phase.UPDATE):
-            self._job.meetings.meet_to_train(f"a training forward of model {self.number}", _SAME_CALLS)
-            if not self.model.is_accumulating:
-                self.model.share_buffers()
+            meetings, name = self._job.meetings, f"a training forward of model {self.number}"
+            meetings.meet_to_train(name, _SAME_CALLS, starts_step=not self.model.is_accumulating)
+            self.model.buffers.forget_offer()
+            if meetings.buffers_differ and not self.model.is_accumulating:
+                self.model.buffers.share()
         # In generation, the later arguments may hold keys and values for this rank's heads alone.
         running.enter_context(step.forward(self.model, training, inputs if training else inputs[:1]))
         self._first_number = next_number()

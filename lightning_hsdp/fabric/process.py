@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_hsdp.fabric import internals
+from lightning_hsdp.health import lifeline
 from lightning_hsdp.support.patches import PERMANENT
 
 # The strategies whose ranks have connected.
@@ -29,6 +30,7 @@ def watch(strategy: Any) -> None:
 @functools.cache
 def _install() -> None:
     PERMANENT.wrap(sys, "sys.excepthook", _on_exception)
+    PERMANENT.wrap(os, "os._exit", _on_immediate_exit)
     internals.patch_wrappers()
     internals.before_threads_end(_on_exit)
     register_optimizer_step_pre_hook(_on_optimizer_step)
@@ -38,6 +40,12 @@ def _on_exception(original: Callable[..., None], kind: type, error: BaseExceptio
     for strategy in list(_running):
         strategy.on_exception(error)
     original(kind, error, trace)
+
+
+def _on_immediate_exit(original: Callable[[int], None], status: int) -> None:
+    if status == 0:
+        lifeline.leave_all()
+    original(status)
 
 
 def _on_exit() -> None:

@@ -285,7 +285,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         with temporarily(self, "_owns_optimizer", True):
             result = step.optimizer_step(models, self.precision, runner, closure or (lambda: None), update)
         for model in models:
-            model.share_buffers()
+            model.buffers.share_after_step()
         return result
 
     def refuse_foreign_step(self, optimizer: Optimizer) -> None:

@@ -3,7 +3,8 @@
 A failing rank writes its error to the job's store, which works when no collective does. The first to do so waits a
 moment for the others. If all fail at the same point, the groups stay usable, for a last checkpoint for instance. If not,
 it gives a verdict, and each failing rank closes its connections, so that ranks waiting for it over gloo raise. A rank
-that is stuck elsewhere, as in NCCL, is ended by its watchdog.
+that is stuck elsewhere, as in NCCL, is ended by its watchdog. A rank that dies raises nothing, and the verdict then comes
+from its neighbors on the lifeline.
 
 Only the first rank to fail reads what the others wrote. Each of those makes a few small requests, however many they are.
 """
@@ -71,14 +72,8 @@ class Failures:
         if world.size > 1:
             self.watchdog.start()
 
-    def _all_counted(self, counter: str, seconds: float, pause: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while self._store.add(counter, 0) < self._world.size:
-            if time.monotonic() + pause > deadline:
-                time.sleep(max(deadline - time.monotonic(), 0))
-                return False
-            time.sleep(pause)
-        return True
+    def _is_full(self, counter: str) -> bool:
+        return self._store.add(counter, 0) >= self._world.size
 
     def roll_call(self, seconds: float) -> list[int]:
         """The ranks that will not get here. For places where the others may be stuck in a collective.
@@ -112,10 +107,12 @@ class Failures:
         if self._together is None:
             try:
                 with self._server.must_answer_within(3 * self._window):
-                    self._verdict = self._report(error)
+                    self._verdict = self.watchdog.verdict or self._report(error)
             except RuntimeError:
-                self._verdict = FROZEN if self._server.is_frozen else LOST
+                self._verdict = self.watchdog.verdict or (FROZEN if self._server.is_frozen else LOST)
             self._together = not self._verdict
+            if self._verdict:
+                self.watchdog.announce(self._verdict)
         return self._together
 
     def _report(self, error: BaseException | None) -> str:
@@ -135,7 +132,9 @@ class Failures:
 
     def _judge(self, error: BaseException | None, mine: str) -> str:
         before = self.watchdog.beats()
-        self._all_counted("failed", self._window, self._window / _LOOKS)
+        _wait_until(lambda: self.watchdog.verdict or self._is_full("failed"), self._window, self._window / _LOOKS)
+        if self.watchdog.verdict:
+            return self.watchdog.verdict
         reports = dict(map(json.loads, self._store.get("reports").splitlines()))
         if absent := [rank for rank in range(self._world.size) if rank not in reports]:
             return f"{_blame(absent, before, self.watchdog.beats())} {mine}" if is_from_a_collective(error) else mine
@@ -164,7 +163,16 @@ class Failures:
         with suppress(RuntimeError), self._server.must_answer_within(3 * _TOGETHER_WITHIN):
             if self._store.add("done", 1) < self._world.size:
                 pause = max(_TOGETHER_WITHIN / _LOOKS, self._world.size / BEATS_PER_SECOND)  # All ranks look here.
-                self._all_counted("done", _TOGETHER_WITHIN, pause)
+                _wait_until(lambda: self._is_full("done"), _TOGETHER_WITHIN, pause)
+
+
+def _wait_until(condition: Callable[[], object], seconds: float, pause: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() + pause > deadline:
+            time.sleep(max(deadline - time.monotonic(), 0))
+            return
+        time.sleep(pause)
 
 
 def _silent(before: list[Beat], now: list[Beat], ranks: list[int]) -> list[int]:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from datetime import timedelta
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import torch.distributed as dist
@@ -29,10 +30,25 @@ _SAVE_IN_STEP_WITHIN = 20.0
 _USERS_OWN = {places.REDUCING, places.GATHERING, places.BROADCASTING, places.BARRIER}
 
 
-class Meetings:
-    """Ranks meet on the host before each training batch and collective call, and pass on signals and failed saves.
+class _News(NamedTuple):
+    """What a rank brings to a meeting of all. Each gets back the maximum of every field."""
 
-    Replicas that run apart meet each by itself before a training batch, and `Pulse` calls all ranks together if need be.
+    save_failed: int = False
+    edited_model: int = -1
+    buffers_differ: int = False
+    digest: int = 0
+    negated_digest: int = 0
+
+
+_NO_NEWS = _News()
+
+
+class Meetings:
+    """Ranks meet on the host before each optimizer step and collective call, and pass on signals and failed saves.
+
+    All ranks meet twice in a step: before its first forward, and before the backward that averages its gradients. Before
+    the other micro-batches, each replica meets by itself. Replicas that run apart always do, and `Pulse` calls all ranks
+    together if need be.
     """
 
     # What signal handlers have noted, as bits. It is for the process, so one that is too late for a run stops the next.
@@ -52,6 +68,9 @@ class Meetings:
         self._pulse = Pulse(link) if link.replicas_run_apart else None
         # Where all ranks have met since the last training call, and whether the user has been told what that costs.
         self._met_at, self._has_warned = set[str](), False
+        # The latest training call, and whether the other replicas have yet to hear that this one has begun it.
+        self._call, self._is_call_unheard = Place("set-up"), False
+        self._group.before_world_collective = self._compare_call
 
     def close(self) -> None:
         if self._pulse is not None:
@@ -100,41 +119,74 @@ class Meetings:
                 place = Place(name, advice, self._pulse.calls, self._group.optimizer_steps)
                 meeting.enter_context(self._pulse.waiting(place))
             buffers = any(model.has_unshared_buffers for model in models.values())
-            mine = [self.signalled, self._saver.failed, edited, buffers]
-            self.agreed, save_failed, edited, buffers_differ = self._compare(self._world, place, mine)
-        self.buffers_differ = bool(buffers_differ)
-        Meetings.signalled |= self.agreed
-        if save_failed:
+            news = self._compare_all(place, _News(self._saver.failed, edited, buffers))
+        self.buffers_differ = bool(news.buffers_differ)
+        if news.save_failed:
             self._saver.wait()
-        if edited in self.models:
-            self.models[edited].share_edits()
+        if news.edited_model in self.models:
+            self.models[news.edited_model].share_edits()
             return self.meet(name, advice)  # Another model may have edits too.
         return True
 
-    def meet_to_train(self, name: str, advice: str = places.SAME_BATCHES) -> None:
+    def meet_to_train(self, name: str, advice: str = places.SAME_BATCHES, starts_step: bool = False) -> None:
         """Before a training call. Only the ranks that it depends on wait for each other."""
-        if self._pulse is None or self._interrupted():
+        place = self._call = Place(name, advice)
+        if self._pulse is not None and not self._interrupted():
+            self._meet_apart(self._pulse, place)
+        elif starts_step or self._interrupted():
             self.meet(name, advice)
-            return
-        self._warn_of_waiting(self._pulse.calls)
-        place = Place(name, advice)
-        is_due = self._pulse.begin_call(place)
+        elif self._group.settle(place.code):
+            self.buffers_differ, self._is_call_unheard = False, True
+        else:  # All ranks raise there, once the other replicas have come to their next meeting.
+            self._count_arrival()
+            self._compare_all(place)
+
+    def meet_to_reduce(self, digest: int) -> bool:
+        """Before the backward that averages the gradients: whether all ranks that take part have the same ``digest``."""
+        if self._link.replicas_train_alone:
+            self._compare_call()
+            return self._link.peers.all_equal(digest)
+        self._count_arrival()
+        place = self._call._replace(name=f"{self._call.name}, about to average its gradients")
+        news = self._compare_all(place, _News(digest=digest, negated_digest=-digest))
+        return news.digest == -news.negated_digest
+
+    def _compare_call(self) -> None:
+        """Before a collective over all ranks, which a replica that has fewer batches would never join."""
+        if self._is_call_unheard:
+            self._count_arrival()
+            self._compare_all(self._call)
+
+    def _meet_apart(self, pulse: Pulse, place: Place) -> None:
+        self._warn_of_waiting(pulse.calls)
+        is_due = pulse.begin_call(place)
         self._arrive()
         buffers = any(model.has_unshared_buffers for model in self.models.values())
         has_news = self.signalled > self.agreed or self._saver.failed
         is_due, has_news, self.buffers_differ = self._meet_replica(place, is_due, has_news, buffers)
         if is_due:
-            self.meet(name, advice)
+            self.meet(place.name, place.advice)
         elif has_news:
-            self._pulse.announce()
+            pulse.announce()
 
     def _arrive(self) -> None:
-        self._count, self._world.collectives = self._count + 1, 0
+        self._count_arrival()
         self._group.settle()
+
+    def _count_arrival(self) -> None:
+        self._count += 1
+        self._world.collectives = 0
 
     def _meet_replica(self, place: Place, due: bool = False, news: bool = False, buffers: bool = False) -> list[bool]:
         """For each flag, whether any rank of the replica has set it."""
         return list(map(bool, self._compare(self._link.topology.shard_peers, place, [due, news, buffers])))
+
+    def _compare_all(self, place: Place, mine: _News = _NO_NEWS) -> _News:
+        """Every meeting of all ranks is this one message, so ranks at different ones still hear each other."""
+        self._is_call_unheard, self._world.collectives = False, 0
+        self.agreed, *news = self._compare(self._world, place, [self.signalled, *mine])
+        Meetings.signalled |= self.agreed
+        return _News(*news)
 
     def _compare(self, ranks: HostGroup, place: Place, values: list[int]) -> list[int]:
         """The maximum of each value over ``ranks``, which must all be at this place."""
@@ -163,8 +215,8 @@ class Meetings:
         """Inside a training batch, the ranks that do not save may be stuck in a collective, and would never meet."""
         in_step = any(model.phase in (Phase.FORWARD, Phase.BACKWARD, Phase.UPDATE) for model in models)
         try:
-            if in_step:
-                self._group.before_users_collective()
+            if in_step and self._group.is_listening:
+                self._group.settle()
             if in_step and (absent := self.failures.roll_call(_SAVE_IN_STEP_WITHIN)):
                 raise RuntimeError(
                     f"{places.SAVING} was called in a training step, but not by {name_ranks(absent)}. {places.SAVE_ON_ALL}"

@@ -6,13 +6,15 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch.distributed as dist
 
+from lightning_hsdp.health.lifeline import Lifeline
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.store import FROZEN, Server
-from lightning_hsdp.support.background import if_longer_than
+from lightning_hsdp.support.background import if_longer_than, in_background
 from lightning_hsdp.support.messages import name_ranks
 
 # The key under which a failure is announced, and its value if no rank needs ending.
@@ -54,17 +56,22 @@ class Watchdog:
         self._last: Position | None = None
         self._warn_at = 0.0
         self._seen_late: Position | None = None
+        # Why this rank must stop, once that is known.
+        self.verdict: str | None = None
+        self._lifeline, self._hearing = Lifeline(self._hear), threading.Lock()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="hsdp-watchdog", daemon=True)
 
     def start(self) -> None:
         """On all ranks at once."""
         self.beat()
-        self._world.barrier()  # From here on, every rank's beat can be read without waiting.
+        # The ranks meet in there, so from here on every rank's beat can be read without waiting.
+        self._lifeline.connect(self._world, self._store, self._timeout)
         self._thread.start()
 
     def stop(self) -> None:
         self._stopped.set()
+        self._lifeline.leave()
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(_SHORTEST_PACE)  # Python may abort if it exits during a call to the store.
 
@@ -102,13 +109,34 @@ class Watchdog:
                     verdict = self.beat()
             except RuntimeError:
                 if not self._server.is_frozen:
-                    return  # The store is gone, with the rank that ran it. The launcher ends the rest.
+                    return  # The store is gone. Whether its rank has died or left in order, the lifeline tells.
                 verdict = FROZEN
                 self._wait_for_standstill()
-        if verdict in (None, TOGETHER) or self._exit_delay is None or self._stopped.wait(self._exit_delay):
-            return
-        _say(f"Rank {self._world.rank} is stuck, and exits. {verdict}")
-        os._exit(1)
+        if verdict is not None and verdict != TOGETHER:
+            self.announce(verdict)
+
+    def _hear(self, verdict: str, is_own: bool) -> None:
+        self.announce(verdict)
+        if is_own:  # For ranks that already wait for a verdict there, or that lie beyond a frozen one.
+            with suppress(RuntimeError):
+                self._store.compare_set(VERDICT, "", verdict)
+
+    def announce(self, verdict: str) -> None:
+        """Pass the first verdict on, and start this rank's clock."""
+        with self._hearing:
+            if self.verdict is not None or self._stopped.is_set():
+                return
+            self.verdict = verdict
+        # At once, since torch may abort this process as soon as NCCL notices that a rank has gone.
+        _say(f"Rank {self._world.rank} must stop. {verdict}")
+        self._lifeline.tell(verdict)
+        if self._exit_delay is not None:
+            in_background(self._exit_if_stuck)
+
+    def _exit_if_stuck(self) -> None:
+        if not self._stopped.wait(self._exit_delay):
+            _say(f"Rank {self._world.rank} is stuck, and exits. {self.verdict}")
+            os._exit(1)
 
     def _wait_for_standstill(self) -> None:
         """If torchrun ran the store, the ranks may be training on without it."""

@@ -10,10 +10,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from lightning_hsdp._torch.distributed import default_store, set_timeout
+from lightning_hsdp._torch.distributed import default_store
+from lightning_hsdp.config.options import DEFAULT_TIMEOUT
 from lightning_hsdp.config.settings import GroupPair, MeshRequest, Settings
 from lightning_hsdp.mesh.axes import AXES, REPLICATE, SHARD, TENSOR, Grid, adjacent_grid, groups_along, mesh_shape
-from lightning_hsdp.mesh.groups import host_group, own_group, with_host
+from lightning_hsdp.mesh.groups import host_group, own_group, set_timeout, with_host
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.network import choose_gloo_interface
 from lightning_hsdp.mesh.topology import TensorAxis, Topology
@@ -77,12 +78,11 @@ def create_device_mesh(
 
 
 def build_topology(settings: Settings, device: torch.device, per_node: int, node_rank: int) -> Topology:
-    timeout = settings.timeout
+    timeout = settings.timeout or DEFAULT_TIMEOUT
     world = host_group("control", timeout)
     request, mesh = _users_mesh(settings.mesh, world, device.type)
-    if mesh is not None and timeout is not None:
-        for group in mesh.get_all_groups():
-            set_timeout(timeout, group)
+    for group in mesh.get_all_groups() if mesh is not None else ():
+        set_timeout(group, settings.timeout)
     shape = mesh_shape(request, world.size, per_node)
     answers = world.gather((" x ".join(map(str, shape)), (socket.gethostname(), node_rank)))
     shapes, hosts = (list(column) for column in zip(*answers, strict=True))

@@ -17,6 +17,10 @@ from lightning_hsdp.mesh.groups import connecting_lazily, link, with_host
 from lightning_hsdp.mesh.network import choose_gloo_interface
 from lightning_hsdp.mesh.store import Server
 
+# From 2.15, NCCL binds GPU number `LOCAL_RANK % device_count` unless it is given one. Before that, it binds at the first
+# collective, and a `device_id` would make each of the user's new groups wait for all ranks.
+_BINDS_A_DEVICE = torch.__version__ >= "2.15.0.dev0"
+
 
 def store_server(environment: Any) -> Server:
     """The store that `connect` will use."""
@@ -36,10 +40,12 @@ def connect(environment: Any, backend: str, device: torch.device, timeout: timed
     choose_gloo_interface(store, world_size)
     # Offloaded shards are host tensors. Without them, the default group is the one that DDP would make.
     wanted = with_host(backend, device.type) if offload else backend
-    # No `device_id`: with one, every new group splits the NCCL communicator on the ranks outside it, also a gloo group.
+    device_id = device if _BINDS_A_DEVICE and device.type != "cpu" and backend != "gloo" else None
     with connecting_lazily() if wanted != backend else nullcontext():
-        dist.init_process_group(wanted, store=store, timeout=timeout, rank=rank, world_size=world_size)
-    if wanted == "nccl":
+        dist.init_process_group(
+            wanted, store=store, timeout=timeout, rank=rank, world_size=world_size, device_id=device_id
+        )
+    if "nccl" in wanted:
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     if wanted != backend:
         link(dist.group.WORLD, timeout)  # type: ignore[arg-type]

@@ -12,6 +12,7 @@ from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
+import torch
 import torch.distributed as dist
 
 from lightning_hsdp.config.options import DEFAULT_TIMEOUT
@@ -25,6 +26,7 @@ _LAZY = "TORCH_GLOO_LAZY_INIT"
 # Groups are never freed, so each Trainer in a process reuses those of the one before.
 _groups: WeakKeyDictionary[Any, dict[Any, HostGroup]] = WeakKeyDictionary()
 _linked: WeakSet[dist.ProcessGroup] = WeakSet()
+_timeouts: WeakKeyDictionary[dist.ProcessGroup, timedelta | None] = WeakKeyDictionary()
 
 
 def with_host(backend: str, device_type: str) -> str:
@@ -67,14 +69,40 @@ def link(group: dist.ProcessGroup, timeout: timedelta | None) -> None:
     _linked.add(group)
 
 
+@contextmanager
+def _unbound() -> Iterator[torch.device | None]:
+    """Gives the default group's device. While it is bound to one, each new group is a collective of the whole world."""
+    world: Any = dist.group.WORLD
+    device, world.bound_device_id = world.bound_device_id, None
+    try:
+        yield device
+    finally:
+        world.bound_device_id = device
+
+
+def _new_group(rows: Grid, timeout: timedelta | None, backend: str | None) -> Any:
+    """All ranks name every row, and only a row's own members connect."""
+    with connecting_lazily(), _unbound() as device:
+        device_id = None if backend == "gloo" else device
+        groups = [dist.new_group(row, timeout, backend, device_id=device_id) for row in rows]
+    return next(group for row, group in zip(rows, groups, strict=True) if dist.get_rank() in row)
+
+
+def set_timeout(group: Any, timeout: timedelta | None) -> None:
+    """None leaves it as it is."""
+    if timeout is not None and _timeouts.get(group) != timeout:
+        group.set_timeout(timeout)
+        _timeouts[group] = timeout
+
+
 def _host_side(purpose: str, rows: Grid, timeout: timedelta | None, backend: str | None) -> HostGroup:
     known = _groups.setdefault(dist.group.WORLD, {})
-    key = (purpose, str(rows), timeout)
+    key = (purpose, str(rows))
     if key not in known:
-        with connecting_lazily():
-            group, _ = dist.new_subgroups_by_enumeration(rows, timeout=timeout, backend=backend)
+        group = _new_group(rows, timeout, backend)
         link(group, timeout)
-        known[key] = HostGroup(group)
+        known[key], _timeouts[group] = HostGroup(group), timeout
+    set_timeout(known[key].group, timeout)
     return known[key]
 
 

@@ -30,6 +30,11 @@ class HostGroup:
         self.rank = group.rank() if group is not None else 0
         self.size = group.size() if group is not None else 1
         self._distances = [2**power for power in range((self.size - 1).bit_length())]
+        # For each hop of a message: the rank to send to, and the one to hear from.
+        self._around = [((self.rank + d) % self.size, (self.rank - d) % self.size) for d in self._distances]
+        # In pairs, the short hops stay inside a node. That takes a size that is a power of two.
+        in_pairs = [(self.rank ^ distance, self.rank ^ distance) for distance in self._distances]
+        self._quickest = in_pairs if self.size.bit_count() == 1 else self._around
         # Seconds spent in `maximum`, which is where ranks meet.
         self.waited = 0.0
         # On the group of all ranks: how many collectives training has begun on the device since they last met.
@@ -56,7 +61,7 @@ class HostGroup:
 
     def barrier(self) -> None:
         """Wait for all ranks. It uses the connection to every neighbor."""
-        self._spread(torch.zeros(1, dtype=torch.int64, device="cpu"), _BARRIER)
+        self._spread(torch.zeros(1, dtype=torch.int64, device="cpu"), _BARRIER, self._around)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -107,7 +112,7 @@ class HostGroup:
         """The elementwise maximum. It takes log2(size) hops, where gloo's ring would take two for each rank."""
         started = time.perf_counter()
         mine = torch.tensor(values, dtype=dtype, device="cpu")
-        self._spread(mine, _MAXIMUM + mine.nbytes)
+        self._spread(mine, _MAXIMUM + mine.nbytes, self._quickest)
         self.waited += time.perf_counter() - started
         return mine.tolist()
 
@@ -115,12 +120,16 @@ class HostGroup:
         """For each flag, whether any rank has set it."""
         return list(map(bool, self.maximum(list(flags), torch.uint8)))
 
-    def _spread(self, mine: Tensor, tag: int) -> None:
+    def all_equal(self, value: int) -> bool:
+        highest, negated_lowest = self.maximum([value, -value])
+        return highest == -negated_lowest
+
+    def _spread(self, mine: Tensor, tag: int, hops: list[tuple[int, int]]) -> None:
         """Turn ``mine`` into the maximum over all ranks."""
         theirs = torch.empty_like(mine)
-        for distance in self._distances:
-            receiving = self.receive(theirs, (self.rank - distance) % self.size, tag)
-            self.send(mine, (self.rank + distance) % self.size, tag).wait()
+        for target, source in hops:
+            receiving = self.receive(theirs, source, tag)
+            self.send(mine, target, tag).wait()
             receiving.wait()
             torch.maximum(mine, theirs, out=mine)
 

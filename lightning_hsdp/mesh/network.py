@@ -35,6 +35,19 @@ def choose_gloo_interface(store: dist.Store, world_size: int) -> None:
         os.environ[_VARIABLE] = interface
 
 
+def gloo_address() -> tuple[socket.AddressFamily, str]:
+    """Where gloo listens: on the chosen interface, or else at the hostname's address, or else on loopback."""
+    if name := os.environ.get(_VARIABLE):
+        entries = psutil.net_if_addrs()[name.partition(",")[0]]
+        return next((e.family, e.address) for e in entries if e.family in (socket.AF_INET, socket.AF_INET6))
+    with suppress(socket.gaierror):
+        for family, kind, _, _, address in socket.getaddrinfo(socket.gethostname(), 0, type=socket.SOCK_STREAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.bind(address)
+                return family, str(address[0])
+    return socket.AF_INET, "127.0.0.1"
+
+
 def _interfaces() -> dict[str, str]:
     """This host's interfaces, by each of their addresses. Gloo listens on an interface's first, so loopback is out."""
     found = {name: [e.address.partition("%")[0] for e in entries] for name, entries in psutil.net_if_addrs().items()}

@@ -96,7 +96,7 @@ class Topology:
         return "cpu:" in dist.get_backend_config(self.shard_group)
 
     def touch_groups(self) -> None:
-        """NCCL connects and takes its buffers at a group's first collective, which would be in the middle of a step."""
+        """So that a network fault shows in set-up. NCCL still connects each further algorithm at its first use."""
         for group in self.groups.values():
             if (size := dist.get_world_size(group)) > 1:
                 values = torch.zeros(size, device=self.device)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_hsdp._torch.modules import RunningStatsNorm
-from lightning_hsdp._torch.tensors import FakeTensorMode, TorchDispatchMode, storage_id, tree_leaves
+from lightning_hsdp._torch.tensors import TorchDispatchMode, fake_tensors, storage_id, tree_leaves
 from lightning_hsdp.sharding import huggingface
 from lightning_hsdp.sharding.hooks import checkpoint_activations
 from lightning_hsdp.sharding.slots import slots_of
@@ -94,7 +94,7 @@ def measure(
     split: Split,
 ) -> Activations:
     """This uses the model up: its tensors are replaced by fake ones, in the dtype that a step would gather."""
-    with FakeTensorMode(allow_non_fake_inputs=True), _quietly(), Patches() as patches:
+    with fake_tensors(), _quietly(), Patches() as patches:
         if gpu:
             patches.wrap(nn.functional, "functional.scaled_dot_product_attention", _without_dropout)
         for slot in slots_of(model):

@@ -192,9 +192,7 @@ def _activations(
     if shape is None:
         return Activations(), "Activations are LEFT OUT. Give --batch-shape to include them."
     policy = sharding.checkpointing_policy
-    recomputed = (
-        list(layout.units)[:-1] if policy == "auto" else select("activation_checkpointing_policy", policy, model)
-    )
+    recomputed = layout.blocks if policy == "auto" else select("activation_checkpointing_policy", policy, model)
     try:
         found = measure(model, shape, sharding.dtypes.param or sharding.dtypes.stored, recomputed, gpu, split)
     except Exception as error:

@@ -21,6 +21,9 @@ from lightning_hsdp.support.messages import listed, rank_zero_warn
 
 # A list with such a name holds alternatives, which ranks may choose between, and every rank must call every unit.
 _ROUTED = re.compile("expert|head|branch|adapter|task|route|lora", re.IGNORECASE)
+# In parameters. A smaller block computes for less time than its collectives take to start, so "auto" leaves it in the
+# root, unless all such blocks together would take too much memory when they are gathered at once.
+SMALL_BLOCK, _MOST_JOINED = 2**20, 2**23
 
 
 @dataclass
@@ -30,6 +33,24 @@ class Layout:
     units: dict[nn.Module, list[Slot]]
     # Parameters that stay whole on every rank. They are also listed under their unit.
     replicated: set[Slot] = field(default_factory=set)
+    # Blocks that "auto" has found and left in the root, since they are small.
+    joined: list[nn.Module] = field(default_factory=list)
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        """What ``activation_checkpointing_policy="auto"`` recomputes."""
+        return [*list(self.units)[:-1], *self.joined]
+
+    def above_root_parameters(self) -> set[nn.Module]:
+        """The modules whose calls may need the root's weights. As in a unit, those inside a joined block are left out."""
+        *_, in_root = self.units.values()
+        joined, found = set(self.joined), set[nn.Module]()
+        for path in (
+            path for slot in in_root if slot.is_parameter and slot not in self.replicated for path in slot.paths
+        ):
+            end = next((depth for depth, module in enumerate(path, 1) if module in joined), len(path))
+            found.update(path[:end])
+        return found
 
 
 def select(argument: str, policy: Policy, root: nn.Module) -> list[nn.Module]:
@@ -112,6 +133,18 @@ def _automatic(module: nn.Module, declared: set[str]) -> Iterator[nn.Module]:
             yield from _automatic(child, declared)
 
 
+def _too_small(blocks: list[nn.Module]) -> list[nn.Module]:
+    """The smallest come first, and blocks of one size are treated alike."""
+    sizes = {block: _size(block) for block in blocks}
+    joined = largest_joined = 0
+    for size, count in sorted(Counter(sizes.values()).items()):
+        joined += size * count
+        if size >= SMALL_BLOCK or joined > _MOST_JOINED:
+            break
+        largest_joined = size
+    return [block for block in blocks if sizes[block] <= largest_joined]
+
+
 def _is_numbered(module: nn.Module) -> bool:
     return isinstance(module, nn.ModuleDict) and all(key.isdecimal() for key in module)
 
@@ -160,9 +193,11 @@ def ignored_slots(ignored: Any, root: nn.Module, slots: list[Slot]) -> set[Slot]
 
 def plan_layout(root: nn.Module, options: ShardingOptions, marked: Iterable[nn.Module] = ()) -> Layout:
     """``marked`` are modules that the user made units by hand. They take the place of the automatic choice."""
-    chosen = set(marked)
+    chosen, joined = set(marked), []
     if not (chosen and options.wrap_policy == "auto"):
-        chosen.update(select("auto_wrap_policy", options.wrap_policy, root))
+        named = select("auto_wrap_policy", options.wrap_policy, root)
+        joined = _too_small(named) if options.wrap_policy == "auto" else []
+        chosen.update(set(named) - set(joined))
     chosen.add(root)
     slots = slots_of(root)
     params = [slot for slot in slots if slot.is_parameter]
@@ -199,7 +234,7 @@ def plan_layout(root: nn.Module, options: ShardingOptions, marked: Iterable[nn.M
     units: dict[nn.Module, list[Slot]] = {module: [] for module in children_first(root) if module in chosen}
     for slot in slots:
         units[owner(slot)].append(slot)
-    return Layout(units, replicated)
+    return Layout(units, replicated, [block for block in joined if block not in units])
 
 
 def children_first(root: nn.Module) -> list[nn.Module]:

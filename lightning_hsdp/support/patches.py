@@ -20,6 +20,7 @@ TABLE = {
     # From the first set-up on, since shards outlive a run, and a Fabric script has no teardown.
     "DTensor._local_tensor": "Code that reaches for a shard must first wait for the device's copies of it.",
     "ProcessGroup.collectives": "A rank must not enter one while another still needs it for a gather.",
+    "_c10d_functional.collectives": "Functional and compiled collectives reach the group without passing through Python.",
     "Tensor.data": "An edit through it leaves no trace, and would stay in a gathered copy or in one rank's buffer.",
     "autograd._engine_run_backward": "Any backward, whoever starts it, must gather the units that it passes through.",
     "aten._local_scalar_dense": "`item()` on a sum of shards would give one rank's share.",
@@ -27,6 +28,7 @@ TABLE = {
     "_FabricModule._register_backward_hook": "It would refuse `autograd.grad`, which we can serve.",
     "_FabricOptimizer.zero_grad": "It would run its class's method, and so miss the patch on the optimizer.",
     "sys.excepthook": "Fabric has no hook for an exception, which the other ranks must hear of.",
+    "os._exit": "A Fabric rank that ends this way after its work must not be taken for dead.",
     # For as long as a model is sharded.
     "FSDPParamGroup.unshard": "Ranks agree on a gather outside training, and it waits for edits of the shards.",
     "FSDPParamGroup.wait_for_unshard": "Its read of the shards must not count as the user's.",
@@ -40,6 +42,7 @@ TABLE = {
     "FSDPParam.reset_sharded_param": "`module.to()` gives a shard the insides of a new tensor, which we must follow.",
     "FSDPParam._setattr_on_modules": "It would overwrite `functional_call`'s weights, or show a module a slice.",
     "FSDPParam.init_dtype_attrs": "Weights that must not be cast are gathered as they are stored.",
+    "FSDPParam.init_unsharded_param": "A weight whose `.data` is read is gathered as it is stored, and rounded here.",
     "FSDPParamGroup.post_backward": "We choose which gradients are reduced, and over which ranks.",
     "FSDPParamGroup._record_post_forward": "Backward prefetches in the order that all ranks have agreed on.",
     "FSDPState._pre_backward": "It would hide itself from the compiler anew in every call.",
@@ -76,7 +79,8 @@ TABLE = {
     "_SignalConnector._sigterm_notifier_fn": "It runs a collective at whatever point the signal arrives.",
     "_SignalConnector.teardown": "The watchdog must outlast the rest of the teardown, which may be stuck on a GPU.",
     # For one block of code.
-    "Module._forward_hooks": "Inside `unsharded()`, FSDP2's hooks must do nothing.",
+    "Module._forward_hooks": "Inside `unsharded()`, FSDP2's hooks and ours must not run.",
+    "Module._is_fsdp_managed_module": "Inside `unsharded()`, `generate` need not keep the ranks in step.",
     "Optimizer._init_group": "Torch's optimizers take half the time on plain parts that they take on DTensors.",
     "torch.optim.sgd.sgd": "The same holds for SGD, which makes its state in this function.",
     "Optimizer._optimizer_step_pre_hooks": "Hooks run once for a step, and not for each bucket or trial.",

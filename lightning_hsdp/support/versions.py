@@ -12,11 +12,12 @@ Names = dict[str, str]
 _warn_once = functools.cache(rank_zero_warn)
 
 
-def check_library(library: str, version: str, tested: Sequence[str], names: Names) -> None:
+def check_library(library: str, version: str, tested: Sequence[str], names: Names, feature: str = "") -> None:
     advice = f"lightning_hsdp is tested with {library} {', '.join(tested)}."
     wanted = [(path, name) for path, listed in names.items() for name in listed.split() if not name.endswith("?")]
     if missing := [f"{path}.{name}" for path, name in wanted if name not in _names_in(path)]:
-        raise ImportError(f"{library} {version} lacks {', '.join(missing)}. {advice} Install one of those.")
+        needs = f" {feature} needs that." if feature else ""
+        raise ImportError(f"{library} {version} lacks {', '.join(missing)}.{needs} {advice} Install one of those.")
     if ".".join(version.split(".")[:2]) not in tested:
         _warn_once(f"{library} {version} is untested. {advice} Compare a short run with DDP before a long one.")
 

@@ -28,14 +28,19 @@ class Run(Job):
         self.workers = Workers(self.topology.data_rank)
         listen_for_requeue(trainer, self.patches)
 
-    def start_batch(self, index: int) -> None:
+    def start_batch(self, model: ShardedModel, index: int) -> None:
         """A last batch ends a window and an epoch, so ranks must find out before it that they disagree."""
         trainer, self.saving.has_trained = self._trainer, True
         ends_run = trainer.global_step + 1 == trainer.max_steps and (index + 1) % trainer.accumulate_grad_batches == 0
         last = trainer.fit_loop.epoch_loop.batch_progress.is_last_batch and not ends_run
-        self.meetings.meet_to_train(f"training batch {index + 1}{', its last' if last else ''}")
-        if self.meetings.buffers_differ and (model := ShardedModel.of(trainer.lightning_module)):
-            model.share_buffers()
+        if trainer.lightning_module.automatic_optimization:
+            starts_step = index % trainer.accumulate_grad_batches == 0
+        else:
+            starts_step = not model.is_accumulating
+        name = f"training batch {index + 1}{', its last' if last else ''}"
+        self.meetings.meet_to_train(name, starts_step=starts_step)
+        if self.meetings.buffers_differ:
+            model.buffers.share()
 
     def end_batch(self) -> None:
         trainer = self._trainer
@@ -53,7 +58,7 @@ class Run(Job):
         self.meetings.meet(EVALUATING)
         self.resume.on_validation()
         model.reshard()
-        model.share_buffers(everything=True)
+        model.buffers.share(everything=True)
 
     def start_evaluation_batch(self) -> None:
         """Outside ``fit`` nothing is there to save, and ranks do not meet between batches, so each stops by itself."""

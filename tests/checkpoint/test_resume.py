@@ -67,6 +67,7 @@ def shuffled():
 
 @pytest.mark.quick
 @pytest.mark.parametrize("async_save", [False, True])
+@pytest.mark.essential
 def test_resuming_mid_epoch_is_bit_equal(device, kind, async_save):
     def body():
         options, saves = {"state_dict_type": kind, "async_save": async_save}, {"every_n_train_steps": 1}

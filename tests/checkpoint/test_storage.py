@@ -65,6 +65,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("name", "scenario"), CASES)
+@pytest.mark.usefixtures("without_disk_waits")
 def test_a_save_survives_any_failing_call(name, scenario, kind):
     write, found = WRITES[scenario], set()
     with storage(name) as (root, faults):

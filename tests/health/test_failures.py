@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning_hsdp import read_checkpoint
 from lightning_hsdp.engine import schedule
 from tests.health.patience import impatient
-from tests.ranks import launch, run
+from tests.ranks import launch, run_fresh
 from tests.support import Net, alone, assert_close, fit, hsdp, rank
 
 
@@ -58,7 +58,7 @@ def test_an_exception_on_all_ranks_leaves_a_checkpoint(kind):
                 Failing([0, 1]),
             )
 
-    run(body, 2)
+    run_fresh(body, 2)
     assert_close(dict(read_checkpoint("on_exception.ckpt")["state_dict"]), alone("cpu", Net(), limit_train_batches=2))
 
 
@@ -105,7 +105,7 @@ def test_ranks_that_fail_in_different_layers_save_nothing():
             schedule._CAREFUL_STEPS = 0
             fit(hsdp("cpu", 1, callbacks=[OnExceptionCheckpoint(".")]), model)
 
-    run(body, 2, deadline=60)
+    run_fresh(body, 2, deadline=60)
     assert os.listdir() == []
 
 
@@ -238,5 +238,5 @@ def test_uneven_sends_of_the_users_do_not_cost_the_checkpoint_on_a_joint_excepti
         with pytest.raises(ZeroDivisionError):
             fit(hsdp("cpu", callbacks=[OnExceptionCheckpoint(".")]), Sending(range(4)))
 
-    run(body)
+    run_fresh(body)
     assert read_checkpoint("on_exception.ckpt")["global_step"] == 2

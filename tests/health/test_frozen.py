@@ -16,7 +16,7 @@ from lightning_hsdp.checkpoint.format import full
 from lightning_hsdp.mesh import connection, groups
 from tests.health.patience import impatient
 from tests.health.test_failures import Failing
-from tests.ranks import launch, run
+from tests.ranks import launch, run_fresh
 from tests.support import Net, batches, fit, hsdp, loader, rank
 
 FROZEN = "rank 0 or its node is frozen"
@@ -26,8 +26,8 @@ def freeze(*_, **__):
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
-def with_frozen_first_rank(train, world=2):
-    """The job, whose rank 0 is killed only once the others have ended by themselves."""
+def with_frozen_rank(train, world=2, frozen=0, deadline=45):
+    """The job, whose frozen rank is killed only once the others have ended by themselves."""
 
     def body():
         impatient()
@@ -39,7 +39,8 @@ def with_frozen_first_rank(train, world=2):
         files = [Path(f"{number}.pid").absolute() for number in range(world)]
         while not over.wait(0.1):
             if all(file.exists() for file in files):
-                first, *others = (int(file.read_text()) for file in files)
+                others = [int(file.read_text()) for file in files]
+                first = others.pop(frozen)
                 if not any(map(psutil.pid_exists, others)):
                     with suppress(ProcessLookupError):
                         return os.kill(first, signal.SIGKILL)
@@ -47,10 +48,10 @@ def with_frozen_first_rank(train, world=2):
     over = threading.Event()
     threading.Thread(target=clear_up).start()
     try:
-        job = launch(body, world, deadline=45)
+        job = launch(body, world, deadline=deadline)
     finally:
         over.set()
-    assert job.codes[0] == -signal.SIGKILL, job
+    assert job.codes[frozen] == -signal.SIGKILL, job
     return job
 
 
@@ -60,7 +61,7 @@ def assert_the_others_name_it(job):
 
 @pytest.mark.quick
 def test_frozen_in_a_step():
-    job = with_frozen_first_rank(lambda: fit(hsdp("cpu", 2, {"timeout": 4}), Failing([0], freeze)), 4)
+    job = with_frozen_rank(lambda: fit(hsdp("cpu", 2, {"timeout": 4}), Failing([0], freeze)), 4)
     assert_the_others_name_it(job)
     assert all("that led to" in log for log in job.logs[1:]) and "will soon reach `timeout`" in job.logs[3], job
 
@@ -80,14 +81,14 @@ def test_frozen_beside_training(owner, name):
         def on_train_epoch_end(self):
             self.trainer.save_checkpoint("saved.ckpt")
 
-    assert_the_others_name_it(with_frozen_first_rank(train))
+    assert_the_others_name_it(with_frozen_rank(train))
 
 
 def test_frozen_while_another_waits_in_the_store():
     def train():
         fit(hsdp("cpu", 2, {"timeout": 3}), Failing([0, 1], lambda: dist.new_group() if rank() else freeze()))
 
-    job = with_frozen_first_rank(train)
+    job = with_frozen_rank(train)
     assert_the_others_name_it(job)
     assert "in new_group" in job.logs[1], job
 
@@ -96,7 +97,7 @@ def test_frozen_while_another_is_stuck_where_no_timeout_reaches():
     def train():
         fit(hsdp("cpu", 2, {"timeout": 3}), Failing([0, 1], lambda: time.sleep(600) if rank() else freeze()))
 
-    job = with_frozen_first_rank(train)
+    job = with_frozen_rank(train)
     assert_the_others_name_it(job)
     assert "Rank 1 is stuck, and exits" in job.logs[1], job
 
@@ -107,7 +108,7 @@ def test_frozen_in_teardown_holds_nobody():
         trainer.accelerator.teardown = (lambda: time.sleep(1.5)) if rank() else freeze
         trainer.fit(Net(), loader(batches(1)))
 
-    assert with_frozen_first_rank(train).codes[1] == 0
+    assert with_frozen_rank(train).codes[1] == 0
 
 
 def test_a_set_up_that_is_only_slow_may_outlast_the_timeout():
@@ -115,7 +116,9 @@ def test_a_set_up_that_is_only_slow_may_outlast_the_timeout():
         time.sleep(3)
         return dist.new_group()
 
-    run(lambda: fit(hsdp("cpu", 2, {"timeout": 2, "process_group": groups_of_the_users}), Net(), 1), 2, deadline=45)
+    run_fresh(
+        lambda: fit(hsdp("cpu", 2, {"timeout": 2, "process_group": groups_of_the_users}), Net(), 1), 2, deadline=45
+    )
 
 
 def test_no_process_is_ended_without_a_stuck_exit_delay():
@@ -129,4 +132,4 @@ def test_no_process_is_ended_without_a_stuck_exit_delay():
             fit(trainer, Failing([1]))
         atexit._run_exitfuncs()
 
-    run(body, 2, deadline=45)
+    run_fresh(body, 2, deadline=45)

@@ -17,7 +17,7 @@ from lightning_hsdp import read_checkpoint
 from lightning_hsdp.checkpoint.storage.location import Location
 from lightning_hsdp.trainer import last
 from tests.health.patience import impatient
-from tests.ranks import command, launch, run
+from tests.ranks import command, launch, run_fresh
 from tests.support import (
     Net,
     alone,
@@ -68,7 +68,7 @@ def test_sigterm_to_any_rank_at_any_moment_stops_all_at_one_step(device):
                 trainer.fit(Net(), loader(batches(6)), loader(batches(1)))
             assert (trainer.global_step, trainer.fit_loop.epoch_loop.total_batch_idx + 1) == (step, 2 * step), hook
 
-    run(body)
+    run_fresh(body)
 
 
 def test_sigterm_saves_a_checkpoint_though_a_rank_is_late():
@@ -82,7 +82,7 @@ def test_sigterm_saves_a_checkpoint_though_a_rank_is_late():
         with pytest.raises(SIGTERMException):
             fit(hsdp("cpu", callbacks=callbacks), Net())
 
-    run(body, 2)
+    run_fresh(body, 2)
     assert_close(dict(read_checkpoint("on_exception.ckpt")["state_dict"]), alone("cpu", Net(), 2))
 
 
@@ -115,7 +115,7 @@ def test_sigterm_that_also_reaches_loader_workers_stops_at_a_step():
             child.join()
         return trainer.global_step, model.seed
 
-    steps, seeds = zip(*run(body, 2, deadline=60), strict=True)
+    steps, seeds = zip(*run_fresh(body, 2, deadline=60), strict=True)
     assert steps == (3, 3) and seeds[0] != seeds[1]  # Lightning's seeding of workers by rank still applies.
 
 
@@ -137,7 +137,7 @@ def test_sigterm_stops_an_evaluation_also_if_it_came_at_the_end_of_fit():
             trainer.test(model, loader(batches(6)))
         return model.seen
 
-    assert run(body, 2, deadline=60) == [2, 2]
+    assert run_fresh(body, 2, deadline=60) == [2, 2]
 
 
 def test_stopping_before_any_training_keeps_the_checkpoints():
@@ -158,7 +158,7 @@ def test_stopping_before_any_training_keeps_the_checkpoints():
             (stopped := trainer(*stop)).validate(Net(), loader(batches(2)))
         stopped.save_checkpoint("asked for.ckpt")
 
-    run(body, 2, deadline=60)
+    run_fresh(body, 2, deadline=60)
     assert read_checkpoint("on_exception.ckpt")["global_step"] == 2
     assert read_checkpoint("asked for.ckpt")["global_step"] == 0
 
@@ -215,10 +215,10 @@ def test_a_requeue_saves_once_calls_scontrol_once_and_resumes(slurm, kind, hook,
         with pytest.raises(SIGTERMException):
             slurm([Signalled(signal.SIGUSR1, 1, hook, call)], kind=kind)
 
-    run(first, 2)
+    run_fresh(first, 2)
     assert Path("calls").read_text() == "requeue 77 hpc_ckpt_1.ckpt\n"
     assert read_checkpoint("hpc_ckpt_1.ckpt")["global_step"] == step
-    assert_equal(*run(lambda: (slurm(seed=5)[0], slurm(folder="elsewhere")[0]), 2)[0])
+    assert_equal(*run_fresh(lambda: (slurm(seed=5)[0], slurm(folder="elsewhere")[0]), 2)[0])
 
 
 @pytest.mark.parametrize("cause", ["exit status 3", "No such file"])
@@ -245,7 +245,7 @@ def test_last_means_the_requeue_checkpoint_of_this_run_while_it_is_the_newest(sl
             train("run", Signalled(signal.SIGUSR1, 1, "on_after_backward", 2))
         return train("other run"), train("run"), train("run")
 
-    (unbroken, fresh), (resumed, requeued), (_, later) = run(body, 2)[0]
+    (unbroken, fresh), (resumed, requeued), (_, later) = run_fresh(body, 2)[0]
     assert (fresh, requeued) == (None, "hpc_ckpt_1.ckpt") and later.startswith("last")
     assert_equal(resumed, unbroken)
 
@@ -256,7 +256,7 @@ def test_sigterm_stops_an_evaluation_that_a_requeue_signal_did_not(slurm):
         with pytest.raises(SIGTERMException):
             slurm([Signalled(number, rank(), hook, 1) for number, hook in signals], entry="test")
 
-    run(body, 2, deadline=60)
+    run_fresh(body, 2, deadline=60)
 
 
 @pytest.mark.filterwarnings("ignore:.*there is no last checkpoint")

@@ -25,6 +25,8 @@ def check(device, layout, build, options=None, **arguments):
     assert_matches(actual, in_one_process(device, build, **arguments), build)
 
 
+@pytest.mark.essential
+@pytest.mark.quick
 def test_groups_schedulers_clipping_accumulation_and_odd_parameters(device, layout):
     def make(module):
         module.blocks[1].up.requires_grad_(False)

@@ -66,6 +66,7 @@ def simulate(replicas, steps, mode=MODE):
 
 @pytest.mark.quick
 @pytest.mark.parametrize(("world", "shard_size"), [(4, 2), (3, 1)])
+@pytest.mark.essential
 def test_it_matches_a_simulation_wherever_the_run_ends(device, world, shard_size):
     # As a round is sent, while it is in flight, and as it is applied.
     lengths = (12, 13, 14)

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_hsdp import DiLoCo, read_checkpoint
 from lightning_hsdp.callbacks import Monitor
 from lightning_hsdp.replica_sync.wire import WIRES, Averager, Int4
-from tests.ranks import run
+from tests.ranks import run, run_fresh
 from tests.support import (
     Net,
     Traffic,
@@ -57,6 +57,7 @@ def test_lossy_modes_track_the_exact_run_with_identical_replicas(device, world, 
 
 
 @pytest.mark.parametrize(("world", "shard_size"), [(4, 2), (3, 1)])
+@pytest.mark.essential
 def test_int4_stays_near_the_exact_run_by_feeding_its_error_back(device, world, shard_size):
     def body():
         def train():
@@ -99,7 +100,7 @@ def test_bytes_sent_do_not_grow_with_the_replicas():
         return found
 
     # A rank hands over its values once, in four chunks, and then one averaged chunk.
-    assert run(body)[0] == {
+    assert run_fresh(body)[0] == {
         "bf16": [("alltoall", 8192), ("allgather", 2048)],
         "int8": [("alltoall", 4160), ("allgather", 1040)],
         "int4": [("alltoall", 2176), ("allgather", 544)],

@@ -3,7 +3,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_hsdp.replica_sync.wire import BLOCK, SMALL_BLOCK, WIRES, Averager
-from tests.ranks import run
+from tests.ranks import run_fresh
 from tests.support import assert_close, assert_equal, rank
 
 
@@ -59,7 +59,7 @@ def test_averages_are_identical_everywhere_and_errors_do_not_build_up(replicas):
             means[name] = {length: total / rounds for length, total in totals.items()}
         return means
 
-    results = run(body, replicas)
+    results = run_fresh(body, replicas)
     assert_equal(results, [results[0]] * replicas)
     exact = {length: sum(values(member, length) for member in range(replicas)) / replicas for length in lengths}
     # Values reach 4. One int8 rounding is then up to 4/254, and feedback spreads the last two over all the rounds.

@@ -19,7 +19,7 @@ from lightning_hsdp.cli.main import main
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.sharding.init.on_demand import OnDemand
 from lightning_hsdp.sharding.init.pretrained import Pretrained
-from tests.ranks import run
+from tests.ranks import run, run_fresh
 from tests.sharding.test_transformers import Wrapper, build, data, logits, on_meta
 from tests.support import assert_close, assert_equal, hsdp, rank, single, weights
 
@@ -188,7 +188,7 @@ def test_a_name_means_one_revision_on_all_nodes():
             predict(hsdp("cpu", 2, {"pretrained": "some/llama"}), empty())
         return found
 
-    assert_close(run(body, 2, nodes=2)[1], [logits(build("llama", seed), "llama") for seed in (0, 1, 1)])
+    assert_close(run_fresh(body, 2, nodes=2)[1], [logits(build("llama", seed), "llama") for seed in (0, 1, 1)])
 
 
 ADAPTERS = {

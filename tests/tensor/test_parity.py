@@ -68,6 +68,7 @@ def test_the_options_of_sharding_work_with_it(device):
 
 
 @pytest.mark.parametrize(("precision", "atol"), [("64-true", 1e-12), ("bf16-mixed", 2e-2), ("16-mixed", 5e-3)])
+@pytest.mark.essential
 def test_each_precision(device, precision, atol):
     def build():
         return Transformer().double() if precision == "64-true" else Transformer()

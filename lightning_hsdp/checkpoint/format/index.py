@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.checkpoint import metadata as dcp
 
-from lightning_hsdp._torch.distributed import StorageInfo
+from lightning_hsdp._torch.distributed import storage_info
 from lightning_hsdp.checkpoint.format.layout import Path, key_of
 from lightning_hsdp.checkpoint.storage import integrity
 from lightning_hsdp.checkpoint.storage.location import Location
@@ -46,7 +46,7 @@ def dump(items: dict[Path, Item]) -> bytes:
             offsets = torch.Size(side.start for side in piece.box)
             chunks.append(dcp.ChunkStorageMetadata(offsets, torch.Size(box_shape(piece.box))))
             place = dcp.MetadataIndex(key, offsets, number) if item.dtype else dcp.MetadataIndex(key)
-            stored[place] = StorageInfo(piece.file, piece.offset, piece.length)
+            stored[place] = storage_info(piece.file, piece.offset, piece.length)
         if item.dtype:
             described[key] = dcp.TensorStorageMetadata(dcp.TensorProperties(item.dtype), torch.Size(item.shape), chunks)
         else:

@@ -28,12 +28,21 @@ from lightning_hsdp.mesh.placement import own_box, whole
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.sharding.hooks import tensors_within
 from lightning_hsdp.support.messages import listed, rank_zero_warn
-from lightning_hsdp.support.patches import UNPATCHED
+from lightning_hsdp.support.patches import UNPATCHED, Patches
 
 # The kinds of attribute that are searched for views, and how the names of FSDP2's attributes and of ours begin.
 _KEEPERS, _ADDED = {Tensor, dict, list}, ("__composable", "_hsdp")
 # It spares the call of `StandIn.__setattr__`.
 _set_class = vars(object)["__class__"].__set__
+
+
+def _lowest_edits(edited: Tensor, before: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Each element from the lowest rank that has changed it. ``edited`` may be rounded, and the result is not."""
+    editor = torch.where(edited != before.to(edited.dtype), group.rank(), group.size()).int()
+    dist.all_reduce(editor, dist.ReduceOp.MIN, group)
+    edits = torch.where(editor == group.rank(), edited.to(before.dtype), 0)
+    dist.all_reduce(edits, group=group)
+    return torch.where(editor < group.size(), edits, before)
 
 
 class Parameters:
@@ -42,7 +51,10 @@ class Parameters:
     def __init__(self, units: list[Unit], names: dict[int, str], link: Link, group: ShardGroup, visits: Visits) -> None:
         self._link, self._group, self._root = link, group, units[0]
         self.of = {
-            unit: [Parameter(each, unit, names[id(each.shard)], group, visits, self._note_copy) for each in unit.params]
+            unit: [
+                Parameter(each, unit, names[id(each.shard)], group, visits, self._note_copy, self._note_data_read)
+                for each in unit.params
+            ]
             for unit in units
         }
         self.all = [parameter for parameters in self.of.values() for parameter in parameters]
@@ -50,6 +62,11 @@ class Parameters:
         self._attributes = {unit: [vars(module) for module in unit.module.modules()] for unit in units[1:]}
         in_use = {name for module in units[0].module.modules() for name in vars(module)}
         self._not_the_users = MODULE_TABLES | {UNPATCHED} | {name for name in in_use if name.startswith(_ADDED)}
+        # Parameters that a forward has edited in this replica, with their parts from before that.
+        self.unmerged: dict[Parameter, Tensor] = {}
+        # Parameters whose `.data` has taken an all-gather of its own: on this rank, and as all ranks have heard.
+        self.data_read_here: set[Parameter] = set()
+        self.data_read_anywhere: set[Parameter] = set()
         self._not_copied, self._has_warned = set(self.all), False
         self._until_half = sum(parameter.spec.shape.numel() for parameter in self.all) // 2
         for unit in units:
@@ -81,7 +98,9 @@ class Parameters:
         if self.of[unit][0].gathered is None:
             for parameter in self.of[unit]:
                 parameter.link()
-        self.make_plain(self.of[unit])
+        for parameter in self.of[unit]:
+            parameter.has_unrounded = parameter.gathers_unrounded
+            _set_class(parameter.gathered, parameter.whole_class)
 
     def _on_free(self, unit: Unit) -> None:
         for parameter in self.edited_in(unit):
@@ -115,40 +134,56 @@ class Parameters:
 
     @torch.no_grad()
     def merge_edits(self, edited: list[Parameter]) -> None:
-        """On all ranks, after a forward that has edited these copies. Each element takes the lowest rank's edit of it.
+        """In a replica, after a forward that has edited these copies. Each element takes the lowest rank's edit of it.
 
         So ``max_norm``, which rescales the rows that a rank has looked up, does what it does in one process.
         """
-        peers, group = self._link.peers, self._link.peer_group
+        topology = self._link.topology
         for parameter in edited:
             if parameter.is_split:
                 raise RuntimeError(
                     f"{parameter.label} is split, so its own layer cannot change it in a forward. Leave it out of `tensor_parallel_plan`."
                 )
             copy, shard = parameter.gathered_values(), parameter.shard
-            mine = int(checksum(copy))
-            highest, negated_lowest = peers.maximum([mine, -mine])
-            if highest == -negated_lowest:
+            if self._replicas_agree and parameter not in self.unmerged:
+                self.unmerged[parameter] = local(shard).clone()
+            if topology.shard_peers.all_equal(int(checksum(copy))):
                 parameter.before_use()
                 continue
             (parameter.version,), stored = versions([parameter.gathered]), whole(shard)  # type: ignore[list-item]
-            editor = torch.where(copy != stored.to(copy.dtype), peers.rank, peers.size).int()
-            dist.all_reduce(editor, dist.ReduceOp.MIN, group)
-            edits = torch.where(editor == peers.rank, copy.to(stored.dtype), 0)
-            dist.all_reduce(edits, group=group)
-            merged = torch.where(editor < peers.size, edits, stored)
+            parameter.has_unrounded = False
+            merged = _lowest_edits(copy, stored, topology.shard_group)
             local(shard).copy_(merged[own_box(shard)])
             copy.copy_(merged)
 
+    @torch.no_grad()
+    def merge_replicas_edits(self, edited: list[Parameter]) -> None:
+        """On all ranks: the same between the replicas, for all edits since they were last merged."""
+        topology = self._link.topology
+        for parameter in edited if self._replicas_agree else ():
+            part = local(parameter.shard)
+            before = self.unmerged.pop(parameter, part).to(topology.device)
+            if part.numel():
+                part.copy_(_lowest_edits(part.to(topology.device), before, topology.replicate_group))
+            if parameter.has_values:
+                parameter.has_unrounded = False
+                parameter.gathered_values().copy_(whole(parameter.shard))
+
+    @property
+    def _replicas_agree(self) -> bool:
+        """Whether there are several, and they must hold the same weights at each optimizer step."""
+        return self._link.topology.replicas > 1 and not self._link.replicas_train_alone
+
     @property
     def has_suspects(self) -> bool:
-        link = self._link
-        return link.topology.replicas > 1 and not link.replicas_train_alone and any(p.is_suspect for p in self.all)
+        return self._replicas_agree and (bool(self.unmerged) or any(p.is_suspect for p in self.all))
 
     @torch.no_grad()
     def follow_first_replica(self) -> bool:
         """On all ranks: compare what random or plain values have gone into. Returns whether any of it was replaced."""
         topology = self._link.topology
+        flags = topology.world.anywhere([parameter in self.unmerged for parameter in self.all])
+        self.merge_replicas_edits([parameter for parameter, flag in zip(self.all, flags, strict=True) if flag])
         flags = topology.world.anywhere([parameter.is_suspect for parameter in self.all])
         if not (suspects := [parameter for parameter, flag in zip(self.all, flags, strict=True) if flag]):
             return False
@@ -169,6 +204,20 @@ class Parameters:
                 " Under DDP they would go on differing. To spare the traffic, draw the same random numbers on every rank."
             )
         return bool(differing)
+
+    def _note_data_read(self, parameter: Parameter) -> None:
+        if parameter.gathers_unrounded:  # It is edited as well, and a recomputation would read it again.
+            self._group.reads_in_backward = True
+        else:
+            self.data_read_here.add(parameter)
+
+    def gather_unrounded(self, patches: Patches) -> None:
+        """On all ranks, with every unit sharded: let a unit's own all-gather bring what `.data` will need again."""
+        for parameter in (each for each in self.data_read_anywhere if each.gathered is not None):
+            parameter.inner.round_after_gather(patches)
+            parameter.gathers_unrounded = True
+            self.data_read_here.discard(parameter)
+        self.data_read_anywhere.clear()
 
     def _note_copy(self, parameter: Parameter) -> None:
         if parameter in self._not_copied:

@@ -48,9 +48,11 @@ class Parameter(Source):
         group: ShardGroup,
         visits: Visits,
         copied: Callable[..., None],
+        data_read: Callable[..., None],
     ) -> None:
         super().__init__(group, hash((unit.number, unit.params.index(inner))), inner.shard, f"`{name}`")
         self.inner, self.unit, self.name, self._visits, self._copied = inner, unit, name, visits, copied
+        self._data_read = data_read
         self._gradients, self._gradient_label = itertools.count(), f"the gradient of `{name}`"
         # Its gathered copy once it has been linked, and that copy's version when its edits were last written back.
         self.gathered: nn.Parameter | None = None
@@ -61,6 +63,8 @@ class Parameter(Source):
         # The part of the whole tensor that its gathered copy has, and whether a tensor axis makes that less than all.
         self.box = slice_box(inner.shard)
         self.is_split = box_shape(self.box) != inner.shard.shape
+        # Under mixed precision: whether its gathers bring the stored values too, and whether those are still current.
+        self.gathers_unrounded = self.has_unrounded = False
         self._users, self._states = 0, itertools.count()
         self.link()
 
@@ -172,12 +176,13 @@ class Parameter(Source):
         """Write back this rank's rows of an edited copy. Elements that are unchanged keep their full precision."""
         if self.is_edited:
             (self.version,), self.is_suspect = versions([self.gathered]), True  # type: ignore[list-item]
+            self.has_unrounded = False
             part = local(self.shard)
             edited = self.gathered_values()[box_in_slice(self.shard)].to(part.device)
             part.detach().copy_(torch.where(edited != part.to(edited.dtype), edited.to(part.dtype), part))
 
     def after_write(self, is_suspect: bool, value: Tensor | None = None) -> None:
-        unit = self.unit
+        unit, self.has_unrounded = self.unit, False
         if self.has_values and (unit.in_forward or unit.stays_gathered or self.group.in_backward):
             value = self.fetch() if value is None else value
             self.gathered_values().copy_(value[self.box])
@@ -191,9 +196,13 @@ class Parameter(Source):
             return self.shard.data
         self.group.write_back()
         self.before_use()
-        is_exact = self.gathered_values().dtype == self.part.dtype
-        self.group.reads_in_backward |= not is_exact
-        value = self.gathered_values().clone() if is_exact else self.fetch()
+        if self.gathered_values().dtype == self.part.dtype:
+            value = self.gathered_values().clone()
+        elif self.has_unrounded:
+            value = self.inner.unrounded().clone()
+        else:
+            self._data_read(self)
+            value = self.fetch()
         self.gathered.__class__ = StandIn
         return marked_whole(self.lend(value, by_all=False).value.detach())
 

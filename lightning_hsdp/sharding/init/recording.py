@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_hsdp._torch.names import require
 from lightning_hsdp._torch.tensors import (
     TorchDispatchMode,
     storage_id,
@@ -76,6 +77,7 @@ class Recording:
                     recording._add(func, args, {**(kwargs or {}), "device": result.device}, [], result)
                 return result
 
+        require("Recording how a model is built or converted")
         with Operations(), Literals(), Patches() as patches:
             for target in ("init._no_grad_trunc_normal_", "init.orthogonal_", "init.dirac_", "init.sparse_"):
                 patches.wrap(nn.init, target, self._skipped_init)
