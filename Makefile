@@ -6,6 +6,9 @@ BIN := $(VENV)/bin
 DEMO := $(BIN)/python -m examples.gpt
 DEMO_ARGS := --config configs/laptop.yaml --trainer.enable_progress_bar=false $(if $(TEXT),--data.file="$(TEXT)")
 
+# Each of the tests' interpreters would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo lint test test-all test-slow test-simulated test-cuda test-versions test-newest test-package bench
 
 setup: $(VENV)/.ready
@@ -13,7 +16,7 @@ setup: $(VENV)/.ready
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)" uv
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable ".[dev]"
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".[dev]"
 	touch $@
 
 # TEXT=path trains on your own file.
@@ -51,17 +54,17 @@ test-cuda:
 # cannot be imported beside a CPU build of torch.
 define test_with
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-$(1)
-	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-$(1) --upgrade-package torch "$(2)" timm --editable ".[dev]"
-	.venv-$(1)/bin/python -m pytest -n 2 $(3) $(PYTEST_ARGS)
+	$(BIN)/uv pip install --quiet --python .venv-$(1) --upgrade-package torch "$(2)" timm --editable ".[dev]"
+	.venv-$(1)/bin/python -m pytest -n 2 --dist worksteal $(3) $(PYTEST_ARGS)
+	.venv-$(1)/bin/python -m pytest -n 2 --dist worksteal --device sim $(4) $(PYTEST_ARGS)
 endef
 
-test-versions: test
+test-versions: test test-slow test-simulated
 	$(call test_with,oldest,torch==2.11.*)
-	.venv-oldest/bin/python -m pytest --device sim -n 2 --dist worksteal $(PYTEST_ARGS)
 	$(call test_with,newest,torch)
 
 test-newest: setup
-	$(call test_with,newest,torch,-m quick)
+	$(call test_with,newest,torch,-m "quick and (essential or not device)",-m quick)
 
 test-package: setup
 	TORCH="$(TORCH)" PYTHON="$(abspath $(BIN))/python" .ci/test-package

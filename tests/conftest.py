@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests import devices
+from tests.sharing import share_of
 
 torch.set_num_threads(1)
 if hasattr(os, "SCHED_BATCH"):
@@ -18,6 +19,9 @@ DEVICES = {"device": ("cpu", "sim", "cuda"), "accelerator": ("sim", "cuda"), "si
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=DEVICES["device"], default="cpu", help="run the tests for this device")
+    parser.addoption(
+        "--every-case", action="store_true", help="do not share the cases out between the CPU and the simulator"
+    )
 
 
 def pytest_configure(config):
@@ -32,15 +36,21 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` looks at the marks.
 def pytest_collection_modifyitems(config, items):
+    device = config.getoption("device")
+    for item in items:
+        for argument in {"device", "gpu"} & set(item.fixturenames):
+            item.add_marker(argument)
+
     def applies(item):
         allowed = next((DEVICES[argument] for argument in DEVICES if argument in item.fixturenames), ("cpu",))
-        return config.getoption("device") in allowed
+        return device in allowed
 
-    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
-    items[:] = filter(applies, items)
-    for item in items:
-        if "gpu" in item.fixturenames:
-            item.add_marker("gpu")
+    chosen = list(filter(applies, items))
+    if device != "cuda" and not config.getoption("every_case"):
+        chosen = share_of(device, chosen)
+    kept = set(chosen)
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = chosen
 
 
 @pytest.fixture(params=["full", "sharded"])

@@ -43,6 +43,7 @@ def test_every_config_is_covered_here():
     }
 
 
+@pytest.mark.slow
 def test_laptop_trains_under_lightnings_launcher_and_resumes_on_another_mesh():
     arguments = [config("laptop"), *TINY_GPT, *SHORT, "--trainer.limit_val_batches=4"]
     output = command("-m", "examples.gpt", "fit", *arguments, "--trainer.max_epochs=1")
@@ -87,11 +88,13 @@ def test_one_node():
     assert read_checkpoint("runs/one_node/last.ckpt")["hsdp"]["mesh"] == [1, 2]
 
 
+@pytest.mark.slow
 def test_muon_and_adamw_learn_the_text_together():
     arguments = ["fit", config("muon"), *SHORT, "--trainer.limit_train_batches=10", "--trainer.max_epochs=1"]
     assert run_cli(gpt.CLI, muon.MuonGPT, gpt.Text, arguments, ranks=4)["val_loss"] < math.log(256) - 1
 
 
+@pytest.mark.slow
 def test_multi_node_through_the_torchrun_script():
     Path("configs").symlink_to(ROOT / "configs")
     script = f'"{ROOT}/examples/torchrun.sh" "$@"'
@@ -136,6 +139,7 @@ def test_mrpc_recipe():
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
+@pytest.mark.slow
 def test_instruction_recipe_ends_in_a_folder_that_from_pretrained_loads(lora_rank):
     tiny("distilbert/distilgpt2", transformers.AutoModelForCausalLM, n_embd=8, n_layer=2, n_head=1)
     file = ROOT / "examples/instructions.jsonl"
@@ -209,6 +213,7 @@ def test_the_recipes_train_float32_weights_when_the_source_is_bfloat16():
         assert {param.dtype for param in model.parameters() if param.requires_grad} == {torch.float32}
 
 
+@pytest.mark.slow
 def test_the_host_time_benchmark_runs_on_its_fake_mesh():
     rows = re.findall(r"\| 32-true \| (\d) \| \d+ \| \d+ \| \d\.\d\d ", command("-m", "benchmarks.host", "--steps=1"))
     assert rows == ["1", "4"]

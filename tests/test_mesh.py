@@ -1,3 +1,4 @@
+import gc
 import random
 import time
 import warnings
@@ -143,12 +144,14 @@ def test_the_timeout_holds_on_both_axes():
 def test_another_timeout_takes_effect_and_takes_no_more_threads_or_descriptors():
     def body():
         def used(timeout):
-            fit(trainer := hsdp("cpu", 2, {"timeout": timeout}), Net(), 1)
+            fit(hsdp("cpu", 2, {"timeout": timeout}), Net(), 1)
+            gc.collect()
             time.sleep(0.2)
-            return trainer, psutil.Process().num_threads(), psutil.Process().num_fds()
+            return psutil.Process().num_threads(), psutil.Process().num_fds()
 
-        (_, *before), *_, (trainer, *after) = map(used, (60, 61, 62, 3))
+        before, *_, after = map(used, (60, 61, 62, 63))
         assert all(late - early < 8 for early, late in zip(before, after, strict=True)), (before, after)
+        fit(trainer := hsdp("cpu", 2, {"timeout": 3}), Net(), 1)
         if rank() == 0:
             with pytest.raises(RuntimeError, match="Timed out waiting 3000ms"):
                 trainer.strategy.topology.world.barrier()

@@ -53,6 +53,7 @@ def start_node(namespace, node, environment):
     ],
     ids=["by name", "by address, set on one node", "create_device_mesh"],
 )
+@pytest.mark.slow
 def test_nodes_find_the_interface_that_joins_them(entry, main_address, set_on_second):
     common = {"ENTRY": entry, "MASTER_ADDR": main_address, "PYTHONPATH": ROOT}
     with network.two_hosts() as namespaces, ExitStack() as running:

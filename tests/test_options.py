@@ -214,8 +214,8 @@ def test_prefetch_moves_gathers_earlier(device):
 
         return order({}), order({"forward_prefetch": True}), order({"backward_prefetch": None})
 
-    # a: all-gather, f: a block's forward, r: reduce-scatter.
-    assert run(body, 2)[0] == ("aafafafaarrarrr", "aaafaffaarrarrr", "aafafafarrararr")
+    # a: all-gather, f: a block's forward, r: reduce-scatter. The first of those is the head's.
+    assert run(body, 2)[0] == ("aafafafarararrr", "aaafaffarararrr", "aafafafrarararr")
 
 
 def test_gradients_stay_sharded_while_they_accumulate(device):

@@ -401,6 +401,7 @@ def test_edits_of_gradients_inside_a_window_count(device):
 OPTIMIZERS = ["Adam", "AdamW", "Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"]
 
 
+@pytest.mark.slow
 def test_torchs_elementwise_optimizers_match_one_process_and_keep_sharded_state(device):
     class Any(Net):
         def configure_optimizers(self):
@@ -496,6 +497,7 @@ def test_a_unit_that_runs_twice_under_reentrant_checkpointing_gets_both_gradient
     assert_close(run(lambda: fit(hsdp(device), Looped()), 2)[0], alone(device, Looped()))
 
 
+@pytest.mark.slow
 def test_a_compiled_optimizer_step_sees_each_steps_gradients():
     class Compiling(Net):
         def configure_optimizers(self):

@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-simulated, test-newest, test-package]
+        target: [lint, test, test-slow, test-simulated, test-newest, test-package]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

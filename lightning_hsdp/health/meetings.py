@@ -33,6 +33,7 @@ _USERS_OWN = {places.REDUCING, places.GATHERING, places.BROADCASTING, places.BAR
 class _News(NamedTuple):
     """What a rank brings to a meeting of all. Each gets back the maximum of every field."""
 
+    signalled: int = 0
     save_failed: int = False
     edited_model: int = -1
     buffers_differ: int = False
@@ -70,6 +71,7 @@ class Meetings:
         self._met_at, self._has_warned = set[str](), False
         # The latest training call, and whether the other replicas have yet to hear that this one has begun it.
         self._call, self._is_call_unheard = Place("set-up"), False
+        self._signalled_at_call = 0
         self._group.before_world_collective = self._compare_call
 
     def close(self) -> None:
@@ -119,8 +121,8 @@ class Meetings:
                 place = Place(name, advice, self._pulse.calls, self._group.optimizer_steps)
                 meeting.enter_context(self._pulse.waiting(place))
             buffers = any(model.has_unshared_buffers for model in models.values())
-            news = self._compare_all(place, _News(self._saver.failed, edited, buffers))
-        self.buffers_differ = bool(news.buffers_differ)
+            news = self._compare_all(place, _News(self.signalled, self._saver.failed, edited, buffers))
+        self.agreed, self.buffers_differ = news.signalled, bool(news.buffers_differ)
         if news.save_failed:
             self._saver.wait()
         if news.edited_model in self.models:
@@ -131,6 +133,7 @@ class Meetings:
     def meet_to_train(self, name: str, advice: str = places.SAME_BATCHES, starts_step: bool = False) -> None:
         """Before a training call. Only the ranks that it depends on wait for each other."""
         place = self._call = Place(name, advice)
+        self._signalled_at_call = self.signalled
         if self._pulse is not None and not self._interrupted():
             self._meet_apart(self._pulse, place)
         elif starts_step or self._interrupted():
@@ -148,7 +151,8 @@ class Meetings:
             return self._link.peers.all_equal(digest)
         self._count_arrival()
         place = self._call._replace(name=f"{self._call.name}, about to average its gradients")
-        news = self._compare_all(place, _News(digest=digest, negated_digest=-digest))
+        news = self._compare_all(place, _News(self._signalled_at_call, digest=digest, negated_digest=-digest))
+        self.agreed |= news.signalled
         return news.digest == -news.negated_digest
 
     def _compare_call(self) -> None:
@@ -184,9 +188,9 @@ class Meetings:
     def _compare_all(self, place: Place, mine: _News = _NO_NEWS) -> _News:
         """Every meeting of all ranks is this one message, so ranks at different ones still hear each other."""
         self._is_call_unheard, self._world.collectives = False, 0
-        self.agreed, *news = self._compare(self._world, place, [self.signalled, *mine])
-        Meetings.signalled |= self.agreed
-        return _News(*news)
+        news = _News(*self._compare(self._world, place, list(mine)))
+        Meetings.signalled |= news.signalled
+        return news
 
     def _compare(self, ranks: HostGroup, place: Place, values: list[int]) -> list[int]:
         """The maximum of each value over ``ranks``, which must all be at this place."""

@@ -37,6 +37,7 @@ def test_weights_match_one_process(device, way):
         assert_close(result, expected)
 
 
+@pytest.mark.slow
 def test_every_precision_and_mode_gives_the_same_through_each_way(device):
     cases = [({}, {"precision": name}) for name in ("16-mixed", "bf16-mixed", "bf16-true", "16-true")]
     cases += [({"replica_sync": mode}, {"accumulate_grad_batches": 2}) for mode in ("bf16", "int8", DiLoCo(2))]

@@ -172,6 +172,7 @@ def test_loops_give_what_ddp_gives(device):
     run(body)
 
 
+@pytest.mark.slow
 def test_evaluation_may_be_uneven_at_any_point_of_a_step(device):
     zero2 = {"sharding_strategy": "HYBRID_SHARD_ZERO2"}
     cases = ({}, zero2, {**zero2, "accumulate_unsharded": True}, {"forward_prefetch": True})
@@ -327,6 +328,7 @@ def test_a_dropped_model_is_freed():
     assert run(body, 2) == [True, True]
 
 
+@pytest.mark.slow
 def test_the_example_trains_and_resumes():
     command(ROOT / "examples" / "fabric.py")
     assert "Epoch 4: loss" in command(ROOT / "examples" / "fabric.py")
@@ -347,6 +349,7 @@ if FAILS:
 
 
 @pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.slow
 def test_a_script_that_ends_finishes_its_saves_and_names_a_failed_rank(fails):
     Path("script.py").write_text(SCRIPT.replace("FAILS", str(fails)))
     output = command("script.py", check=not fails)

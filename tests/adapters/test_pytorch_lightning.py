@@ -30,6 +30,7 @@ class OldNet(AnyNet, pl.LightningModule):
         "from lightning_hsdp.pytorch_lightning.callbacks import EMA; import pytorch_lightning as pl",
     ],
 )
+@pytest.mark.slow
 def test_the_name_works_in_any_order_of_imports(imports):
     code = f"import sys; {imports}; print('made', type(pl.Trainer(strategy='hsdp', accelerator='cpu').strategy))"
     assert "made <class 'lightning_hsdp.pytorch_lightning.strategy.HSDPStrategy'>" in command("-c", code)

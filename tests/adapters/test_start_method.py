@@ -53,6 +53,7 @@ def script(main):
     return "script.py"
 
 
+@pytest.mark.slow
 def test_a_notebook_trains_and_gets_its_weights_back():
     pytest.importorskip("nbclient")
     import nbformat
@@ -87,6 +88,7 @@ torch.save(running.launch(loop), "fabric.pt")
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.slow
 def test_a_meta_model_is_filled_in_the_parent(method):
     saving = "callbacks=[L.pytorch.callbacks.ModelCheckpoint('.', 'saved')]"
     keep = "torch.save([m.state_dict(), m.net.table, m.net.head.weight is m.net.embed.weight], 'result.pt')"
@@ -96,6 +98,7 @@ def test_a_meta_model_is_filled_in_the_parent(method):
     assert table.tolist() == [0, 1, 2] and is_tied
 
 
+@pytest.mark.slow
 def test_a_signal_to_a_child_saves_and_ends_the_parent():
     saving = "callbacks=[L.pytorch.callbacks.OnExceptionCheckpoint('.')]"
     output = command(script(f"trainer('fork', {saving}).fit(Late(), loader(batches(9)))"), check=False, SIGNAL="1")

@@ -74,6 +74,7 @@ def every_epoch(folder="run"):
     return ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
 
 
+@pytest.mark.slow
 def test_optimizer_state_in_plain_tensors_resumes(device, kind):
     def body():
         def train(form, shard_size, path=None, **options):

@@ -6,7 +6,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_hsdp import read_checkpoint
 from tests.checkpoint.storages import s3_on_loopback
-from tests.ranks import run
+from tests.ranks import run_fresh
 from tests.support import Net, assert_equal, fit, hsdp
 
 
@@ -28,7 +28,7 @@ def test_training_resumes_from_the_last_checkpoint_on_s3(s3, kind):
         assert_equal(resumed, train(3, 0, "local"))
         return resumed
 
-    trained = run(body, 2)[0]
+    trained = run_fresh(body, 2)[0]
     assert_equal(dict(read_checkpoint(f"{s3}/run/last.ckpt/")["state_dict"]), trained)
     assert [path.split("/")[-1] for path in fsspec.filesystem("s3").ls(f"{s3}/run", refresh=True)] == [
         "epoch=2.ckpt",

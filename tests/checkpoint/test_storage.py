@@ -57,14 +57,24 @@ def each_failure(faults, attempt):
                 break
 
 
-CASES = [
+WAYS = [
     *itertools.product(STORAGES[:2], WRITES),
     *itertools.product(STORAGES[2:4], ["overwrite", "other format", "next version"]),
     ("s3", "overwrite"),
 ]
+# The two kinds of disk share their code apart from renaming a folder, so each has every scenario in one format.
+REPEATS = {
+    *((("disk", scenario), kind) for scenario, kind in zip(WRITES, ["full", "sharded"] * 2, strict=True)),
+    *((("gcsfuse", scenario), kind) for scenario, kind in zip(WRITES, ["sharded", "full"] * 2, strict=True)),
+}
+CASES = [
+    pytest.param(*way, kind, marks=[pytest.mark.sweep] * ((way, kind) in REPEATS))
+    for way, kind in itertools.product(WAYS, ["full", "sharded"])
+]
 
 
-@pytest.mark.parametrize(("name", "scenario"), CASES)
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "scenario", "kind"), CASES)
 @pytest.mark.usefixtures("without_disk_waits")
 def test_a_save_survives_any_failing_call(name, scenario, kind):
     write, found = WRITES[scenario], set()
@@ -86,6 +96,7 @@ def test_a_save_survives_any_failing_call(name, scenario, kind):
 
 
 @pytest.mark.parametrize("name", ["disk", "hdfs", "azure", "s3"])
+@pytest.mark.slow
 def test_a_search_and_a_load_give_the_newest_checkpoint_or_the_real_error(name, kind):
     with storage(name) as (root, faults):
         save(1, f"{root}/last.ckpt", kind)

@@ -12,7 +12,7 @@ from lightning_hsdp import DiLoCo
 from lightning_hsdp.callbacks import EMA
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.sharding import apply
-from tests.ranks import run
+from tests.ranks import run, run_fresh
 from tests.support import Net, alone, assert_close, assert_equal, batches, ddp, fit, hsdp, loader, rank, single, weights
 
 WHOLE = {"unshard_after_run": True}
@@ -48,6 +48,7 @@ def test_unshard_after_run_leaves_a_plain_module_that_one_rank_can_use_and_ddp_c
 
 
 @pytest.mark.parametrize("sync", [None, DiLoCo(every=2)], ids=["all-reduce", "DiLoCo"])
+@pytest.mark.slow
 def test_checkpoints_from_after_an_unsharded_run_resume_exactly(device, kind, sync):
     def body():
         options = {"state_dict_type": kind, "replica_sync": sync}
@@ -84,7 +85,7 @@ def test_a_model_that_stays_sharded_says_what_it_cannot_do():
             with pytest.raises(RuntimeError, match=r"one has left.*unshard_after_run"):
                 model.head.weight.norm()
 
-    run(body, 2)
+    run_fresh(body, 2)
 
 
 def test_save_pretrained_works_on_one_rank_during_and_after_a_run_or_names_the_cure():

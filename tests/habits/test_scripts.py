@@ -18,6 +18,7 @@ def test_each_habit_by_itself_once_the_ranks_follow_a_plan(device, first):
     check([Script({name: 5}) for name in list(HABITS)[first::3]], device, world=2)
 
 
+@pytest.mark.slow
 def test_habits_that_meet(device):
     recomputed = {"activation_checkpointing_policy": [Block]}
     scripts = [
@@ -32,6 +33,7 @@ def test_habits_that_meet(device):
 
 
 @pytest.mark.parametrize("first", [0, 8])
+@pytest.mark.slow
 def test_habits_and_options_drawn_at_random(device, first):
     first += 16 * (device != "cpu")
     check([Script.draw(seed) for seed in range(first, first + 8)], device, world=4)

@@ -239,6 +239,7 @@ print("done", flush=True)
 
 
 @pytest.mark.parametrize("way", ["fabric", "trainer"])
+@pytest.mark.slow
 def test_a_process_ends_cleanly_with_a_round_in_flight(way):
     """Under Fabric a replica ends well ahead of the other. The Trainer is signalled while its link stands still."""
     Path("script.py").write_text(SCRIPT)

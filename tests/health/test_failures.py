@@ -110,6 +110,7 @@ def test_ranks_that_fail_in_different_layers_save_nothing():
 
 
 @pytest.mark.parametrize(("hook", "shard_size"), [("on_after_backward", 2), ("on_train_batch_end", 4), ("forward", 1)])
+@pytest.mark.slow
 def test_a_timeout_blames_the_rank_that_is_stuck(hook, shard_size):
     def body():
         impatient()

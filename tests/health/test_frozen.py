@@ -71,6 +71,7 @@ def test_frozen_in_a_step():
     [(connection, "_name_attempt"), (groups, "link"), (full, "save")],
     ids=["before the default group", "while linking", "in a save"],
 )
+@pytest.mark.slow
 def test_frozen_beside_training(owner, name):
     def train():
         if rank() == 0:
@@ -84,6 +85,7 @@ def test_frozen_beside_training(owner, name):
     assert_the_others_name_it(with_frozen_rank(train))
 
 
+@pytest.mark.slow
 def test_frozen_while_another_waits_in_the_store():
     def train():
         fit(hsdp("cpu", 2, {"timeout": 3}), Failing([0, 1], lambda: dist.new_group() if rank() else freeze()))
@@ -93,6 +95,7 @@ def test_frozen_while_another_waits_in_the_store():
     assert "in new_group" in job.logs[1], job
 
 
+@pytest.mark.slow
 def test_frozen_while_another_is_stuck_where_no_timeout_reaches():
     def train():
         fit(hsdp("cpu", 2, {"timeout": 3}), Failing([0, 1], lambda: time.sleep(600) if rank() else freeze()))

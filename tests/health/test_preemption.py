@@ -163,6 +163,7 @@ def test_stopping_before_any_training_keeps_the_checkpoints():
     assert read_checkpoint("asked for.ckpt")["global_step"] == 0
 
 
+@pytest.mark.slow
 def test_loader_workers_let_the_process_exit_when_an_exception_hook_fails():
     Path("job.py").write_text(
         """

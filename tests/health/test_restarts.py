@@ -1,5 +1,6 @@
 """A job that is started again goes on from its last checkpoint."""
 
+import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_hsdp import read_checkpoint
@@ -8,6 +9,7 @@ from tests.ranks import ROOT, command, free_port, run
 from tests.support import Net, alone, assert_close, assert_equal, fit, hsdp
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_killed_job_from_its_last_checkpoint():
     def torchrun(ranks, folder, *arguments):
         launcher = [

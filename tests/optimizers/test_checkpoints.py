@@ -22,6 +22,7 @@ def by_rows(module):
     return ByRows(module.parameters())
 
 
+@pytest.mark.slow
 def test_each_layout_resumes_in_each_other(device, kind):
     layouts = ["shards", "owners", "whole", "shards", "whole", "owners", "shards"]
     runs = [

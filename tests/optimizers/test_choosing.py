@@ -297,6 +297,7 @@ class NoisyElements(torch.optim.SGD):
 
 
 @pytest.mark.parametrize(("cls", "layout"), [(Noisy, "owners"), (NoisyInPython, "auto"), (NoisyElements, "auto")])
+@pytest.mark.slow
 def test_an_optimizer_that_draws_random_numbers_keeps_replicas_equal_and_resumes(device, cls, layout):
     class Reseeding(Tuned):
         def on_train_epoch_start(self):

@@ -43,6 +43,7 @@ def installed(path):
 
 
 @pytest.mark.parametrize(("path", "layout"), OPTIMIZERS.items())
+@pytest.mark.slow
 def test_it_matches_one_process_in_the_cheapest_layout(device, path, layout):
     cls = installed(path)
     params = matrices if cls is torch.optim.Muon else Tuned.parameters
@@ -55,6 +56,7 @@ def test_it_matches_one_process_in_the_cheapest_layout(device, path, layout):
 
 
 @pytest.mark.parametrize("layout", ["shards", "owners", "whole"])
+@pytest.mark.slow
 def test_wrappers_work_in_each_layout(device, layout):
     library = installed("pytorch_optimizer")
     inner = torch.optim.AdamW if layout == "shards" else torch.optim.Adafactor

@@ -102,6 +102,7 @@ def train(trainer, make, batches, **arguments):
     return weights(model)
 
 
+@pytest.mark.slow
 def test_architectures_match_one_process_with_no_policy(device):
     def with_own_checkpointing(reentrant):
         model = build("llama")
@@ -126,6 +127,7 @@ def logits(model, name):
     return [model.eval()(**batch).logits for batch in data(name, 0, 1)]
 
 
+@pytest.mark.slow
 def test_every_architecture_loads_by_slices_trains_and_exports(device):
     for name in ARCHITECTURES:
         build(name).save_pretrained(name, max_shard_size="10KB")
@@ -168,6 +170,7 @@ def test_a_meta_model_gets_its_own_init_scheme(device):
                 assert 0.75 < found[key].std() / expected.std() < 1.33, key
 
 
+@pytest.mark.slow
 def test_a_hub_model_gives_the_logits_of_from_pretrained():
     name = "distilbert/distilgpt2"
     expected = logits(T.AutoModelForCausalLM.from_pretrained(name), name)

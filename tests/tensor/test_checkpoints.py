@@ -20,6 +20,7 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("layout", OPTIMIZERS)
+@pytest.mark.slow
 def test_a_run_goes_on_across_meshes_and_ends_in_one_process(device, kind, layout, capsys):
     def build(seed=0):
         return Transformer(seed, tied=True, optimizer=OPTIMIZERS[layout]).double()

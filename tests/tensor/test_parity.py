@@ -236,6 +236,7 @@ def test_sequence_parallel_norms():
 
 
 @pytest.mark.parametrize(("hidden", "recomputes"), [(12, False), (12, True), (13, False)])
+@pytest.mark.slow
 def test_compiled_blocks_are_one_graph_unless_their_slices_are_uneven(hidden, recomputes):
     def build():
         return Transformer(block=lambda dropout: Block(dropout, hidden))
@@ -258,6 +259,7 @@ def test_compiled_blocks_are_one_graph_unless_their_slices_are_uneven(hidden, re
 
 
 @pytest.mark.parametrize("embedding", ["embedding_rowwise", "embedding_colwise"])
+@pytest.mark.slow
 def test_styles_with_whole_inputs_and_outputs_can_be_compiled(embedding):
     plan = {"embed": embedding, "up": "colwise_gather_output", "down": "rowwise_split_input", "head": PLAN["head"]}
 

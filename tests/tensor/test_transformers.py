@@ -42,6 +42,7 @@ def trained(trainer, make, is_alone=False):
     return weights(module)
 
 
+@pytest.mark.slow
 def test_each_family_matches_one_process(device):
     found = run(lambda: {name: trained(split(device, plan="auto"), partial(build, name)) for name in FAMILIES})[0]
     assert_close(found, {name: trained(single(device), partial(build, name), True) for name in FAMILIES})
