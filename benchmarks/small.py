@@ -72,7 +72,7 @@ class Generating(L.LightningModule):
 
 def token_times():
     trainer = measure.quiet_trainer("cpu", HSDPStrategy(2, auto_wrap_policy="LlamaDecoderLayer"))
-    return trainer.predict(Generating(), [[torch.ones(1, 4, dtype=torch.long)]])[0]
+    return trainer.predict(Generating(), iter([torch.ones(1, 4, dtype=torch.long)]))[0]
 
 
 def main():

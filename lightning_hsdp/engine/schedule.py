@@ -93,7 +93,8 @@ class GatherSchedule:
             self._outer_call[1].enter_context(self.autocast())
         if self.phase is Phase.FORWARD and module in self._unit_modules:
             self._world.count_collective()
-        self.enter()
+        if not self._is_entered:  # Hiding `enter` from the compiler takes longer than this.
+            self.enter()
         self.parameters.make_plain(own)
         if self._has_tensor_axis:  # A gather brings the ranks of a tensor group together too.
             unit = self._unit_modules.get(module)
@@ -122,7 +123,8 @@ class GatherSchedule:
         if in_backward():
             return
         self.group.write_back()
-        self._check_for_untraced_edits(unit)
+        if self._steps <= _CAREFUL_STEPS or unit in self.ordering.maybe_stale:
+            self._check_for_untraced_edits(unit)
         if in_transform():  # Its backward comes at once, and we do not see it.
             self.visits.add_use(unit, max(start, 0))
         elif start >= 0:
@@ -150,9 +152,13 @@ class GatherSchedule:
         if start < next_number() and not in_backward():
             self.visits.add_use(self.root, start)
 
+    @property
+    def _is_entered(self) -> bool:
+        return self._root_is_open and self.root.is_gathered and self.root.in_forward
+
     @torch.compiler.disable
     def enter(self) -> None:
-        if not (self._root_is_open and self.root.is_gathered and self.root.in_forward):
+        if not self._is_entered:
             if next_number() == 0:  # Backward leaves a unit at the number below its first node's.
                 skip_number()
             self.root.enter()

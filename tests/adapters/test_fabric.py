@@ -3,6 +3,7 @@
 import gc
 import inspect
 import pickle
+import runpy
 import weakref
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from lightning_hsdp import DiLoCo, read_checkpoint
 from lightning_hsdp.cli.main import main
 from lightning_hsdp.fabric import HSDPStrategy
 from tests.adapters.ways import fabric_for, loss_of
-from tests.ranks import ROOT, command, run
+from tests.ranks import ROOT, command, launch, run
 from tests.support import (
     WIDTH,
     Block,
@@ -330,8 +331,10 @@ def test_a_dropped_model_is_freed():
 
 @pytest.mark.slow
 def test_the_example_trains_and_resumes():
-    command(ROOT / "examples" / "fabric.py")
-    assert "Epoch 4: loss" in command(ROOT / "examples" / "fabric.py")
+    script = ROOT / "examples" / "fabric.py"
+    command(script)
+    job = launch(lambda: runpy.run_path(str(script), run_name="__main__") and None)
+    assert job.codes == [0] * 4 and "Epoch 4: loss" in job.logs[0], job
 
 
 SCRIPT = """

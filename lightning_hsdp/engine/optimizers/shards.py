@@ -114,8 +114,9 @@ def _sgd_on_parts(
 def adopt_state(optimizer: Optimizer) -> None:
     """Between steps, state that is sharded like its parameter acts as the whole tensor too, also for one rank alone."""
     for param, state in getattr(optimizer, "state", {}).items():
-        if isinstance(param, DTensor) and isinstance(state, dict) and isinstance(source := source_of(param), Parameter):
-            for key, value in state.items():
-                is_new = isinstance(value, DTensor) and getattr(source_of(value), "number", UNNAMED) == UNNAMED
-                if is_new and value.shape == param.shape and laid_out_alike(value, param):
-                    source.adopt_state(value, key)
+        for key, value in state.items() if isinstance(state, dict) else ():
+            if not isinstance(value, DTensor) or getattr(source_of(value), "number", UNNAMED) != UNNAMED:
+                continue
+            source = source_of(param) if isinstance(param, DTensor) else None
+            if isinstance(source, Parameter) and value.shape == param.shape and laid_out_alike(value, param):
+                source.adopt_state(value, key)
