@@ -2,6 +2,7 @@ import gc
 import random
 import time
 import warnings
+from pathlib import Path
 
 import psutil
 import pytest
@@ -155,7 +156,9 @@ def test_another_timeout_takes_effect_and_takes_no_more_threads_or_descriptors()
         if rank() == 0:
             with pytest.raises(RuntimeError, match="Timed out waiting 3000ms"):
                 trainer.strategy.topology.world.barrier()
-        time.sleep(4 * rank())
+            Path("done").touch()
+        while not Path("done").exists():
+            time.sleep(0.1)
 
     run_fresh(body, 2, deadline=60)
 
