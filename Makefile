@@ -64,7 +64,7 @@ test-versions: test test-slow test-simulated
 	$(call test_with,newest,torch)
 
 test-newest: setup
-	$(call test_with,newest,torch,-m "quick and (essential or not device)",-m quick)
+	$(call test_with,newest,torch,-m quick,-m "essential or (quick and not device)")
 
 test-package: setup
 	TORCH="$(TORCH)" PYTHON="$(abspath $(BIN))/python" .ci/test-package

@@ -4,9 +4,9 @@ python -m benchmarks.scale sockets
 
 The first table is measured: real ranks on loopback, and the operating system's count on the last of them. The second is
 counted on the fake backend, where no socket exists: one for each group and peer that rank 0 turns to in a real `fit`, one
-for each group to listen on, two for the store and at most three for the lifeline.
- It takes every group of the strategy's to have a gloo half, as under
-`cpu_offload`, and leaves out the default group and NCCL. The process that runs the store also holds two for each rank.
+for each group to listen on, two for the store and at most three for the lifeline. It takes every group of the
+strategy's to have a gloo half, as under `cpu_offload`, and leaves out the default group and NCCL. The process that runs
+the store also holds two for each rank.
 """
 
 import math

@@ -54,6 +54,7 @@ def test_every_precision_and_mode_gives_the_same_through_each_way(device):
     run(body)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_the_unbroken_one(device, way, kind):
     def body():
         for mode, arguments in (("int8", {"precision": "16-mixed"}), (DiLoCo(2), {})):

@@ -161,6 +161,7 @@ def with_uneven_evaluation(fabric):
     return weights(model)
 
 
+@pytest.mark.slow
 def test_loops_give_what_ddp_gives(device):
     def body():
         torch.set_default_dtype(torch.float64)  # A norm over batches of three magnifies rounding.

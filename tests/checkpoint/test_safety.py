@@ -97,6 +97,7 @@ SCENARIOS = {
 @pytest.mark.quick
 @pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.usefixtures("without_disk_waits")
+@pytest.mark.slow
 def test_dying_at_any_stage_leaves_the_old_or_the_new_checkpoint(kind, scenario):
     """A copy of the folder at each stage is what a kill would leave. The error raised there tests the clean-up."""
     write, outcomes = SCENARIOS[scenario], set()

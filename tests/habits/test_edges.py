@@ -158,6 +158,7 @@ def test_weight_averaging_works_and_says_once_what_it_costs(device):
     assert run(body, 2) == [1, 0]
 
 
+@pytest.mark.slow
 def test_a_copy_of_the_model_is_plain_and_whole_and_leaves_the_model_as_it_was(device):
     def keep(self, *_):
         if rank() == 0:

@@ -253,6 +253,7 @@ class FunctionalBatchNorm(Case):
 
 
 @pytest.mark.parametrize("first", range(3))
+@pytest.mark.slow
 def test_it_matches_ddp(device, first):
     check(__name__, slice(first, None, 3), device)
 

@@ -334,5 +334,6 @@ class NestedUnitsRecomputedForTwoForwards(Case):
 
 
 @pytest.mark.parametrize("first", range(5))
+@pytest.mark.slow
 def test_code_from_bug_reports_matches_ddp(device, first):
     check(__name__, slice(first, None, 5), device)

@@ -93,6 +93,7 @@ def test_uneven_evaluation_that_cannot_finish_is_explained():
         "after fit",
     ],
 )
+@pytest.mark.slow
 def test_saving_on_one_rank_is_explained(hook):
     class Lonely(Net):
         def save(self, here):

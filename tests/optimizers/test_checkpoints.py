@@ -115,6 +115,7 @@ def test_muons_checkpoint_of_format_1_resumes_on_owners(kind):
 
 
 @pytest.mark.parametrize("library", ["ours", "torchao"])
+@pytest.mark.slow
 def test_quantized_state_resumes_exactly_and_keeps_its_values_on_another_mesh(kind, library):
     def train(shard_size, layout, epochs, start=None):
         options = {"state_dict_type": kind, "optimizer_layout": layout, "async_save": True}

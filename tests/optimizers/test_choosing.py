@@ -208,6 +208,7 @@ def scheduled(module):
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
 
+@pytest.mark.slow
 def test_unusual_optimizers_get_a_layout_that_gives_one_processs_weights(device):
     cases = [
         (lambda module: Helped(module.parameters()), "auto", ["owners"]),

@@ -29,6 +29,7 @@ def watched(device, model, shard_size):
     return trainer, traffic.log
 
 
+@pytest.mark.slow
 def test_muon_adds_two_collectives_to_a_step_at_any_depth_and_none_between_replicas():
     def added(blocks):
         ours, plain = (watched("cpu", deep(blocks, cls), 2)[1] for cls in (torch.optim.Muon, torch.optim.SGD))

@@ -118,6 +118,7 @@ def test_the_scaler_skips_an_overflow(device, layout):
 
 
 @pytest.mark.parametrize("mode", ["int8", DiLoCo(every=2)], ids=["int8", "diloco"])
+@pytest.mark.slow
 def test_replica_sync_resumes_exactly_and_gives_what_shards_give(device, layout, mode):
     def body():
         build = partial(Tuned, lambda module: torch.optim.RMSprop(module.parameters(), eps=0.1))

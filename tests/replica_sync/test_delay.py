@@ -121,6 +121,7 @@ class Overflowing(Net):
         return self.loss(batch) * (1e30 if self.global_step == 1 and rank() == 3 else 1)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_from_any_step_of_a_round_resumes_bit_equal(device, kind):
     def body():
         def resumed(path, shard_size=2, delay=2, callbacks=()):
@@ -165,6 +166,7 @@ def test_a_round_in_flight_that_cannot_be_sent_again_joins_the_next(device):
 
 
 @pytest.mark.parametrize("way", ["pytorch_lightning", "fabric"])
+@pytest.mark.slow
 def test_the_other_ways_in_give_the_same_and_resume_in_flight(device, way):
     def body():
         def result(way, **more):

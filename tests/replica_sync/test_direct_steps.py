@@ -36,6 +36,7 @@ class Overriding(Net):
 
 
 @pytest.mark.parametrize("delay", [0, 2])
+@pytest.mark.slow
 def test_they_give_the_result_of_ordinary_steps(device, delay):
     def body():
         def result(cls, layout="auto"):
@@ -67,6 +68,7 @@ def test_a_round_that_is_due_at_a_save_resumes_bit_equal(delay):
 
 
 @pytest.mark.parametrize("delay", [0, 2])
+@pytest.mark.slow
 def test_a_wrappers_step_counts_once(device, delay):
     """Both wrappers are set so that they change nothing."""
     library = installed("pytorch_optimizer")

@@ -305,6 +305,18 @@ void run_as_it_is(const c10::OperatorHandle& op, c10::Stack* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
 }
 
+// Copies from and to the host have rules of their own, which are in __init__.py.
+Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blocking) {
+  static auto transfer = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("simulated_device::transfer", "")
+                             .typed<void(const Tensor&, const Tensor&, bool)>();
+  if (!target.numel()) return target;
+  if (source.is_cpu() || target.is_cpu()) return transfer.call(source, target, non_blocking), target;
+  launch("aten::copy_", {source}, {target});
+  on_host(target).copy_(on_host(source));
+  return target;
+}
+
 Tensor empty(c10::IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
              std::optional<c10::Device> device, std::optional<bool> pin, std::optional<at::MemoryFormat> format) {
   TORCH_CHECK(!pin.value_or(false), "Only dense CPU tensors can be pinned");
@@ -325,6 +337,7 @@ Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, std::option
 TORCH_LIBRARY(simulated_device, m) {
   m.def("on_host(Tensor tensor) -> Tensor", on_host);
   m.def("launch(str name, Tensor[] reads, Tensor[] writes) -> ()", launch);
+  m.def("transfer(Tensor source, Tensor target, bool non_blocking) -> ()");
   m.def("default_generator(int index) -> Generator?", [](int64_t index) { return hooks.getDefaultGenerator(index); });
 }
 
@@ -332,6 +345,7 @@ TORCH_LIBRARY(simulated_device, m) {
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("empty.memory_format", empty);
   m.impl("empty_strided", empty_strided);
+  m.impl("_copy_from", copy_from);
   m.impl("record_stream",
          [](Tensor& tensor, c10::Stream on) { Guard().recordDataPtrOnStream(tensor.storage().data_ptr(), on); });
   auto& dispatcher = c10::Dispatcher::singleton();
