@@ -34,21 +34,31 @@ def compute_time(bench, steps=10):
     return statistics.mean(floor.seconds)
 
 
+def for_each_thread(change, *arguments):
+    for thread in os.listdir("/proc/self/task"):
+        with suppress(ProcessLookupError):
+            change(int(thread), *arguments)
+
+
+@contextmanager
+def without_preemption():
+    """Where ranks share a core, gloo's threads otherwise interrupt the rank that they wait for, and spin for a time slice."""
+    for_each_thread(os.sched_setscheduler, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        for_each_thread(os.sched_setscheduler, os.SCHED_OTHER, os.sched_param(0))
+
+
 @contextmanager
 def cores_apart():
     """Each host gets half of the cores, or one that stalls would lend its share to the other."""
     cores = sorted(os.sched_getaffinity(0))
-
-    def pin(chosen):
-        for thread in os.listdir("/proc/self/task"):
-            with suppress(ProcessLookupError):
-                os.sched_setaffinity(int(thread), chosen)
-
-    pin(cores[int(os.environ["NODE_RANK"]) :: 2] or cores)
+    for_each_thread(os.sched_setaffinity, cores[int(os.environ["NODE_RANK"]) :: 2] or cores)
     try:
         yield
     finally:
-        pin(cores)
+        for_each_thread(os.sched_setaffinity, cores)
 
 
 class Stalls:
@@ -143,7 +153,7 @@ def messages(bench):
     }
     runs = [bench.start(way, turns * len(conditions), 4) for way in ways]
     for name, condition in conditions.items():
-        with cores_apart(), condition:
+        with cores_apart(), without_preemption(), condition:
             for turn in range(turns):
                 for run in runs[:: -1 if turn % 2 else 1]:
                     run.measure(1)
