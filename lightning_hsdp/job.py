@@ -91,7 +91,8 @@ class Job:
                     convert(module)
                 model = ShardedModel(module, self.link, options, sources)
         model.schedule.autocast = self.precision.forward_context
-        model.meet, model.meet_to_reduce = self.meetings.meet_to_train, self.meetings.meet_to_reduce
+        model.meet = self.meetings.meet_to_train
+        model.meet_before_backward = self.meetings.meet_before_backward
         model.sync.check_others = self.meetings.check_others
         if model not in self.meetings.models.values():
             self.meetings.models[next(self._models)] = model

@@ -160,7 +160,14 @@ def test_another_timeout_takes_effect_and_takes_no_more_threads_or_descriptors()
         while not Path("done").exists():
             time.sleep(0.1)
 
+    def longer():
+        fit(hsdp("cpu", 2, {"timeout": 3}), Net(), 1)
+        fit(trainer := hsdp("cpu", 2, {"timeout": 60}), Net(), 1)
+        time.sleep(4 * rank())
+        return trainer.strategy.topology.world.gather(rank())
+
     run_fresh(body, 2, deadline=60)
+    assert run_fresh(longer, 2, deadline=60) == [[0, 1]] * 2
 
 
 @pytest.mark.quick

@@ -75,7 +75,7 @@ def job(size, port):
         return [
             failures.Failures(
                 SimpleNamespace(rank=rank, size=size, first=lambda _: f"job of {size}"),
-                lambda rank=rank: [1000, int(rank < size - 1)],
+                lambda rank=rank: [1000, 0, int(rank < size - 1)],
                 lambda: begun,
                 TIMEOUT,
                 None,

@@ -1,6 +1,7 @@
 """Process groups, their store, and the index of a distributed checkpoint."""
 
 import functools
+import re
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -16,6 +17,7 @@ from lightning_hsdp._torch.tensors import tree_leaves
 from lightning_hsdp.support.patches import PERMANENT
 
 default_store = dist.distributed_c10d._get_default_store
+_COLLECTIVE = re.compile("_?(all_?(reduce|gather|to)|broadcast|(monitored_)?barrier|gather|reduce|scatter)")
 _Callback = Callable[[dist.ProcessGroup], None]
 
 
@@ -49,9 +51,8 @@ def before_collectives(callback: _Callback) -> None:
 
         return collective
 
-    kinds = ("allreduce", "allgather", "all_gather", "alltoall", "all_to_all", "broadcast", "barrier", "gather")
     for name, original in list(vars(dist.ProcessGroup).items()):
-        if name.lstrip("_").startswith((*kinds, "reduce", "scatter", "monitored_barrier")):
+        if _COLLECTIVE.match(name):
             PERMANENT.undo_with("ProcessGroup.collectives", setattr, dist.ProcessGroup, name, original)
             setattr(dist.ProcessGroup, name, wrapped(original))
 
@@ -59,7 +60,7 @@ def before_collectives(callback: _Callback) -> None:
     PERMANENT.undo_with("_c10d_functional.collectives", library._destroy)
     for full_name in torch._C._dispatch_get_all_op_names():
         namespace, _, name = full_name.partition("::")
-        if namespace == "_c10d_functional" and name.startswith((*kinds, "all_reduce")):
+        if namespace == "_c10d_functional" and _COLLECTIVE.match(name):
             operator = getattr(torch.ops._c10d_functional, name).default
             library.impl(name, functools.partial(_functional, callback, operator), "BackendSelect", with_keyset=True)
 

@@ -122,12 +122,13 @@ def _numbered(model: "ShardedModel", numbers: set[int]) -> list[Parameter]:
 def agree(models: Sequence["ShardedModel"], mine: Intent) -> Plan:
     """Also gathers the units that are held, and merges edits. It takes one small message if all ranks intend the same.
 
-    Inside an accumulation window nothing crosses between the replicas, so each agrees by itself.
+    Inside an accumulation window each replica agrees by itself, unless the model's forward edits its weights.
     """
     link, group, ending = models[0].link, models[0].schedule.group, _ending_window(models)
-    peers = link.peers if ending else link.topology.shard_peers
+    with_replicas = bool(ending) or any(model.schedule.parameters.need_replicas_in_every_backward for model in models)
+    peers = link.peers if with_replicas else link.topology.shard_peers
     link.topology.world.count_collective()
-    is_same = models[0].meet_to_reduce(hash(mine)) if ending else peers.all_equal(hash(mine))
+    is_same = models[0].meet_before_backward(hash(mine), bool(ending)) if with_replicas else peers.all_equal(hash(mine))
     intents = [mine] if is_same else peers.gather(mine)
     outlooks = [intent.outlook for intent in intents]
     units = {unit.number: unit for model in models for unit in model.units[1:]}
@@ -155,8 +156,9 @@ def agree(models: Sequence["ShardedModel"], mine: Intent) -> Plan:
         model.schedule.parameters.data_read_anywhere.update(_numbered(model, anywhere("data_read")))
         model.schedule.parameters.merge_edits(_numbered(model, edited))
         _say_what_it_costs(model, [unit for unit in held if unit in model.units])
-    for model in ending:
+    for model in models if with_replicas else ():
         model.schedule.parameters.merge_replicas_edits(_numbered(model, edited | anywhere("unmerged", outlooks)))
+    for model in ending:
         if not is_same:
             model.gradients.send_too(_numbered(model, anywhere("unsent", outlooks)))
         if len({outlook.buffers for outlook in outlooks}) > 1:

@@ -77,7 +77,7 @@ class Buffers:
         return hash(tuple((index, _shapes(buffers)) for index, buffers in found.items()))
 
     def forget_offer(self) -> None:
-        """The ranks' offers differ, or another forward has run since."""
+        """The ranks' offers differ."""
         self._offered = None
 
     def share_after_step(self) -> None:

@@ -81,7 +81,7 @@ class ShardedModel:
         self.has_warned_of_holding = self.is_stepping = False
         # The ranks' meetings before a training call, and before gradients are averaged. The model's job sets them.
         self.meet: Callable[[str], object] = lambda place: None
-        self.meet_to_reduce: Callable[[int], bool] = link.peers.all_equal
+        self.meet_before_backward: Callable[[int, bool], bool] = lambda digest, _: link.peers.all_equal(digest)
         # While the weights are not fit to resume from, the reason. No checkpoint is saved on an exception then.
         self.unsafe_to_save_because: str | None = None
 

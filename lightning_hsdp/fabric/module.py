@@ -41,7 +41,6 @@ class SteppedModule(nn.Module):
         if training and self.model.phase in (Phase.IDLE, Phase.UPDATE):
             meetings, name = self._job.meetings, f"a training forward of model {self.number}"
             meetings.meet_to_train(name, _SAME_CALLS, starts_step=not self.model.is_accumulating)
-            self.model.buffers.forget_offer()
             if meetings.buffers_differ and not self.model.is_accumulating:
                 self.model.buffers.share()
         # In generation, the later arguments may hold keys and values for this rank's heads alone.

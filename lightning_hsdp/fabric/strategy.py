@@ -284,8 +284,8 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         runner = self._runner_for(optimizer)
         with temporarily(self, "_owns_optimizer", True):
             result = step.optimizer_step(models, self.precision, runner, closure or (lambda: None), update)
-        for model in models:
-            model.buffers.share_after_step()
+        for model in models:  # An evaluation may follow, before which the ranks do not meet.
+            model.buffers.share()
         return result
 
     def refuse_foreign_step(self, optimizer: Optimizer) -> None:

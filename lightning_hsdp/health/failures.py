@@ -61,7 +61,7 @@ class Failures:
         # The store outlives a run, and under torchrun a restart.
         prefix, shared = f"hsdp/{world.first(uuid.uuid4().hex)}", without_prefixes(default_store())
         self._store, self._server = dist.PrefixStore(prefix, shared), Server.of(shared)
-        timeout = timeout or DEFAULT_TIMEOUT
+        timeout = self._timeout = timeout or DEFAULT_TIMEOUT
         own = dist.PrefixStore(prefix, another_connection(shared, timeout)) if world.size > 1 else self._store
         self.watchdog = Watchdog(world, own, self._server, position, timeout.total_seconds(), self._exit_delay)
         # In a large job, long enough for every living rank to beat.
@@ -105,7 +105,9 @@ class Failures:
     def failed_together(self, error: BaseException | None) -> bool:
         """Report this rank's error, and say whether all ranks are at the same point and can still talk."""
         if self._together is None:
+            self.watchdog.has_failed = True
             try:
+                self._let_replicas_catch_up()
                 with self._server.must_answer_within(3 * self._window):
                     self._verdict = self.watchdog.verdict or self._report(error)
             except RuntimeError:
@@ -114,6 +116,26 @@ class Failures:
             if self._verdict:
                 self.watchdog.announce(self._verdict)
         return self._together
+
+    def _let_replicas_catch_up(self) -> None:
+        """Inside an accumulation window, a slower replica may still be on its way to the same error."""
+        meetings, calls, _ = self._position()
+        if not calls or self.watchdog.verdict:
+            return
+
+        def is_behind(beat: Beat) -> bool:
+            return beat.position[0] == meetings and beat.position[1] < calls and not beat.has_failed
+
+        def have_caught_up() -> bool:
+            with self._server.must_answer_within(3 * self._window):
+                is_looking = self._store.compare_set("looking", "", own := str(self._world.rank)).decode() == own
+                if is_looking and not any(map(is_behind, self.watchdog.beats())):
+                    self._store.set("caught up", "yes")
+                return self._store.check(["caught up"])
+
+        _wait_until(
+            lambda: self.watchdog.verdict or have_caught_up(), self._timeout.total_seconds(), self.watchdog.pace
+        )
 
     def _report(self, error: BaseException | None) -> str:
         store, mine = self._store, f"Rank {self._world.rank} failed first, with {type(error).__name__}: {error}"

@@ -62,7 +62,8 @@ class Meetings:
         self.models: WeakValueDictionary[int, ShardedModel] = WeakValueDictionary()
         # Whether, at the last meeting, any rank had changed a buffer since they were last shared.
         self.buffers_differ = False
-        self._count = self._world.collectives = 0
+        # Meetings so far, and training calls for which only this replica has met since the last of them.
+        self._count = self._calls_apart = self._world.collectives = 0
         # The signals that all ranks knew of at the last meeting.
         self.agreed = 0
         self.failures = Failures(self._world, self._position, self._begun, link.topology.timeout, exit_delay)
@@ -85,7 +86,7 @@ class Meetings:
             self._pulse.check()
 
     def _position(self) -> Position:
-        return [self._count, self._world.collectives]
+        return [self._count, self._calls_apart, self._world.collectives]
 
     def _begun(self) -> dict[str, int | None]:
         """The collectives of each group that carries the model's data, by a name that its members share."""
@@ -140,17 +141,21 @@ class Meetings:
             self.meet(name, advice)
         elif self._group.settle(place.code):
             self.buffers_differ, self._is_call_unheard = False, True
+            self._calls_apart += 1
+            self._world.collectives = 0
         else:  # All ranks raise there, once the other replicas have come to their next meeting.
             self._count_arrival()
             self._compare_all(place)
 
-    def meet_to_reduce(self, digest: int) -> bool:
-        """Before the backward that averages the gradients: whether all ranks that take part have the same ``digest``."""
+    def meet_before_backward(self, digest: int, averages: bool) -> bool:
+        """Whether all ranks that average their gradients with each other have the same ``digest``."""
         if self._link.replicas_train_alone:
             self._compare_call()
             return self._link.peers.all_equal(digest)
         self._count_arrival()
-        place = self._call._replace(name=f"{self._call.name}, about to average its gradients")
+        place = self._call._replace(
+            name=f"{self._call.name}, about to {'average' if averages else 'accumulate'} its gradients"
+        )
         news = self._compare_all(place, _News(self._signalled_at_call, digest=digest, negated_digest=-digest))
         self.agreed |= news.signalled
         return news.digest == -news.negated_digest
@@ -179,7 +184,7 @@ class Meetings:
 
     def _count_arrival(self) -> None:
         self._count += 1
-        self._world.collectives = 0
+        self._calls_apart = self._world.collectives = 0
 
     def _meet_replica(self, place: Place, due: bool = False, news: bool = False, buffers: bool = False) -> list[bool]:
         """For each flag, whether any rank of the replica has set it."""

@@ -29,6 +29,7 @@ class _Channel(HostGroup):
 
     def __init__(self, ranks: HostGroup) -> None:
         super().__init__(ranks.group)
+        self.timeout = ranks.timeout
         self._first_tag = next(_channels) % 2**20 * 2**10
 
     def send(self, tensor: Tensor, rank: int, tag: int = 0) -> Any:

@@ -19,7 +19,7 @@ from lightning_hsdp.support.messages import name_ranks
 
 # The key under which a failure is announced, and its value if no rank needs ending.
 VERDICT, TOGETHER = "verdict", "together"
-# Counts of collective calls begun, which are equal on ranks that are at the same point.
+# Meetings, training calls since, and collectives since. They are equal on ranks that are at the same point.
 Position = list[int]
 
 _SHORTEST_PACE = 0.5
@@ -34,6 +34,7 @@ class Beat(NamedTuple):
     roll_calls: int
     # By the rank's own clock, so it tells only whether this is a new beat.
     time: float
+    has_failed: bool
 
 
 class Watchdog:
@@ -53,6 +54,7 @@ class Watchdog:
         # Seconds from one of a rank's beats to its next.
         self.pace = max(_SHORTEST_PACE, world.size / BEATS_PER_SECOND)
         self.roll_calls = 0
+        self.has_failed = False
         self._last: Position | None = None
         self._warn_at = 0.0
         self._seen_late: Position | None = None
@@ -78,7 +80,8 @@ class Watchdog:
     def beat(self) -> str | None:
         """Say where this rank is, and return the verdict if there is one."""
         position = self._position()
-        self._store.set(f"beat/{self._world.rank}", json.dumps(Beat(position, self.roll_calls, time.monotonic())))
+        mine = Beat(position, self.roll_calls, time.monotonic(), self.has_failed)
+        self._store.set(f"beat/{self._world.rank}", json.dumps(mine))
         if self._store.check([VERDICT]):
             return self._store.get(VERDICT).decode()
         if position != self._last:

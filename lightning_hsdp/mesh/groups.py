@@ -26,7 +26,7 @@ _LAZY = "TORCH_GLOO_LAZY_INIT"
 # Groups are never freed, so each Trainer in a process reuses those of the one before.
 _groups: WeakKeyDictionary[Any, dict[Any, HostGroup]] = WeakKeyDictionary()
 _linked: WeakSet[dist.ProcessGroup] = WeakSet()
-_timeouts: WeakKeyDictionary[dist.ProcessGroup, timedelta | None] = WeakKeyDictionary()
+_timeouts: WeakKeyDictionary[Any, timedelta | None] = WeakKeyDictionary()
 
 
 def with_host(backend: str, device_type: str) -> str:
@@ -103,6 +103,7 @@ def _host_side(purpose: str, rows: Grid, timeout: timedelta | None, backend: str
         link(group, timeout)
         known[key], _timeouts[group] = HostGroup(group), timeout
     set_timeout(known[key].group, timeout)
+    known[key].timeout = _timeouts[known[key].group]
     return known[key]
 
 

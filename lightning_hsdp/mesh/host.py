@@ -27,6 +27,8 @@ class HostGroup:
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         self.group = group
+        # None stands for the one that the group was made with.
+        self.timeout: timedelta | None = None
         self.rank = group.rank() if group is not None else 0
         self.size = group.size() if group is not None else 1
         self._distances = [2**power for power in range((self.size - 1).bit_length())]
@@ -98,14 +100,14 @@ class HostGroup:
         return value if place == 0 else pickle.loads(pickled)
 
     def _send_bytes(self, data: bytes, rank: int) -> None:
-        self.send(torch.tensor([len(data)], device="cpu"), rank, _LENGTH).wait()
-        self.send(_over(bytearray(data)), rank, _OBJECT).wait()
+        self.wait(self.send(torch.tensor([len(data)], device="cpu"), rank, _LENGTH))
+        self.wait(self.send(_over(bytearray(data)), rank, _OBJECT))
 
     def _receive_bytes(self, rank: int) -> bytes:
         length = torch.empty(1, dtype=torch.int64, device="cpu")
-        self.receive(length, rank, _LENGTH).wait()
+        self.wait(self.receive(length, rank, _LENGTH))
         data = bytearray(int(length))
-        self.receive(_over(data), rank, _OBJECT).wait()
+        self.wait(self.receive(_over(data), rank, _OBJECT))
         return bytes(data)
 
     def maximum(self, values: list[int], dtype: torch.dtype = torch.int64) -> list[int]:
@@ -129,8 +131,8 @@ class HostGroup:
         theirs = torch.empty_like(mine)
         for target, source in hops:
             receiving = self.receive(theirs, source, tag)
-            self.send(mine, target, tag).wait()
-            receiving.wait()
+            self.wait(self.send(mine, target, tag))
+            self.wait(receiving)
             torch.maximum(mine, theirs, out=mine)
 
     def send(self, tensor: Tensor, rank: int, tag: int = 0) -> Any:
@@ -139,6 +141,10 @@ class HostGroup:
 
     def receive(self, tensor: Tensor, rank: int, tag: int = 0) -> Any:
         return dist.irecv(tensor, group=self.group, group_src=rank, tag=tag)
+
+    def wait(self, work: Any) -> None:
+        """For a send or a receive. Gloo's own ``set_timeout`` does not reach those."""
+        work.wait(self.timeout or timedelta(0))
 
     def together(self, work: Callable[[], T]) -> T:
         """Run ``work`` on every rank. If it fails anywhere, every rank raises the first failure."""

@@ -2,6 +2,7 @@
 
 import os
 import random
+import time
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -12,11 +13,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from torch import nn
 from torch.nn import functional as F
 
+from lightning_hsdp import read_checkpoint
 from lightning_hsdp.mesh.host import HostGroup
-from tests.adapters.ways import train
+from tests.adapters.ways import fabric_for, loss_of, train
 from tests.health.patience import impatient
 from tests.health.test_apart import After, wait_for
 from tests.ranks import run, run_fresh
@@ -146,6 +149,78 @@ def test_edits_of_early_micro_batches_reach_the_other_replica(device):
         return [fit(hsdp(device, 2, policy, accumulate_grad_batches=3), Bounded(), 6) for policy in policies]
 
     assert_close(run(body), [[alone(device, Bounded(), 6, accumulate_grad_batches=3)] * 2] * 4)
+
+
+class Memory(nn.Module):
+    """Each rank edits other rows, and so does each micro-batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.bank = nn.Parameter(torch.zeros(8, 7), requires_grad=False)
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        with torch.no_grad():
+            for row in [rank()] if dist.is_initialized() else range(4):
+                self.bank[(row + 2 * self.calls) % 8] = 0.5 * self.bank[(row + 2 * self.calls) % 8] + row + 1
+        return x
+
+
+def test_a_micro_batch_edits_what_the_other_replica_has_edited_in_the_one_before():
+    class Remembering(Net):
+        def __init__(self):
+            super().__init__()
+            self.memory = Memory()
+
+        def features(self, x):
+            return self.memory(super().features(x))
+
+    class Decaying(Net):
+        def __init__(self):
+            super().__init__()
+            self.embed.max_norm = 1.5
+
+        @torch.no_grad()
+        def on_train_batch_end(self, *_):
+            self.embed.weight.mul_(0.99)
+
+    builds = Remembering, Decaying
+    found = run(lambda: [fit(hsdp("cpu", accumulate_grad_batches=3), build(), 6) for build in builds])
+    assert_close(found, [[alone("cpu", build(), 6, accumulate_grad_batches=3) for build in builds]] * 4)
+
+
+@pytest.mark.slow
+def test_an_error_on_all_ranks_is_saved_though_a_replica_is_far_behind_in_its_window():
+    class Lagging(Net):
+        def training_step(self, batch, index):
+            if index == 7:
+                raise ValueError("on all ranks")
+            time.sleep(2 * (index > 3 and rank() > 1))
+            return self.loss(batch)
+
+    def body():
+        impatient()
+        with pytest.raises(ValueError, match="on all ranks"):
+            fit(hsdp("cpu", accumulate_grad_batches=4, callbacks=[OnExceptionCheckpoint(".", "failed")]), Lagging(), 8)
+        return fit(hsdp("cpu"), Net())
+
+    assert_close(run(body, deadline=90)[0], alone("cpu", Net()))
+    assert read_checkpoint("failed.ckpt")["global_step"] == 1
+
+
+def test_under_fabric_a_buffer_that_changes_after_backward_is_shared_by_the_step():
+    def body():
+        fabric, model = fabric_for("cpu"), Net()
+        model.register_buffer("center", torch.zeros(()))
+        wrapped, optimizer = fabric.setup(model, model.configure_optimizers())
+        for batch in batches(6):
+            fabric.backward(loss_of(fabric, wrapped, batch))
+            model.center += rank() + 1
+            optimizer.step()
+        return model.center.item()
+
+    assert run(body, 2) == [6, 6]
 
 
 @pytest.mark.parametrize("talks", [False, True], ids=["silent", "with a collective of the user's"])
@@ -279,18 +354,24 @@ def test_reading_data_in_a_forward_costs_nothing_more_under_mixed_precision(devi
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.quick
 def test_a_functional_collective_serves_a_rank_that_reads_alone(device, compiled):
-    def total(x):
-        return functional.all_reduce(x, "sum", dist.group.WORLD) + 1
+    collectives = [
+        lambda x: functional.all_reduce(x, "sum", dist.group.WORLD).sum() + 1,
+        lambda x: functional.all_gather_tensor(x, 0, dist.group.WORLD).sum() + 1,
+        lambda x: functional.reduce_scatter_tensor(x, "sum", 0, dist.group.WORLD).sum() + 3,
+        lambda x: functional.all_to_all_single(x, None, None, dist.group.WORLD).sum() + 3,
+        lambda x: functional.broadcast(x, 0, dist.group.WORLD).sum() + 3,
+    ]
 
     class Printing(Net):
-        def on_train_batch_end(self, *_):
+        def on_train_batch_end(self, outputs, batch, index):
+            total = collectives[index]
             if rank() == 0:
                 self.norm = self.blocks[1].up.weight.norm().item()
             reduce = torch.compile(total, backend="aot_eager", fullgraph=True) if compiled else total
-            assert reduce(torch.ones((), device=self.device)) == 3
+            assert reduce(torch.ones(2, device=self.device)) == 5
 
     def body():
-        found = fit(hsdp(device), model := Printing(), 2)
+        found = fit(hsdp(device), model := Printing(), len(collectives))
         return rank() > 0 or model.norm == pytest.approx(found["blocks.1.up.weight"].norm().item())
 
     assert run(body, 2, deadline=90) == [True, True]

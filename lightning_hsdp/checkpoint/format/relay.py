@@ -25,22 +25,22 @@ def relay_to_first(mine: list[Tensor], places: Iterator[Tensor], ranks: HostGrou
             place = next(places)
             buffer = place.contiguous()
             if length:
-                ranks.receive(as_bytes(buffer), sender).wait()
+                ranks.wait(ranks.receive(as_bytes(buffer), sender))
             place.copy_(buffer)
         return
     parent = ranks.rank & (ranks.rank - 1)
 
     def send(length: int, data: Tensor | None = None) -> None:
-        ranks.send(torch.tensor([length], device="cpu"), parent).wait()
+        ranks.wait(ranks.send(torch.tensor([length], device="cpu"), parent))
         if data is not None and length:
-            ranks.send(data, parent).wait()
+            ranks.wait(ranks.send(data, parent))
 
     for tensor in mine:
         send(tensor.nbytes, as_bytes(tensor.cpu()))
     for sender, length in _announced(ranks):
         data = torch.empty(length, dtype=torch.uint8, device="cpu")
         if length:
-            ranks.receive(data, sender).wait()
+            ranks.wait(ranks.receive(data, sender))
         send(length, data)
     send(_END)
 
@@ -49,7 +49,7 @@ def _announced(ranks: HostGroup) -> Iterator[tuple[int, int]]:
     """The sender and the length of each tensor that this rank must receive next."""
     distance, length = 1, torch.zeros(1, dtype=torch.int64, device="cpu")
     while ranks.rank % (2 * distance) == 0 and (sender := ranks.rank + distance) < ranks.size:
-        ranks.receive(length, sender).wait()
+        ranks.wait(ranks.receive(length, sender))
         if length.item() == _END:
             distance *= 2
         else:

@@ -64,6 +64,8 @@ class Parameters:
         self._not_the_users = MODULE_TABLES | {UNPATCHED} | {name for name in in_use if name.startswith(_ADDED)}
         # Parameters that a forward has edited in this replica, with their parts from before that.
         self.unmerged: dict[Parameter, Tensor] = {}
+        # Whether a forward has ever edited any, as all ranks have heard. None until the first backward.
+        self.are_edited_in_forward: bool | None = None
         # Parameters whose `.data` has taken an all-gather of its own: on this rank, and as all ranks have heard.
         self.data_read_here: set[Parameter] = set()
         self.data_read_anywhere: set[Parameter] = set()
@@ -160,6 +162,7 @@ class Parameters:
     def merge_replicas_edits(self, edited: list[Parameter]) -> None:
         """On all ranks: the same between the replicas, for all edits since they were last merged."""
         topology = self._link.topology
+        self.are_edited_in_forward = self.are_edited_in_forward or bool(edited)
         for parameter in edited if self._replicas_agree else ():
             part = local(parameter.shard)
             before = self.unmerged.pop(parameter, part).to(topology.device)
@@ -175,6 +178,11 @@ class Parameters:
         return self._link.topology.replicas > 1 and not self._link.replicas_train_alone
 
     @property
+    def need_replicas_in_every_backward(self) -> bool:
+        """Each micro-batch must see what the other replicas' earlier ones have edited."""
+        return self._replicas_agree and self.are_edited_in_forward is not False
+
+    @property
     def has_suspects(self) -> bool:
         return self._replicas_agree and (bool(self.unmerged) or any(p.is_suspect for p in self.all))
 
@@ -183,7 +191,8 @@ class Parameters:
         """On all ranks: compare what random or plain values have gone into. Returns whether any of it was replaced."""
         topology = self._link.topology
         flags = topology.world.anywhere([parameter in self.unmerged for parameter in self.all])
-        self.merge_replicas_edits([parameter for parameter, flag in zip(self.all, flags, strict=True) if flag])
+        if unmerged := [parameter for parameter, flag in zip(self.all, flags, strict=True) if flag]:
+            self.merge_replicas_edits(unmerged)
         flags = topology.world.anywhere([parameter.is_suspect for parameter in self.all])
         if not (suspects := [parameter for parameter, flag in zip(self.all, flags, strict=True) if flag]):
             return False
