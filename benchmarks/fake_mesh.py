@@ -44,7 +44,7 @@ def placement(device):
 def _receive(ranks, tensor, rank, tag=0):
     """`HostGroup.maximum` hears nothing that is above its own values."""
     tensor.fill_(torch.iinfo(tensor.dtype).min)
-    return SimpleNamespace(wait=lambda: None)
+    return SimpleNamespace(wait=lambda *_: None)
 
 
 def _reduce_scatter(output, input, *_, **__):

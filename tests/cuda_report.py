@@ -22,7 +22,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.fabric.plugins.environments import TorchElasticEnvironment
 
+from lightning_hsdp.mesh.connection import connect
+from lightning_hsdp.mesh.groups import own_group
 from tests import devices, journal
 from tests.ranks import ROOT, command, run
 
@@ -54,10 +57,10 @@ def _reduce_on_two_groups(device):
     rank = int(os.environ["RANK"])
     own = devices.accelerator_class(device).get_parallel_devices(4)[rank]
     torch.get_device_module(device).set_device(own)
-    dist.init_process_group(dist.Backend.default_device_backend_map[device], device_id=own)
+    connect(TorchElasticEnvironment(), dist.Backend.default_device_backend_map[device], own, None, offload=False)
     total = torch.ones(2**16, device=own)
     dist.all_reduce(total)
-    dist.all_reduce(total, group=dist.new_subgroups(2)[0])
+    dist.all_reduce(total, group=own_group("probe", [[0, 1], [2, 3]], None))
     assert total.eq(8).all()
     return dist.get_backend()
 
