@@ -34,12 +34,17 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.preload"])
 # Ranks are then replaced, since groups that tests make are never freed.
 _MOST_TASKS = 40
+_reserved = []
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It stays bound, so that the kernel gives it to nobody else. A server that asks for it by number still gets it."""
+    _reserved.append(holder := socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    if len(_reserved) > 16:
+        _reserved.pop(0).close()
+    return holder.getsockname()[1]
 
 
 class _Task(NamedTuple):
