@@ -14,7 +14,7 @@ from lightning_hsdp._torch.distributed import default_store
 from lightning_hsdp.config.options import DEFAULT_TIMEOUT
 from lightning_hsdp.config.settings import GroupPair, MeshRequest, Settings
 from lightning_hsdp.mesh.axes import AXES, REPLICATE, SHARD, TENSOR, Grid, adjacent_grid, groups_along, mesh_shape
-from lightning_hsdp.mesh.groups import host_group, own_group, set_timeout, with_host
+from lightning_hsdp.mesh.groups import host_group, own_group, with_host
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.network import choose_gloo_interface
 from lightning_hsdp.mesh.topology import TensorAxis, Topology
@@ -82,7 +82,7 @@ def build_topology(settings: Settings, device: torch.device, per_node: int, node
     world = host_group("control", timeout)
     request, mesh = _users_mesh(settings.mesh, world, device.type)
     for group in mesh.get_all_groups() if mesh is not None else ():
-        set_timeout(group, settings.timeout)
+        HostGroup(group).set_timeout(settings.timeout)
     shape = mesh_shape(request, world.size, per_node)
     answers = world.gather((" x ".join(map(str, shape)), (socket.gethostname(), node_rank)))
     shapes, hosts = (list(column) for column in zip(*answers, strict=True))

@@ -26,7 +26,6 @@ _LAZY = "TORCH_GLOO_LAZY_INIT"
 # Groups are never freed, so each Trainer in a process reuses those of the one before.
 _groups: WeakKeyDictionary[Any, dict[Any, HostGroup]] = WeakKeyDictionary()
 _linked: WeakSet[dist.ProcessGroup] = WeakSet()
-_timeouts: WeakKeyDictionary[Any, timedelta | None] = WeakKeyDictionary()
 
 
 def with_host(backend: str, device_type: str) -> str:
@@ -88,22 +87,14 @@ def _new_group(rows: Grid, timeout: timedelta | None, backend: str | None) -> An
     return next(group for row, group in zip(rows, groups, strict=True) if dist.get_rank() in row)
 
 
-def set_timeout(group: Any, timeout: timedelta | None) -> None:
-    """None leaves it as it is."""
-    if timeout is not None and _timeouts.get(group) != timeout:
-        group.set_timeout(timeout)
-        _timeouts[group] = timeout
-
-
 def _host_side(purpose: str, rows: Grid, timeout: timedelta | None, backend: str | None) -> HostGroup:
     known = _groups.setdefault(dist.group.WORLD, {})
     key = (purpose, str(rows))
     if key not in known:
         group = _new_group(rows, timeout, backend)
         link(group, timeout)
-        known[key], _timeouts[group] = HostGroup(group), timeout
-    set_timeout(known[key].group, timeout)
-    known[key].timeout = _timeouts[known[key].group]
+        known[key] = HostGroup(group)
+    known[key].set_timeout(timeout)
     return known[key]
 
 

@@ -42,6 +42,12 @@ class HostGroup:
         # On the group of all ranks: how many collectives training has begun on the device since they last met.
         self.collectives = 0
 
+    def set_timeout(self, timeout: timedelta | None) -> None:
+        """For the group's collectives, and for its sends and receives. None leaves it as it is."""
+        if timeout is not None and self.group is not None:
+            self.group.set_timeout(timeout)
+            self.timeout = timeout
+
     def count_collective(self) -> None:
         """Ranks that fail or stall compare their counts, to see whether they are at the same point."""
         self.collectives += 1
