@@ -124,7 +124,8 @@ class Failures:
             return
 
         def is_behind(beat: Beat) -> bool:
-            return beat.position[0] == meetings and beat.position[1] < calls and not beat.has_failed
+            """Its latest beat may be from before the last meeting."""
+            return beat.position[:2] < [meetings, calls] and not beat.has_failed
 
         def have_caught_up() -> bool:
             with self._server.must_answer_within(3 * self._window):
