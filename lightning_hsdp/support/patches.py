@@ -64,6 +64,7 @@ TABLE = {
     "ModelCheckpoint.file_exists": "It must see checkpoints that are still being written.",
     "ModelCheckpoint._link_checkpoint": "A link must change in one step, and after the save that it points to.",
     "throughput_monitor._plugin_to_compute_dtype": "It takes a precision plugin that it does not know for float32.",
+    "call._interrupt": "If an `on_exception` hook raises, it would neither tell the other ranks nor end the run.",
     "_CheckpointConnector.resume_start": "Our search runs here, once the ranks have connected.",
     "_DataFetcher.__iter__": "The ranks of a tensor group must give their workers the same seed.",
     "_DataFetcher.__next__": "The ranks of a tensor group must augment a batch alike.",

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter, ModelCheckpoint, throughput_monitor
 from lightning.pytorch.loops.fetchers import _DataFetcher
+from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.trainer.connectors.callback_connector import _CallbackConnector
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
@@ -48,6 +49,19 @@ def install(trainer: Trainer, run: Run) -> None:
         patches.before(_DataFetcher, target, partial(run.inputs.before_drawing, "loads a batch"))
     patches.replace(trainer._signal_connector, "_SignalConnector._sigterm_notifier_fn", partial(note_signal, STOP))
     patches.after(trainer._signal_connector, "_SignalConnector.teardown", patches.close)
+    patches.wrap(call, "call._interrupt", partial(_interrupt, trainer, run))
+
+
+def _interrupt(own: Trainer, run: Run, original: Callable[..., None], trainer: Trainer, error: BaseException) -> None:
+    try:
+        original(trainer, error)
+    except BaseException:
+        if trainer is own:
+            with run.patches:
+                if not run.saving.has_failed:
+                    run.fail(error)
+                trainer._teardown()
+        raise
 
 
 def support_manual_optimization(model: ShardedModel, patches: Patches) -> None:

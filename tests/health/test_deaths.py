@@ -5,6 +5,7 @@ import signal
 import time
 from pathlib import Path
 
+import lightning as L
 import pytest
 import torch
 
@@ -78,6 +79,24 @@ def test_a_fabric_rank_may_work_on_long_after_another_has_finished(leaver):
         fabric, module = fabric_for("cpu", 2, {"stuck_exit_delay": 0.2}), Net()
         fabric.backward(loss_of(fabric, fabric.setup(module), batches(1)[0]))
         time.sleep(0 if rank() == leaver else 2)
+        os._exit(0)
+
+    job = launch(body, 2, deadline=60)
+    assert job.codes == [0, 0] and "must stop" not in "".join(job.logs), job
+
+
+def test_a_run_ends_though_its_on_exception_hook_raises():
+    class Unlucky(L.Callback):
+        def on_train_batch_end(self, *_):
+            raise ValueError("on all ranks")
+
+        def on_exception(self, *_):
+            raise OSError("the disk is full")
+
+    def body():
+        with pytest.raises(OSError, match="the disk is full"):
+            fit(hsdp("cpu", 2, {"stuck_exit_delay": 0.2}, callbacks=[Unlucky()]), Net())
+        time.sleep(rank())
         os._exit(0)
 
     job = launch(body, 2, deadline=60)
