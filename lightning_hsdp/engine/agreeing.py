@@ -27,8 +27,6 @@ class Outlook(NamedTuple):
     is_complete: bool = False
     # Parameters with a gradient from an earlier micro-batch, which has not left this replica yet.
     unsent: tuple[int, ...] = ()
-    # Parameters that an earlier micro-batch has edited in this replica.
-    unmerged: tuple[int, ...] = ()
     # For each model, a digest of the buffers that have changed.
     buffers: tuple[int, ...] = ()
 
@@ -42,7 +40,6 @@ class Outlook(NamedTuple):
             tuple(p.number for p in roots if id(p.gathered) in graph.early) if events and not call.inputs else (),
             is_plain and all(model.gradients.are_all_filled_by(graph.leaves, visited) for model in models),
             tuple(parameter.number for model in models for parameter in model.gradients.unsent()),
-            tuple(parameter.number for model in models for parameter in model.schedule.parameters.unmerged),
             tuple(model.buffers.offer() for model in models),
         )
 
@@ -120,15 +117,10 @@ def _numbered(model: "ShardedModel", numbers: set[int]) -> list[Parameter]:
 
 
 def agree(models: Sequence["ShardedModel"], mine: Intent) -> Plan:
-    """Also gathers the units that are held, and merges edits. It takes one small message if all ranks intend the same.
-
-    Inside an accumulation window each replica agrees by itself, unless the model's forward edits its weights.
-    """
-    link, group, ending = models[0].link, models[0].schedule.group, _ending_window(models)
-    with_replicas = bool(ending) or any(model.schedule.parameters.need_replicas_in_every_backward for model in models)
-    peers = link.peers if with_replicas else link.topology.shard_peers
-    link.topology.world.count_collective()
-    is_same = models[0].meet_before_backward(hash(mine), bool(ending)) if with_replicas else peers.all_equal(hash(mine))
+    """Also gathers the units that are held, and merges edits. It takes one small message if all ranks intend the same."""
+    group, ending = models[0].schedule.group, _ending_window(models)
+    models[0].link.topology.world.count_collective()
+    peers, is_same = models[0].meet_before_backward(hash(mine), bool(ending), bool(mine.edited))
     intents = [mine] if is_same else peers.gather(mine)
     outlooks = [intent.outlook for intent in intents]
     units = {unit.number: unit for model in models for unit in model.units[1:]}
@@ -156,8 +148,6 @@ def agree(models: Sequence["ShardedModel"], mine: Intent) -> Plan:
         model.schedule.parameters.data_read_anywhere.update(_numbered(model, anywhere("data_read")))
         model.schedule.parameters.merge_edits(_numbered(model, edited))
         _say_what_it_costs(model, [unit for unit in held if unit in model.units])
-    for model in models if with_replicas else ():
-        model.schedule.parameters.merge_replicas_edits(_numbered(model, edited | anywhere("unmerged", outlooks)))
     for model in ending:
         if not is_same:
             model.gradients.send_too(_numbered(model, anywhere("unsent", outlooks)))

@@ -28,6 +28,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from lightning_hsdp._torch.autograd import in_backward
 from lightning_hsdp._torch.distributed import before_collectives
 from lightning_hsdp._torch.fsdp2 import Unit
 from lightning_hsdp.mesh.flat import fingerprint
@@ -133,6 +134,8 @@ class ShardGroup:
         self.users_collectives = 0
         # Called before each of those collectives, once the whole shard group has arrived at it.
         self.before_world_collective: Callable[[], None] = lambda: None
+        # Called before a training thread's other collectives: those on another group, and those inside a backward.
+        self.before_other_collective: Callable[[dist.ProcessGroup], None] = lambda _: None
         # Where this rank says that it is, and whether all ranks said the same in the last exchange.
         self._place, self._is_one_place = 0, True
         self._strayed = self._diverged = self._writing_back = False
@@ -143,7 +146,7 @@ class ShardGroup:
 
     def start_run(self, topology: Topology) -> None:
         self._world, self._tensor_size = topology.world, topology.tensor_size
-        if dist.group.WORLD not in (topology.shard_group, topology.replicate_group):  # FSDP2's own must not wait.
+        if dist.group.WORLD is not topology.shard_group:  # FSDP2's own gathers must not wait.
             _listening[self] = [dist.group.WORLD, topology.groups.get("data")]
             before_collectives(_before_collective)
         self._mode, self._thread, self._plans = Mode.RUNNING, threading.get_ident(), _Plans()
@@ -153,6 +156,7 @@ class ShardGroup:
     def end_run(self, is_in_order: bool = False) -> None:
         self._mode, self._plans = Mode.AFTER_RUN, _Plans()
         self.before_world_collective = lambda: None
+        self.before_other_collective = lambda _: None
         self.dropped.clear()
         self.own_values.clear()
         _listening.pop(self, None)
@@ -340,8 +344,10 @@ def serve_late_reads() -> None:
 
 def _before_collective(process_group: dist.ProcessGroup) -> None:
     for group, defaults in list(_listening.items()):
-        if any(process_group is default for default in defaults):
-            group.users_collectives += 1
-            if group.is_listening:
-                group.settle()
-                group.before_world_collective()
+        is_default = any(process_group is default for default in defaults)
+        group.users_collectives += is_default
+        if is_default and group.is_listening:
+            group.settle()
+            group.before_world_collective()
+        elif group.is_listening or in_backward():
+            group.before_other_collective(process_group)

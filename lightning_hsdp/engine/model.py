@@ -28,6 +28,7 @@ from lightning_hsdp.engine.whole.assignments import follow_conversions, watch_as
 from lightning_hsdp.engine.whole.copies import allow_copies, make_snapshots_whole
 from lightning_hsdp.engine.whole.sources import source_of
 from lightning_hsdp.mesh.axes import shape_text
+from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.placement import own_box, whole
 from lightning_hsdp.mesh.topology import Topology
 from lightning_hsdp.replica_sync.all_reduce import ReplicaSync
@@ -79,9 +80,9 @@ class ShardedModel:
         self.gradients = Gradients(self.schedule, self.params, link, self.sync, in_effect)
         self.buffers, self._devices_at_first = Buffers(module, link), self._devices()
         self.has_warned_of_holding = self.is_stepping = False
-        # The ranks' meetings before a training call, and before gradients are averaged. The model's job sets them.
+        # The ranks' meetings before a training call, and before a backward. The model's job sets them.
         self.meet: Callable[[str], object] = lambda place: None
-        self.meet_before_backward: Callable[[int, bool], bool] = lambda digest, _: link.peers.all_equal(digest)
+        self.meet_before_backward: Callable[[int, bool, bool], tuple[HostGroup, bool]]
         # While the weights are not fit to resume from, the reason. No checkpoint is saved on an exception then.
         self.unsafe_to_save_because: str | None = None
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -37,19 +37,22 @@ class _News(NamedTuple):
     save_failed: int = False
     edited_model: int = -1
     buffers_differ: int = False
+    needs_lockstep: int = False
     digest: int = 0
     negated_digest: int = 0
 
 
 _NO_NEWS = _News()
+_SET_UP = Place("set-up")
 
 
 class Meetings:
     """Ranks meet on the host before each optimizer step and collective call, and pass on signals and failed saves.
 
     All ranks meet twice in a step: before its first forward, and before the backward that averages its gradients. Before
-    the other micro-batches, each replica meets by itself. Replicas that run apart always do, and `Pulse` calls all ranks
-    together if need be.
+    the other micro-batches, each replica meets by itself, until one turns out to need the others there. From then on the
+    run is in lockstep: all ranks meet twice in each micro-batch. Replicas that run apart always meet by themselves, and
+    `Pulse` calls all ranks together if need be.
     """
 
     # What signal handlers have noted, as bits. It is for the process, so one that is too late for a run stops the next.
@@ -70,10 +73,16 @@ class Meetings:
         self._pulse = Pulse(link) if link.replicas_run_apart else None
         # Where all ranks have met since the last training call, and whether the user has been told what that costs.
         self._met_at, self._has_warned = set[str](), False
-        # The latest training call, and whether the other replicas have yet to hear that this one has begun it.
-        self._call, self._is_call_unheard = Place("set-up"), False
+        # The latest training call, and what had been signalled when it began.
+        self._call = _SET_UP
         self._signalled_at_call = 0
+        # Whether this replica has met by itself since all ranks last met.
+        self._has_met_alone = False
+        self._has_run_backward = False
+        # Whether this rank has found a reason for lockstep, and whether all ranks have heard of one.
+        self._needs_lockstep = self._in_lockstep = False
         self._group.before_world_collective = self._compare_call
+        self._group.before_other_collective = self._note_collective
 
     def close(self) -> None:
         if self._pulse is not None:
@@ -137,34 +146,58 @@ class Meetings:
         self._signalled_at_call = self.signalled
         if self._pulse is not None and not self._interrupted():
             self._meet_apart(self._pulse, place)
-        elif starts_step or self._interrupted():
+        elif starts_step or self._in_lockstep or self._interrupted():
             self.meet(name, advice)
         elif self._group.settle(place.code):
-            self.buffers_differ, self._is_call_unheard = False, True
+            self.buffers_differ, self._has_met_alone = False, True
             self._calls_apart += 1
             self._world.collectives = 0
         else:  # All ranks raise there, once the other replicas have come to their next meeting.
             self._count_arrival()
             self._compare_all(place)
 
-    def meet_before_backward(self, digest: int, averages: bool) -> bool:
-        """Whether all ranks that average their gradients with each other have the same ``digest``."""
+    def meet_before_backward(self, digest: int, averages: bool, has_edits: bool) -> tuple[HostGroup, bool]:
+        """Returns the ranks that have met, and whether all of them have the same ``digest``.
+
+        A replica whose forward has edited weights always waits for all ranks. If another has gone on without such an edit,
+        it has already missed this one, and all raise at its next meeting.
+        """
+        replica, is_first = self._link.topology.shard_peers, not self._has_run_backward
+        self._has_run_backward = True
         if self._link.replicas_train_alone:
-            self._compare_call()
-            return self._link.peers.all_equal(digest)
+            if averages:
+                self._compare_call()
+            return replica, replica.all_equal(digest)
+        doing, advice = f"about to {'average' if averages else 'accumulate'} its gradients", self._call.advice
+        if not (averages or is_first or self._in_lockstep):
+            highest, negated_lowest, replica_has_edits = replica.maximum([digest, -digest, has_edits])
+            if not replica_has_edits:
+                self._has_met_alone = True
+                return replica, highest == -negated_lowest
+            doing = f"whose forward is the first to edit weights, at call {self._calls_apart + 1} since all ranks met"
+            advice = places.SAME_EDITS
+        self._needs_lockstep |= has_edits and replica.size < self._world.size
         self._count_arrival()
-        place = self._call._replace(
-            name=f"{self._call.name}, about to {'average' if averages else 'accumulate'} its gradients"
-        )
-        news = self._compare_all(place, _News(self._signalled_at_call, digest=digest, negated_digest=-digest))
+        mine = _News(self._signalled_at_call, digest=digest, negated_digest=-digest)
+        news = self._compare_all(Place(f"{self._call.name}, {doing}", advice), mine)
         self.agreed |= news.signalled
-        return news.digest == -news.negated_digest
+        return self._world, news.digest == -news.negated_digest
 
     def _compare_call(self) -> None:
-        """Before a collective over all ranks, which a replica that has fewer batches would never join."""
-        if self._is_call_unheard:
+        """Before a collective over all ranks, which a replica that waits at a meeting would never join."""
+        if self._has_met_alone:
             self._count_arrival()
             self._compare_all(self._call)
+
+    def _note_collective(self, group: dist.ProcessGroup) -> None:
+        """No meeting can come just before this one. If it joins replicas, they wait for each other anyway.
+
+        Ours cross between replicas only after a meeting of all ranks, and not before the first backward.
+        """
+        if self._has_met_alone or (self._call is not _SET_UP and not self._has_run_backward):
+            with suppress(KeyError):  # Torch does not know the ranks of a group that was constructed by hand.
+                others = set(dist.get_process_group_ranks(group)).difference(self._link.topology.replica_ranks)
+                self._needs_lockstep |= bool(others)
 
     def _meet_apart(self, pulse: Pulse, place: Place) -> None:
         self._warn_of_waiting(pulse.calls)
@@ -192,8 +225,10 @@ class Meetings:
 
     def _compare_all(self, place: Place, mine: _News = _NO_NEWS) -> _News:
         """Every meeting of all ranks is this one message, so ranks at different ones still hear each other."""
-        self._is_call_unheard, self._world.collectives = False, 0
+        self._has_met_alone, self._world.collectives = False, 0
+        mine = mine._replace(needs_lockstep=self._needs_lockstep)
         news = _News(*self._compare(self._world, place, list(mine)))
+        self._in_lockstep = bool(news.needs_lockstep)
         Meetings.signalled |= news.signalled
         return news
 

@@ -11,6 +11,7 @@ EVALUATING, EVALUATED = "the start of evaluation", "the end of an evaluation loa
 REDUCING, GATHERING, BROADCASTING, BARRIER = "a reduction", "an all-gather", "a broadcast", "a barrier"
 SAVE_ON_ALL = "Each rank holds a part of the model, so call `save_checkpoint` on every rank, not under `is_global_zero`. The same holds for `fabric.save`."
 SAME_BATCHES = "Every rank must run the same number of training batches and the same collective calls. Even out the data, or set `limit_train_batches` or `max_steps`."
+SAME_EDITS = "Inside an accumulation window, all replicas must begin such edits in the same micro-batch. Or make one in the run's first forward, if only `weight.mul_(1)` under `no_grad`, and replicas wait for each other in every micro-batch."
 # When ranks are at different places, the advice for the first of these that any is at.
 _ADVICE = {
     SAVING: SAVE_ON_ALL,

@@ -36,15 +36,6 @@ _KEEPERS, _ADDED = {Tensor, dict, list}, ("__composable", "_hsdp")
 _set_class = vars(object)["__class__"].__set__
 
 
-def _lowest_edits(edited: Tensor, before: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """Each element from the lowest rank that has changed it. ``edited`` may be rounded, and the result is not."""
-    editor = torch.where(edited != before.to(edited.dtype), group.rank(), group.size()).int()
-    dist.all_reduce(editor, dist.ReduceOp.MIN, group)
-    edits = torch.where(editor == group.rank(), edited.to(before.dtype), 0)
-    dist.all_reduce(edits, group=group)
-    return torch.where(editor < group.size(), edits, before)
-
-
 class Parameters:
     """Watches the parameters of one model's units."""
 
@@ -62,10 +53,6 @@ class Parameters:
         self._attributes = {unit: [vars(module) for module in unit.module.modules()] for unit in units[1:]}
         in_use = {name for module in units[0].module.modules() for name in vars(module)}
         self._not_the_users = MODULE_TABLES | {UNPATCHED} | {name for name in in_use if name.startswith(_ADDED)}
-        # Parameters that a forward has edited in this replica, with their parts from before that.
-        self.unmerged: dict[Parameter, Tensor] = {}
-        # Whether a forward has ever edited any, as all ranks have heard. None until the first backward.
-        self.are_edited_in_forward: bool | None = None
         # Parameters whose `.data` has taken an all-gather of its own: on this rank, and as all ranks have heard.
         self.data_read_here: set[Parameter] = set()
         self.data_read_anywhere: set[Parameter] = set()
@@ -136,63 +123,39 @@ class Parameters:
 
     @torch.no_grad()
     def merge_edits(self, edited: list[Parameter]) -> None:
-        """In a replica, after a forward that has edited these copies. Each element takes the lowest rank's edit of it.
+        """On all ranks, after a forward that has edited these copies. Each element takes the lowest rank's edit of it.
 
         So ``max_norm``, which rescales the rows that a rank has looked up, does what it does in one process.
         """
-        topology = self._link.topology
+        peers, group = self._link.peers, self._link.peer_group
         for parameter in edited:
             if parameter.is_split:
                 raise RuntimeError(
                     f"{parameter.label} is split, so its own layer cannot change it in a forward. Leave it out of `tensor_parallel_plan`."
                 )
             copy, shard = parameter.gathered_values(), parameter.shard
-            if self._replicas_agree and parameter not in self.unmerged:
-                self.unmerged[parameter] = local(shard).clone()
-            if topology.shard_peers.all_equal(int(checksum(copy))):
+            if peers.all_equal(int(checksum(copy))):
                 parameter.before_use()
                 continue
             (parameter.version,), stored = versions([parameter.gathered]), whole(shard)  # type: ignore[list-item]
             parameter.has_unrounded = False
-            merged = _lowest_edits(copy, stored, topology.shard_group)
+            editor = torch.where(copy != stored.to(copy.dtype), peers.rank, peers.size).int()
+            dist.all_reduce(editor, dist.ReduceOp.MIN, group)
+            edits = torch.where(editor == peers.rank, copy.to(stored.dtype), 0)
+            dist.all_reduce(edits, group=group)
+            merged = torch.where(editor < peers.size, edits, stored)
             local(shard).copy_(merged[own_box(shard)])
             copy.copy_(merged)
 
-    @torch.no_grad()
-    def merge_replicas_edits(self, edited: list[Parameter]) -> None:
-        """On all ranks: the same between the replicas, for all edits since they were last merged."""
-        topology = self._link.topology
-        self.are_edited_in_forward = self.are_edited_in_forward or bool(edited)
-        for parameter in edited if self._replicas_agree else ():
-            part = local(parameter.shard)
-            before = self.unmerged.pop(parameter, part).to(topology.device)
-            if part.numel():
-                part.copy_(_lowest_edits(part.to(topology.device), before, topology.replicate_group))
-            if parameter.has_values:
-                parameter.has_unrounded = False
-                parameter.gathered_values().copy_(whole(parameter.shard))
-
-    @property
-    def _replicas_agree(self) -> bool:
-        """Whether there are several, and they must hold the same weights at each optimizer step."""
-        return self._link.topology.replicas > 1 and not self._link.replicas_train_alone
-
-    @property
-    def need_replicas_in_every_backward(self) -> bool:
-        """Each micro-batch must see what the other replicas' earlier ones have edited."""
-        return self._replicas_agree and self.are_edited_in_forward is not False
-
     @property
     def has_suspects(self) -> bool:
-        return self._replicas_agree and (bool(self.unmerged) or any(p.is_suspect for p in self.all))
+        link = self._link
+        return link.topology.replicas > 1 and not link.replicas_train_alone and any(p.is_suspect for p in self.all)
 
     @torch.no_grad()
     def follow_first_replica(self) -> bool:
         """On all ranks: compare what random or plain values have gone into. Returns whether any of it was replaced."""
         topology = self._link.topology
-        flags = topology.world.anywhere([parameter in self.unmerged for parameter in self.all])
-        if unmerged := [parameter for parameter, flag in zip(self.all, flags, strict=True) if flag]:
-            self.merge_replicas_edits(unmerged)
         flags = topology.world.anywhere([parameter.is_suspect for parameter in self.all])
         if not (suspects := [parameter for parameter, flag in zip(self.all, flags, strict=True) if flag]):
             return False
