@@ -1,4 +1,4 @@
-"""The private names that the files beside this one, and the table of patches, rely on."""
+"""The private names that the files beside and below this one, and the table of patches, rely on."""
 
 import functools
 

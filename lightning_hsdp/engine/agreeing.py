@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning_hsdp._torch.autograd import Backward, next_number, survey
-from lightning_hsdp._torch.fsdp2 import Unit
+from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp.engine.visits import Event, Visit
 from lightning_hsdp.engine.whole.parameters import Parameter
 from lightning_hsdp.mesh.host import HostGroup

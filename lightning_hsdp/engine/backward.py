@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.autograd import Backward, next_number, route_backwards
 from lightning_hsdp._torch.dtensor import SubclassDispatch
-from lightning_hsdp._torch.fsdp2 import Unit, without_profiler_labels
+from lightning_hsdp._torch.fsdp2.unit import Unit, without_profiler_labels
 from lightning_hsdp.engine.agreeing import Intent, agree
 from lightning_hsdp.engine.schedule import Phase
 from lightning_hsdp.engine.streams import current_stream, joined

@@ -30,7 +30,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.autograd import in_backward
 from lightning_hsdp._torch.distributed import before_collectives
-from lightning_hsdp._torch.fsdp2 import Unit
+from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp.mesh.flat import fingerprint
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.placement import whole

@@ -18,7 +18,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.dtensor import local
-from lightning_hsdp._torch.fsdp2 import ShardedParameter, Unit
+from lightning_hsdp._torch.fsdp2.parameter import ShardedParameter
+from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp._torch.tensors import own_grad, set_own_grad, without_overrides
 from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.engine.agreeing import Plan

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from lightning_hsdp._torch.fsdp2 import ShardedParameter, Unit
+from lightning_hsdp._torch.fsdp2.parameter import ShardedParameter
+from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp.engine.streams import current_stream, joined
 from lightning_hsdp.engine.whole.parameters import Parameter
 from lightning_hsdp.support.patches import temporarily

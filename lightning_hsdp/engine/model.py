@@ -14,7 +14,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import local
-from lightning_hsdp._torch.fsdp2 import Unit, units_in, without_fsdp_hooks
+from lightning_hsdp._torch.fsdp2.modules import without_fsdp_hooks
+from lightning_hsdp._torch.fsdp2.unit import Unit, units_in
 from lightning_hsdp._torch.modules import move_metrics, own_buffers, own_parameters, plain_class
 from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.engine import backward

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 
 from lightning_hsdp._torch.dtensor import local, watch_parts
-from lightning_hsdp._torch.fsdp2 import Unit
+from lightning_hsdp._torch.fsdp2.unit import Unit
 
 # An ordered set. It is for the whole process, because a tensor does not know which model it belongs to.
 _due: dict[Callable[[], None], None] = {}

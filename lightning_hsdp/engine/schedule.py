@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_hsdp._torch.autograd import in_backward, in_custom_function, in_transform, next_number, skip_number
 from lightning_hsdp._torch.dtensor import local
-from lightning_hsdp._torch.fsdp2 import Unit
+from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.engine.gathering import shard_group
 from lightning_hsdp.engine.ordering import Ordering

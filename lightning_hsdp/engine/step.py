@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_hsdp._torch.fsdp2 import without_profiler_labels
+from lightning_hsdp._torch.fsdp2.unit import without_profiler_labels
 from lightning_hsdp.engine.backward import through
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.engine.optimizers.runner import Runner

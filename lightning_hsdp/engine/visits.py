@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from lightning_hsdp._torch.autograd import in_custom_function, next_number, skip_number, walk
-from lightning_hsdp._torch.fsdp2 import Unit
+from lightning_hsdp._torch.fsdp2.unit import Unit
 
 # Optimizer steps for which a graph that no backward has used may still get one.
 _LIFETIME = 16

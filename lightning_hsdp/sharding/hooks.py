@@ -11,7 +11,8 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
-from lightning_hsdp._torch.fsdp2 import Unit, hide_from_transformers
+from lightning_hsdp._torch.fsdp2.modules import hide_from_transformers
+from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp._torch.modules import own_buffers, own_parameters
 from lightning_hsdp.mesh.placement import conform
 from lightning_hsdp.sharding import huggingface

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.autograd import gradient_hooks, take_over_hooks
-from lightning_hsdp._torch.fsdp2 import remove_fsdp
+from lightning_hsdp._torch.fsdp2.modules import remove_fsdp
 from lightning_hsdp.mesh.placement import whole
 from lightning_hsdp.sharding.former import pass_on
 from lightning_hsdp.sharding.slots import CLASS, HOOKS, REPLACED, SOURCE, slots_of

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from lightning_hsdp._torch.fsdp2 import strip
+from lightning_hsdp._torch.fsdp2.modules import strip
 from lightning_hsdp._torch.modules import hook_tables
 from lightning_hsdp.engine.gathering import Mode, ShardGroup
 from lightning_hsdp.engine.whole.parameters import Parameter

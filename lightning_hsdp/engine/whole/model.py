@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_hsdp._torch.dtensor import local
-from lightning_hsdp._torch.fsdp2 import Unit
+from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp._torch.modules import MODULE_TABLES, own_parameters
 from lightning_hsdp._torch.tensors import (
     may_be_alias,

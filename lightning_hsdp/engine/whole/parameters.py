@@ -13,7 +13,8 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_hsdp._torch.autograd import gradient_hooks, in_backward, in_custom_function
 from lightning_hsdp._torch.dtensor import layout_of, local, set_part
-from lightning_hsdp._torch.fsdp2 import ShardedParameter, Unit
+from lightning_hsdp._torch.fsdp2.parameter import ShardedParameter
+from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp._torch.tensors import (
     compiled_only_inline,
     own_data,

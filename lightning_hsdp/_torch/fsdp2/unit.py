@@ -1,7 +1,6 @@
 """What FSDP2 keeps about a sharded module, behind the few operations that the engine needs."""
 
 import functools
-import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -10,135 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
-from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_param_group, _fully_shard
+from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_param_group
 from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, TrainingState
 
 from lightning_hsdp._torch.autograd import in_transform
-from lightning_hsdp._torch.dtensor import layout_of, local
-from lightning_hsdp._torch.modules import hook_tables, plain_class
-from lightning_hsdp._torch.tensors import own_data, own_grad, set_own_data, set_own_grad, without_overrides
+from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp._torch.fsdp2.parameter import ShardedParameter
+from lightning_hsdp._torch.tensors import own_grad, set_own_grad
 from lightning_hsdp.support.patches import Patches, temporarily
-
-
-class ShardedParameter:
-    """One parameter of a unit: the shard that the optimizer sees and the gathered copy that autograd sees."""
-
-    def __init__(self, inner: Any) -> None:
-        self._inner = inner
-        # Up to 2.13, a gradient in another dtype than its parameter has a slot of its own.
-        self._has_slot = "unsharded_accumulated_grad" in vars(inner)
-
-    @property
-    def shard(self) -> Any:
-        """A parameter that is a ``DTensor``."""
-        return self._inner.sharded_param
-
-    @property
-    def gathered(self) -> nn.Parameter | None:
-        """None until the unit is first gathered. Its storage is empty while the unit is sharded."""
-        return getattr(self._inner, "_unsharded_param", None)
-
-    def has_gathered_grad(self) -> bool:
-        if (gathered := getattr(self._inner, "_unsharded_param", None)) is not None and own_grad(gathered) is not None:
-            return True
-        return self._has_slot and self._inner.unsharded_accumulated_grad is not None
-
-    def take_gathered_grad(self) -> Tensor | None:
-        if (gathered := self.gathered) is None:
-            return None
-        grad = own_grad(gathered)
-        set_own_grad(gathered, None)
-        if self._has_slot and (earlier := self._inner.unsharded_accumulated_grad) is not None:
-            self._inner.unsharded_accumulated_grad = None
-            return earlier if grad is None else earlier.add_(grad)
-        return grad
-
-    def put_gathered_grad(self, grad: Tensor) -> None:
-        if self._has_slot:
-            self._inner.unsharded_accumulated_grad = grad
-        else:
-            self._inner.unsharded_param.grad_dtype = grad.dtype
-            set_own_grad(self._inner.unsharded_param, grad)
-
-    def after_conversion(self, callback: Callable[[], None], patches: Patches) -> None:
-        """Call ``callback`` after each ``to()`` and ``load_state_dict`` of its unit."""
-        patches.after(self._inner, "FSDPParam.reset_sharded_param", callback)
-
-    def follow_shard(self) -> None:
-        """If its module holds the shard, gather from the memory that the shard has now."""
-        info = self._inner._module_info
-        if info.module._parameters.get(info.param_name) is self.shard:
-            with torch.no_grad():
-                self._inner.reset_sharded_param()
-
-    def spare_substitutes(self, patches: Patches) -> None:
-        """Swap shard and copy only where a module holds one of them, and not a tensor of ``functional_call``'s."""
-        inner, info = self._inner, self._inner._module_info
-        places = [(info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names, strict=True)]
-        state = vars(inner)
-        # A class such as an RNN's keeps a list of its weights, and must hear of the swap.
-        listening = {module for module, _ in places if type(module).__setattr__ is not nn.Module.__setattr__}
-
-        def put(param: nn.Parameter) -> None:
-            for module, name in places:
-                if (held := module._parameters.get(name)) is not None and (
-                    held is state["sharded_param"]
-                    or held is state.get("_unsharded_param")
-                    or held is state.get("_sharded_post_forward_param")
-                ):
-                    if listening and module in listening:
-                        setattr(module, name, param)
-                    else:
-                        module._parameters[name] = param
-
-        patches.replace(inner, "FSDPParam._setattr_on_modules", put)
-
-    def gather_into(self, receive: Callable[[Tensor | None], None], patches: Patches) -> None:
-        """Its modules keep the shard. ``receive`` gets the gathered copy, and None when that is freed."""
-        inner = self._inner
-        patches.replace(inner, "FSDPParam._setattr_on_modules", lambda p: receive(None if p is self.shard else p))
-
-    def describe_as(self, shard: Any) -> None:
-        """Replace the shard by one with the same memory, which may belong to a larger tensor on more axes."""
-        inner = self._inner
-        inner.sharded_param = nn.Parameter(shard, inner.sharded_param.requires_grad)
-        inner._sharding_spec = layout_of(shard)[1]
-        inner._setattr_on_modules(inner.sharded_param)
-
-    def leave_memory_to_views(self) -> None:
-        """Give the gathered copy other memory, without values, for FSDP2 to free."""
-        gathered = self._inner._unsharded_param
-        outputs = self._inner._unsharded_inner_tensors or self._inner.all_gather_outputs
-        with torch.inference_mode(False), without_overrides():
-            outputs[0] = torch.empty_like(outputs[0])
-            set_own_data(gathered, outputs[0].as_strided(gathered.shape, gathered.stride()))
-
-    def keep_dtype(self, patches: Patches) -> None:
-        """Gather it as it is stored, whatever its unit's policy is."""
-        inner = self._inner
-        inner.param_dtype = None
-        patches.after(inner, "FSDPParam.init_dtype_attrs", lambda: setattr(inner, "param_dtype", None))
-
-    def round_after_gather(self, patches: Patches) -> None:
-        """While it is sharded: from now on, gather it as it is stored, and round that into the gathered copy."""
-        inner = self._inner
-        inner._unsharded_inner_tensors, inner.all_gather_outputs = inner.all_gather_outputs, []  # Both are freed.
-
-        def fill() -> None:
-            rounded = inner._unsharded_inner_tensors[0]
-            rounded.untyped_storage().resize_(rounded.nbytes)
-            own_data(rounded).copy_(inner.all_gather_outputs[0])
-
-        self.keep_dtype(patches)
-        patches.after(inner, "FSDPParam.init_unsharded_param", fill)
-
-    def unrounded(self) -> Tensor:
-        """After `round_after_gather`, the values that the latest gather has brought."""
-        shape = self._inner._unsharded_param.shape
-        return self._inner.all_gather_outputs[0][: shape.numel()].view(shape)
 
 
 class Unit:
@@ -458,25 +337,6 @@ class Unit:
                 group._to_sharded()
 
 
-def allow_as_unit(cls: type) -> None:
-    """Make the subclass that ``fully_shard`` will give such modules. Its own would have "FSDP" before its name.
-
-    Python would also refuse that one for a module whose first base has no ``__dict__``, as ``Generic`` and ``ABC``.
-    """
-    if cls not in _fully_shard.cls_to_fsdp_cls:
-        base: Any = cls
-        while base.__dictoffset__:
-            base = base.__base__
-        front = FSDPModule if base is object else type("FSDPModule", (base, FSDPModule), {"__orig_bases__": ()})
-        _fully_shard.cls_to_fsdp_cls[cls] = type(cls.__name__, (front, cls), {})
-
-
-def parameters_of(module: Any) -> list[ShardedParameter]:
-    """Of a unit."""
-    group = module._get_fsdp_state()._fsdp_param_group
-    return [ShardedParameter(inner) for inner in group.fsdp_params] if group else []
-
-
 def units_in(root: nn.Module, patches: Patches) -> list[Unit]:
     """Modules that were given to ``fully_shard`` in one list are one unit, which the first of them stands for."""
     found: dict[int, tuple[Any, str]] = {}
@@ -513,60 +373,5 @@ def _starts(params: list[ShardedParameter]) -> list[int]:
     return list(itertools.accumulate((p._inner.padded_sharded_param_size.numel() for p in params), initial=0))
 
 
-def without_fsdp_hooks(root: nn.Module) -> Patches:
-    """Let the tree run as a plain module, and as fast. FSDP2's hooks and ours come back to their places in the order."""
-    patches = Patches()
-    for module in root.modules():
-        for hooks in (module._forward_pre_hooks, module._forward_hooks, module._load_state_dict_post_hooks):
-            if added := {key: hook for key, hook in hooks.items() if _is_added(hook)}:
-                patches.undo_with("Module._forward_hooks", _put_back, hooks, added, list(hooks))
-                for key in added:
-                    del hooks[key]
-        if "_is_fsdp_managed_module" in vars(module):
-            patches.undo_with("Module._is_fsdp_managed_module", vars(module).update, {"_is_fsdp_managed_module": True})
-            hide_from_transformers(module)
-    return patches
-
-
-def _put_back(hooks: Any, added: dict[int, Any], order: list[int]) -> None:
-    hooks.update(added)
-    for key in reversed(order):
-        if key in hooks:
-            hooks.move_to_end(key, last=False)
-
-
 def _no_hook(*_: Any) -> None:
     return None
-
-
-def remove_fsdp(root: nn.Module) -> None:
-    """Undo ``fully_shard``, apart from the parameters, which the caller replaces."""
-    for module in root.modules():
-        _module_state_mapping.pop(module, None)
-        strip(module)
-
-
-def strip(module: nn.Module) -> None:
-    """Take FSDP2's class, state and hooks off one module, and our hooks too."""
-    if isinstance(module, FSDPModule):
-        module.__class__ = plain_class(module)
-    for key in (STATE_KEY, REGISTRY_KEY, "_is_fsdp_managed_module", "_fsdp_use_orig_params"):
-        vars(module).pop(key, None)
-    tables = hook_tables(module).values()
-    added = {key for table in tables for key, hook in table.items() if _is_added(hook)}
-    for table, key in itertools.product(tables, added):
-        table.pop(key, None)
-
-
-def _is_added(hook: Any) -> bool:
-    hook = inspect.unwrap(getattr(hook, "hook", hook))  # `load_state_dict` and the compiler each wrap theirs.
-    origin = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-    return origin.startswith(("torch.distributed.fsdp", "lightning_hsdp."))
-
-
-def hide_from_transformers(module: nn.Module) -> None:
-    """Transformers looks for this mark, and then runs every layer that LayerDrop would skip.
-
-    Its ``generate`` then also asks all ranks after each token whether they have finished.
-    """
-    vars(module).pop("_is_fsdp_managed_module", None)

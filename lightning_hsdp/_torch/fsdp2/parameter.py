@@ -1,0 +1,135 @@
+"""What FSDP2 keeps about one parameter."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_hsdp._torch.dtensor import layout_of
+from lightning_hsdp._torch.tensors import own_data, own_grad, set_own_data, set_own_grad, without_overrides
+from lightning_hsdp.support.patches import Patches
+
+
+class ShardedParameter:
+    """One parameter of a unit: the shard that the optimizer sees and the gathered copy that autograd sees."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+        # Up to 2.13, a gradient in another dtype than its parameter has a slot of its own.
+        self._has_slot = "unsharded_accumulated_grad" in vars(inner)
+
+    @property
+    def shard(self) -> Any:
+        """A parameter that is a ``DTensor``."""
+        return self._inner.sharded_param
+
+    @property
+    def gathered(self) -> nn.Parameter | None:
+        """None until the unit is first gathered. Its storage is empty while the unit is sharded."""
+        return getattr(self._inner, "_unsharded_param", None)
+
+    def has_gathered_grad(self) -> bool:
+        if (gathered := getattr(self._inner, "_unsharded_param", None)) is not None and own_grad(gathered) is not None:
+            return True
+        return self._has_slot and self._inner.unsharded_accumulated_grad is not None
+
+    def take_gathered_grad(self) -> Tensor | None:
+        if (gathered := self.gathered) is None:
+            return None
+        grad = own_grad(gathered)
+        set_own_grad(gathered, None)
+        if self._has_slot and (earlier := self._inner.unsharded_accumulated_grad) is not None:
+            self._inner.unsharded_accumulated_grad = None
+            return earlier if grad is None else earlier.add_(grad)
+        return grad
+
+    def put_gathered_grad(self, grad: Tensor) -> None:
+        if self._has_slot:
+            self._inner.unsharded_accumulated_grad = grad
+        else:
+            self._inner.unsharded_param.grad_dtype = grad.dtype
+            set_own_grad(self._inner.unsharded_param, grad)
+
+    def after_conversion(self, callback: Callable[[], None], patches: Patches) -> None:
+        """Call ``callback`` after each ``to()`` and ``load_state_dict`` of its unit."""
+        patches.after(self._inner, "FSDPParam.reset_sharded_param", callback)
+
+    def follow_shard(self) -> None:
+        """If its module holds the shard, gather from the memory that the shard has now."""
+        info = self._inner._module_info
+        if info.module._parameters.get(info.param_name) is self.shard:
+            with torch.no_grad():
+                self._inner.reset_sharded_param()
+
+    def spare_substitutes(self, patches: Patches) -> None:
+        """Swap shard and copy only where a module holds one of them, and not a tensor of ``functional_call``'s."""
+        inner, info = self._inner, self._inner._module_info
+        places = [(info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names, strict=True)]
+        state = vars(inner)
+        # A class such as an RNN's keeps a list of its weights, and must hear of the swap.
+        listening = {module for module, _ in places if type(module).__setattr__ is not nn.Module.__setattr__}
+
+        def put(param: nn.Parameter) -> None:
+            for module, name in places:
+                if (held := module._parameters.get(name)) is not None and (
+                    held is state["sharded_param"]
+                    or held is state.get("_unsharded_param")
+                    or held is state.get("_sharded_post_forward_param")
+                ):
+                    if listening and module in listening:
+                        setattr(module, name, param)
+                    else:
+                        module._parameters[name] = param
+
+        patches.replace(inner, "FSDPParam._setattr_on_modules", put)
+
+    def gather_into(self, receive: Callable[[Tensor | None], None], patches: Patches) -> None:
+        """Its modules keep the shard. ``receive`` gets the gathered copy, and None when that is freed."""
+        inner = self._inner
+        patches.replace(inner, "FSDPParam._setattr_on_modules", lambda p: receive(None if p is self.shard else p))
+
+    def describe_as(self, shard: Any) -> None:
+        """Replace the shard by one with the same memory, which may belong to a larger tensor on more axes."""
+        inner = self._inner
+        inner.sharded_param = nn.Parameter(shard, inner.sharded_param.requires_grad)
+        inner._sharding_spec = layout_of(shard)[1]
+        inner._setattr_on_modules(inner.sharded_param)
+
+    def leave_memory_to_views(self) -> None:
+        """Give the gathered copy other memory, without values, for FSDP2 to free."""
+        gathered = self._inner._unsharded_param
+        outputs = self._inner._unsharded_inner_tensors or self._inner.all_gather_outputs
+        with torch.inference_mode(False), without_overrides():
+            outputs[0] = torch.empty_like(outputs[0])
+            set_own_data(gathered, outputs[0].as_strided(gathered.shape, gathered.stride()))
+
+    def keep_dtype(self, patches: Patches) -> None:
+        """Gather it as it is stored, whatever its unit's policy is."""
+        inner = self._inner
+        inner.param_dtype = None
+        patches.after(inner, "FSDPParam.init_dtype_attrs", lambda: setattr(inner, "param_dtype", None))
+
+    def round_after_gather(self, patches: Patches) -> None:
+        """While it is sharded: from now on, gather it as it is stored, and round that into the gathered copy."""
+        inner = self._inner
+        inner._unsharded_inner_tensors, inner.all_gather_outputs = inner.all_gather_outputs, []  # Both are freed.
+
+        def fill() -> None:
+            rounded = inner._unsharded_inner_tensors[0]
+            rounded.untyped_storage().resize_(rounded.nbytes)
+            own_data(rounded).copy_(inner.all_gather_outputs[0])
+
+        self.keep_dtype(patches)
+        patches.after(inner, "FSDPParam.init_unsharded_param", fill)
+
+    def unrounded(self) -> Tensor:
+        """After `round_after_gather`, the values that the latest gather has brought."""
+        shape = self._inner._unsharded_param.shape
+        return self._inner.all_gather_outputs[0][: shape.numel()].view(shape)
+
+
+def parameters_of(module: Any) -> list[ShardedParameter]:
+    """Of a unit."""
+    group = module._get_fsdp_state()._fsdp_param_group
+    return [ShardedParameter(inner) for inner in group.fsdp_params] if group else []
