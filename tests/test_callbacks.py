@@ -46,6 +46,19 @@ def test_ema_is_used_in_validation_and_resumes_on_another_mesh(device, kind):
     assert_close(dict(read_checkpoint("epoch=1.ckpt")["state_dict"]), trained)
 
 
+def test_ema_is_swapped_in_while_a_window_holds_gathered_weights():
+    def body():
+        def train(options):
+            trainer = hsdp("cpu", 2, options, accumulate_grad_batches=2, val_check_interval=3, callbacks=[EMA(0.5)])
+            trainer.fit(model := Net(), loader(batches(4)), loader(batches(1)))
+            return weights(model), trainer.callback_metrics["loss"]
+
+        return train({"sharding_strategy": "_HYBRID_SHARD_ZERO2", "accumulate_unsharded": True}), train({})
+
+    for gathered, sharded in run(body):
+        assert_close(gathered, sharded)
+
+
 class Memory(Logger):
     name = version = "memory"
 

@@ -10,6 +10,7 @@ from typing_extensions import override
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.tensors import foreach_lerp
 from lightning_hsdp.config import options
+from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.job import BaseStrategy
 from lightning_hsdp.mesh.placement import conform, with_part
 from lightning_hsdp.sharding.slots import plain_name
@@ -38,6 +39,8 @@ class EMA(Callback):
 
     def _pairs(self, module: LightningModule) -> dict[str, tuple[Tensor, Tensor]]:
         """This rank's part of each averaged parameter and of its average, which is kept in at least float32."""
+        if model := ShardedModel.of(module):  # Inside an accumulation window, it may hold gathered copies.
+            model.reshard()
         pairs = {}
         for name, param in ((plain_name(name), param) for name, param in module.named_parameters()):
             if name in self._average:
