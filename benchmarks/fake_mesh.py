@@ -65,7 +65,7 @@ def joined(replicas=REPLICAS, store=None, device="cpu") -> Iterator[None]:
         mock.patch.object(dist, scatter, _reduce_scatter),
         mock.patch.multiple(HostGroup, receive=_receive, gather_on_first=lambda ranks, value: [value] * ranks.size),
         # After an exception, there is nobody to wait for.
-        mock.patch.multiple(Failures, spread=lambda *_: None, failed_together=lambda *_: True),
+        mock.patch.multiple(Failures, spread=lambda *_: None, failed_together=lambda *_, **__: True),
     ):
         backend = "cpu:fake,sim:fake" if torch.device(device).type == "sim" else "fake"
         dist.init_process_group(backend, store=store or dist.HashStore(), rank=0, world_size=world)

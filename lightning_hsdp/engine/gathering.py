@@ -28,7 +28,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lightning_hsdp._torch.autograd import in_backward
 from lightning_hsdp._torch.distributed import before_collectives
 from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp.mesh.flat import fingerprint
@@ -134,8 +133,6 @@ class ShardGroup:
         self.users_collectives = 0
         # Called before each of those collectives, once the whole shard group has arrived at it.
         self.before_world_collective: Callable[[], None] = lambda: None
-        # Called before a training thread's other collectives: those on another group, and those inside a backward.
-        self.before_other_collective: Callable[[dist.ProcessGroup], None] = lambda _: None
         # Where this rank says that it is, and whether all ranks said the same in the last exchange.
         self._place, self._is_one_place = 0, True
         self._strayed = self._diverged = self._writing_back = False
@@ -156,7 +153,6 @@ class ShardGroup:
     def end_run(self, is_in_order: bool = False) -> None:
         self._mode, self._plans = Mode.AFTER_RUN, _Plans()
         self.before_world_collective = lambda: None
-        self.before_other_collective = lambda _: None
         self.dropped.clear()
         self.own_values.clear()
         _listening.pop(self, None)
@@ -344,10 +340,8 @@ def serve_late_reads() -> None:
 
 def _before_collective(process_group: dist.ProcessGroup) -> None:
     for group, defaults in list(_listening.items()):
-        is_default = any(process_group is default for default in defaults)
-        group.users_collectives += is_default
-        if is_default and group.is_listening:
-            group.settle()
-            group.before_world_collective()
-        elif group.is_listening or in_backward():
-            group.before_other_collective(process_group)
+        if any(process_group is default for default in defaults):
+            group.users_collectives += 1
+            if group.is_listening:
+                group.settle()
+                group.before_world_collective()

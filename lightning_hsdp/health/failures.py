@@ -102,14 +102,18 @@ class Failures:
         """All ranks have agreed to raise here, so it does not matter how long each takes over it."""
         self._together = True
 
-    def failed_together(self, error: BaseException | None) -> bool:
-        """Report this rank's error, and say whether all ranks are at the same point and can still talk."""
+    def failed_together(self, error: BaseException | None, will_meet: bool) -> bool:
+        """Report this rank's error, and say whether all ranks are at the same point and can still talk.
+
+        ``will_meet`` is whether it is about to wait for the others, as for a last checkpoint. That takes all or none.
+        """
         if self._together is None:
             self.watchdog.has_failed = True
             try:
-                self._let_replicas_catch_up()
+                if not is_from_a_collective(error):
+                    self._let_replicas_catch_up()
                 with self._server.must_answer_within(3 * self._window):
-                    self._verdict = self.watchdog.verdict or self._report(error)
+                    self._verdict = self.watchdog.verdict or self._report(error, will_meet)
             except RuntimeError:
                 self._verdict = self.watchdog.verdict or (FROZEN if self._server.is_frozen else LOST)
             self._together = not self._verdict
@@ -119,13 +123,13 @@ class Failures:
 
     def _let_replicas_catch_up(self) -> None:
         """Inside an accumulation window, a slower replica may still be on its way to the same error."""
-        meetings, calls, _ = self._position()
-        if not calls or self.watchdog.verdict:
+        meetings, alone, _ = self._position()
+        if not alone or self.watchdog.verdict:
             return
 
         def is_behind(beat: Beat) -> bool:
             """Its latest beat may be from before the last meeting."""
-            return beat.position[:2] < [meetings, calls] and not beat.has_failed
+            return beat.position[:2] < [meetings, alone] and not beat.has_failed
 
         def have_caught_up() -> bool:
             with self._server.must_answer_within(3 * self._window):
@@ -138,12 +142,12 @@ class Failures:
             lambda: self.watchdog.verdict or have_caught_up(), self._timeout.total_seconds(), self.watchdog.pace
         )
 
-    def _report(self, error: BaseException | None) -> str:
+    def _report(self, error: BaseException | None, will_meet: bool) -> str:
         store, mine = self._store, f"Rank {self._world.rank} failed first, with {type(error).__name__}: {error}"
         first = store.compare_set("first", "", mine).decode()
         self._is_first = first == mine
         # Ranks in one unit may still differ by a collective, such as a prefetch that only some had the memory to begin.
-        counts = {"position": self._position(), **self._collectives_begun()}
+        counts = {"position": self._position(), "will meet": will_meet, **self._collectives_begun()}
         store.append("reports", json.dumps([self._world.rank, counts]) + "\n")  # type: ignore[attr-defined]
         store.add("failed", 1)
         if self._is_first:
@@ -169,7 +173,7 @@ class Failures:
         """Release the other ranks, and add the first cause to this rank's error."""
         if self._world.size == 1:
             return
-        if not self.failed_together(error):
+        if not self.failed_together(error, will_meet=False):
             if not self._verdict.startswith(f"Rank {self._world.rank} ") and isinstance(error, RuntimeError):
                 error.args = (f"{self._verdict}\nOn rank {self._world.rank}, that led to: {error}",)
             if self._is_first:  # Now, since a launcher or the watchdog may end this rank before Python prints it.

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -18,12 +18,13 @@ from lightning_hsdp.health import places
 from lightning_hsdp.health.failures import Failures
 from lightning_hsdp.health.places import Place, different_places
 from lightning_hsdp.health.pulse import Pulse
-from lightning_hsdp.health.watchdog import Position
+from lightning_hsdp.health.watchdog import Position, Waiting
 from lightning_hsdp.mesh.axes import REPLICATE
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.store import is_from_a_collective
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.support.messages import name_ranks, rank_zero_warn
+from lightning_hsdp.support.patches import temporarily
 
 # Seconds between looks for ranks that went past a save inside a training step, and are now stuck in FSDP2.
 _SAVE_IN_STEP_WITHIN = 20.0
@@ -37,22 +38,21 @@ class _News(NamedTuple):
     save_failed: int = False
     edited_model: int = -1
     buffers_differ: int = False
-    needs_lockstep: int = False
+    has_edits: int = False
     digest: int = 0
     negated_digest: int = 0
 
 
 _NO_NEWS = _News()
-_SET_UP = Place("set-up")
 
 
 class Meetings:
     """Ranks meet on the host before each optimizer step and collective call, and pass on signals and failed saves.
 
     All ranks meet twice in a step: before its first forward, and before the backward that averages its gradients. Before
-    the other micro-batches, each replica meets by itself, until one turns out to need the others there. From then on the
-    run is in lockstep: all ranks meet twice in each micro-batch. Replicas that run apart always meet by themselves, and
-    `Pulse` calls all ranks together if need be.
+    the other forwards and backwards each replica meets alone, and the next meeting of all compares how often. Once a
+    forward has edited weights, all ranks meet before each of them. Replicas that run apart always meet alone, and `Pulse`
+    calls all ranks together if need be.
     """
 
     # What signal handlers have noted, as bits. It is for the process, so one that is too late for a run stops the next.
@@ -65,8 +65,10 @@ class Meetings:
         self.models: WeakValueDictionary[int, ShardedModel] = WeakValueDictionary()
         # Whether, at the last meeting, any rank had changed a buffer since they were last shared.
         self.buffers_differ = False
-        # Meetings so far, and training calls for which only this replica has met since the last of them.
-        self._count = self._calls_apart = self._world.collectives = 0
+        # Meetings of all ranks so far, and those of this replica alone since the last of them.
+        self._count = self._alone = self._world.collectives = 0
+        # How often this replica had met alone when this rank last arrived at a meeting of all.
+        self._alone_on_arrival = 0
         # The signals that all ranks knew of at the last meeting.
         self.agreed = 0
         self.failures = Failures(self._world, self._position, self._begun, link.topology.timeout, exit_delay)
@@ -74,15 +76,12 @@ class Meetings:
         # Where all ranks have met since the last training call, and whether the user has been told what that costs.
         self._met_at, self._has_warned = set[str](), False
         # The latest training call, and what had been signalled when it began.
-        self._call = _SET_UP
+        self._call = Place("set-up")
         self._signalled_at_call = 0
-        # Whether this replica has met by itself since all ranks last met.
-        self._has_met_alone = False
         self._has_run_backward = False
-        # Whether this rank has found a reason for lockstep, and whether all ranks have heard of one.
-        self._needs_lockstep = self._in_lockstep = False
+        # Whether all ranks have heard that a forward edits weights, which the next must see in every replica.
+        self._forward_edits = False
         self._group.before_world_collective = self._compare_call
-        self._group.before_other_collective = self._note_collective
 
     def close(self) -> None:
         if self._pulse is not None:
@@ -95,7 +94,7 @@ class Meetings:
             self._pulse.check()
 
     def _position(self) -> Position:
-        return [self._count, self._calls_apart, self._world.collectives]
+        return [self._count, self._alone, self._world.collectives]
 
     def _begun(self) -> dict[str, int | None]:
         """The collectives of each group that carries the model's data, by a name that its members share."""
@@ -117,7 +116,7 @@ class Meetings:
         """
         if self._interrupted():
             self._saver.drain()  # A verdict starts the watchdogs' clocks, which a save must not race.
-            if not self.failures.failed_together(sys.exc_info()[1]):
+            if not self.failures.failed_together(sys.exc_info()[1], will_meet=True):
                 return False
         self._arrive()
         place, models = Place(name, advice), {} if self._interrupted() else dict(self.models)
@@ -146,12 +145,11 @@ class Meetings:
         self._signalled_at_call = self.signalled
         if self._pulse is not None and not self._interrupted():
             self._meet_apart(self._pulse, place)
-        elif starts_step or self._in_lockstep or self._interrupted():
+        elif starts_step or self._forward_edits or self._interrupted():
             self.meet(name, advice)
         elif self._group.settle(place.code):
-            self.buffers_differ, self._has_met_alone = False, True
-            self._calls_apart += 1
-            self._world.collectives = 0
+            self.buffers_differ = False
+            self._count_alone()
         else:  # All ranks raise there, once the other replicas have come to their next meeting.
             self._count_arrival()
             self._compare_all(place)
@@ -169,35 +167,24 @@ class Meetings:
                 self._compare_call()
             return replica, replica.all_equal(digest)
         doing, advice = f"about to {'average' if averages else 'accumulate'} its gradients", self._call.advice
-        if not (averages or is_first or self._in_lockstep):
+        if not (averages or is_first or self._forward_edits):
             highest, negated_lowest, replica_has_edits = replica.maximum([digest, -digest, has_edits])
             if not replica_has_edits:
-                self._has_met_alone = True
+                self._count_alone()
                 return replica, highest == -negated_lowest
-            doing = f"whose forward is the first to edit weights, at call {self._calls_apart + 1} since all ranks met"
-            advice = places.SAME_EDITS
-        self._needs_lockstep |= has_edits and replica.size < self._world.size
+            doing, advice = "whose forward is the first to edit weights", places.SAME_EDITS
         self._count_arrival()
-        mine = _News(self._signalled_at_call, digest=digest, negated_digest=-digest)
+        mine = _News(self._signalled_at_call, has_edits=has_edits, digest=digest, negated_digest=-digest)
         news = self._compare_all(Place(f"{self._call.name}, {doing}", advice), mine)
         self.agreed |= news.signalled
+        self._forward_edits |= bool(news.has_edits) and replica.size < self._world.size
         return self._world, news.digest == -news.negated_digest
 
     def _compare_call(self) -> None:
         """Before a collective over all ranks, which a replica that waits at a meeting would never join."""
-        if self._has_met_alone:
+        if self._alone:
             self._count_arrival()
             self._compare_all(self._call)
-
-    def _note_collective(self, group: dist.ProcessGroup) -> None:
-        """No meeting can come just before this one. If it joins replicas, they wait for each other anyway.
-
-        Ours cross between replicas only after a meeting of all ranks, and not before the first backward.
-        """
-        if self._has_met_alone or (self._call is not _SET_UP and not self._has_run_backward):
-            with suppress(KeyError):  # Torch does not know the ranks of a group that was constructed by hand.
-                others = set(dist.get_process_group_ranks(group)).difference(self._link.topology.replica_ranks)
-                self._needs_lockstep |= bool(others)
 
     def _meet_apart(self, pulse: Pulse, place: Place) -> None:
         self._warn_of_waiting(pulse.calls)
@@ -216,8 +203,13 @@ class Meetings:
         self._group.settle()
 
     def _count_arrival(self) -> None:
+        self._alone_on_arrival = self._alone
+        self._alone = self._world.collectives = 0
         self._count += 1
-        self._calls_apart = self._world.collectives = 0
+
+    def _count_alone(self) -> None:
+        self._world.collectives = 0
+        self._alone += 1
 
     def _meet_replica(self, place: Place, due: bool = False, news: bool = False, buffers: bool = False) -> list[bool]:
         """For each flag, whether any rank of the replica has set it."""
@@ -225,10 +217,11 @@ class Meetings:
 
     def _compare_all(self, place: Place, mine: _News = _NO_NEWS) -> _News:
         """Every meeting of all ranks is this one message, so ranks at different ones still hear each other."""
-        self._has_met_alone, self._world.collectives = False, 0
-        mine = mine._replace(needs_lockstep=self._needs_lockstep)
-        news = _News(*self._compare(self._world, place, list(mine)))
-        self._in_lockstep = bool(news.needs_lockstep)
+        self._world.collectives = 0
+        if alone := self._alone_on_arrival:
+            place = place._replace(way=f"after {self._call.name}, {alone} forwards and backwards since all ranks met")
+        with temporarily(self.failures.watchdog, "waiting", Waiting(self._count, alone, place.name, place.advice)):
+            news = _News(*self._compare(self._world, place, list(mine)))
         Meetings.signalled |= news.signalled
         return news
 

@@ -30,10 +30,12 @@ class Place(NamedTuple):
     advice: str = SAME_BATCHES
     calls: int = 0
     optimizer_steps: int = 0
+    # What its replica has done alone on the way here.
+    way: str = ""
 
     @property
     def code(self) -> int:
-        return zlib.crc32(f"{self.name} {self.calls} {self.optimizer_steps}".encode())
+        return zlib.crc32(f"{self.name} {self.calls} {self.optimizer_steps} {self.way}".encode())
 
 
 def different_places(by_rank: dict[int, Place]) -> RuntimeError:
@@ -45,7 +47,7 @@ def different_places(by_rank: dict[int, Place]) -> RuntimeError:
             return f"{place.name}, {lead} training call{'s' * (lead > 1)} later"
         if len({each._replace(optimizer_steps=0) for each in places}) == 1:
             return f"{place.name}, after {place.optimizer_steps} optimizer steps"
-        return place.name
+        return f"{place.name} {place.way}".strip() if len(names) == 1 else place.name
 
     own = next((place.advice for place in places if place.advice != SAME_BATCHES), SAME_BATCHES)
     advice = next((advice for name, advice in _ADVICE.items() if name in names), own)

@@ -19,7 +19,7 @@ from lightning_hsdp.support.messages import name_ranks
 
 # The key under which a failure is announced, and its value if no rank needs ending.
 VERDICT, TOGETHER = "verdict", "together"
-# Meetings, training calls since, and collectives since. They are equal on ranks that are at the same point.
+# Meetings of all ranks, those of its replica since, and collectives since. They are equal on ranks that are at the same point.
 Position = list[int]
 
 _SHORTEST_PACE = 0.5
@@ -27,6 +27,8 @@ _SHORTEST_PACE = 0.5
 BEATS_PER_SECOND = 256
 # NCCL's timeout aborts a rank that waits, without naming the one waited for. This share of it is when we do.
 _WARN_AT = 0.8
+# Seconds that a rank which has gone past a meeting may stand still. If it comes to its next, all ranks raise together.
+_STILL_FOR = 10.0
 
 
 class Beat(NamedTuple):
@@ -35,6 +37,16 @@ class Beat(NamedTuple):
     # By the rank's own clock, so it tells only whether this is a new beat.
     time: float
     has_failed: bool
+
+
+class Waiting(NamedTuple):
+    """A meeting of all ranks that this one is in."""
+
+    number: int
+    # How often its replica has met alone since the meeting before.
+    alone: int
+    name: str
+    advice: str
 
 
 class Watchdog:
@@ -56,7 +68,8 @@ class Watchdog:
         self.roll_calls = 0
         self.has_failed = False
         self._last: Position | None = None
-        self._warn_at = 0.0
+        self._warn_at = self._moved_at = 0.0
+        self.waiting: Waiting | None = None
         self._seen_late: Position | None = None
         # Why this rank must stop, once that is known.
         self.verdict: str | None = None
@@ -85,10 +98,29 @@ class Watchdog:
         if self._store.check([VERDICT]):
             return self._store.get(VERDICT).decode()
         if position != self._last:
-            self._last, self._warn_at = position, time.monotonic() + self._patience
+            self._last, self._moved_at = position, time.monotonic()
+            self._warn_at = self._moved_at + self._patience
+        elif time.monotonic() > self._moved_at + _STILL_FOR and (missed := self._missed_meeting(position)):
+            return self._store.compare_set(VERDICT, "", missed).decode()
         elif time.monotonic() > self._warn_at:
             self._warn_at = float("inf")
             self._warn_of_stall(position)
+        return None
+
+    def _missed_meeting(self, position: Position) -> str | None:
+        """A rank that waits at a meeting says so in the store, where one that has gone past it finds that.
+
+        The latter may be stuck in a collective of the user's, which the former will never join.
+        """
+        meetings, alone, _ = position
+        if mine := self.waiting:
+            if self.is_first_at(f"meeting {mine.number} after {mine.alone}"):
+                line = json.dumps([self._world.rank, mine]) + "\n"
+                self._store.append(f"meeting {mine.number}", line)  # type: ignore[attr-defined]
+        elif alone and self._store.check([key := f"meeting {meetings + 1}"]):
+            for rank, fields in map(json.loads, self._store.get(key).splitlines()):
+                if (theirs := Waiting(*fields)).alone < alone:
+                    return f"The ranks are at different points (rank {rank}: {theirs.name}; rank {self._world.rank} has gone past that). {theirs.advice}"
         return None
 
     def beats(self) -> list[Beat]:

@@ -38,6 +38,9 @@ class Run(Job):
         else:
             starts_step = not model.is_accumulating
         name = f"training batch {index + 1}{', its last' if last else ''}"
+        if starts_step and not last and trainer.num_training_batches < index + trainer.accumulate_grad_batches:
+            # Before a window that ends early, replicas must agree on that.
+            name += f" of {trainer.num_training_batches}"
         self.meetings.meet_to_train(name, starts_step=starts_step)
         if self.meetings.buffers_differ:
             model.buffers.share()

@@ -1,10 +1,11 @@
 """Shorter waits for ranks that a test makes fail."""
 
 from lightning_hsdp import HSDPStrategy
-from lightning_hsdp.health import failures, meetings
+from lightning_hsdp.health import failures, meetings, watchdog
 from lightning_hsdp.mesh import store
 
 
 def impatient():
     failures._TOGETHER_WITHIN, store._ANSWERS_WITHIN, meetings._SAVE_IN_STEP_WITHIN = 2.0, 2.0, 1.0
+    watchdog._STILL_FOR = 1.0
     HSDPStrategy.__init__.__kwdefaults__["stuck_exit_delay"] = 2.0

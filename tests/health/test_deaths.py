@@ -11,6 +11,7 @@ import torch
 
 from tests.adapters.ways import fabric_for, loss_of
 from tests.health.patience import impatient
+from tests.health.test_apart import wait_for
 from tests.health.test_failures import Failing
 from tests.health.test_frozen import freeze, with_frozen_rank
 from tests.ranks import launch
@@ -101,6 +102,25 @@ def test_a_run_ends_though_its_on_exception_hook_raises():
 
     job = launch(body, 2, deadline=60)
     assert job.codes == [0, 0] and "must stop" not in "".join(job.logs), job
+
+
+def test_ranks_do_not_wait_to_save_with_one_whose_on_exception_hook_has_raised():
+    class Unlucky(L.Callback):
+        def on_train_batch_end(self, *_):
+            raise ValueError("on all ranks")
+
+        def on_exception(self, trainer, *_):
+            if rank() == 0:
+                raise OSError("the disk is full")
+            trainer.save_checkpoint("failed.ckpt")
+
+    def body():
+        with pytest.raises(ValueError if rank() else OSError):
+            fit(hsdp("cpu", callbacks=[Unlucky()]), Net())
+        Path("raised").touch() if rank() else wait_for("raised")
+
+    job = launch(body, 2, deadline=60)
+    assert job.codes == [0, 0] and "failed first, with ValueError: on all ranks" in job.logs[1], job
 
 
 @pytest.mark.essential

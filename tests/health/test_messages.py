@@ -1,12 +1,8 @@
 """Replicas meet twice in an optimizer step, and what they do apart in between still gives the right result."""
 
-import operator
-import os
 import random
-import time
 import warnings
 from collections import Counter
-from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -15,12 +11,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import functional as F
 
-from lightning_hsdp import read_checkpoint
 from lightning_hsdp.mesh.host import HostGroup
 from tests.adapters.ways import fabric_for, loss_of, train
 from tests.health.patience import impatient
@@ -137,123 +130,6 @@ def test_replicas_that_use_different_units_inside_a_window_average_every_gradien
     run(body)
 
 
-def test_edits_of_early_micro_batches_reach_the_other_replica(device):
-    class Bounded(Net):
-        def __init__(self):
-            super().__init__()
-            self.embed.max_norm = 1.5
-
-        def on_train_batch_end(self, outputs, batch, index):
-            if index == 3:  # All ranks meet in the middle of this window.
-                self.trainer.strategy.barrier()
-
-    def body():
-        policies = ({"auto_wrap_policy": policy} for policy in ("auto", ["Embedding"]))
-        return [fit(hsdp(device, 2, policy, accumulate_grad_batches=3), Bounded(), 6) for policy in policies]
-
-    assert_close(run(body), [[alone(device, Bounded(), 6, accumulate_grad_batches=3)] * 2] * 4)
-
-
-class Memory(nn.Module):
-    """Each rank edits other rows, and so does each micro-batch."""
-
-    def __init__(self):
-        super().__init__()
-        self.bank = nn.Parameter(torch.zeros(8, 7), requires_grad=False)
-        self.calls = 0
-
-    def forward(self, x):
-        self.calls += 1
-        with torch.no_grad():
-            for row in [rank()] if dist.is_initialized() else range(4):
-                self.bank[(row + 2 * self.calls) % 8] = 0.5 * self.bank[(row + 2 * self.calls) % 8] + row + 1
-        return x
-
-
-class Remembering(Net):
-    def __init__(self, is_due=lambda index: True):
-        super().__init__()
-        self.memory, self.is_due, self.seen = Memory(), is_due, 0
-
-    def features(self, x):
-        self.seen += 1
-        return self.memory(super().features(x)) if self.is_due(self.seen - 1) else super().features(x)
-
-
-def test_a_micro_batch_edits_what_the_other_replica_has_edited_in_the_one_before():
-    class Decaying(Net):
-        def __init__(self):
-            super().__init__()
-            self.embed.max_norm = 1.5
-
-        @torch.no_grad()
-        def on_train_batch_end(self, *_):
-            self.embed.weight.mul_(0.99)
-
-    builds = [Decaying, *(partial(Remembering, partial(operator.le, first)) for first in (0, 1, 3))]
-    found = run(lambda: [fit(hsdp("cpu", accumulate_grad_batches=3), build(), 6) for build in builds])
-    assert_close(found, [[alone("cpu", build(), 6, accumulate_grad_batches=3) for build in builds]] * 4)
-
-
-@pytest.mark.parametrize("talks", [False, True], ids=["silent", "with a collective of the user's"])
-def test_edits_that_begin_inside_a_window_on_one_replica_are_an_error_on_all(talks):
-    class Dormant(Memory):
-        def forward(self, x):
-            self.calls += 1
-            if (self.calls == 4 and rank() == 2) or (self.calls == 1 and self.announces):
-                with torch.no_grad():
-                    self.bank.mul_(1) if self.calls == 1 else self.bank[0].fill_(5)
-            return x
-
-    class Model(Remembering):
-        def __init__(self, announces):
-            super().__init__()
-            self.memory = Dormant()
-            self.memory.announces = announces
-
-        def on_train_batch_end(self, *_):
-            if talks:
-                dist.all_reduce(torch.ones(1))
-
-    def body():
-        with pytest.raises(RuntimeError, match=r"training batch 4, whose forward is the first to edit .*weight.mul_"):
-            fit(hsdp("cpu", accumulate_grad_batches=3), Model(announces=False), 6)
-        return fit(hsdp("cpu", accumulate_grad_batches=3), Model(announces=True), 6)["memory.bank"][:, 0].tolist()
-
-    assert run(body, deadline=60) == [[5, 0, 0, 0, 0, 0, 0, 0]] * 4
-
-
-def test_under_fabric_edits_that_begin_in_different_micro_batches_are_an_error_on_all():
-    def body():
-        fabric, model = fabric_for("cpu", 1), Remembering(lambda index: index > rank())
-        wrapped = fabric.setup(model)
-        with pytest.raises(RuntimeError, match="must begin such edits in the same micro-batch"):
-            for batch in batches(3):
-                with fabric.no_backward_sync(wrapped):
-                    fabric.backward(loss_of(fabric, wrapped, batch))
-
-    run(body, 2, deadline=60)
-
-
-@pytest.mark.slow
-def test_an_error_on_all_ranks_is_saved_though_a_replica_is_far_behind_in_its_window():
-    class Lagging(Net):
-        def training_step(self, batch, index):
-            if index == 7:
-                raise ValueError("on all ranks")
-            time.sleep(2 * (index > 3 and rank() > 1))
-            return self.loss(batch)
-
-    def body():
-        impatient()
-        with pytest.raises(ValueError, match="on all ranks"):
-            fit(hsdp("cpu", accumulate_grad_batches=4, callbacks=[OnExceptionCheckpoint(".", "failed")]), Lagging(), 8)
-        return fit(hsdp("cpu"), Net())
-
-    assert_close(run(body, deadline=90)[0], alone("cpu", Net()))
-    assert read_checkpoint("failed.ckpt")["global_step"] == 1
-
-
 def test_under_fabric_a_buffer_that_changes_after_backward_is_shared_by_the_step():
     def body():
         fabric, model = fabric_for("cpu"), Net()
@@ -266,69 +142,6 @@ def test_under_fabric_a_buffer_that_changes_after_backward_is_shared_by_the_step
         return model.center.item()
 
     assert run(body, 2) == [6, 6]
-
-
-@pytest.mark.parametrize("talks", [False, True], ids=["silent", "with a collective of the user's"])
-def test_a_window_that_ends_early_on_some_ranks_is_an_error_on_all(talks):
-    class Talking(Net):
-        def training_step(self, batch, index):
-            if talks:
-                dist.all_reduce(torch.ones(1))
-            return self.loss(batch)
-
-    def body():
-        for short in ([2], [2, 3]):
-            with pytest.raises(RuntimeError, match=r"different points .*: training batch 2, its last"):
-                fit(hsdp("cpu", accumulate_grad_batches=4), Talking(), 2 if rank() in short else 4)
-
-    run(body, deadline=60)
-
-
-def test_a_replica_with_fewer_batches_is_named_before_a_collective_that_no_meeting_precedes():
-    def talk(group=None):
-        dist.all_reduce(torch.ones(1), group=group)
-
-    class InForward(Net):
-        def training_step(self, batch, index):
-            talk(self.device_mesh.get_group("replicate"))
-            return self.loss(batch)
-
-    class InHook(Net):
-        def on_train_batch_end(self, *_):
-            if rank() % 2:
-                talk(self.device_mesh.get_group("replicate"))
-
-    class InBackward(Net):
-        def training_step(self, batch, index):
-            (loss := self.loss(batch)).register_hook(lambda _: talk())
-            return loss
-
-    class OnDefaultGroup(Net):
-        def on_train_batch_end(self, *_):
-            talk()
-
-    def body():
-        whole_world = {"device_mesh": lambda: init_device_mesh("cpu", (4, 1))}
-        for build, short in [(InForward, 2), (InHook, 5), (InBackward, 5), (OnDefaultGroup, 2)]:
-            mesh = (1, whole_world) if build is OnDefaultGroup else ()
-            with pytest.raises(RuntimeError, match=rf"different points .*: training batch {short}, its last"):
-                fit(hsdp("cpu", *mesh, accumulate_grad_batches=3), build(), short + (rank() < 2))
-
-    run(body, deadline=60)
-
-
-def test_a_save_on_one_rank_inside_a_window_is_an_error_on_all():
-    class Saving(Net):
-        def on_train_batch_end(self, outputs, batch, index):
-            if index == 1 and rank() == 0:
-                self.trainer.save_checkpoint("alone.ckpt")
-
-    def body():
-        with pytest.raises(RuntimeError, match="call `save_checkpoint` on every rank"):
-            fit(hsdp("cpu", accumulate_grad_batches=4), Saving())
-
-    run(body, deadline=60)
-    assert os.listdir() == []
 
 
 def test_a_custom_function_that_drops_a_gradient_leaves_its_parameter_alone(device):

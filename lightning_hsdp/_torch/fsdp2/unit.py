@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import MethodType
 from typing import Any
 
@@ -36,6 +36,8 @@ class Unit:
         self.stays_gathered = False
         # Whether its parameters are gathered in more than one dtype.
         self.has_mixed_dtypes = False
+        # Entered around a gather that only another rank needs, and which overwrites this one's gathered copies.
+        self.keeping_edits: Callable[[], AbstractContextManager[None]] = nullcontext
         _hide_from_compiler_once(self._state, "FSDPState._pre_backward", patches)
         _hide_from_compiler_once(self._group, "FSDPParamGroup.pre_backward", patches)
         _hide_from_compiler_once(self._group, "FSDPParamGroup.post_backward", patches)
@@ -194,11 +196,12 @@ class Unit:
         group.wait_for_unshard()
         was_gathered, stays = group.is_unsharded, self.stays_gathered
         classes = [(param.gathered, type(param.gathered)) for param in self.params if was_gathered]
-        group._to_sharded()
-        # An idle group gathers on the current stream, behind any kernel that still reads the old copy.
-        with group.use_training_state(TrainingState.IDLE), torch.inference_mode(False), torch.no_grad():
-            type(group).unshard(group)
-            group.wait_for_unshard()
+        with self.keeping_edits():
+            group._to_sharded()
+            # An idle group gathers on the current stream, behind any kernel that still reads the old copy.
+            with group.use_training_state(TrainingState.IDLE), torch.inference_mode(False), torch.no_grad():
+                type(group).unshard(group)
+                group.wait_for_unshard()
         self.stays_gathered = stays
         for gathered, cls in classes:
             gathered.__class__ = cls

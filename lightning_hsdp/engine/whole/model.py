@@ -1,6 +1,7 @@
 """All of a model's sharded parameters: when their copies are stand-ins, and what becomes of edits."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -60,6 +61,7 @@ class Parameters:
         self._until_half = sum(parameter.spec.shape.numel() for parameter in self.all) // 2
         for unit in units:
             unit.on_swap(partial(self._on_gather, unit), partial(self._on_free, unit))
+            unit.keeping_edits = partial(self._keeping_edits, unit)
 
     def find(self, tensor: object) -> Parameter | None:
         """The parameter whose shard this is."""
@@ -99,6 +101,17 @@ class Parameters:
             parameter.inner.leave_memory_to_views()
         self.make_stand_ins(self.of[unit])
         unit.stays_gathered = False
+
+    @contextmanager
+    def _keeping_edits(self, unit: Unit) -> Iterator[None]:
+        """They wait in the gathered copies to be merged. Writing them back now would keep only this rank's rows."""
+        kept = {each: (each.version, each.gathered_values().clone()) for each in self.edited_in(unit)}
+        for parameter in kept:
+            (parameter.version,) = versions([parameter.gathered])  # type: ignore[list-item]
+        yield
+        for parameter, (version, values) in kept.items():
+            parameter.gathered_values().copy_(values)
+            parameter.version = version
 
     def edited_in(self, unit: Unit) -> list[Parameter]:
         if not (parameters := self.of[unit]) or not parameters[0].has_values:
