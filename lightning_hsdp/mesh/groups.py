@@ -94,6 +94,7 @@ def _host_side(purpose: str, rows: Grid, timeout: timedelta | None, backend: str
         group = _new_group(rows, timeout, backend)
         link(group, timeout)
         known[key] = HostGroup(group)
+        known[key].timeout = timeout
     known[key].set_timeout(timeout)
     return known[key]
 

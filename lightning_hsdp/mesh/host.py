@@ -44,7 +44,7 @@ class HostGroup:
 
     def set_timeout(self, timeout: timedelta | None) -> None:
         """For the group's collectives, and for its sends and receives. None leaves it as it is."""
-        if timeout is not None and self.group is not None:
+        if timeout not in (None, self.timeout) and self.group is not None:
             self.group.set_timeout(timeout)
             self.timeout = timeout
 
