@@ -9,6 +9,7 @@ from lightning.fabric.utilities import registry
 
 from tests import devices
 
+gc.disable()  # Imports make much that stays, and little garbage.
 devices.prepare()
 for module in (
     "cloudpickle",
@@ -28,3 +29,4 @@ for module in (
 # Every Trainer searches all installed packages for callbacks.
 registry.entry_points = functools.cache(registry.entry_points)
 gc.freeze()  # Or each rank's first collection would copy every page.
+gc.enable()
