@@ -9,7 +9,8 @@ DEMO_ARGS := --config configs/laptop.yaml --trainer.enable_progress_bar=false $(
 # Each of the tests' interpreters would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo lint test test-all test-slow test-simulated test-cuda test-versions test-newest test-package bench
+.PHONY: setup setup-simulator setup-oldest setup-newest demo lint bench
+.PHONY: test test-all test-slow test-simulated test-cuda test-versions test-newest test-package
 
 setup: $(VENV)/.ready
 
@@ -52,19 +53,35 @@ test-cuda:
 
 # $(1) names the environment and $(2) is the torch to put in it. timm is only here, since it needs torchvision, which
 # cannot be imported beside a CPU build of torch.
-define test_with
+define setup_with
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-$(1)
 	$(BIN)/uv pip install --quiet --python .venv-$(1) --upgrade-package torch "$(2)" timm --editable ".[dev]"
-	.venv-$(1)/bin/python -m pytest -n 2 --dist worksteal $(3) $(PYTEST_ARGS)
-	.venv-$(1)/bin/python -m pytest -n 2 --dist worksteal --device sim $(4) $(PYTEST_ARGS)
+	.venv-$(1)/bin/python -m tests.preload
 endef
 
-test-versions: test test-slow test-simulated
-	$(call test_with,oldest,torch==2.11.*)
-	$(call test_with,newest,torch)
+define test_with
+	.venv-$(1)/bin/python -m pytest -n 2 --dist worksteal $(2) $(PYTEST_ARGS)
+	.venv-$(1)/bin/python -m pytest -n 2 --dist worksteal --device sim $(3) $(PYTEST_ARGS)
+endef
 
-test-newest: setup
-	$(call test_with,newest,torch,-m quick,-m "essential or (quick and not device)")
+# The first import of the tests compiles the simulator, and the bytecode of all that they use.
+setup-%: export TEST_DEVICE = sim
+
+setup-simulator: setup
+	$(BIN)/python -m tests.preload
+
+setup-oldest: setup
+	$(call setup_with,oldest,torch==2.11.*)
+
+setup-newest: setup
+	$(call setup_with,newest,torch)
+
+test-versions: test test-slow test-simulated setup-oldest setup-newest
+	$(call test_with,oldest)
+	$(call test_with,newest)
+
+test-newest: setup-newest
+	$(call test_with,newest,-m quick,-m "essential or (quick and not device)")
 
 test-package: setup
 	TORCH="$(TORCH)" PYTHON="$(abspath $(BIN))/python" .ci/test-package
