@@ -1,5 +1,6 @@
 """Slow imports, done once in the fork server and not in every rank."""
 
+import atexit
 import functools
 import gc
 import importlib
@@ -30,3 +31,4 @@ for module in (
 registry.entry_points = functools.cache(registry.entry_points)
 gc.freeze()  # Or each rank's first collection would copy every page.
 gc.enable()
+atexit.register(gc.unfreeze)  # Or Triton would report leaks.
