@@ -1,4 +1,5 @@
 import gc
+import os
 import random
 import time
 import warnings
@@ -8,11 +9,14 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.fabric import Fabric
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from lightning_hsdp import HSDPStrategy, create_device_mesh
 from lightning_hsdp.config.settings import MeshRequest
+from lightning_hsdp.fabric import HSDPStrategy as FabricHSDPStrategy
+from lightning_hsdp.mesh import groups
 from lightning_hsdp.mesh.axes import adjacent_grid, divisors, mesh_shape
 from lightning_hsdp.mesh.placement import chunk
 from tests.ranks import run_fresh
@@ -116,6 +120,24 @@ def test_plain_torch_code_gets_the_same_mesh():
         return [create_device_mesh(*sizes, device_type="cpu").mesh.tolist() for sizes in ((2,), (None, 4), ())]
 
     assert run_fresh(body)[3] == [[[0, 1], [2, 3]], [[0], [1], [2], [3]], [[0, 1, 2, 3]]]
+
+
+@pytest.mark.parametrize("through", ["create_device_mesh", "Fabric"])
+def test_rank_0_may_leave_with_the_store_once_it_has_its_mesh(through):
+    def body():
+        def link_late(*arguments, link=groups.link):
+            time.sleep(0.3)
+            link(*arguments)
+
+        if os.environ["RANK"] == "3":
+            groups.link = link_late
+        if through == "create_device_mesh":
+            return create_device_mesh(2, device_type="cpu").mesh.tolist()
+        fabric = Fabric(accelerator="cpu", devices=4, strategy=FabricHSDPStrategy(shard_size=2))
+        fabric.launch()
+        return fabric.strategy.device_mesh.mesh.tolist()
+
+    assert run_fresh(body, deadline=60) == [[[0, 1], [2, 3]]] * 4
 
 
 def test_a_mesh_of_512_ranks():

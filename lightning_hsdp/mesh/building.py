@@ -14,7 +14,7 @@ from lightning_hsdp._torch.distributed import default_store
 from lightning_hsdp.config.options import DEFAULT_TIMEOUT
 from lightning_hsdp.config.settings import GroupPair, MeshRequest, Settings
 from lightning_hsdp.mesh.axes import AXES, REPLICATE, SHARD, TENSOR, Grid, adjacent_grid, groups_along, mesh_shape
-from lightning_hsdp.mesh.groups import host_group, own_group, with_host
+from lightning_hsdp.mesh.groups import host_group, own_group, wait_for_all_links, with_host
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.network import choose_gloo_interface
 from lightning_hsdp.mesh.topology import TensorAxis, Topology
@@ -74,7 +74,9 @@ def create_device_mesh(
         per_node = counts[0]
     request = MeshRequest(shard_size, replicate_size, tensor_size=tensor_parallel_size).checked()
     shape = mesh_shape(request, world_size, per_node)
-    return build_mesh(adjacent_grid(*shape), device_type, None)
+    mesh = build_mesh(adjacent_grid(*shape), device_type, None)
+    wait_for_all_links()
+    return mesh
 
 
 def build_topology(settings: Settings, device: torch.device, per_node: int, node_rank: int) -> Topology:

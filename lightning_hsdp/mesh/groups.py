@@ -110,6 +110,12 @@ def host_group(purpose: str, timeout: timedelta | None, rows: Grid | None = None
     return _host_side(purpose, rows, timeout, "gloo") if len(rows[0]) > 1 else ALONE
 
 
+def wait_for_all_links() -> None:
+    """Ranks connect through the store, which may end with rank 0. So that must not leave before all have connected."""
+    if _linked:
+        host_group("control", None).barrier()
+
+
 def disconnect_all() -> None:
     """Release the ranks that wait for this one over gloo, in the default group or one of ours."""
     groups: list[Any] = [dist.group.WORLD, *(each.group for each in _groups.get(dist.group.WORLD, {}).values())]
