@@ -9,16 +9,15 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.fabric import Fabric
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from lightning_hsdp import HSDPStrategy, create_device_mesh
 from lightning_hsdp.config.settings import MeshRequest
-from lightning_hsdp.fabric import HSDPStrategy as FabricHSDPStrategy
 from lightning_hsdp.mesh import groups
 from lightning_hsdp.mesh.axes import adjacent_grid, divisors, mesh_shape
 from lightning_hsdp.mesh.placement import chunk
+from tests.adapters.ways import fabric_for
 from tests.ranks import run_fresh
 from tests.support import Net, Traffic, alone, assert_close, fit, hsdp, placement, rank, trainer_for
 
@@ -133,9 +132,7 @@ def test_rank_0_may_leave_with_the_store_once_it_has_its_mesh(through):
             groups.link = link_late
         if through == "create_device_mesh":
             return create_device_mesh(2, device_type="cpu").mesh.tolist()
-        fabric = Fabric(accelerator="cpu", devices=4, strategy=FabricHSDPStrategy(shard_size=2))
-        fabric.launch()
-        return fabric.strategy.device_mesh.mesh.tolist()
+        return fabric_for("cpu", 2).strategy.device_mesh.mesh.tolist()
 
     assert run_fresh(body, deadline=60) == [[[0, 1], [2, 3]]] * 4
 
