@@ -42,6 +42,8 @@ def pose_as_a_host(device, ranks):
     if shares_gpus(device, ranks):
         os.environ.update(NCCL_HOSTID=f"host-{os.getpid()}", NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo")
         os.environ.update(NCCL_IB_DISABLE="1", NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1", NCCL_NVLS_ENABLE="0")
+        # Its monitor keeps calling the ports of dead ranks, which another test may have taken since.
+        os.environ.update(NCCL_RAS_ENABLE="0")
 
 
 class SharedGPUs(CUDAAccelerator):

@@ -46,5 +46,5 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_logreport(report):
     is_news = report.when == "call" or not report.passed
     if is_news and "PYTEST_XDIST_WORKER" not in os.environ:
-        lines = report.longreprtext.splitlines()[-60:] if report.failed else []
+        lines = report.longreprtext.splitlines()[-120:] if report.failed else []
         note(report.nodeid, report.outcome, report.duration, lines, os.environ["TEST_STAGE"])

@@ -26,6 +26,7 @@ import cloudpickle
 import pytest
 import torch
 
+from lightning_hsdp.mesh.connection import disconnect
 from tests import devices, reuse
 
 ROOT = Path(__file__).parent.parent
@@ -34,6 +35,8 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.preload"])
 # Ranks are then replaced, since groups that tests make are never freed.
 _MOST_TASKS = 40
+# Each rank takes about a gigabyte of a GPU.
+_MOST_KEPT_ON_GPUS = 2
 _reserved = []
 
 
@@ -92,6 +95,8 @@ def _main(connection, rank, world, nodes, port):
             code = _perform(task, rank)
             sys.stdout.flush()
             sys.stderr.flush()
+            if not (code or task.stay) and os.environ.get("TEST_DEVICE") == "cuda":
+                disconnect()
             if code or not task.stay:
                 os._exit(code)
         faulthandler.cancel_dump_traceback_later()
@@ -188,11 +193,15 @@ def run_fresh(body, world=4, nodes=1, deadline=240):
 
 def run(body, world=4, nodes=1, deadline=240):
     """Each rank's result. All ranks must succeed, and may have run other tests before."""
-    if world > 4 or os.environ.get("TEST_DEVICE") == "cuda":
+    if world > 4:
         return run_fresh(body, world, nodes, deadline)
-    if (world, nodes) not in _kept or not _kept[world, nodes].is_reusable:
-        _kept[world, nodes] = _Ranks(world, nodes)
-    return _results(_kept[world, nodes].perform(body, deadline, stay=True))
+    ranks = _kept.pop((world, nodes), None)
+    if ranks is None or not ranks.is_reusable:
+        ranks = _Ranks(world, nodes)
+    _kept[world, nodes] = ranks
+    if os.environ.get("TEST_DEVICE") == "cuda" and len(_kept) > _MOST_KEPT_ON_GPUS:
+        _kept.pop(next(iter(_kept))).end()
+    return _results(ranks.perform(body, deadline, stay=True))
 
 
 def _results(job):

@@ -14,7 +14,7 @@ from lightning_hsdp import HSDPStrategy, read_checkpoint
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.callbacks import Monitor
 from lightning_hsdp.checkpoint.staging import _allocate
-from tests.ranks import run
+from tests.ranks import command, run
 from tests.support import QUIET, Net, alone, assert_close, assert_equal, batches, fit, hsdp, loader, weights
 
 
@@ -198,3 +198,32 @@ def test_sync_batchnorm_survives_teardown(gpu):
     model = Net()
     model.blocks[1].norm = nn.BatchNorm1d(7)
     assert_close(run(body, 2)[0], alone(gpu, model))
+
+
+FORKED = """
+import sys
+import lightning as L, torch
+from lightning_hsdp import HSDPStrategy
+from tests import devices
+from tests.support import QUIET, Net, batches, loader
+
+class Split(Net):
+    def train_dataloader(self):
+        return loader(batches(4, self.global_rank, 2))
+
+    def training_step(self, batch, index):
+        assert (self.global_rank, index) != (1, int(sys.argv[1])), "a bad batch"
+        return self.loss(batch)
+
+devices.prepare()
+strategy = HSDPStrategy(2, start_method="fork", process_group_backend=devices.backend("cuda", 2))
+trainer = L.Trainer(accelerator=devices.SharedGPUs(), devices=2, strategy=strategy, max_epochs=1, use_distributed_sampler=False, **QUIET)
+trainer.fit(model := Split())
+torch.save(model.state_dict(), "weights.pt")
+"""
+
+
+def test_forked_ranks_hand_back_their_weights_or_their_error(gpu):
+    command("-c", FORKED, -1, deadline=120)
+    assert_close(dict(torch.load("weights.pt")), alone(gpu, Net()))
+    assert "a bad batch" in command("-c", FORKED, 2, check=(1,), deadline=120)

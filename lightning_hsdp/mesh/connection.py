@@ -1,6 +1,6 @@
 """Starting the default process group. An ``environment`` is one of Lightning's ``ClusterEnvironment``s."""
 
-import atexit
+import multiprocessing.util
 import os
 import time
 import uuid
@@ -46,9 +46,16 @@ def connect(environment: Any, backend: str, device: torch.device, timeout: timed
             wanted, store=store, timeout=timeout, rank=rank, world_size=world_size, device_id=device_id
         )
     if "nccl" in wanted:
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        # Unlike `atexit`, this also runs in the children that `start_method` makes.
+        multiprocessing.util.Finalize(None, disconnect, exitpriority=0)
     if wanted != backend:
         link(dist.group.WORLD, timeout)  # type: ignore[arg-type]
+
+
+def disconnect() -> None:
+    """NCCL may still be sending when a collective has ended here, and a rank that just exits makes its peers abort."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def _name_attempt(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> str:

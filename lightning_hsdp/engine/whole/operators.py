@@ -277,9 +277,10 @@ class _Call:
 
         args, kwargs = tree_map_only(DTensor, lambda tensor: wholes[id(tensor)], (self._args, self._kwargs))
         result = self._operator(*args, **kwargs)
-        for work in tree_leaves(result) if self._is_collective else ():
-            if isinstance(work, torch.ScriptObject):
-                dist.Work.unbox(work).wait()
+        for boxed in tree_leaves(result) if self._is_collective else ():
+            # NCCL runs a blocking collective on the current stream, and returns nothing to wait for.
+            if isinstance(boxed, torch.ScriptObject) and (work := dist.Work.unbox(boxed)) is not None:
+                work.wait()
         for tensor in self._changed:
             local(tensor).copy_(wholes[id(tensor)][own_box(tensor)])
             if source := source_of(tensor):
