@@ -13,15 +13,17 @@ from lightning_hsdp.sharding.init.recording import Recording
 from lightning_hsdp.support.messages import rank_zero_warn
 from lightning_hsdp.support.patches import temporarily
 
+# Set on a module that the user has made a unit. It stays for later runs, in which `configure_model` builds nothing.
+_UNIT = "_hsdp_unit"
+
 
 @dataclass
 class InitSources:
-    """Where a model's first values and its hand-made units come from."""
+    """Where a model's first values come from."""
 
     param_init_fn: Callable[[nn.Module], None] | None
     pretrained: dict[str, str] | None
     recording: Recording = field(default_factory=Recording)
-    marked: list[nn.Module] = field(default_factory=list)
     # Names that a checkpoint is about to set, which need no values from us.
     restored: set[str] = field(default_factory=set)
     _building: bool = False
@@ -33,7 +35,7 @@ class InitSources:
             if not self._building:
                 stack.enter_context(temporarily(self, "_building", True))
                 stack.enter_context(self.recording.running())
-                stack.enter_context(enable_wrap(wrapper_cls=self._mark))
+                stack.enter_context(enable_wrap(wrapper_cls=_wrap))
             yield
 
     def restoring(self, module: nn.Module, keys: Iterable[str], models: Mapping[str, Any]) -> None:
@@ -43,10 +45,19 @@ class InitSources:
 
     def used(self) -> None:
         """Forget what was noted for the model that has just been set up."""
-        self.recording, self.marked, self.restored = Recording(), [], set()
+        self.recording = Recording()
+        self.restored = set()
 
-    def _mark(self, module: nn.Module, **overrides: Any) -> nn.Module:
-        if overrides:
-            rank_zero_warn(f"`wrap` makes the module a unit, but its options have no effect: {', '.join(overrides)}.")
-        self.marked.append(module)
-        return module
+
+def _wrap(module: nn.Module, **overrides: Any) -> nn.Module:
+    if overrides:
+        rank_zero_warn(f"`wrap` makes the module a unit, but its options have no effect: {', '.join(overrides)}.")
+    vars(module)[_UNIT] = True
+    return module
+
+
+def units_by_hand(root: nn.Module, fully_sharded: Iterable[nn.Module]) -> list[nn.Module]:
+    """The modules that the user has given to ``wrap`` or ``fully_shard``, for this run or an earlier one."""
+    for module in fully_sharded:
+        vars(module)[_UNIT] = True
+    return [module for module in root.modules() if _UNIT in vars(module)]

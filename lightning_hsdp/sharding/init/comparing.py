@@ -1,0 +1,32 @@
+"""Finding the tensors that differ between ranks, which alone need rank 0's broadcast.
+
+After a run that has made the model whole, none does, and so the next run sends no weights between replicas.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from lightning_hsdp.mesh.flat import as_words
+from lightning_hsdp.mesh.host import HostGroup
+from lightning_hsdp.sharding.slots import Slot
+
+# Words that are hashed at a time, which bounds the device memory that it takes.
+_CHUNK = 2**18
+
+
+def differing(slots: list[Slot], world: HostGroup) -> list[Slot]:
+    """On all ranks. Shards and other subclasses of tensors always count as different."""
+    if not slots or world.size == 1:
+        return []
+    hashes = [_hash(s.tensor) if type(s.tensor) in (Tensor, nn.Parameter) else world.rank for s in slots]
+    bounds = world.maximum([bound for value in hashes for bound in (value, -value)])
+    return [slot for slot, high, low in zip(slots, bounds[::2], bounds[1::2], strict=True) if high != -low]
+
+
+def _hash(tensor: Tensor) -> int:
+    """Each word counts with a random 64-bit factor, since a plain sum would miss values that have changed places."""
+    words = as_words(tensor, torch.int32)
+    factors = torch.empty(min(len(words), _CHUNK), dtype=torch.int64, device="cpu")
+    factors = factors.random_(generator=torch.Generator().manual_seed(0)).to(words.device)
+    sums = [(chunk * factors[: len(chunk)]).sum() for chunk in words.split(_CHUNK)]
+    return hash(tuple(torch.stack(sums).tolist()))
