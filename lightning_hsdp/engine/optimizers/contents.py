@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.tensors import own_grad, tree_map_only
 from lightning_hsdp.config.options import HALF, Dtypes
+from lightning_hsdp.engine.whole.sharded import adopt
+from lightning_hsdp.engine.whole.sources import Source, source_of
 from lightning_hsdp.mesh.placement import with_part
 from lightning_hsdp.support.messages import listed, rank_zero_warn
 
@@ -85,7 +87,10 @@ def move_to_host(optimizer: Optimizer, wholes: dict[int, nn.Parameter]) -> None:
     """Point it at the parameters that have replaced its shards."""
 
     def on_host(tensor: Tensor) -> Tensor:
-        return with_part(tensor, local(tensor).cpu())
+        moved: Any = with_part(tensor, local(tensor).cpu())
+        if (source := source_of(tensor)) is None:
+            return moved
+        return adopt(moved, Source(source.group, source.number, moved, source.label))
 
     for group in optimizer.param_groups:
         group["params"] = [wholes.get(id(param), param) for param in group["params"]]
