@@ -34,6 +34,7 @@ def placement(device):
     """Arguments that make a strategy the first rank of the first node."""
     device = torch.device(device)
     arguments = {"parallel_devices": [device] * SHARDS, "cluster_environment": TorchElasticEnvironment()}
+    arguments["unshard_after_run"] = False  # The other ranks' shards do not exist.
     if device.type == "sim":  # Lightning infers its own accelerators from the devices.
         from tests.simulator.accelerator import SimulatedAccelerator
 

@@ -38,7 +38,7 @@ class Row:
 
 
 def ours(**options):
-    return lambda: HSDPStrategy(auto_wrap_policy=Block, **options)
+    return lambda: HSDPStrategy(auto_wrap_policy=Block, unshard_after_run=False, **options)
 
 
 def stock(kind):

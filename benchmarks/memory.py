@@ -39,6 +39,11 @@ def fit(model, strategy, batches, **arguments):
     trainer.fit(model, torch.utils.data.DataLoader(batches, batch_size=None))
 
 
+def staying_sharded(*arguments, **options):
+    """The whole model that a run ends with lies on the host, which on CPU would count as the device's memory."""
+    return HSDPStrategy(*arguments, unshard_after_run=False, **options)
+
+
 def bert():
     """Two steps, so that the second runs beside Adam's state."""
     batches = [{"input_ids": torch.randint(1000, (8, 96)), "labels": torch.zeros(8, dtype=torch.long)}] * 2
@@ -66,7 +71,9 @@ def bert():
     ]:
         peak = measure.peak_tensor_bytes(
             "cpu",
-            lambda o=options: fit(Paraphrases(), HSDPStrategy(pretrained=BERT, **o), batches, precision="bf16-mixed"),
+            lambda o=options: fit(
+                Paraphrases(), staying_sharded(pretrained=BERT, **o), batches, precision="bf16-mixed"
+            ),
             mapped,
         )
         rows.append([name, f"{peak / 1e6:.0f}", measure.verdict(peak / base, bound)])
@@ -93,7 +100,7 @@ def loading():
             if dist.get_rank() == 0:
                 transformers.LlamaForCausalLM(config).save_pretrained(own)
             folder = measure.from_all_ranks(own)[0]
-            model, strategy = Loaded(config), HSDPStrategy(4, pretrained=folder)
+            model, strategy = Loaded(config), staying_sharded(4, pretrained=folder)
             trainer = measure.quiet_trainer("cpu", strategy, limit_predict_batches=0)
             peak = measure.peak_tensor_bytes(
                 "cpu", lambda: trainer.predict(model, [0]), os.path.getsize(f"{folder}/model.safetensors")
@@ -133,7 +140,7 @@ def plan():
         # Now and then one rank peaks a unit or two higher, most likely as gloo's threads free a buffer late.
         least, peak, most = sorted(
             measure.peak_tensor_bytes(
-                "cpu", lambda: fit(GPT(**sizes), HSDPStrategy(shards, **options), batches, **arguments)
+                "cpu", lambda: fit(GPT(**sizes), staying_sharded(shards, **options), batches, **arguments)
             )
             for _ in range(3)
         )

@@ -52,7 +52,9 @@ def batches(steps, tensor_size):
 
 
 def with_trainer(tensor_size, steps, after_step=lambda: None):
-    strategy = HSDPStrategy(tensor_parallel_size=tensor_size, auto_wrap_policy="LlamaDecoderLayer")
+    strategy = HSDPStrategy(
+        tensor_parallel_size=tensor_size, auto_wrap_policy="LlamaDecoderLayer", unshard_after_run=False
+    )
     callbacks = [measure.AfterStep(after_step)]
     trainer = measure.quiet_trainer("cpu", strategy, max_epochs=1, callbacks=callbacks, use_distributed_sampler=False)
     trainer.fit(Llama(), torch.utils.data.DataLoader(batches(steps, tensor_size), batch_size=None))

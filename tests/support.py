@@ -22,6 +22,7 @@ from tests.devices import accelerator_class, backend
 # Neither size is a multiple of 2 or 4, so shards are uneven.
 VOCAB, WIDTH, BATCH = 11, 7, 12
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
+STAY_SHARDED = {"unshard_after_run": False}
 
 
 def rank():
@@ -137,6 +138,11 @@ def trainer_for(strategy, **arguments):
 def hsdp(device, shard_size=None, options=None, **arguments):
     shard_size = shard_size or min(2, world())
     return trainer_for(HSDPStrategy(shard_size, **placement(device), **(options or {})), **arguments)
+
+
+def staying_sharded(device, shard_size=None, options=None, **arguments):
+    """Like `hsdp`, for a test that looks at the shards after a run, or saves them then."""
+    return hsdp(device, shard_size, STAY_SHARDED | (options or {}), **arguments)
 
 
 def ddp(device, **arguments):

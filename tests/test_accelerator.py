@@ -19,7 +19,20 @@ from lightning_hsdp import DiLoCo, HSDPPrecision, read_checkpoint
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.callbacks import EMA, Monitor
 from tests.ranks import run, run_fresh
-from tests.support import Net, alone, assert_close, assert_equal, batches, fit, hsdp, loader, rank, single, weights
+from tests.support import (
+    STAY_SHARDED,
+    Net,
+    alone,
+    assert_close,
+    assert_equal,
+    batches,
+    fit,
+    hsdp,
+    loader,
+    rank,
+    single,
+    weights,
+)
 
 OFFLOAD = {"cpu_offload": True}
 
@@ -258,7 +271,7 @@ def test_a_logged_metric_with_a_buffer_is_moved_back_without_sharding_again(devi
             self.log("score", self.score)
 
     def body():
-        trainer, model = hsdp(device), Scoring()
+        trainer, model = hsdp(device, 2, STAY_SHARDED), Scoring()
         trainer.fit(model, loader(batches()), loader(batches()))
         score, shard = trainer.callback_metrics["score"].item(), model.head.weight
         assert trainer.validate(model, loader(batches()), verbose=False) == [{"score": score}]
@@ -285,7 +298,7 @@ def test_a_lightning_module_made_in_configure_model_knows_its_device(device):
 @pytest.mark.quick
 def test_offload_keeps_all_state_on_the_host(accelerator):
     def body():
-        trainer, model = hsdp(accelerator, 1, OFFLOAD, gradient_clip_val=0.1), Net(optimizer="adamw")
+        trainer, model = hsdp(accelerator, 1, OFFLOAD | STAY_SHARDED, gradient_clip_val=0.1), Net(optimizer="adamw")
         fit(trainer, model)
         state = [value for entry in trainer.optimizers[0].state.values() for value in entry.values()]
         return {local(t).device.type for t in (*model.parameters(), *(p.grad for p in model.parameters()), *state)}

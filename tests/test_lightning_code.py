@@ -13,6 +13,7 @@ from lightning_hsdp.callbacks import Monitor
 from tests.health.test_messages import with_trainer
 from tests.ranks import launch, run, run_fresh
 from tests.support import (
+    STAY_SHARDED,
     Block,
     Net,
     alone,
@@ -95,7 +96,7 @@ def test_models_built_or_sharded_in_configure_model(device):
             (2, by_hand(lambda m: m)),
             (4, by_hand(lambda m: m)),
         ]
-        results = [fit(hsdp(device, size, gradient_clip_val=0.3), model) for size, model in models]
+        results = [fit(hsdp(device, size, STAY_SHARDED, gradient_clip_val=0.3), model) for size, model in models]
         assert [isinstance(model.blocks[1], FSDPModule) for _, model in models] == [True, False, False, False]
         with pytest.raises(ValueError, match=r"`blocks.0.norm.weight` was sharded by hand.*strategy.device_mesh\)"):
             fit(hsdp(device), by_hand(lambda mesh: mesh["shard"]))
@@ -106,7 +107,7 @@ def test_models_built_or_sharded_in_configure_model(device):
 
 def test_unsharded_gives_whole_weights_and_keeps_edits(device):
     def body():
-        trainer, model = hsdp(device, precision="bf16-mixed"), Net(tied=True)
+        trainer, model = hsdp(device, 2, STAY_SHARDED, precision="bf16-mixed"), Net(tied=True)
         trained = fit(trainer, model)
         tokens = torch.arange(5, device=trainer.strategy.root_device)
         with trainer.strategy.unsharded(), torch.no_grad():

@@ -17,7 +17,7 @@ from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.cli.models import instantiate
 from lightning_hsdp.config.options import Dtypes
 from tests.ranks import run
-from tests.support import Block, Net, fit, hsdp, logged, rank, traffic_of_steps
+from tests.support import STAY_SHARDED, Block, Net, fit, hsdp, logged, rank, traffic_of_steps
 
 
 def settings(strategy):
@@ -69,6 +69,8 @@ SPELLINGS = [
     ),
     ("state_dict_type", ["sharded", "SHARDED_STATE_DICT", 3, fsdp.StateDictType.SHARDED_STATE_DICT], ["sharded", "3"]),
     ("async_save", [True], ["true"]),
+    ("unshard_after_run", [True], ["true"]),
+    ("unshard_after_run", [False], ["false"]),
     ("weights_only", [False], ["false"]),
     ("ignored_modules", ["head", ["head"]], ["head", "[head]"]),
     ("timeout", [timedelta(hours=1), 3600], ["3600", "'1:00:00'", "1:00:00"]),
@@ -121,6 +123,7 @@ def test_the_name_needs_no_gpu_and_is_an_fsdp_strategy():
         ({"replica_sync": {"every": 0}}, "`every` must be a whole number of at least 1"),
         ({"replica_sync": {"outer_momentum": 1}}, "`outer_momentum` must be"),
         ({"replica_sync": {"wire": "fp8"}}, "`wire` must be one of"),
+        ({"unshard_after_run": 1}, "`unshard_after_run` must be 'auto', True or False, but is 1"),
         ({"timeout": -1}, "`timeout` must be a positive"),
         ({"timeout": float("inf")}, "`timeout` must be a positive"),
         ({"stuck_exit_delay": 0}, "`stuck_exit_delay` must be a positive timedelta or number of seconds, but is 0"),
@@ -226,7 +229,7 @@ def test_gradients_stay_sharded_while_they_accumulate(device):
     def body():
         model = Watching(width=8)
         model.held = []
-        fit(hsdp(device, 2, accumulate_grad_batches=2), model, 2)
+        fit(hsdp(device, 2, STAY_SHARDED, accumulate_grad_batches=2), model, 2)
         return model.held, sum(local(param).numel() for param in model.parameters())
 
     results = run(body)

@@ -9,6 +9,7 @@ from lightning_hsdp import HSDPPrecision
 from lightning_hsdp._torch.dtensor import local
 from tests.ranks import run
 from tests.support import (
+    STAY_SHARDED,
     Net,
     alone,
     assert_close,
@@ -186,7 +187,7 @@ def test_clipping_sees_what_a_hook_did_to_the_gradients(hook):
 
 def test_validating_first_does_not_freeze_the_root(device):
     def body():
-        trainer, model = hsdp(device, precision="bf16-mixed"), Net()
+        trainer, model = hsdp(device, 2, STAY_SHARDED, precision="bf16-mixed"), Net()
         trainer.validate(model, loader(batches()), verbose=False)
         assert all(local(param) is not param for param in model.parameters())
         assert_equal(fit(trainer, model), fit(hsdp(device, precision="bf16-mixed"), Net()))

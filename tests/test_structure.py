@@ -16,7 +16,7 @@ from lightning_hsdp.callbacks import EMA
 from lightning_hsdp.support import patches
 from lightning_hsdp.support.versions import _names_in, check_library
 from tests.ranks import ROOT, run, run_fresh
-from tests.support import Net, batches, fit, hsdp, loader
+from tests.support import STAY_SHARDED, Net, batches, fit, hsdp, loader
 
 PACKAGE = ROOT / "lightning_hsdp"
 TREES = {
@@ -173,7 +173,9 @@ def test_teardown_leaves_the_trainer_and_the_users_objects_unpatched(fails):
 
     def body():
         callbacks = [L.pytorch.callbacks.ModelCheckpoint()]
-        trainer = hsdp("cpu", 1, {"accumulate_unsharded": True}, precision="16-mixed", callbacks=callbacks)
+        trainer = hsdp(
+            "cpu", 1, {"accumulate_unsharded": True, **STAY_SHARDED}, precision="16-mixed", callbacks=callbacks
+        )
         with pytest.raises(ZeroDivisionError) if fails else nullcontext():
             trainer.fit(model := Manual(), loader(batches(1)))
         assert model.device_mesh is trainer.strategy.device_mesh

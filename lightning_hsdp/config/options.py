@@ -99,6 +99,12 @@ def start_method(value: Any) -> str:
     return value
 
 
+def unshard_after_run(value: Any) -> bool | str:
+    if not isinstance(value, bool) and value != "auto":
+        raise ValueError(f"`unshard_after_run` must be 'auto', True or False, but is {value!r}.")
+    return value
+
+
 def optimizer_layout(value: Any) -> str:
     if value not in ("auto", "shards", "owners", "whole"):
         raise ValueError(f"`optimizer_layout` must be 'auto', 'shards', 'owners' or 'whole', but is {value!r}.")

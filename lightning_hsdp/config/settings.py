@@ -91,7 +91,7 @@ class Settings:
     timeout: timedelta | None
     stuck_exit_delay: timedelta | None
     start_method: str
-    unshard_after_run: bool
+    unshard_after_run: bool | str
     optimizer_layout: str
 
     @classmethod
@@ -127,6 +127,6 @@ class Settings:
             options.duration("timeout", given.timeout),
             options.duration("stuck_exit_delay", given.stuck_exit_delay),
             options.start_method(given.start_method),
-            options.flag("unshard_after_run", given.unshard_after_run),
+            options.unshard_after_run(given.unshard_after_run),
             options.optimizer_layout(given.optimizer_layout),
         )

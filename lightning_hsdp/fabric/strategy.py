@@ -89,7 +89,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         stuck_exit_delay: float | timedelta | None = 15.0,
         process_group_backend: str | None = None,
         start_method: str = "popen",
-        unshard_after_run: bool = False,
+        unshard_after_run: bool | str = "auto",
         optimizer_layout: str = "auto",
         tensor_parallel_size: int = 1,
         tensor_parallel_plan: TensorPlan = "auto",
@@ -114,9 +114,9 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
             process_group_backend,
             self.settings.timeout,
         )
-        if unshard_after_run:
+        if unshard_after_run is True:
             rank_zero_warn(
-                "`unshard_after_run` has no effect under Fabric, whose run has no end. Use `full_state_dict`."
+                "`unshard_after_run=True` has no effect under Fabric, whose run has no end. Use `full_state_dict`."
             )
         self._backward_sync_control = internals.Accumulation()
         self._sources = InitSources(self.settings.param_init_fn, None)

@@ -14,6 +14,7 @@ from lightning_hsdp.trainer import internals
 from lightning_hsdp.trainer.preemption import STOP, listen_for_requeue, stop, stop_if_agreed
 from lightning_hsdp.trainer.resume import Resume
 from lightning_hsdp.trainer.saving import Saving
+from lightning_hsdp.trainer.unsharding import fits_on_host
 from lightning_hsdp.trainer.workers import Workers
 
 
@@ -22,7 +23,9 @@ class Run(Job):
 
     def __init__(self, trainer: Trainer, strategy: Any) -> None:
         super().__init__(strategy, strategy.precision_plugin, lambda: trainer.interrupted)
-        self._trainer, self._unshards = trainer, strategy.settings.unshard_after_run
+        self._trainer = trainer
+        self._unshard_after_run = strategy.settings.unshard_after_run
+        self._local_ranks = strategy.num_processes
         self.resume = Resume(trainer, self.topology.device, self.patches)
         self.saving = Saving(trainer, self, self.resume, strategy.settings)
         self.workers = Workers(self.topology.data_rank)
@@ -94,6 +97,11 @@ class Run(Job):
         self.group.end_run(is_in_order=not self._trainer.interrupted)
         if model:
             model.reset()
-            if self._unshards and not self._trainer.interrupted:
+            if not self._trainer.interrupted and self._unshards(model):
                 self.saving.unsharded = model.make_whole(self._trainer.optimizers)
                 internals.set_device_mesh(self._trainer.lightning_module, None)
+
+    def _unshards(self, model: ShardedModel) -> bool:
+        if self._unshard_after_run == "auto":
+            return fits_on_host(model, self._trainer.optimizers, self._local_ranks)
+        return self._unshard_after_run

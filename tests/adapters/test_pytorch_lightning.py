@@ -6,6 +6,7 @@ import pickle
 import lightning as L
 import pytest
 import pytorch_lightning as pl
+import torch
 import yaml
 from jsonargparse import ArgumentParser
 
@@ -83,7 +84,7 @@ def test_callbacks_and_checkpoints_carry_over_from_the_other_package():
         trainer, model = pl.Trainer(strategy="hsdp", accelerator="cpu", devices=2, **arguments), OldNet(seed=9)
         trainer.fit(model, loader(batches()), ckpt_path="last")
         assert_equal(weights(model), expected)
-        assert model.device_mesh is trainer.strategy.device_mesh and "hsdp/step_time" in trainer.callback_metrics
+        assert type(model.head.weight) is torch.nn.Parameter and "hsdp/step_time" in trainer.callback_metrics
         assert type(ours.load_from_checkpoint(OldNet, "run/last.ckpt")) is OldNet
 
     run(body, 2)

@@ -22,10 +22,10 @@ from tests.support import (
     assert_equal,
     batches,
     fit,
-    hsdp,
     loader,
     rank,
     stateful_loader,
+    staying_sharded,
     weights,
 )
 
@@ -80,7 +80,7 @@ def test_optimizer_state_in_plain_tensors_resumes(device, kind):
         def train(form, shard_size, path=None, **options):
             callbacks = [] if path else [every_epoch(f"{form}{len(options)}")]
             options = {"state_dict_type": kind, "async_save": True, **options}
-            trainer = hsdp(
+            trainer = staying_sharded(
                 device, shard_size, options, max_epochs=2, callbacks=callbacks, enable_checkpointing=not path
             )
             return fit(trainer, WithMomentum(bool(path), form), 2, ckpt_path=path)
@@ -100,21 +100,21 @@ def test_optimizer_state_in_plain_tensors_resumes(device, kind):
 
     unbroken = run(body)[0]
     path = "flat0/epoch=0.ckpt"
-    fewer = run(lambda: fit(hsdp(device, 2, max_epochs=2), WithMomentum(1, "flat"), 2, ckpt_path=path), 2)[0]
+    fewer = run(lambda: fit(staying_sharded(device, 2, max_epochs=2), WithMomentum(1, "flat"), 2, ckpt_path=path), 2)[0]
     assert_close(fewer, unbroken)
     assert read_checkpoint("shard0/epoch=0.ckpt")["optimizer_states"][0]["state"][1]["exp_avg"].shape == (VOCAB, 7)
 
 
 def test_a_released_checkpoint_with_one_shard_of_the_state_says_so():
     def body():
-        fit(hsdp("cpu", callbacks=[every_epoch()]), Net(width=8), 1)
+        fit(staying_sharded("cpu", callbacks=[every_epoch()]), Net(width=8), 1)
         if rank() == 0:
             checkpoint = read_checkpoint("run/epoch=0.ckpt")
             checkpoint["hsdp"]["format"] = 1
             checkpoint["optimizer_states"][0]["state"][1]["past"] = torch.ones(4)
             torch.save(checkpoint, "old.ckpt")
         with warnings.catch_warnings(record=True) as caught:
-            fit(hsdp("cpu"), Net(width=8), 1, ckpt_path="old.ckpt")
+            fit(staying_sharded("cpu"), Net(width=8), 1, ckpt_path="old.ckpt")
         return [str(warning.message) for warning in caught]
 
     assert any("only rank 0's shard of the optimizer's past" in message for message in run(body, 2)[0])
@@ -125,7 +125,9 @@ def test_each_replicas_average_resumes_under_diloco(device, kind):
         def train(path, mode):
             callbacks = [EMA(0.8), *([] if path else [every_epoch()])]
             options = {"state_dict_type": kind, "replica_sync": mode}
-            trainer = hsdp(device, 2, options, max_epochs=2, callbacks=callbacks, enable_checkpointing=not path)
+            trainer = staying_sharded(
+                device, 2, options, max_epochs=2, callbacks=callbacks, enable_checkpointing=not path
+            )
             return fit(trainer, Net(bool(path), scalar=True), ckpt_path=path)
 
         unbroken = train(None, DiLoCo(3))
@@ -211,7 +213,7 @@ def stream_run(make_loader, path=None, saves=None, **arguments):
     callbacks = [] if path else [ModelCheckpoint("run", "{step}", save_top_k=-1, enable_version_counter=False, **saves)]
     model = Recording()
     model.make_loader = make_loader
-    trainer = hsdp(
+    trainer = staying_sharded(
         "cpu", max_epochs=3, callbacks=callbacks, enable_checkpointing=not path, limit_val_batches=0, **arguments
     )
     trainer.fit(model, ckpt_path=path)
@@ -270,16 +272,16 @@ def test_a_spike_does_not_leak_into_later_steps_through_int8(device, cure):
                 optimizer.zero_grad()
 
     arguments = {"gradient_clip_val": 1.0} if cure == "clip" else {}
-    found = run(lambda: fit(hsdp(device, 1, {"replica_sync": "int8"}, **arguments), Spiking()), 3)[0]
+    found = run(lambda: fit(staying_sharded(device, 1, {"replica_sync": "int8"}, **arguments), Spiking()), 3)[0]
     assert_close(found, alone(device, Spiking(), **arguments), atol=5e-3)
 
 
 def test_a_checkpoint_without_optimizers_starts_them_afresh(kind):
     def body():
-        trainer = hsdp("cpu", 2, {"state_dict_type": kind})
+        trainer = staying_sharded("cpu", 2, {"state_dict_type": kind})
         trainer.predict(Net(), DataLoader(torch.zeros(1, 2, dtype=torch.long)))
         trainer.save_checkpoint("untrained.ckpt")
-        return fit(hsdp("cpu"), Net(1), ckpt_path="untrained.ckpt")
+        return fit(staying_sharded("cpu"), Net(1), ckpt_path="untrained.ckpt")
 
     assert_close(run(body, 2)[0], alone("cpu", Net()))
     assert read_checkpoint("untrained.ckpt")["optimizer_states"] == []
@@ -292,7 +294,7 @@ def test_a_logger_that_would_miss_checkpoints_says_so(options):
 
     def body():
         with warnings.catch_warnings(record=True) as caught:
-            fit(hsdp("cpu", 1, options, logger=Uploading("."), callbacks=[every_epoch()]), Net(), 1)
+            fit(staying_sharded("cpu", 1, options, logger=Uploading("."), callbacks=[every_epoch()]), Net(), 1)
         return any("`Uploading(log_model=...)` skips" in str(warning.message) for warning in caught)
 
     assert run(body, 1) == [bool(options)]
@@ -301,14 +303,14 @@ def test_a_logger_that_would_miss_checkpoints_says_so(options):
 def saved_after_connect(device, kind):
     model, options = Net(1), {"state_dict_type": kind}
     for name in ("plain.ckpt", "sharded.ckpt"):
-        trainer = hsdp(device, options=options)
+        trainer = staying_sharded(device, options=options)
         trainer.strategy.connect(model)
         trainer.save_checkpoint(name)
         expected = weights(model)
-        hsdp(device).validate(model, loader(batches(1)), verbose=False)
+        staying_sharded(device).validate(model, loader(batches(1)), verbose=False)
         assert_equal(read_checkpoint(name)["state_dict"], expected)
-        resumed = fit(hsdp(device), Net(2), ckpt_path=name)
-        assert_equal(fit(hsdp(device), model), resumed)
+        resumed = fit(staying_sharded(device), Net(2), ckpt_path=name)
+        assert_equal(fit(staying_sharded(device), model), resumed)
 
 
 def test_a_connected_model_is_saved_without_a_run(device, kind):
@@ -316,13 +318,13 @@ def test_a_connected_model_is_saved_without_a_run(device, kind):
 
 
 def failed_before_set_up(device):
-    fit(trainer := hsdp(device), Net(1))
+    fit(trainer := staying_sharded(device), Net(1))
     trainer.save_checkpoint("run/on_exception.ckpt")
     model = Net(2)
     model.training_step = None
     with pytest.raises(Exception, match="No `training_step"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        fit(hsdp(device, callbacks=[OnExceptionCheckpoint("run")]), model)
+        fit(staying_sharded(device, callbacks=[OnExceptionCheckpoint("run")]), model)
     assert read_checkpoint("run/on_exception.ckpt")["global_step"] == 4
 
 

@@ -16,7 +16,7 @@ from lightning_hsdp import load_from_checkpoint, read_checkpoint
 from lightning_hsdp.checkpoint.storage.location import Location
 from lightning_hsdp.mesh.placement import whole
 from tests.ranks import run
-from tests.support import Net, assert_close, assert_equal, batches, ddp, fit, hsdp, loader, rank, weights
+from tests.support import STAY_SHARDED, Net, assert_close, assert_equal, batches, ddp, fit, hsdp, loader, rank, weights
 
 
 class Scored(Net):
@@ -82,7 +82,7 @@ class Editing(Net):
 
 def test_hooks_edit_what_is_saved_and_loaded(device, kind):
     def body():
-        trainer = hsdp(device, 2, {"state_dict_type": kind})
+        trainer = hsdp(device, 2, {"state_dict_type": kind, **STAY_SHARDED})
         trained = fit(trainer, Editing())
         trainer.save_checkpoint("saved.ckpt")
         with pytest.raises(RuntimeError, match="Missing key"):
@@ -91,7 +91,9 @@ def test_hooks_edit_what_is_saved_and_loaded(device, kind):
             )
         model = Editing(1)
         model.strict_loading = False
-        hsdp(device, 4).validate(model, loader(batches()), "saved.ckpt", verbose=False, weights_only=False)
+        hsdp(device, 4, STAY_SHARDED).validate(
+            model, loader(batches()), "saved.ckpt", verbose=False, weights_only=False
+        )
         edits = {"head.weight": trained["head.weight"] * 3, "head.bias": torch.arange(11.0)}
         assert_equal(weights(model), {**trained, **edits, "blocks.0.up.bias": Net(1).blocks[0].up.bias})
         assert model.mine["empty"] == {}
@@ -104,7 +106,7 @@ def test_hooks_edit_what_is_saved_and_loaded(device, kind):
 
 def test_a_shard_that_would_be_saved_in_part_is_refused(kind):
     def body():
-        trainer, model = hsdp("cpu", 2, {"state_dict_type": kind}), Net()
+        trainer, model = hsdp("cpu", 2, {"state_dict_type": kind, **STAY_SHARDED}), Net()
         fit(trainer, model, 1)
         model.on_save_checkpoint = lambda checkpoint: checkpoint.update(x=SimpleNamespace(w=model.head.weight.detach()))
         with pytest.raises(TypeError, match="inside another object"):

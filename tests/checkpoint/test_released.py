@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_hsdp import DiLoCo, read_checkpoint
 from lightning_hsdp.callbacks import EMA
 from tests.ranks import run
-from tests.support import Net, assert_close, assert_equal, fit, hsdp
+from tests.support import Net, assert_close, assert_equal, fit, staying_sharded
 
 FOLDER = Path(__file__).parent / "fixtures" / "format-1" / "modes"
 # The checkpoint of step 4 falls inside DiLoCo's second round.
@@ -19,7 +19,9 @@ MODES = {"int8": "int8", "diloco": DiLoCo(every=3)}
 
 def train(mode, kind, epochs, *callbacks, path=None):
     options = {"state_dict_type": kind, "replica_sync": MODES[mode]}
-    trainer = hsdp("cpu", 2, options, max_epochs=epochs, callbacks=[EMA(0.5, keep_average=False), *callbacks])
+    trainer = staying_sharded(
+        "cpu", 2, options, max_epochs=epochs, callbacks=[EMA(0.5, keep_average=False), *callbacks]
+    )
     return fit(trainer, Net(1 if path else 0, tied=True, scalar=True), ckpt_path=path)
 
 

@@ -22,12 +22,12 @@ from tests.support import (
     assert_equal,
     batches,
     fit,
-    hsdp,
     loader,
     moments,
     rank,
     single,
     stateful_loader,
+    staying_sharded,
     weights,
     world,
 )
@@ -55,7 +55,10 @@ class Stream(IterableDataset):
 def train(device, options, make_loader, saves, path=None, **arguments):
     callbacks = [ModelCheckpoint("run", "{step}", save_top_k=-1, **saves)] if path is None else []
     arguments = {"max_epochs": 2, "use_distributed_sampler": True, "enable_checkpointing": path is None, **arguments}
-    trainer, model = hsdp(device, None, options, callbacks=callbacks, **arguments), Noisy(0 if path is None else 100)
+    trainer, model = (
+        staying_sharded(device, None, options, callbacks=callbacks, **arguments),
+        Noisy(0 if path is None else 100),
+    )
     trainer.fit(model, make_loader(), DataLoader(PAIRS, 6), ckpt_path=path)
     scaler = trainer.precision_plugin.state_dict()
     return weights(model), moments(trainer), trainer.optimizers[0].param_groups[0]["lr"], trainer.global_step, scaler
@@ -110,7 +113,11 @@ def test_a_resumed_run_does_not_save_again_between_two_steps():
     def body():
         for steps in (1, 2):
             callbacks = [ModelCheckpoint("run", "{step}", every_n_train_steps=1, save_top_k=-1, save_last=True)]
-            fit(hsdp("cpu", max_steps=steps, accumulate_grad_batches=2, callbacks=callbacks), Net(), ckpt_path="last")
+            fit(
+                staying_sharded("cpu", max_steps=steps, accumulate_grad_batches=2, callbacks=callbacks),
+                Net(),
+                ckpt_path="last",
+            )
 
     run(body, 2)
     assert sorted(path.name for path in Path("run").iterdir()) == ["last.ckpt", "step=1.ckpt", "step=2.ckpt"]
@@ -131,13 +138,13 @@ def test_any_mesh_loads_exact_weights_and_moments(device, kind):
         return Net(seed=rank() + 1, tied=True, scalar=True, unused=True, optimizer="adamw")
 
     def save():
-        trainer, model = hsdp(device, 2, {"state_dict_type": kind}), make()
+        trainer, model = staying_sharded(device, 2, {"state_dict_type": kind}), make()
         fit(trainer, model)
         trainer.save_checkpoint("saved.ckpt")
         return weights(model), moments(trainer)
 
     def load(shard_size):
-        trainer, model = hsdp(device, shard_size), make()
+        trainer, model = staying_sharded(device, shard_size), make()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             fit(trainer, model, ckpt_path="saved.ckpt")
@@ -163,7 +170,7 @@ def test_optimizer_state_follows_names_when_the_order_differs(kind):
     def body():
         states = []
         for order, path in ((rank(), None), (7, "saved.ckpt")):
-            trainer, model = hsdp("cpu", 2, {"state_dict_type": kind}), Shuffled()
+            trainer, model = staying_sharded("cpu", 2, {"state_dict_type": kind}), Shuffled()
             model.order = order
             fit(trainer, model, ckpt_path=path)
             trainer.save_checkpoint("saved.ckpt")
@@ -177,10 +184,14 @@ def test_an_optimizer_without_state_resumes(kind):
     def body():
         options = {"state_dict_type": kind}
         unbroken = fit(
-            hsdp("cpu", 2, options, max_epochs=2, callbacks=[ModelCheckpoint("run", "{epoch}", save_top_k=-1)]),
+            staying_sharded(
+                "cpu", 2, options, max_epochs=2, callbacks=[ModelCheckpoint("run", "{epoch}", save_top_k=-1)]
+            ),
             Net(momentum=0),
         )
-        assert_equal(fit(hsdp("cpu", max_epochs=2), Net(5, momentum=0), ckpt_path="run/epoch=0.ckpt"), unbroken)
+        assert_equal(
+            fit(staying_sharded("cpu", max_epochs=2), Net(5, momentum=0), ckpt_path="run/epoch=0.ckpt"), unbroken
+        )
 
     run(body, 2)
 
@@ -199,8 +210,10 @@ def test_each_rank_gets_its_own_datamodule_state_back(kind):
             self.position = state["position"]
 
     def body():
-        hsdp("cpu", 2, {"state_dict_type": kind}, callbacks=[ModelCheckpoint("run", "one")]).fit(Net(), Data())
-        hsdp("cpu").fit(Net(), data := Data(), ckpt_path=Path("run/one.ckpt"))
+        staying_sharded("cpu", 2, {"state_dict_type": kind}, callbacks=[ModelCheckpoint("run", "one")]).fit(
+            Net(), Data()
+        )
+        staying_sharded("cpu").fit(Net(), data := Data(), ckpt_path=Path("run/one.ckpt"))
         return data.position
 
     assert_equal(run(body, 2), [{3: n, "empty": {}, "seen": torch.tensor([n])} for n in range(2)])
@@ -219,5 +232,7 @@ def test_fused_adam_takes_the_moments_of_a_channels_last_checkpoint(device):
         Convolving(), loader(batches(4, 0, 1))
     )
     options = {"ignored_modules": "whole"}
-    found = run(lambda: fit(hsdp(device, 2, options, max_epochs=2), Convolving(), ckpt_path="saved.ckpt"), 2)[0]
+    found = run(
+        lambda: fit(staying_sharded(device, 2, options, max_epochs=2), Convolving(), ckpt_path="saved.ckpt"), 2
+    )[0]
     assert_close(found, alone(device, Convolving(), max_epochs=2))

@@ -23,7 +23,7 @@ from lightning_hsdp.checkpoint.storage.location import Location
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.trainer.last import find_last
 from tests.ranks import launch, run
-from tests.support import Net, assert_equal, batches, fit, hsdp, loader, rank, weights
+from tests.support import Net, assert_equal, batches, fit, loader, rank, staying_sharded, weights
 
 
 def state(step):
@@ -146,7 +146,10 @@ def test_a_failed_write_on_one_rank_raises_on_all_and_harms_nothing(kind, async_
     def body():
         callbacks = [Fill(), ModelCheckpoint(".", "{step}", every_n_train_steps=1)]
         with pytest.raises(OSError, match="No space left") as caught:
-            fit(hsdp("cpu", 2, {"state_dict_type": kind, "async_save": async_save}, callbacks=callbacks), Net())
+            fit(
+                staying_sharded("cpu", 2, {"state_dict_type": kind, "async_save": async_save}, callbacks=callbacks),
+                Net(),
+            )
         return caught.value.errno
 
     assert run(body, 2) == [errno.ENOSPC] * 2
@@ -156,7 +159,7 @@ def test_a_failed_write_on_one_rank_raises_on_all_and_harms_nothing(kind, async_
 
 def test_nodes_that_do_not_share_the_folder_are_told():
     def body():
-        trainer = hsdp("cpu", 1, {"state_dict_type": "sharded"})
+        trainer = staying_sharded("cpu", 1, {"state_dict_type": "sharded"})
         fit(trainer, Net(), 1)
         if rank() == 1:  # The same path shows this node a disk of its own.
             stat = os.stat
@@ -226,7 +229,7 @@ def test_bad_checkpoints_fail_on_every_rank_before_any_weight_changes(kind):
     torch.save([1], "list.ckpt")
 
     def body():
-        trainer, model = hsdp("cpu", 2, {"state_dict_type": kind}), Net()
+        trainer, model = staying_sharded("cpu", 2, {"state_dict_type": kind}), Net()
         trainer.fit(model, loader(batches(1)))
         trainer.save_checkpoint("bad.ckpt")
         file = files_of(Path("bad.ckpt"))[-2 if kind == "sharded" else 0]
@@ -243,7 +246,7 @@ def test_bad_checkpoints_fail_on_every_rank_before_any_weight_changes(kind):
             "list.ckpt": "list.ckpt is not a Lightning checkpoint",
         }.items():
             with pytest.raises((ValueError, FileNotFoundError), match=message):
-                fit(hsdp("cpu"), model, ckpt_path=path)
+                fit(staying_sharded("cpu"), model, ckpt_path=path)
         assert_equal(weights(model), before)
 
     run(body, 2)
@@ -288,7 +291,7 @@ def test_the_index_cannot_run_code():
 
 def test_each_shard_is_written_once_and_by_all_replicas_in_turn():
     def body():
-        trainer, model = hsdp("cpu", 2, {"state_dict_type": "sharded"}), Net(width=256)
+        trainer, model = staying_sharded("cpu", 2, {"state_dict_type": "sharded"}), Net(width=256)
         fit(trainer, model, 1)
         trainer.save_checkpoint("saved.ckpt")
         return sum(param.numel() for param in model.parameters())

@@ -15,7 +15,7 @@ from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.cli.main import main
 from lightning_hsdp.support.messages import size_text
 from tests.ranks import ROOT, run
-from tests.support import Net, fit, hsdp, traffic_of_steps
+from tests.support import STAY_SHARDED, Net, fit, hsdp, traffic_of_steps
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def plan(capsys):
 def test_state_and_traffic_are_what_a_run_holds_and_sends(plan):
     def body():
         trainer, model = (
-            hsdp("cpu", precision="bf16-mixed", accumulate_grad_batches=2),
+            hsdp("cpu", 2, STAY_SHARDED, precision="bf16-mixed", accumulate_grad_batches=2),
             Net(tied=True, optimizer="adamw"),
         )
         with traffic_of_steps(trainer) as traffic:

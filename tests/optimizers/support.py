@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from tests.support import Net, batches, hsdp, loader, logged, single, weights
+from tests.support import Net, batches, loader, logged, single, staying_sharded, weights
 
 # Optimizer steps in an epoch. Two epochs pass Lookahead's first synchronization.
 STEPS = 3
@@ -59,7 +59,9 @@ def across_meshes(device, build, runs=((2, {}), (4, {})), split=True, **argument
     with logged() as lines:
         for epoch, (shard_size, options) in enumerate(runs):
             options = {"state_dict_type": "sharded", "weights_only": False, "timeout": 60, **options}
-            trainer = hsdp(device, shard_size, options, max_epochs=epoch + 1, precision="64-true", **arguments)
+            trainer = staying_sharded(
+                device, shard_size, options, max_epochs=epoch + 1, precision="64-true", **arguments
+            )
             trainer.fit(model := build(), data, ckpt_path=f"{epoch - 1}.ckpt" if epoch else None)
             trainer.save_checkpoint(f"{epoch}.ckpt")
     return weights(model), layouts_in(lines)

@@ -13,7 +13,7 @@ from lightning_hsdp.cli.main import main
 from tests.optimizers.quantized import HalvedMomentum
 from tests.optimizers.support import STEPS, ByRows, Tuned, across_meshes, assert_matches, in_one_process, matrices
 from tests.ranks import run
-from tests.support import alone, assert_close, assert_equal, ddp, fit, hsdp, rank
+from tests.support import alone, assert_close, assert_equal, ddp, fit, rank, staying_sharded
 
 FIXTURES = Path(__file__).parents[1] / "checkpoint" / "fixtures" / "format-1" / "modes"
 
@@ -39,7 +39,7 @@ def test_a_resume_on_the_same_mesh_is_bit_equal_also_from_a_background_save(devi
     def body():
         build, options = partial(Tuned, by_rows), {"optimizer_layout": layout, "state_dict_type": kind}
         resumed, _ = across_meshes(device, build, [(2, {**options, "async_save": kind == "sharded"})] * 2)
-        return resumed, fit(hsdp(device, 2, options, max_epochs=2, precision="64-true"), build(), STEPS)
+        return resumed, fit(staying_sharded(device, 2, options, max_epochs=2, precision="64-true"), build(), STEPS)
 
     assert_equal(*run(body)[0])
 
@@ -54,7 +54,7 @@ def test_state_comes_from_ddp_and_goes_back(device, layout):
         return found
 
     def with_ours():
-        trainer = hsdp(device, 2, {"optimizer_layout": layout, "state_dict_type": "sharded"}, **two_epochs)
+        trainer = staying_sharded(device, 2, {"optimizer_layout": layout, "state_dict_type": "sharded"}, **two_epochs)
         fit(trainer, build(), STEPS, ckpt_path="ddp.ckpt")
         trainer.save_checkpoint("ours.ckpt")
 
@@ -105,7 +105,7 @@ def test_muons_checkpoint_of_format_1_resumes_on_owners(kind):
     path = FIXTURES / f"muon-{kind}.ckpt"
 
     def body():
-        trainer = hsdp("cpu", 4, max_epochs=2, precision="64-true")
+        trainer = staying_sharded("cpu", 4, max_epochs=2, precision="64-true")
         return fit(trainer, Tuned(muon, seed=1), STEPS, ckpt_path=path)
 
     torch.save(saved := read_checkpoint(path), "plain.ckpt")
@@ -121,7 +121,9 @@ def test_quantized_state_resumes_exactly_and_keeps_its_values_on_another_mesh(ki
         options = {"state_dict_type": kind, "optimizer_layout": layout, "async_save": True}
         model = Tuned(lambda module: quantizing()(module.parameters(), 0.01, eps=1e-3), width=64).float()
         with torch.compiler.set_stance("force_eager"):
-            found = fit(trainer := hsdp("cpu", shard_size, options, max_epochs=epochs), model, 2, ckpt_path=start)
+            found = fit(
+                trainer := staying_sharded("cpu", shard_size, options, max_epochs=epochs), model, 2, ckpt_path=start
+            )
         trainer.save_checkpoint(f"{layout} {epochs}.ckpt")
         return found
 

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from tests.ranks import launch, run
-from tests.support import assert_close, loader, rank, single, weights
+from tests.support import STAY_SHARDED, assert_close, loader, rank, single, weights
 from tests.tensor.support import split
 
 PAIR = {"up": "colwise", "down": "rowwise"}
@@ -112,7 +112,7 @@ def test_random_numbers_agree_after_uneven_slices_and_lone_draws(device):
 
 def test_a_call_outside_a_step_needs_the_same_input(device):
     def body():
-        trained(trainer := two(device), model := Pair())
+        trained(trainer := two(device, options=STAY_SHARDED), model := Pair())
         with pytest.raises(RuntimeError, match="same input in a call of the model"), torch.no_grad():
             model(data()[rank()][0].to(trainer.strategy.root_device))
 

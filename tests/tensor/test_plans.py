@@ -13,6 +13,7 @@ from lightning_hsdp.cli.main import main
 from lightning_hsdp.config.settings import MeshRequest
 from lightning_hsdp.mesh.axes import mesh_shape
 from tests.ranks import launch, run
+from tests.support import STAY_SHARDED
 from tests.tensor.support import HEAD, LENGTH, PLAN, Block, Transformer, fit, split
 
 
@@ -132,7 +133,7 @@ def test_a_token_outside_the_vocabulary_fails_as_in_one_process():
 
 def test_plan_counts_what_a_split_run_holds(capsys, tmp_path):
     def body():
-        fit(split("cpu"), model := Transformer(), 1)
+        fit(split("cpu", options=STAY_SHARDED), model := Transformer(), 1)
         return sum(local(param).nbytes for param in model.parameters())
 
     config = {
