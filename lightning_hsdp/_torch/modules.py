@@ -37,7 +37,7 @@ def own_modules(module: nn.Module) -> dict[str, Any]:
 
 
 def plain_class(module: nn.Module) -> type:
-    """The class that the module had before ``fully_shard`` replaced it."""
+    """The class that the module had before the user gave it to ``fully_shard``."""
     return type(module).__mro__[2] if isinstance(module, FSDPModule) else type(module)
 
 

@@ -9,14 +9,14 @@ from lightning_hsdp.support.versions import check_library
 _FSDP = "torch.distributed.fsdp._fully_shard"
 # Those that every run needs. Importing the package checks them.
 NAMES = {
-    "torch": "_foreach_copy_ _foreach_mul_ _foreach_norm",
-    "torch:Tensor": "_base _version _backward_hooks _post_accumulate_grad_hooks",
+    "torch": "_foreach_copy_ _foreach_mul_ _foreach_norm _lazy_clone",
+    "torch:Tensor": "_use_count _version _backward_hooks _post_accumulate_grad_hooks",
     "torch:UntypedStorage": "_cdata",
     "torch._dynamo": "config",
     "torch._dynamo.eval_frame": "skip_code",
     "torch._guards": "TracingContext",
     "torch._ops:OpOverload": "_schema",
-    "torch._C": "_are_functorch_transforms_active _current_graph_task_id _DisableFuncTorch _dispatch_get_all_op_names _dispatch_tls_is_dispatch_key_excluded _is_fwd_grad_enabled _storage_Use_Count DisableTorchFunctionSubclass TensorBase",
+    "torch._C": "_are_functorch_transforms_active _current_graph_task_id _DisableFuncTorch _dispatch_get_all_op_names _dispatch_tls_is_dispatch_key_excluded _has_storage _is_cow_tensor _is_fwd_grad_enabled _storage_id _storage_Use_Count DisableTorchFunctionSubclass TensorBase",
     "torch._C._functions": "AccumulateGrad",
     "torch.autograd.function:BackwardCFunction": "_forward_cls",
     "torch._C:_FunctionBase": "_sequence_nr _set_sequence_nr",
@@ -42,6 +42,7 @@ NAMES = {
     f"{_FSDP}._fsdp_common": "FSDPMeshInfo TrainingState _dynamo_disable?",
     f"{_FSDP}._fsdp_param:FSDPParam": "_unsharded_param _unsharded_inner_tensors init_unsharded_param _sharding_spec _module_info _setattr_on_modules _sharded_post_forward_param all_gather_outputs sharded_param padded_sharded_param_size grad_offload_event init_dtype_attrs param_dtype reset_sharded_param",
     f"{_FSDP}._fully_shard": "cls_to_fsdp_cls",
+    f"{_FSDP}._fsdp_state": "_get_module_fsdp_state",
     f"{_FSDP}._fsdp_param_group": "record_function",
     f"{_FSDP}._fsdp_param_group:FSDPParamGroup": "unshard wait_for_unshard post_forward reshard _to_unsharded _register_post_backward_hook pre_backward post_backward finalize_backward use_training_state _record_post_forward _to_sharded _training_state _all_gather_result _all_reduce_hook _is_hsdp _reduce_scatter_comm _post_reduce_event _init_mp_dtypes _partial_reduce_output _partial_reduce_output_layout?",
     f"{_FSDP}._fsdp_state:FSDPState": "_lazy_init _fsdp_param_group _mp_policy _is_root _comm_ctx _state_ctx _device_handle _pre_forward _post_forward _pre_backward _register_pre_backward_hook _root_post_backward_final_callback _pre_forward_hook_handle _post_forward_hook_handle",

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -78,9 +78,26 @@ def storage_users(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
-def may_be_alias(tensor: Tensor) -> bool:
-    """False for the fresh result of a differentiable operation, which is quick to see."""
-    return tensor._base is not None or tensor.grad_fn is None
+class Watch:
+    """Tells whether a tensor may have been edited since this was made, also by a kernel that leaves its version alone.
+
+    Memory that is marked as copy-on-write loses the mark when any code asks for a pointer to write through. Nothing
+    shares it here, so nothing is copied then. Memory that cannot be marked, as numpy's, always counts as edited.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        self._version = version(tensor)
+        self._storage = None
+        if type(tensor) is Tensor and tensor.layout == torch.strided and tensor.untyped_storage().resizable():
+            with suppress(RuntimeError), without_dispatch_modes():
+                torch._lazy_clone(tensor)
+                self._storage = tensor.untyped_storage()
+
+    def is_outdated(self, tensor: Tensor) -> bool:
+        if self._storage is None or tensor is not self._tensor or tensor.untyped_storage() is not self._storage:
+            return True
+        return version(tensor) != self._version or not torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
 
 
 def storage_id(tensor: Tensor) -> int:

@@ -199,7 +199,7 @@ def _passing_gradient_on(call: Backward, parameter: Parameter) -> Iterator[None]
         return (None,)
 
     def total() -> Tensor | None:
-        return sum(arrived[1:], arrived[0])[parameter.box].to(parameter.gathered_values()) if arrived else None
+        return sum(arrived[1:], arrived[0])[parameter.box].to(parameter.gathered_values().device) if arrived else None
 
     if not parameter.shard.requires_grad:
         yield

@@ -3,28 +3,20 @@
 import zlib
 from typing import NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_hsdp._torch.modules import own_buffers
-from lightning_hsdp._torch.tensors import own_data, storage_id
+from lightning_hsdp._torch.tensors import Watch, own_data, storage_id
 from lightning_hsdp.engine.gathering import shard_group
-from lightning_hsdp.engine.whole.assignments import Watch
-from lightning_hsdp.mesh.flat import checksum
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.replica_sync.link import Link
 
 Watched = tuple[nn.Module, list[Watch]]
-_LOOKS = 3
 
 
 def _of(module: nn.Module) -> list[Tensor]:
     return [buffer for buffer in own_buffers(module).values() if buffer is not None]
-
-
-def _values(module: nn.Module) -> list[int]:
-    return [int(checksum(b.flatten().clone())) for b in _of(module) if type(b) is Tensor and b.layout == torch.strided]
 
 
 def _shapes(buffers: list[Tensor]) -> int:
@@ -39,29 +31,17 @@ class _Offered(NamedTuple):
 
 
 class Buffers:
-    """A module's buffers go together, because BatchNorm's kernels leave a trace only on its counter."""
+    """One model's buffers. Those of a module are sent together."""
 
     def __init__(self, root: nn.Module, link: Link) -> None:
         self._link = link
         self._watches = [(module, list(map(Watch, _of(module)))) for module in root.modules() if own_buffers(module)]
-        # Modules whose buffers change without a trace, as under `F.batch_norm`. The first steps look for them.
-        self._untraced = set[int]()
-        self._looks_left = _LOOKS if self._watches and link.peers.size > 1 else 0
-        self._values = [_values(module) for module, _ in self._watches] if link.peers.size > 1 else []
         # By the index of their module, the buffers that all ranks have offered to share after this step.
         self._offered: dict[int, _Offered] | None = None
 
-    def _find_untraced(self) -> None:
-        self._looks_left -= 1
-        before, self._values = self._values, [_values(module) for module, _ in self._watches]
-        changes = zip(self._watches, self._changed(), before, self._values, strict=True)
-        self._untraced |= {id(module) for (module, _), is_traced, old, new in changes if old != new and not is_traced}
-
     def _changed(self) -> list[bool]:
         return [
-            id(module) in self._untraced
-            or len(buffers := _of(module)) != len(watches)
-            or any(map(Watch.is_outdated, watches, buffers))
+            len(buffers := _of(module)) != len(watches) or any(map(Watch.is_outdated, watches, buffers))
             for module, watches in self._watches
         ]
 
@@ -83,7 +63,7 @@ class Buffers:
     def share_after_step(self) -> None:
         """Without a message, if all ranks have made the same offer."""
         offered, self._offered = self._offered, None
-        if offered is None or self._looks_left:
+        if offered is None:
             self.share()
         elif offered:
             shard_group(self._link.topology.shard_peers).settle()
@@ -98,12 +78,9 @@ class Buffers:
         if not self._watches or (peers := self._link.peers).size == 1:
             return
         shard_group(self._link.topology.shard_peers).settle()
-        if self._looks_left and not everything:
-            self._find_untraced()
         changed = peers.anywhere([everything or changed for changed in self._changed()])
         if chosen := [pair for pair, anywhere in zip(self._watches, changed, strict=True) if anywhere]:
             self._broadcast(chosen, peers, self._link.peer_group)
-            self._values = [_values(module) for module, _ in self._watches] if self._looks_left else []
 
     def share_across_replicas(self) -> None:
         """For replicas that train alone, and so keep their buffers to themselves until the end."""

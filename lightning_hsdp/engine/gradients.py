@@ -134,8 +134,8 @@ class Gradients:
         if self._options.accumulate_unsharded:
             reshard = self._options.reshard_after_forward or not self.deferred
             for unit in self._schedule.units:  # Recursing from the root would walk every module, for each micro-batch.
-                unit.module.set_requires_gradient_sync(not self.deferred, recurse=False)
-                unit.module.set_reshard_after_backward(reshard, recurse=False)
+                unit.methods.set_requires_gradient_sync(not self.deferred, recurse=False)
+                unit.methods.set_reshard_after_backward(reshard, recurse=False)
         self._due, self._is_careful, self.has_late_gradients = due, plan.is_careful, False
         with self._schedule.backward():
             with self.head.expecting(plan.head if self._link.peers.size > 1 else []):

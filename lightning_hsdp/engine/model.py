@@ -9,18 +9,18 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import local
-from lightning_hsdp._torch.fsdp2.modules import without_fsdp_hooks
+from lightning_hsdp._torch.fsdp2.modules import state_of, without_fsdp_hooks
 from lightning_hsdp._torch.fsdp2.unit import Unit, units_in
 from lightning_hsdp._torch.modules import move_metrics, own_buffers, own_parameters, plain_class
 from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.engine import backward
 from lightning_hsdp.engine.buffers import Buffers
 from lightning_hsdp.engine.gradients import Gradients
+from lightning_hsdp.engine.half import give_copies
 from lightning_hsdp.engine.optimizers.contents import move_to_host, parameters, warn_of_half_weights
 from lightning_hsdp.engine.optimizers.shards import adopt_state
 from lightning_hsdp.engine.schedule import GatherSchedule, Phase
@@ -37,11 +37,12 @@ from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.replica_sync.modes import build_sync
 from lightning_hsdp.sharding import hooks
 from lightning_hsdp.sharding.apply import shard_model
+from lightning_hsdp.sharding.half import LayerCopy, gathered_in_half
 from lightning_hsdp.sharding.init.sources import InitSources
 from lightning_hsdp.sharding.slots import MODEL, Slot, plain_name, slots_of
 from lightning_hsdp.sharding.tensor.split import PLAIN
 from lightning_hsdp.sharding.undo import make_whole, plain_parameter, release
-from lightning_hsdp.sharding.units import select
+from lightning_hsdp.sharding.units import Layout, select
 from lightning_hsdp.support.messages import name_ranks, rank_zero_warn
 from lightning_hsdp.support.patches import Patches, temporarily
 
@@ -69,13 +70,7 @@ class ShardedModel:
 
         self.sync = build_sync(link, self.params)
         self.schedule = GatherSchedule(self.units, link, self.names, options)
-        slices = {id(slot.tensor): self.split.slice_of(slot) for slot in self._slots}
-        for parameter in self.schedule.parameters.all:
-            parameter.inner.after_conversion(parameter.link, self._patches)
-            if own := slices.get(id(parameter.shard)):
-                parameter.inner.gather_into(partial(setattr, own, "gathered"), self._patches)
-            else:
-                parameter.inner.spare_substitutes(self._patches)
+        self._route_copies(layout)
         self.expects_unused = hooks.keep_layer_drop(module) or options.find_unused_parameters
         in_effect = replace(options, find_unused_parameters=self.expects_unused)
         self.gradients = Gradients(self.schedule, self.params, link, self.sync, in_effect)
@@ -100,6 +95,31 @@ class ShardedModel:
         watch_assignments()
         backward.serve(self)
         vars(module)[MODEL] = self
+
+    def _route_copies(self, layout: Layout) -> None:
+        """A gathered copy goes into its modules, or only to their ``forward`` if it is a slice or rounded for autocast."""
+        copies: dict[int, LayerCopy] = {
+            id(slot.tensor): own for slot in self._slots if (own := self.split.slice_of(slot))
+        }
+        by_layer: dict[nn.Module, dict[str, LayerCopy]] = {}
+        for slot in gathered_in_half(layout, self.options, self.split.layers):
+            parameter = self.schedule.parameters.find(slot.tensor)
+            if parameter is None or parameter.unit.is_by_hand:
+                continue
+            if id(slot.tensor) not in copies:
+                copies[id(slot.tensor)] = LayerCopy(shard=slot.tensor)
+                for module, name in slot.holders:
+                    by_layer.setdefault(module, {})[name] = copies[id(slot.tensor)]
+            copies[id(slot.tensor)].rounded_for = self.options.dtypes.autocast
+            parameter.round_for_autocast(self.options.dtypes.autocast, self._patches)
+        for module, own_copies in by_layer.items():
+            give_copies(module, own_copies, self._patches)
+        for parameter in self.schedule.parameters.all:
+            parameter.inner.after_conversion(parameter.link, self._patches)
+            if copy := copies.get(id(parameter.shard)):
+                parameter.inner.gather_into(partial(setattr, copy, "gathered"), self._patches)
+            else:
+                parameter.inner.spare_substitutes(self._patches)
 
     @staticmethod
     def of(module: nn.Module | None) -> "ShardedModel | None":
@@ -165,15 +185,15 @@ class ShardedModel:
         for module in self._checkpointed:
             is_repeatable = partial(self._is_repeatable, unit_around[module])
             hooks.checkpoint_activations(module, self.topology.device, self._patches, is_repeatable)
-        units: set[nn.Module] = {module for module in self.module.modules() if isinstance(module, FSDPModule)}
+        units = {module for module in self.module.modules() if state_of(module) is not None}
         handles = self.schedule.install(above_root_params | units, self._joined)
         self.tensor = TensorChecks(self.module, units, self.split, self.schedule, self.gradients.lockstep)
         handles += self.tensor.install()
         for module in self.module.modules():
             if own_parameters(module) or own_buffers(module):
                 handles.append(hooks.accept_any_layout(module))
-            if self.schedule.parameters.held_by(module):
-                follow_conversions(module, self._patches)
+            if (held := self.schedule.parameters.held_by(module)) or module in units:
+                follow_conversions(module, held, unit_around[module] if module in units else None, self._patches)
             if isinstance(module, nn.RNNBase) and any(isinstance(p, DTensor) for p in module.parameters()):
                 hooks.keep_weights_apart(module, self._patches)
             is_norm = "Norm" in type(module).__name__ and any(True for _ in module.parameters(recurse=False))
@@ -190,10 +210,10 @@ class ShardedModel:
         for unit, following in zip(self.units, [*self.units[1:], None], strict=True):
             # Not from the root, which is gathered before `training_step` has had its chance to edit weights.
             if self.options.forward_prefetch and following is not None and unit is not self.units[0]:
-                unit.module.set_modules_to_forward_prefetch([following.module])
+                unit.methods.set_modules_to_forward_prefetch([following.methods])
             # An empty list means the default, so name the unit itself, which is already gathered.
             if not self.options.backward_prefetch:
-                unit.module.set_modules_to_backward_prefetch([unit.module])
+                unit.methods.set_modules_to_backward_prefetch([unit.methods])
 
     @property
     def phase(self) -> Phase:

@@ -61,8 +61,8 @@ class GatherSchedule:
         self._has_tensor_axis = link.topology.tensor is not None
         # The outermost module that is being called outside a step, as by a callback, and what ends that call.
         self._outer_call: tuple[nn.Module, ExitStack] | None = None
-        # For each unit that is being called: autograd's first number in it, and its arguments.
-        self._calls: dict[Unit, tuple[int, list[Any]]] = {}
+        # For each unit that is being called, autograd's first number in it.
+        self._calls: dict[Unit, int] = {}
         for unit in units:
             unit.leave_inference_mode_to_gather()
         for unit in units[1:]:
@@ -109,17 +109,17 @@ class GatherSchedule:
             (_, ending), self._outer_call = self._outer_call, None
             ending.close()
 
-    def _start_call(self, unit: Unit, args: Any, kwargs: Any) -> None:
+    def _start_call(self, unit: Unit) -> None:
         self.parameters.make_plain(self.parameters.of[unit])
-        self._calls[unit] = self.visits.start() if self._has_graph() else -1, [*args, *kwargs.values()]
+        self._calls[unit] = self.visits.start() if self._has_graph() else -1
 
     def _has_graph(self) -> bool:
         if in_backward():  # A recomputation, whose nodes belong to the first call.
             return False
         return torch.is_grad_enabled() or (self.phase is Phase.FORWARD and in_custom_function())
 
-    def _end_call(self, unit: Unit, output: Any) -> None:
-        start, given = self._calls.pop(unit, (-1, []))
+    def _end_call(self, unit: Unit) -> None:
+        start = self._calls.pop(unit, -1)
         if in_backward():
             return
         self.group.write_back()
@@ -130,8 +130,6 @@ class GatherSchedule:
         elif start >= 0:
             self.visits.add_call(unit, start, current_stream(self._device))
         unit.stays_gathered |= in_transform() or (self.phase is Phase.FORWARD and bool(self.parameters.edited_in(unit)))
-        if not in_transform():  # Its tensors are wrappers without memory of their own.
-            self.parameters.rescue_views(unit, output, given)
         self.parameters.make_stand_ins(self.parameters.of[unit])
 
     @contextmanager

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from lightning_hsdp._torch.modules import RunningStatsNorm
 from lightning_hsdp._torch.tensors import TorchDispatchMode, fake_tensors, storage_id, tree_leaves
+from lightning_hsdp.config.options import HALF, Dtypes
 from lightning_hsdp.sharding import huggingface
 from lightning_hsdp.sharding.hooks import checkpoint_activations
 from lightning_hsdp.sharding.slots import slots_of
@@ -88,7 +89,8 @@ def _without_dropout(attention: Callable[..., Tensor], *args: Any, **kwargs: Any
 def measure(
     model: nn.Module,
     shape: tuple[int, ...],
-    dtype: torch.dtype | None,
+    dtypes: Dtypes,
+    in_half: set[str],
     checkpointed: list[nn.Module],
     gpu: bool,
     split: Split,
@@ -98,6 +100,7 @@ def measure(
         if gpu:
             patches.wrap(nn.functional, "functional.scaled_dot_product_attention", _without_dropout)
         for slot in slots_of(model):
+            dtype = dtypes.autocast if slot.name in in_half else dtypes.param or dtypes.stored
             cast = dtype and slot.is_parameter and not isinstance(slot.module, RunningStatsNorm)
             slot.put(torch.empty(slot.tensor.shape, dtype=dtype if cast else slot.tensor.dtype, device="cpu"))
             used = slot.tensor
@@ -109,10 +112,10 @@ def measure(
         split.install(patches)
         for module in checkpointed:
             checkpoint_activations(module, torch.device("cpu"), patches)
-        half = dtype in (torch.bfloat16, torch.float16)
+        half = dtypes.compute in HALF
         with _Meter() as meter:
-            with torch.autocast("cpu", dtype, cache_enabled=False) if half else nullcontext():
-                loss, method = _loss(model.train(), shape, None if half else dtype)
+            with torch.autocast("cpu", dtypes.compute, cache_enabled=False) if half else nullcontext():
+                loss, method = _loss(model.train(), shape, None if half else dtypes.compute)
             forward, meter.peak = meter.peak, 0
             loss.backward()
     return Activations(forward, meter.peak, method, getattr(split.axis, "sent", 0))

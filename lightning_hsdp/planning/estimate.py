@@ -30,7 +30,7 @@ class Estimate:
         padded = [[(w, w.share(shards) * shards) for w in unit if w.sharded] for unit in self.units]
         return (
             [sum(n * w.gathered for w, n in unit) for unit in padded],
-            [sum(n * w.gathered for w, n in unit if w.reduced) for unit in padded],
+            [sum(n * w.gradient for w, n in unit) for unit in padded],
             [sum(n * w.reduced for w, n in unit) for unit in padded],
         )
 

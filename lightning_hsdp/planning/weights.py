@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from lightning_hsdp.config.settings import ShardingOptions
+from lightning_hsdp.sharding.half import gathered_in_half
 from lightning_hsdp.sharding.slots import Slot
 from lightning_hsdp.sharding.tensor.split import Split
 from lightning_hsdp.sharding.units import Layout
@@ -16,9 +17,11 @@ class Weight:
     """One tensor of the model."""
 
     tensor: torch.Tensor = field(compare=False)
-    # Bytes of one element: in the shards, when gathered, and when its gradient is reduced (0 if it is frozen).
+    # Bytes of one element: in the shards and when gathered, and of its gradient in backward and when that is reduced.
     stored: int
     gathered: int
+    # These two are 0 if it is frozen.
+    gradient: int
     reduced: int
     sharded: bool
     # The size of the tensor axis, and the dimension that it splits, if any.
@@ -33,12 +36,15 @@ class Weight:
 
 def weights_by_unit(layout: Layout, options: ShardingOptions, split: Split) -> list[list[Weight]]:
     """The root comes last."""
+    half = gathered_in_half(layout, options, split.layers)
 
     def weight(slot: Slot) -> Weight:
         tensor, sharded = slot.tensor, slot.is_parameter and slot not in layout.replicated
         stored = options.dtypes.stored if options.dtypes.stored and tensor.is_floating_point() else tensor.dtype
         reduced = options.dtypes.reduce_for(stored).itemsize * tensor.requires_grad
-        gathered, dim = options.dtypes.param or stored, getattr(split.slice_of(slot), "dim", None)
-        return Weight(tensor, stored.itemsize, gathered.itemsize, reduced, sharded, split.axis.size, dim)
+        gathered = (options.dtypes.autocast if slot in half else options.dtypes.param) or stored
+        dim = getattr(split.slice_of(slot), "dim", None)
+        gradient = (options.dtypes.param or stored).itemsize * tensor.requires_grad
+        return Weight(tensor, stored.itemsize, gathered.itemsize, gradient, reduced, sharded, split.axis.size, dim)
 
     return [list(map(weight, slots)) for slots in layout.units.values()]

@@ -63,7 +63,7 @@ def tensors_within(value: Any, seen: set[int]) -> Iterator[Tensor]:
 
 
 def keep_dtypes(root: nn.Module, slots: list[Slot], units: list[Unit], patches: Patches) -> None:
-    """Under mixed precision, do not cast what the model has marked to stay in float32, or what is stored in a byte."""
+    """With a ``param_dtype``, do not cast what the model has marked to stay in float32, or what is stored in a byte."""
     marks = {id(module): huggingface.float32_patterns(module) for module in root.modules()}
 
     def is_marked(slot: Slot) -> bool:
@@ -74,7 +74,7 @@ def keep_dtypes(root: nn.Module, slots: list[Slot], units: list[Unit], patches: 
     kept = {id(s.tensor) for s in slots if is_marked(s) or s.tensor.itemsize == 1 or not s.tensor.is_floating_point()}
     for unit in units:
         for param in (param for param in unit.params if id(param.shard) in kept):
-            param.keep_dtype(patches)
+            param.gather_in(None, patches)
             unit.has_mixed_dtypes = True
 
 

@@ -207,7 +207,7 @@ def plan_layout(root: nn.Module, options: ShardingOptions, marked: Iterable[nn.M
     replicated |= {slot for slot in params if slot.tensor.ndim == 0 or slot.tensor.numel() == 0}
     # Lightning moves a logged metric between devices, with any network inside it.
     replicated |= {slot for slot in params if any(isinstance(module, Metric) for module in slot.paths[0])}
-    if options.dtypes.param is not None:
+    if options.dtypes.param or options.dtypes.autocast:
         replicated |= {slot for slot in params if isinstance(slot.module, RunningStatsNorm)}
 
     def owner(slot: Slot) -> nn.Module:

@@ -1,4 +1,4 @@
-"""The class, hooks and marks that ``fully_shard`` puts on modules, and taking them off again."""
+"""The hooks and marks that ``fully_shard`` puts on modules, and taking them off again."""
 
 import inspect
 import itertools
@@ -7,24 +7,37 @@ from typing import Any
 from torch import nn
 from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed._composable_state import _module_state_mapping
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.fsdp._fully_shard import _fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_state import _get_module_fsdp_state
 
 from lightning_hsdp._torch.modules import hook_tables, plain_class
 from lightning_hsdp.support.patches import Patches
 
 
-def allow_as_unit(cls: type) -> None:
-    """Make the subclass that ``fully_shard`` will give such modules. Its own would have "FSDP" before its name.
+def shard_keeping_class(module: nn.Module, **options: Any) -> None:
+    """``fully_shard`` would give the module a subclass. That only adds methods, which `Methods` has too."""
+    with Patches() as patches:
+        patches.replace(_fully_shard, "_fully_shard.cls_to_fsdp_cls", {type(module): type(module)})
+        fully_shard(module, **options)
 
-    Python would also refuse that one for a module whose first base has no ``__dict__``, as ``Generic`` and ``ABC``.
-    """
-    if cls not in _fully_shard.cls_to_fsdp_cls:
-        base: Any = cls
-        while base.__dictoffset__:
-            base = base.__base__
-        front = FSDPModule if base is object else type("FSDPModule", (base, FSDPModule), {"__orig_bases__": ()})
-        _fully_shard.cls_to_fsdp_cls[cls] = type(cls.__name__, (front, cls), {})
+
+def state_of(module: nn.Module) -> Any:
+    """FSDP2's state, if the module is a unit."""
+    return _get_module_fsdp_state(module)
+
+
+class Methods(FSDPModule):
+    """The methods of an ``FSDPModule``, for a unit that has kept its class. None of them may recurse."""
+
+    def __new__(cls, state: Any) -> "Methods":
+        return object.__new__(cls)
+
+    def __init__(self, state: Any) -> None:
+        self._state = state
+
+    def _get_fsdp_state(self) -> Any:
+        return self._state
 
 
 def without_fsdp_hooks(root: nn.Module) -> Patches:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_hsdp._torch.dtensor import layout_of
+from lightning_hsdp._torch.fsdp2.modules import state_of
 from lightning_hsdp._torch.tensors import own_data, own_grad, set_own_data, set_own_grad, without_overrides
 from lightning_hsdp.support.patches import Patches
 
@@ -96,6 +97,10 @@ class ShardedParameter:
         inner._sharding_spec = layout_of(shard)[1]
         inner._setattr_on_modules(inner.sharded_param)
 
+    def own_tensors(self) -> list[Tensor]:
+        """Those over the gathered copy's memory that FSDP2 holds."""
+        return [self._inner._unsharded_param, *self._inner._unsharded_inner_tensors, *self._inner.all_gather_outputs]
+
     def leave_memory_to_views(self) -> None:
         """Give the gathered copy other memory, without values, for FSDP2 to free."""
         gathered = self._inner._unsharded_param
@@ -104,11 +109,11 @@ class ShardedParameter:
             outputs[0] = torch.empty_like(outputs[0])
             set_own_data(gathered, outputs[0].as_strided(gathered.shape, gathered.stride()))
 
-    def keep_dtype(self, patches: Patches) -> None:
-        """Gather it as it is stored, whatever its unit's policy is."""
+    def gather_in(self, dtype: torch.dtype | None, patches: Patches) -> None:
+        """Whatever its unit's policy is. None gathers it as it is stored."""
         inner = self._inner
-        inner.param_dtype = None
-        patches.after(inner, "FSDPParam.init_dtype_attrs", lambda: setattr(inner, "param_dtype", None))
+        inner.param_dtype = dtype
+        patches.after(inner, "FSDPParam.init_dtype_attrs", lambda: setattr(inner, "param_dtype", dtype))
 
     def round_after_gather(self, patches: Patches) -> None:
         """While it is sharded: from now on, gather it as it is stored, and round that into the gathered copy."""
@@ -120,7 +125,7 @@ class ShardedParameter:
             rounded.untyped_storage().resize_(rounded.nbytes)
             own_data(rounded).copy_(inner.all_gather_outputs[0])
 
-        self.keep_dtype(patches)
+        self.gather_in(None, patches)
         patches.after(inner, "FSDPParam.init_unsharded_param", fill)
 
     def unrounded(self) -> Tensor:
@@ -131,5 +136,5 @@ class ShardedParameter:
 
 def parameters_of(module: Any) -> list[ShardedParameter]:
     """Of a unit."""
-    group = module._get_fsdp_state()._fsdp_param_group
+    group = state_of(module)._fsdp_param_group
     return [ShardedParameter(inner) for inner in group.fsdp_params] if group else []

@@ -15,6 +15,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, Train
 
 from lightning_hsdp._torch.autograd import in_transform
 from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp._torch.fsdp2.modules import Methods, state_of
 from lightning_hsdp._torch.fsdp2.parameter import ShardedParameter
 from lightning_hsdp._torch.tensors import own_grad, set_own_grad
 from lightning_hsdp.support.patches import Patches, temporarily
@@ -25,7 +26,10 @@ class Unit:
 
     def __init__(self, module: Any, name: str, patches: Patches) -> None:
         self.module, self.name, self._patches = module, name, patches
-        self._state: Any = module._get_fsdp_state()
+        self._state: Any = state_of(module)
+        self.methods: Any = Methods(self._state)
+        # Whether the user has called `fully_shard`, with options that may not be ours.
+        self.is_by_hand = isinstance(module, FSDPModule)
         self._group: Any = self._state._fsdp_param_group
         self.params = [ShardedParameter(inner) for inner in self._group.fsdp_params] if self._group else []
         self._mesh_info: Any = self._group.mesh_info if self._group else None
@@ -92,19 +96,15 @@ class Unit:
             self._patches.replace(self._group, "FSDPParamGroup._record_post_forward", _no_hook)
             self._patches.wrap(self._group, "FSDPParamGroup.reshard", lambda free: self.stays_gathered or free())
 
-    def around_forward(self, start: Callable[[Any, Any], None], end: Callable[[Any], None]) -> None:
-        """``start`` gets the arguments once the weights are gathered, and ``end`` the output before they are freed."""
+    def around_forward(self, start: Callable[[], None], end: Callable[[], None]) -> None:
+        """Call ``start`` once the weights are gathered, and ``end`` before they are freed."""
 
         def started(args: Any, kwargs: Any) -> Any:
-            start(args, kwargs)
+            start()
             return args, kwargs
 
-        def ended(original: Callable[..., Any], module: Any, args: Any, output: Any) -> Any:
-            end(output)
-            return original(module, args, output)
-
         self._patches.replace(self._group, "FSDPParamGroup._register_post_backward_hook", started)
-        self._patches.wrap(self._group, "FSDPParamGroup.post_forward", ended)
+        self._patches.before(self._group, "FSDPParamGroup.post_forward", end)
 
     def on_swap(self, gathered: Callable[[], None], freeing: Callable[[], object]) -> None:
         """Call one before the modules get the gathered copies, and the other before they get the shards back."""
@@ -252,8 +252,8 @@ class Unit:
         self._patches.wrap(group, "FSDPParamGroup.unshard", timed)
         self._patches.wrap(group, "FSDPParamGroup.wait_for_unshard", timed)
         if group._is_hsdp and group._all_reduce_hook is None:
-            self.module.set_custom_reduce_scatter(Marked())
-            self.module.set_all_reduce_hook(lambda _: replicas.stop())
+            self.methods.set_custom_reduce_scatter(Marked())
+            self.methods.set_all_reduce_hook(lambda _: replicas.stop())
 
     @contextmanager
     def within_replica(self) -> Iterator[None]:
@@ -321,11 +321,11 @@ class Unit:
 
     def forget_pass(self) -> None:
         """On the root: drop what an unfinished forward or backward left, as ``reset_iter_state`` does from 2.13."""
-        if hasattr(self.module, "reset_iter_state"):
+        if hasattr(self.methods, "reset_iter_state"):
             groups = [state._fsdp_param_group for state in self._state._state_ctx.all_states]
             shards = [inner.sharded_param for group in groups if group for inner in group.fsdp_params]
             grads = list(map(own_grad, shards))
-            self.module.reset_iter_state()
+            self.methods.reset_iter_state()
             for shard, grad in zip(shards, grads, strict=True):  # From 2.15 it clears them, and DDP leaves them.
                 set_own_grad(shard, grad)
             return
@@ -344,8 +344,8 @@ def units_in(root: nn.Module, patches: Patches) -> list[Unit]:
     """Modules that were given to ``fully_shard`` in one list are one unit, which the first of them stands for."""
     found: dict[int, tuple[Any, str]] = {}
     for name, module in root.named_modules():
-        if isinstance(module, FSDPModule):
-            found.setdefault(id(module._get_fsdp_state()), (module, name))
+        if (state := state_of(module)) is not None:
+            found.setdefault(id(state), (module, name))
     return [Unit(module, name, patches) for module, name in found.values()]
 
 

@@ -2,57 +2,35 @@
 
 import functools
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp._torch.modules import convert, own_parameters
-from lightning_hsdp._torch.tensors import in_dispatch, own_data, set_own_data, version, watch_data
+from lightning_hsdp._torch.tensors import in_dispatch, own_data, set_own_data, watch_data
 from lightning_hsdp.engine.gathering import Mode
 from lightning_hsdp.engine.whole.parameters import Parameter
 from lightning_hsdp.engine.whole.sources import source_of
 from lightning_hsdp.support.patches import Patches
 
 
-class _Touches:
-    count = 0
-
-
-# How often ``.data`` was used, by the identity of each tensor that is being watched.
-_touches: WeakValueDictionary[int, _Touches] = WeakValueDictionary()
-
-
-class Watch:
-    """Tells whether a plain tensor may have been edited since this was made."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self._version = tensor, version(tensor)
-        self._touches = _touches.setdefault(id(tensor), _Touches())
-        self._seen = self._touches.count
-
-    def is_outdated(self, tensor: Tensor) -> bool:
-        return self._touches.count != self._seen or tensor is not self.tensor or version(tensor) != self._version
-
-
-def _touch(tensor: Tensor) -> Parameter | None:
-    """If it is a gathered copy, its parameter."""
-    if touches := _touches.get(id(tensor)):
-        touches.count += 1
+def _parameter_of(tensor: Tensor) -> Parameter | None:
+    """If it is a gathered copy."""
     return source_of(tensor) if issubclass(type(tensor), nn.Parameter) else None  # type: ignore[return-value]
 
 
 @torch.compiler.disable
 def _get_data(tensor: Tensor) -> Tensor:
     """The compiler's checks read it during an operator, and take only a plain tensor."""
-    return parameter.lend_data() if (parameter := _touch(tensor)) and not in_dispatch() else own_data(tensor)
+    return parameter.lend_data() if (parameter := _parameter_of(tensor)) and not in_dispatch() else own_data(tensor)
 
 
 @torch.compiler.disable
 def _set_data(tensor: Tensor, value: Tensor) -> None:
-    if parameter := _touch(tensor):
+    if parameter := _parameter_of(tensor):
         return parameter.assign_data(value)
     if type(tensor) is DTensor and source_of(tensor):  # In an optimizer's step.
         tensor.detach().copy_(value)
@@ -78,18 +56,18 @@ def _on_new_parameter(module: nn.Module, name: str, new: nn.Parameter | None) ->
     )
 
 
-def _convert(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-    sources = [source_of(param) for param in own_parameters(module).values() if isinstance(param, DTensor)]
+def _convert(module: nn.Module, held: list[Parameter], unit: Unit | None, *args: Any, **kwargs: Any) -> nn.Module:
+    if unit is not None:
+        unit.methods.reshard()
     convert(module, *args, **kwargs)
-    for source in sources:
-        if isinstance(source, Parameter):
-            source.inner.follow_shard()
+    for parameter in held:
+        parameter.inner.follow_shard()
     return module
 
 
-def follow_conversions(module: nn.Module, patches: Patches) -> None:
+def follow_conversions(module: nn.Module, held: list[Parameter], unit: Unit | None, patches: Patches) -> None:
     """Torch gives a shard the insides of a new tensor in each ``to()``, even one that changes nothing."""
-    patches.replace(module, "Module._apply", functools.partial(_convert, module))
+    patches.replace(module, "Module._apply", functools.partial(_convert, module, held, unit))
 
 
 @functools.cache

@@ -1,22 +1,20 @@
 """All of a model's sharded parameters: when their copies are stand-ins, and what becomes of edits."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
+from lightning_hsdp._torch import aliases
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.fsdp2.unit import Unit
-from lightning_hsdp._torch.modules import MODULE_TABLES, own_parameters
+from lightning_hsdp._torch.modules import own_parameters
 from lightning_hsdp._torch.tensors import (
-    may_be_alias,
-    own_data,
     own_version,
-    set_own_data,
     storage_id,
     versions,
     without_overrides,
@@ -27,12 +25,9 @@ from lightning_hsdp.engine.whole.parameters import Parameter, StandIn
 from lightning_hsdp.mesh.flat import as_bytes, checksum
 from lightning_hsdp.mesh.placement import own_box, whole
 from lightning_hsdp.replica_sync.link import Link
-from lightning_hsdp.sharding.hooks import tensors_within
 from lightning_hsdp.support.messages import listed, rank_zero_warn
-from lightning_hsdp.support.patches import UNPATCHED, Patches
+from lightning_hsdp.support.patches import Patches
 
-# The kinds of attribute that are searched for views, and how the names of FSDP2's attributes and of ours begin.
-_KEEPERS, _ADDED = {Tensor, dict, list}, ("__composable", "_hsdp")
 # It spares the call of `StandIn.__setattr__`.
 _set_class = vars(object)["__class__"].__set__
 
@@ -51,9 +46,6 @@ class Parameters:
         }
         self.all = [parameter for parameters in self.of.values() for parameter in parameters]
         self._by_shard = {id(parameter.shard): parameter for parameter in self.all}
-        self._attributes = {unit: [vars(module) for module in unit.module.modules()] for unit in units[1:]}
-        in_use = {name for module in units[0].module.modules() for name in vars(module)}
-        self._not_the_users = MODULE_TABLES | {UNPATCHED} | {name for name in in_use if name.startswith(_ADDED)}
         # Parameters whose `.data` has taken an all-gather of its own: on this rank, and as all ranks have heard.
         self.data_read_here: set[Parameter] = set()
         self.data_read_anywhere: set[Parameter] = set()
@@ -92,15 +84,29 @@ class Parameters:
         for parameter in self.of[unit]:
             parameter.has_unrounded = parameter.gathers_unrounded
             _set_class(parameter.gathered, parameter.whole_class)
+            if parameter.has_left_memory:  # Those views count their edits together with the copy.
+                (parameter.version,) = versions([parameter.gathered])  # type: ignore[list-item]
 
     def _on_free(self, unit: Unit) -> None:
         for parameter in self.edited_in(unit):
             parameter.before_use()
-        # Backward does not come back for the root's memory, so whatever still has a view of it is the user's.
-        for parameter in filter(Parameter.has_views, self.of[unit]) if unit is self._root else ():
-            parameter.inner.leave_memory_to_views()
+        if viewed := list(filter(Parameter.has_views, self._shown[unit])):
+            self._leave_memory(unit, viewed)
         self.make_stand_ins(self.of[unit])
         unit.stays_gathered = False
+
+    def _leave_memory(self, unit: Unit, viewed: list[Parameter]) -> None:
+        """Autograd's views get their memory back with the unit's next gather. Those that user code holds must keep it."""
+        held = aliases.watched_and_held([tensor for parameter in viewed for tensor in parameter.inner.own_tensors()])
+        for parameter in viewed:
+            is_held = storage_id(parameter.gathered_values()) in held
+            if is_held or unit is self._root:  # Backward does not gather the root again.
+                parameter.leave_memory(follows=is_held)
+
+    @functools.cached_property
+    def _shown(self) -> dict[Unit, list[Parameter]]:
+        """Those whose gathered copies user code can see."""
+        return {unit: [each for each in own if not each.is_rounded_for_autocast] for unit, own in self.of.items()}
 
     @contextmanager
     def _keeping_edits(self, unit: Unit) -> Iterator[None]:
@@ -118,21 +124,6 @@ class Parameters:
             return []
         with without_overrides():
             return [each for each in parameters if own_version(each.gathered) != each.version]
-
-    def rescue_views(self, unit: Unit, output: Any, given: Iterable[Any]) -> None:
-        """Views of the weights that outlive a forward, as outputs or in attributes, get memory that is not freed."""
-        found = [output] if type(output) is Tensor else list(tensors_within(output, set()))
-        holders = [value for value in given if not isinstance(value, Tensor)]
-        for table in self._attributes[unit]:
-            holders += [table[name] for name in table.keys() - self._not_the_users if type(table[name]) in _KEEPERS]
-        found += tensors_within(holders, set()) if holders else ()
-        aliases = [t for t in found if type(t) is Tensor and may_be_alias(t) and t.layout == torch.strided]
-        if aliases:
-            with without_overrides():
-                freed = {storage_id(parameter.gathered) for parameter in self.of[unit]}  # type: ignore[arg-type]
-            for view in (alias for alias in aliases if storage_id(alias) in freed):
-                place = view.untyped_storage().clone(), view.storage_offset(), view.shape, view.stride()
-                set_own_data(view, own_data(view).set_(*place))
 
     @torch.no_grad()
     def merge_edits(self, edited: list[Parameter]) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
+from lightning_hsdp._torch import aliases
 from lightning_hsdp._torch.autograd import gradient_hooks, in_backward, in_custom_function
 from lightning_hsdp._torch.dtensor import layout_of, local, set_part
 from lightning_hsdp._torch.fsdp2.parameter import ShardedParameter
@@ -36,6 +37,7 @@ from lightning_hsdp.sharding.former import Former
 from lightning_hsdp.sharding.slots import HOOKS
 from lightning_hsdp.sharding.tensor.axis import Axis
 from lightning_hsdp.sharding.undo import whole_class
+from lightning_hsdp.support.patches import Patches
 
 
 class Parameter(Source):
@@ -66,6 +68,9 @@ class Parameter(Source):
         self.is_split = box_shape(self.box) != inner.shard.shape
         # Under mixed precision: whether its gathers bring the stored values too, and whether those are still current.
         self.gathers_unrounded = self.has_unrounded = False
+        # Whether it is gathered in half for its layer alone.
+        self.is_rounded_for_autocast = False
+        self.has_left_memory = False
         self._users, self._states = 0, itertools.count()
         self.link()
 
@@ -87,12 +92,29 @@ class Parameter(Source):
             self.gathered = self.inner.gathered
             self.gathered.__dict__, (self.version,) = self._attributes, versions([self.gathered])
             self._users = storage_users(self.gathered)
+            if not self.is_rounded_for_autocast:
+                aliases.watch(self.gathered.untyped_storage())
+            if self.is_rounded_for_autocast:  # As behind autocast's own cast, its uses add up in full precision.
+                self.gathered.grad_dtype = self.part.dtype
             self._hook_gathered()
+
+    def round_for_autocast(self, dtype: torch.dtype | None, patches: Patches) -> None:
+        self.is_rounded_for_autocast = True
+        self.inner.gather_in(dtype, patches)
 
     def has_views(self) -> bool:
         """Whether anything else refers to the memory of its gathered copy."""
         with without_overrides():
             return self.gathered is not None and storage_users(self.gathered) > self._users
+
+    def leave_memory(self, follows: bool) -> None:
+        """Leave the gathered copy's memory to its views. If it ``follows``, they act as views of the parameter."""
+        left = self.gathered_values()
+        self.inner.leave_memory_to_views()
+        self.has_left_memory = True
+        aliases.watch(self.gathered_values().untyped_storage())
+        if follows and not self.is_split and left.dtype == self.part.dtype:
+            self.follow_in(left, self.gathered)  # type: ignore[arg-type]
 
     def let_go(self) -> None:
         self.link()

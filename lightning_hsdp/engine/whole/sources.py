@@ -1,6 +1,6 @@
 """The values behind a sharded tensor, and the whole copies of them that user code holds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary, ref
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.dtensor import layout_of, local, rebuilt
-from lightning_hsdp._torch.tensors import own_data, storage_users, versions
+from lightning_hsdp._torch.tensors import own_data, storage_users, versions, without_overrides
 from lightning_hsdp.engine.gathering import Mode, ShardGroup
 from lightning_hsdp.mesh.flat import as_bytes
 from lightning_hsdp.mesh.placement import own_box, whole
@@ -47,7 +47,7 @@ class Source:
         self.live_alias: Callable[[], Source | None] = _nothing
         # For an alias, the number of the parameter that was given other data.
         self.let_go_by: int | None = None
-        self._loans: dict[bool, Loan] = {}
+        self._loans: dict[Hashable, Loan] = {}
         if number != UNNAMED:
             group.tensors[number] = self
 
@@ -128,15 +128,23 @@ class Source:
         if by_all in self._loans:
             self._loans[by_all].refresh(value)
         else:
-            self._loans[by_all] = Loan(self, value, by_all)
+            with torch.inference_mode(False):
+                self._loans[by_all] = Loan(self, by_all, value.detach().clone(), value.detach())
         return self._loans[by_all]
 
-    def end_loan(self, by_all: bool) -> None:
-        del self.group.write_backs[self._loans.pop(by_all).write_back]
+    def follow_in(self, memory: Tensor, counter: Tensor) -> None:
+        """Keep a whole copy current for as long as it has views. ``counter`` counts their edits."""
+        key = object()
+        with torch.inference_mode(False):
+            self._loans[key] = Loan(self, key, memory, memory.clone())
+        self._loans[key].watch(counter)
+
+    def end_loan(self, key: Hashable) -> None:
+        del self.group.write_backs[self._loans.pop(key).write_back]
 
     def end_loans(self) -> None:
-        for by_all in list(self._loans):
-            self.end_loan(by_all)
+        for key in list(self._loans):
+            self.end_loan(key)
 
     def after_write(self, is_suspect: bool, value: Tensor | None = None) -> None:
         """Bring the whole copies up to date. ``value`` is the new whole tensor, if the caller has it."""
@@ -154,11 +162,13 @@ class Source:
 class Loan:
     """A whole copy that user code has views of, as after ``p[:2]``. It lasts as long as they do."""
 
-    def __init__(self, source: Source, value: Tensor, by_all: bool) -> None:
-        self.source, self._by_all = source, by_all
-        with torch.inference_mode(False):
-            self.value, self._as_lent = value.detach().clone(), value.detach()
-        self._users = storage_users(self.value)
+    def __init__(self, source: Source, key: Hashable, value: Tensor, as_lent: Tensor) -> None:
+        """``key`` is True if every rank must make the same edits."""
+        self.source = source
+        self._key = key
+        self.value = value
+        self._as_lent = as_lent
+        self._users = storage_users(torch.empty(0, device="meta"))
         # The tensors whose versions count edits of the views, and those versions when we last looked.
         self._counters, self._seen = [self.value], versions([self.value])
         # Whether edits may leave no trace, as numpy's do.
@@ -168,8 +178,10 @@ class Loan:
 
     def watch(self, viewed: Tensor) -> None:
         if all(viewed is not each for each in self._counters):
-            self.is_untraced |= viewed.is_inference()
-            self._counters += [] if viewed.is_inference() else [viewed]
+            with without_overrides():
+                is_inference = viewed.is_inference()
+            self.is_untraced |= is_inference
+            self._counters += [] if is_inference else [viewed]
             self._seen = self._seen + versions(self._counters[len(self._seen) :])
 
     @torch.no_grad()
@@ -191,7 +203,7 @@ class Loan:
         source, is_unchanged = self.source, self._is_unchanged()
         is_over = storage_users(self.value) <= self._users
         if not is_unchanged:
-            if self._by_all:
+            if self._key is True:
                 source.group.write(source.number, f"changes a slice of {source.label}")
                 source.note_written(self.value)
             shard = source.to_gather()
@@ -201,7 +213,7 @@ class Loan:
             self._as_lent = self.value.clone()
         self._seen = versions(self._counters)
         if is_over:
-            source.end_loan(self._by_all)
+            source.end_loan(self._key)
         if not is_unchanged:
             source.after_write(True, self.value)
 

@@ -15,29 +15,23 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from lightning_hsdp._torch.modules import own_buffers, own_parameters
+from lightning_hsdp.sharding.half import LayerCopy
 from lightning_hsdp.sharding.tensor.axis import Axis
 
 Forward = Callable[..., Any]
 
 
 @dataclass(eq=False)
-class Slice:
+class Slice(LayerCopy):
     """This rank's slice of one parameter."""
 
     dim: int
     length: int
-    # Set once the model is sharded: the parameter's shard, and its gathered slice while the unit is gathered.
-    shard: Tensor | None = None
-    gathered: Tensor | None = None
 
     def of(self, held: Tensor, axis: Axis) -> Tensor:
-        """Outside its unit's forward, or under ``functional_call``, it is cut from what the module has ``held``."""
-        gathered = self.gathered
-        if held is not self.shard or gathered is None or hasattr(type(gathered), "STANDS_IN"):
-            return _cut(held, self.dim, axis)
-        if not torch.compiler.is_compiling() and gathered.requires_grad != held.requires_grad:
-            gathered.requires_grad_(held.requires_grad)
-        return gathered
+        """Where the gathered slice will not do, it is cut from what the module has ``held``."""
+        gathered = self.standing_for(held)
+        return _cut(held, self.dim, axis) if gathered is None or self.is_too_coarse(gathered) else gathered
 
 
 @torch.compiler.disable

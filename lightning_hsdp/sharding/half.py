@@ -1,0 +1,119 @@
+"""Which weights are gathered in half under autocast, and who sees those copies.
+
+Autocast rounds a weight only for the operators on its list. So a weight travels in half only if its layer's class is
+known to pass it to such an operator, and only that layer's ``forward`` gets the copy. The module goes on holding the
+shard, from which any other code gets the stored values.
+"""
+
+import dis
+import functools
+import inspect
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import CodeType
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from lightning_hsdp.config.settings import ShardingOptions
+from lightning_hsdp.sharding.slots import Slot
+from lightning_hsdp.sharding.units import Layout
+
+if TYPE_CHECKING:
+    from lightning_hsdp.sharding.tensor.layers import Layer
+
+_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+# GPT-2's linear layer.
+_CONV1D = "transformers.pytorch_utils", "Conv1D"
+_PARAMETERS = ("weight", "bias")
+
+
+@dataclass(eq=False, kw_only=True)
+class LayerCopy:
+    """A gathered copy that only its layer's ``forward`` sees."""
+
+    # Set once the model is sharded: the parameter's shard, and its gathered copy while the unit is gathered.
+    shard: Tensor | None = None
+    gathered: Tensor | None = None
+    # The dtype of the autocast that would round the weight in the same way, if the copy is only fit for that.
+    rounded_for: torch.dtype | None = None
+
+    def standing_for(self, held: Tensor) -> Tensor | None:
+        """None outside the unit's forward, and if the module has ``held`` from ``functional_call``."""
+        gathered = self.gathered
+        if held is not self.shard or gathered is None or hasattr(type(gathered), "STANDS_IN"):
+            return None
+        if not torch.compiler.is_compiling() and gathered.requires_grad != held.requires_grad:
+            gathered.requires_grad_(held.requires_grad)
+        return gathered
+
+    def is_too_coarse(self, gathered: Tensor) -> bool:
+        """Whether the layer runs with autocast turned off, or set to another dtype."""
+        if self.rounded_for is None:
+            return False
+        device = gathered.device.type
+        return not torch.is_autocast_enabled(device) or torch.get_autocast_dtype(device) != self.rounded_for
+
+
+def gathered_in_half(layout: Layout, options: ShardingOptions, split: Sequence["Layer"] = ()) -> set[Slot]:
+    """None of the root's, which any code in a step may use, and none with offload, whose shards are on the host."""
+    if options.dtypes.autocast is None or options.dtypes.param is not None or options.cpu_offload:
+        return set()
+    found = set()
+    # A split layer has its own way to compute with the parameters that it does not slice.
+    unsliced = {(layer.module, name) for layer in split for name in _PARAMETERS if name not in layer.slices}
+    for unit, slots in list(layout.units.items())[:-1]:
+        named = {name for module in unit.modules() for name in _layers_reached_into(module)}
+        for slot in slots:
+            is_shard = slot.is_parameter and slot not in layout.replicated and slot.tensor.dtype == torch.float32
+            is_named = any(named.intersection(name.split(".")[-2:-1]) for name in slot.names)
+            is_only_rounded = all(holder not in unsliced and _is_only_rounded(*holder) for holder in slot.holders)
+            if is_shard and is_only_rounded and not is_named:
+                found.add(slot)
+    return found
+
+
+def _is_only_rounded(module: nn.Module, attribute: str) -> bool:
+    cls = type(module)
+    is_known = cls in _LAYERS or (cls.__module__, cls.__name__) == _CONV1D
+    return is_known and attribute in _PARAMETERS and "forward" not in vars(module)
+
+
+def _layers_reached_into(module: nn.Module) -> Iterator[str]:
+    """Each ``name`` for which its ``forward``, or a method that this calls, has the words ``name.weight``.
+
+    Only speed depends on this. Such a weight would otherwise take an all-gather of its own at each use.
+    """
+    waiting, seen = ["forward"], {"forward"}
+    while waiting:
+        method = inspect.getattr_static(module, waiting.pop(), None)
+        code = getattr(inspect.unwrap(method), "__code__", None) if inspect.isroutine(method) else None
+        if code is not None:
+            layers, names = _read(code)
+            yield from layers
+            waiting += names - seen
+            seen |= names
+
+
+@functools.cache
+def _read(code: CodeType) -> tuple[set[str], set[str]]:
+    """The attributes whose parameters a function takes, and all names that it uses."""
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    layers = {a.argval for a, b in pairs if a.opname == b.opname == "LOAD_ATTR" and b.argval in _PARAMETERS}
+    names = set(code.co_names)
+    for inner in (constant for constant in code.co_consts if isinstance(constant, CodeType)):
+        inner_layers, inner_names = _read(inner)
+        layers |= inner_layers
+        names |= inner_names
+    return layers, names
+
+
+def dtypes_for(precision, given=None):  # type: ignore  # TEMPORARY: belongs in the table of precisions.
+    from dataclasses import replace
+
+    from lightning_hsdp.config.options import dtypes_for
+
+    found = dtypes_for(precision, given)
+    return found if given else replace(found, param=None)
