@@ -146,8 +146,15 @@ class BaseStrategy:
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
+        description = "Hybrid sharded data parallel training"
         if "hsdp" not in strategy_registry:
-            strategy_registry.register("hsdp", cls, description="Hybrid sharded data parallel training")
+            strategy_registry.register("hsdp", cls, description=description)
+            strategy_registry.register(
+                "hsdp_find_unused_parameters_true",
+                cls,
+                description=f"{description} with `find_unused_parameters=True`",
+                find_unused_parameters=True,
+            )
 
     def __repr__(self) -> str:
         """Lightning shows this when it is given the strategy of another of its packages."""

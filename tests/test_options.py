@@ -69,6 +69,8 @@ SPELLINGS = [
     ),
     ("state_dict_type", ["sharded", "SHARDED_STATE_DICT", 3, fsdp.StateDictType.SHARDED_STATE_DICT], ["sharded", "3"]),
     ("async_save", [True], ["true"]),
+    ("broadcast_buffers", [False], ["false"]),
+    ("forward_sync_buffers", [False], ["false"]),
     ("unshard_after_run", [True], ["true"]),
     ("unshard_after_run", [False], ["false"]),
     ("weights_only", [False], ["false"]),

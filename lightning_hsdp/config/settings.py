@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from lightning_hsdp.config import fsdp1, options
+from lightning_hsdp.config import ddp, fsdp1, options
+from lightning_hsdp.config.ddp import BufferSync
 from lightning_hsdp.config.options import Dtypes, Policy, TensorPlan
 
 GroupPair = tuple[dist.ProcessGroup, dist.ProcessGroup]
@@ -71,6 +72,7 @@ class ShardingOptions:
     replica_sync: Any = None
     ignored: Any = None
     tensor_plan: TensorPlan | None = None
+    buffer_sync: BufferSync = BufferSync.ALWAYS
     # These two come from the Trainer.
     dtypes: Dtypes = Dtypes()
     syncs_layers: bool = False
@@ -99,6 +101,7 @@ class Settings:
         """From a strategy's arguments by name. ``replica_sync`` has been parsed by the package of that name."""
         given = SimpleNamespace(**arguments)
         fsdp1.check_fixed_behavior(given)
+        ddp.check(given.ddp_arguments)
         name = options.sharding_strategy(given.sharding_strategy)
         sizes = given.shard_size, given.replicate_size
         mesh = MeshRequest(*sizes, name, given.device_mesh, given.process_group, given.tensor_parallel_size).checked()
@@ -114,6 +117,7 @@ class Settings:
             replica_sync,
             fsdp1.ignored(given.ignored_modules, given.ignored_states),
             options.tensor_plan(given.tensor_parallel_plan, mesh.tensor_size),
+            ddp.buffer_sync(given.ddp_arguments),
         )
         return cls(
             mesh,

@@ -27,9 +27,10 @@ from torch.distributed.fsdp import (
 )
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
-from typing_extensions import override
+from typing_extensions import Unpack, override
 
 from lightning_hsdp.checkpoint.optimizers import accept_whole_state, is_outdated, put_shards_in
+from lightning_hsdp.config.ddp import DDPArguments
 from lightning_hsdp.config.options import DEFAULT_TIMEOUT, Policy, TensorPlan
 from lightning_hsdp.config.settings import GroupPair, Settings
 from lightning_hsdp.engine import step
@@ -103,6 +104,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         cluster_environment: ClusterEnvironment | None = None,
         checkpoint_io: CheckpointIO | None = None,
         precision: Precision | None = None,
+        **ddp_arguments: Unpack[DDPArguments],
     ) -> None:
         self.settings = Settings.parse(locals(), parse_mode(replica_sync))
         super().__init__(

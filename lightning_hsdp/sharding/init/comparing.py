@@ -6,6 +6,8 @@ After a run that has made the model whole, none does, and so the next run sends 
 import torch
 from torch import Tensor, nn
 
+from lightning_hsdp.config.ddp import BufferSync
+from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.mesh.flat import as_words
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.sharding.slots import Slot
@@ -21,6 +23,15 @@ def differing(slots: list[Slot], world: HostGroup) -> list[Slot]:
     hashes = [_hash(s.tensor) if type(s.tensor) in (Tensor, nn.Parameter) else world.rank for s in slots]
     bounds = world.maximum([bound for value in hashes for bound in (value, -value)])
     return [slot for slot, high, low in zip(slots, bounds[::2], bounds[1::2], strict=True) if high != -low]
+
+
+def own_buffers_of(slots: list[Slot], options: ShardingOptions, world: HostGroup) -> set[Slot]:
+    """On all ranks: the buffers of which each keeps its own values. One that any rank has left empty is rank 0's."""
+    buffers = [slot for slot in slots if not slot.is_parameter]
+    if options.buffer_sync is not BufferSync.NEVER or not buffers:
+        return set()
+    empty = world.anywhere([slot.tensor.is_meta for slot in buffers])
+    return {slot for slot, is_empty in zip(buffers, empty, strict=True) if not is_empty}
 
 
 def _hash(tensor: Tensor) -> int:
