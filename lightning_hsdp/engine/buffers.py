@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lightning_hsdp._torch.modules import own_buffers
 from lightning_hsdp._torch.tensors import Watch, own_data, storage_id
+from lightning_hsdp.config.ddp import BufferSync
 from lightning_hsdp.engine.gathering import shard_group
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.replica_sync.link import Link
@@ -33,9 +34,10 @@ class _Offered(NamedTuple):
 class Buffers:
     """One model's buffers. Those of a module are sent together."""
 
-    def __init__(self, root: nn.Module, link: Link) -> None:
+    def __init__(self, root: nn.Module, link: Link, sync: BufferSync) -> None:
         self._link = link
-        self._watches = [(module, list(map(Watch, _of(module)))) for module in root.modules() if own_buffers(module)]
+        holders = [module for module in root.modules() if own_buffers(module) and sync is BufferSync.ALWAYS]
+        self._watches = [(module, list(map(Watch, _of(module)))) for module in holders]
         # By the index of their module, the buffers that all ranks have offered to share after this step.
         self._offered: dict[int, _Offered] | None = None
 

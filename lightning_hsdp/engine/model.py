@@ -74,7 +74,7 @@ class ShardedModel:
         self.expects_unused = hooks.keep_layer_drop(module) or options.find_unused_parameters
         in_effect = replace(options, find_unused_parameters=self.expects_unused)
         self.gradients = Gradients(self.schedule, self.params, link, self.sync, in_effect)
-        self.buffers, self._devices_at_first = Buffers(module, link), self._devices()
+        self.buffers, self._devices_at_first = Buffers(module, link, options.buffer_sync), self._devices()
         self.has_warned_of_holding = self.is_stepping = False
         # The ranks' meetings before a training call, and before a backward. The model's job sets them.
         self.meet: Callable[[str], object] = lambda place: None
