@@ -19,8 +19,8 @@ from typing_extensions import Self
 
 from lightning_hsdp._torch.dtensor import check_before_item
 from lightning_hsdp.checkpoint.manager import Checkpoints
+from lightning_hsdp.checkpoint.plugin import Plugin
 from lightning_hsdp.config.accelerate import accelerate_arguments
-from lightning_hsdp.config.fsdp1 import refuse_checkpoint_io
 from lightning_hsdp.config.options import DEFAULT_TIMEOUT
 from lightning_hsdp.config.settings import Settings, ShardingOptions
 from lightning_hsdp.engine.gathering import serve_late_reads, shard_group
@@ -51,7 +51,9 @@ class Job:
 
     def __init__(self, strategy: Any, precision: ShardedPrecision, interrupted: Callable[[], bool]) -> None:
         settings, environment, device = strategy.settings, strategy.cluster_environment, strategy.root_device
-        refuse_checkpoint_io(strategy.checkpoint_io)
+        if Plugin.of(strategy.checkpoint_io, settings.state_dict_type).is_async:
+            settings = replace(settings, async_save=True)
+        self.settings: Settings = settings
         mesh_shape(settings.mesh, strategy.world_size, strategy.num_processes)  # Fail before waiting for other nodes.
         serve_late_reads()
         self.precision, self.patches, self._layout = precision, Patches(), settings.optimizer_layout
@@ -137,6 +139,7 @@ class BaseStrategy:
 
     settings: Settings
     root_device: Any
+    checkpoint_io: Any
     _job: Job | None = None
 
     @classmethod
@@ -191,6 +194,9 @@ class BaseStrategy:
         found, size = super().distributed_sampler_kwargs, self.settings.mesh.tensor_size  # type: ignore[misc]
         seed = {"seed": self._job.sampler_seed} if size > 1 and self._job is not None else {}
         return {**{key: value // size for key, value in found.items()}, **seed}
+
+    def _plugin(self, storage_options: Any = None) -> Plugin:
+        return Plugin.of(self.checkpoint_io, self.settings.state_dict_type, storage_options)
 
     def _check_start_method(self) -> None:
         if self.settings.start_method != "fork" and (hasattr(sys, "ps1") or sys.flags.interactive):

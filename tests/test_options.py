@@ -7,7 +7,6 @@ import torch
 import yaml
 from jsonargparse import ArgumentParser
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.strategies import FSDPStrategy, Strategy
 from torch import nn
 from torch.distributed import fsdp
@@ -154,11 +153,6 @@ def test_bad_values_are_refused_at_once(arguments, message):
 def test_an_option_without_effect_says_so(arguments):
     with pytest.warns(UserWarning, match=next(iter(arguments))):
         HSDPStrategy(**arguments)
-
-
-def test_a_checkpoint_plugin_is_refused_with_what_to_use():
-    with pytest.raises(ValueError, match="async_save=True"):
-        fit(hsdp("cpu", plugins=[AsyncCheckpointIO()]), Net())
 
 
 @pytest.mark.quick

@@ -17,6 +17,7 @@ from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.modules import module_versions, with_module_versions
 from lightning_hsdp.checkpoint import optimizers, plain_state, reading, replicas
 from lightning_hsdp.checkpoint.format.layout import SECTION, rewrite
+from lightning_hsdp.checkpoint.plugin import Plugin
 from lightning_hsdp.checkpoint.saver import Saver
 from lightning_hsdp.checkpoint.storage.integrity import FORMAT
 from lightning_hsdp.config.settings import Settings
@@ -69,7 +70,13 @@ class Checkpoints:
         self.saver = Saver(link.topology.world, writers, link.topology.device)
 
     def save(
-        self, checkpoint: dict[str, Any], path: str, models: Saved, live: Sequence[Optimizer], may_be_async: bool
+        self,
+        checkpoint: dict[str, Any],
+        path: str,
+        models: Saved,
+        live: Sequence[Optimizer],
+        may_be_async: bool,
+        plugin: Plugin,
     ) -> None:
         """The checkpoint's section holds what the adapter adds: ``own`` for this rank's state, and ``models``."""
         names, topology, section = _names(models), self._topology, checkpoint[SECTION]
@@ -87,14 +94,16 @@ class Checkpoints:
         is_sharded, background = self._settings.state_dict_type == "sharded", self._settings.async_save and may_be_async
         with shard_group(topology.shard_peers).in_step():
             plain_state.set_apart(checkpoint, params, optimizers.not_on_shards(live, names), topology)
-            self.saver.save(checkpoint, topology.world.first(path), is_sharded, background)
+            self.saver.save(checkpoint, topology.world.first(path), is_sharded, background, plugin)
 
-    def load(self, path: str, weights_only: bool | None, mesh: DeviceMesh | None, resuming: bool) -> dict[str, Any]:
+    def load(
+        self, path: str, weights_only: bool | None, mesh: DeviceMesh | None, resuming: bool, plugin: Plugin
+    ) -> dict[str, Any]:
         """Verify and read. No weight changes here. When ``resuming``, the section's ``own`` is this rank's, or None."""
         world = self._topology.world
         weights_only = self._settings.weights_only if weights_only is None else weights_only
         self.saver.wait()
-        with reading.opened(world.first(path), weights_only, world) as stored:
+        with reading.opened(world.first(path), weights_only, world, plugin) as stored:
             reading.verify(stored, world)
             checkpoint = world.together(lambda: stored.load(mesh, world.rank, resuming))
         section = checkpoint.get(SECTION, {})

@@ -8,6 +8,7 @@ from typing import Any
 from lightning_hsdp.checkpoint.format.fabric import as_fabric_state
 from lightning_hsdp.checkpoint.format.file import File, download
 from lightning_hsdp.checkpoint.format.folder import Folder, Head
+from lightning_hsdp.checkpoint.plugin import NO_PLUGIN, Plugin
 from lightning_hsdp.checkpoint.storage import commit, integrity
 from lightning_hsdp.checkpoint.storage.fetching import becomes_visible
 from lightning_hsdp.checkpoint.storage.location import Location
@@ -23,12 +24,14 @@ class ReplacedCheckpointError(OSError):
 
 
 @contextmanager
-def opened(path: str | os.PathLike[str], weights_only: bool | None, ranks: HostGroup) -> Iterator[Stored]:
+def opened(
+    path: str | os.PathLike[str], weights_only: bool | None, ranks: HostGroup, plugin: Plugin = NO_PLUGIN
+) -> Iterator[Stored]:
     """All that is read inside comes from one save, whatever a running job does meanwhile."""
     with ExitStack() as cleanup:
         for attempt in range(1, _ATTEMPTS + 1):
             try:
-                stored = _open(Location.of(path), weights_only, ranks, cleanup)
+                stored = _open(Location.of(path), weights_only, ranks, cleanup, plugin)
                 break
             except ReplacedCheckpointError:
                 cleanup.close()
@@ -73,7 +76,9 @@ def _look(location: Location) -> tuple[str, str, Head | None]:
         return str(place), str(proof), Head.read(place, index)
 
 
-def _open(location: Location, weights_only: bool | None, ranks: HostGroup, cleanup: ExitStack) -> Stored:
+def _open(
+    location: Location, weights_only: bool | None, ranks: HostGroup, cleanup: ExitStack, plugin: Plugin
+) -> Stored:
     path, proof, head = ranks.on_first(lambda: _look(location))
     place = Location.of(path)
 
@@ -91,7 +96,7 @@ def _open(location: Location, weights_only: bool | None, ranks: HostGroup, clean
                 folder.hold_files(cleanup)
         return folder
     copy = place if place.is_local else download(place, ranks, cleanup)
-    file = ranks.together(lambda: File(location, copy, weights_only, cleanup))
+    file = ranks.together(lambda: File(location, copy, weights_only, cleanup, plugin))
     _check_same_file(file, ranks)
     return file
 
@@ -130,6 +135,10 @@ def read_checkpoint(path: str | os.PathLike[str], weights_only: bool | None = No
     One that Fabric has saved comes with the keys that it was given.
     ``weights_only`` is as in ``torch.load``: by default, no file of the checkpoint can run code.
     """
-    with opened(path, weights_only, HostGroup()) as stored:
+    return read_alone(path, weights_only, NO_PLUGIN)
+
+
+def read_alone(path: str | os.PathLike[str], weights_only: bool | None, plugin: Plugin) -> dict[str, Any]:
+    with opened(path, weights_only, HostGroup(), plugin) as stored:
         verify(stored, HostGroup())
         return as_fabric_state(lightning_only(stored.load(None, None, optimizers=True), stored.location))

@@ -8,6 +8,7 @@ import torch
 
 from lightning_hsdp.checkpoint.format import full, sharded
 from lightning_hsdp.checkpoint.format.snapshot import take_snapshot
+from lightning_hsdp.checkpoint.plugin import NO_PLUGIN, Plugin
 from lightning_hsdp.checkpoint.staging import HostBuffers
 from lightning_hsdp.checkpoint.storage import commit
 from lightning_hsdp.checkpoint.storage.location import Location
@@ -27,7 +28,9 @@ class Saver:
         self._latest: Location | None = None
         self._latest_step: object = None
 
-    def save(self, checkpoint: dict[str, Any], path: str, is_sharded: bool, background: bool) -> None:
+    def save(
+        self, checkpoint: dict[str, Any], path: str, is_sharded: bool, background: bool, plugin: Plugin = NO_PLUGIN
+    ) -> None:
         target, step = Location.of(path), checkpoint.get("global_step")
         snapshot = self._world.together(lambda: take_snapshot(checkpoint, self._world.rank, spread=is_sharded))
         wait_for_copy = None
@@ -39,7 +42,10 @@ class Saver:
             if wait_for_copy is not None:
                 self._writers.together(wait_for_copy)
             self._writers.on_first(lambda: commit.drop_unfinished_uploads(target))
-            (sharded if is_sharded else full).save(snapshot, target, self._writers)
+            if is_sharded:
+                sharded.save(snapshot, target, self._writers)
+            else:
+                full.save(snapshot, target, self._writers, plugin)
 
         self._latest, self._latest_step = target, step
         self._submit(write, target, background)
@@ -50,11 +56,17 @@ class Saver:
             lambda: self._writers.on_first(lambda: commit.link(Location.of(source), target)), target, background
         )
 
-    def remove(self, path: str, background: bool) -> None:
+    def remove(self, path: str, background: bool, plugin: Plugin = NO_PLUGIN) -> None:
         target, successor = Location.of(path), self._latest
-        self._submit(
-            lambda: self._writers.on_first(lambda: commit.remove(target, successor)), target, background, False
-        )
+
+        def remove() -> None:
+            if plugin.remove is None or target.is_dir():
+                commit.remove(target, successor)
+            else:
+                commit.move_links(target, successor)
+                plugin.remove(path)
+
+        self._submit(lambda: self._writers.on_first(remove), target, background, exists=False)
 
     def _submit(self, work: Callable[[], None], target: Location, background: bool, exists: bool = True) -> None:
         if not background:

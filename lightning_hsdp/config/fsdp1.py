@@ -44,11 +44,3 @@ def ignored(ignored_modules: Any, ignored_states: Any) -> list[Any] | None:
                 )
             found.append(options.pattern(argument, item) if isinstance(item, str) else item)
     return found or None
-
-
-def refuse_checkpoint_io(plugin: object) -> None:
-    if plugin is not None and type(plugin).__name__ != "TorchCheckpointIO":
-        raise ValueError(
-            f"The strategy writes its own checkpoints, so a {type(plugin).__name__} would have no effect."
-            " Use `async_save=True` to save in the background, and a URL such as s3://... for remote storage."
-        )

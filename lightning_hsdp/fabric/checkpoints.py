@@ -13,7 +13,8 @@ from lightning_hsdp.checkpoint.format.fabric import as_fabric_state, from_fabric
 from lightning_hsdp.checkpoint.format.layout import SECTION, rewrite
 from lightning_hsdp.checkpoint.manager import load_weights, state_dict
 from lightning_hsdp.checkpoint.plain_state import checksum
-from lightning_hsdp.checkpoint.reading import read_checkpoint
+from lightning_hsdp.checkpoint.plugin import Plugin
+from lightning_hsdp.checkpoint.reading import read_alone
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.fabric.module import SteppedModule
 from lightning_hsdp.job import Job
@@ -54,7 +55,7 @@ def _contents(key: str, value: Any, filters: Filters) -> Any:
     return with_module_versions(kept, module_versions(value))
 
 
-def save(job: Job, path: str, state: Mapping[str, Any], filters: Filters) -> None:
+def save(job: Job, path: str, state: Mapping[str, Any], filters: Filters, plugin: Plugin) -> None:
     modules, optimizers, world = _of_type(state, nn.Module), _of_type(state, Optimizer), job.topology.world
     # A lone model's tensors keep their own names, as under the Trainer.
     prefixes = {key: f"{key}." if len(modules) > 1 else "" for key in modules}
@@ -81,7 +82,8 @@ def save(job: Job, path: str, state: Mapping[str, Any], filters: Filters) -> Non
     checkpoint = from_fabric_state({**world.together(collect), SECTION: section})
     own = _what_differs(checkpoint["fabric"], world)
     section |= {"own": {"fabric": own}, "differs_by_rank": world.maximum([bool(own)]) == [1]}
-    job.checkpoints.save(checkpoint, path, _sharded(modules, prefixes), list(optimizers.values()), may_be_async=True)
+    models = _sharded(modules, prefixes)
+    job.checkpoints.save(checkpoint, path, models, list(optimizers.values()), may_be_async=True, plugin=plugin)
 
 
 def _what_differs(entries: dict[str, Any], world: HostGroup) -> dict[str, Any]:
@@ -92,10 +94,10 @@ def _what_differs(entries: dict[str, Any], world: HostGroup) -> dict[str, Any]:
     return {key: value for key, value in plain.items() if mine[key] != first.get(key)}
 
 
-def load(job: Job, path: str, state: Any, strict: bool, weights_only: bool | None) -> dict[str, Any]:
+def load(job: Job, path: str, state: Any, strict: bool, weights_only: bool | None, plugin: Plugin) -> dict[str, Any]:
     """Restore what ``state`` has keys for, and return the other entries."""
     mesh = parameter_mesh(job.topology, job.options) if state else None
-    checkpoint = job.checkpoints.load(path, weights_only, mesh, resuming=True)
+    checkpoint = job.checkpoints.load(path, weights_only, mesh, resuming=True, plugin=plugin)
     saved = _own_view(checkpoint, job.topology.mesh.shape)
     if isinstance(state, nn.Module):  # From `load_raw`.
         _load_module(_plain(state), saved, strict)
@@ -123,14 +125,14 @@ def load(job: Job, path: str, state: Any, strict: bool, weights_only: bool | Non
     return rewrite(rest, lambda _, each: whole(each).cpu() if isinstance(each, DTensor) else each)
 
 
-def load_without_ranks(path: str, state: Any, weights_only: bool | None) -> dict[str, Any]:
+def load_without_ranks(path: str, state: Any, weights_only: bool | None, plugin: Plugin) -> dict[str, Any]:
     """Before ``fabric.launch``, or in the parent of child processes that have ended."""
     if state:
         raise RuntimeError(
             "`fabric.load` can restore objects only on the ranks, after `fabric.launch()`."
             " In this process, `fabric.load(path)` returns the whole checkpoint, for your own `load_state_dict`."
         )
-    return read_checkpoint(path, weights_only=weights_only)
+    return read_alone(path, weights_only, plugin)
 
 
 def _detached(value: Any) -> Any:

@@ -335,22 +335,21 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
     def save_checkpoint(
         self, path: _Path, state: dict[str, Any], storage_options: Any = None, filter: Any = None
     ) -> None:
-        if storage_options is not None:
-            raise TypeError("`storage_options` must be left out. Configure remote storage through fsspec instead.")
+        plugin = self._plugin(storage_options)
         self.job.meetings.meet_to_save(self._models())
         self._put_shards_back()
-        checkpoints.save(self.job, os.fspath(path), state, filter or {})
+        checkpoints.save(self.job, os.fspath(path), state, filter or {}, plugin)
 
     @override
     def load_checkpoint(
         self, path: _Path, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
         if self._job is None:
-            return checkpoints.load_without_ranks(os.fspath(path), state, weights_only)
+            return checkpoints.load_without_ranks(os.fspath(path), state, weights_only, self._plugin())
         self._meet(LOADING)
         self._put_shards_back()
         with temporarily(self, "_owns_optimizer", not isinstance(state, Optimizer)):
-            return checkpoints.load(self.job, os.fspath(path), state, strict, weights_only)
+            return checkpoints.load(self.job, os.fspath(path), state, strict, weights_only, self._plugin())
 
     def wait_for_saves(self) -> None:
         """With ``async_save``, wait until this rank's checkpoints are committed, and raise if one has failed."""

@@ -1,6 +1,5 @@
 """Running the ranks as child processes, for any ``start_method`` but "popen", and getting the weights back."""
 
-import os
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -43,14 +42,14 @@ class Launcher(_MultiProcessingLauncher):
         if path := worker_output.weights_path:
             try:
                 _take_weights(trainer, path, worker_output.extra["models"])
-                os.remove(path)
+                trainer.strategy.checkpoint_io.remove_checkpoint(path)
             except Exception as error:  # The training itself has succeeded.
                 rank_zero_warn(f"This process could not take the trained weights, which are kept in {path}: {error}")
         super()._recover_results_in_main_process(worker_output._replace(weights_path=None), trainer)
 
 
 def _take_weights(trainer: Any, path: str, models: dict[str, Any]) -> None:
-    module, weights = trainer.lightning_module, torch.load(path, weights_only=False)
+    module, weights = trainer.lightning_module, trainer.strategy.checkpoint_io.load_checkpoint(path, weights_only=False)
     if not weights.keys() <= module.state_dict().keys():
         _call_configure_model(trainer)
     with warnings.catch_warnings():

@@ -27,7 +27,7 @@ class Run(Job):
         self._unshard_after_run = strategy.settings.unshard_after_run
         self._local_ranks = strategy.num_processes
         self.resume = Resume(trainer, self.topology.device, self.patches)
-        self.saving = Saving(trainer, self, self.resume, strategy.settings)
+        self.saving = Saving(trainer, self, self.resume, self.settings)
         self.workers = Workers(self.topology.data_rank)
         listen_for_requeue(trainer, self.patches)
 

@@ -7,6 +7,7 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from torch import Tensor, nn
 
 from lightning_hsdp.checkpoint.format.layout import SECTION
+from lightning_hsdp.checkpoint.plugin import Plugin
 from lightning_hsdp.checkpoint.reading import lightning_only
 from lightning_hsdp.checkpoint.saver import Saver
 from lightning_hsdp.checkpoint.storage.integrity import FORMAT
@@ -48,7 +49,7 @@ class Saving:
         reasons = self._job.topology.world.gather(model.unsafe_to_save_because) if self._trainer.interrupted else []
         return next(filter(None, reasons), None)
 
-    def save(self, checkpoint: dict[str, Any], path: str) -> None:
+    def save(self, checkpoint: dict[str, Any], path: str, plugin: Plugin) -> None:
         """After a refusal, ``ModelCheckpoint`` goes on as if it had saved, so its links and removals are skipped too."""
         model = ShardedModel.of(self._trainer.lightning_module) or self.unsharded
         reason = self._objection(model)
@@ -58,7 +59,7 @@ class Saving:
             return
         own = self._resume.own_state(checkpoint) if "optimizer_states" in checkpoint else {}
         checkpoint = {**checkpoint, SECTION: {"models": huggingface.describe(model.module), "own": own}}
-        self._job.checkpoints.save(checkpoint, path, {"": model}, self._trainer.optimizers, self._may_be_async)
+        self._job.checkpoints.save(checkpoint, path, {"": model}, self._trainer.optimizers, self._may_be_async, plugin)
 
     def file_exists(self, path: str, trainer: Trainer) -> bool:
         exists = trainer.is_global_zero and self._saver.will_exist(path)
@@ -68,21 +69,23 @@ class Saving:
         if not self._refused:
             self._saver.link(source, path, self._async and self._may_be_async)
 
-    def remove(self, path: str) -> None:
+    def remove(self, path: str, plugin: Plugin) -> None:
         if not self._refused:
-            self._saver.remove(path, self._async and self._may_be_async)
+            self._saver.remove(path, self._async and self._may_be_async, plugin)
 
-    def load(self, path: str, weights_only: bool | None) -> dict[str, Any]:
+    def load(self, path: str, weights_only: bool | None, plugin: Plugin) -> dict[str, Any]:
         job, fitting = self._job, self._trainer.state.fn == TrainerFn.FITTING
         mesh = parameter_mesh(job.topology, job.options)
-        checkpoint = lightning_only(job.checkpoints.load(path, weights_only, mesh, fitting), path)
+        checkpoint = lightning_only(job.checkpoints.load(path, weights_only, mesh, fitting, plugin), path)
         section = checkpoint.get(SECTION, {})
         if "own" in section and "optimizer_states" in checkpoint and "fabric" not in section:
             self._resume.load(checkpoint, section["own"], section["mesh"])
         return checkpoint
 
 
-def save_without_run(checkpoint: dict[str, Any], path: str, module: nn.Module, sharded: bool, is_first: bool) -> None:
+def save_without_run(
+    checkpoint: dict[str, Any], path: str, module: nn.Module, sharded: bool, is_first: bool, plugin: Plugin
+) -> None:
     """After ``strategy.connect(module)`` alone, or where other processes ran. Another Trainer may have sharded it."""
     if empty := [key for key, value in checkpoint["state_dict"].items() if isinstance(value, Tensor) and value.is_meta]:
         raise RuntimeError(
@@ -93,14 +96,15 @@ def save_without_run(checkpoint: dict[str, Any], path: str, module: nn.Module, s
     checkpoint = {**checkpoint, SECTION: section}
     if (model := ShardedModel.of(module)) is not None:
         world = model.topology.world
-        Saver(world, world, model.topology.device).save(checkpoint, world.first(path), sharded, background=False)
+        saver = Saver(world, world, model.topology.device)
+        saver.save(checkpoint, world.first(path), sharded, background=False, plugin=plugin)
     elif is_first:
-        Saver(HostGroup(), HostGroup()).save(checkpoint, path, sharded, background=False)
+        Saver(HostGroup(), HostGroup()).save(checkpoint, path, sharded, background=False, plugin=plugin)
 
 
-def remove_without_run(path: str, is_first: bool) -> None:
+def remove_without_run(path: str, is_first: bool, plugin: Plugin) -> None:
     if is_first:
-        Saver(HostGroup(), HostGroup()).remove(path, background=False)
+        Saver(HostGroup(), HostGroup()).remove(path, background=False, plugin=plugin)
 
 
 def _warn_of_missed_uploads(trainer: Trainer, sharded: bool, in_background: bool) -> None:

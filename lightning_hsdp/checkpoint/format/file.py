@@ -19,6 +19,7 @@ from lightning_hsdp._torch.tensors import tree_leaves
 from lightning_hsdp.checkpoint.format.fabric import from_fabric_state
 from lightning_hsdp.checkpoint.format.full import PACKED
 from lightning_hsdp.checkpoint.format.layout import SECTION, Path, item_key, rewrite
+from lightning_hsdp.checkpoint.plugin import Plugin
 from lightning_hsdp.checkpoint.storage import integrity
 from lightning_hsdp.checkpoint.storage.integrity import Progress, silently
 from lightning_hsdp.checkpoint.storage.location import Location
@@ -36,8 +37,11 @@ class File:
 
     file_count = 1
 
-    def __init__(self, location: Location, copy: Location, weights_only: bool | None, until: ExitStack) -> None:
+    def __init__(
+        self, location: Location, copy: Location, weights_only: bool | None, until: ExitStack, plugin: Plugin
+    ) -> None:
         self.location, self._weights_only = location, weights_only
+        self._plugin = plugin
         self._file = replace(copy.held(until), text=str(location))
         self.size = self._file.size()
         self.seal = integrity.read_seal(location, self._file.read(max(self.size - _TAIL, 0), _TAIL), self.size)
@@ -54,13 +58,18 @@ class File:
 
     def outline(self) -> dict[str, Any]:
         """The checkpoint, of which only what is touched gets read."""
-        with self._file.open() as stream:
-            os.lseek(stream.fileno(), 0, os.SEEK_SET)  # On macOS, all who open a held file share one position.
-        checkpoint = integrity.load(self._file.path, self.location, self._weights_only, mmap=self._is_zip)
+        checkpoint = self._read()
         if not isinstance(checkpoint, dict):
             raise ValueError(f"The file {self.location} is not a Lightning checkpoint: it holds no dict.")
         integrity.check_format(checkpoint.get(SECTION, {}).get("format", 0), self.location)
         return from_fabric_state(checkpoint)
+
+    def _read(self) -> Any:
+        if self._plugin.load is not None:
+            return self._plugin.load(str(self.location), weights_only=self._weights_only)
+        with self._file.open() as stream:
+            os.lseek(stream.fileno(), 0, os.SEEK_SET)  # On macOS, all who open a held file share one position.
+        return integrity.load(self._file.path, self.location, self._weights_only, mmap=self._is_zip)
 
     def weights(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
         if self._state is None or self._handed_out > _REMAP_AFTER:

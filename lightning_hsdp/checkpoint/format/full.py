@@ -12,6 +12,7 @@ from lightning_hsdp.checkpoint.format.fabric import as_fabric_state
 from lightning_hsdp.checkpoint.format.layout import SECTION, Items, own_states, put_together
 from lightning_hsdp.checkpoint.format.relay import relay_to_first
 from lightning_hsdp.checkpoint.format.snapshot import Entry, Manifest, Snapshot, compact, from_bytes, merge, pack
+from lightning_hsdp.checkpoint.plugin import NO_PLUGIN, Plugin
 from lightning_hsdp.checkpoint.storage import commit, integrity
 from lightning_hsdp.checkpoint.storage.integrity import FORMAT, Progress, silently
 from lightning_hsdp.checkpoint.storage.location import Location
@@ -21,7 +22,7 @@ from lightning_hsdp.mesh.host import HostGroup
 PACKED = "packed_ranks"
 
 
-def save(snapshot: Snapshot, target: Location, ranks: HostGroup) -> None:
+def save(snapshot: Snapshot, target: Location, ranks: HostGroup, plugin: Plugin = NO_PLUGIN) -> None:
     own = ranks.together(lambda: _take_own_state(snapshot))
     described = ranks.gather_on_first((snapshot.manifest, len(own)))
     manifests, lengths = [manifest for manifest, _ in described], [length for _, length in described]
@@ -38,7 +39,10 @@ def save(snapshot: Snapshot, target: Location, ranks: HostGroup) -> None:
     def finish() -> None:
         checkpoint = put_together(items, from_bytes(snapshot.meta))
         checkpoint[SECTION][PACKED] = packed
-        _write(checkpoint, target, silently)
+        if plugin.save is None:
+            _write(checkpoint, target, silently)
+        else:
+            _write_with(plugin, checkpoint, target)
 
     relay_to_first([*snapshot.parts.values(), own], places(), ranks)
     ranks.on_first(finish)
@@ -94,3 +98,15 @@ def _write(checkpoint: dict[str, Any], target: Location, progress: Progress) -> 
         stream = integrity.Summing(file, size, progress)
         stream.save(as_fabric_state(checkpoint))
         stream.seal()
+
+
+def _write_with(plugin: Plugin, checkpoint: dict[str, Any], target: Location) -> None:
+    """The file gets no seal, since its format is the plugin's."""
+    assert plugin.save is not None
+    with commit.replacing_under_own_name(target) as new:
+        plugin.save(as_fabric_state(checkpoint), str(new))
+        if not new.is_file():
+            raise FileNotFoundError(
+                f"`{plugin.name}.save_checkpoint` must write a file at the path that it is given, but there is none at {new} when it returns."
+                f" The strategy would then have moved that file to {target} in one step."
+            )

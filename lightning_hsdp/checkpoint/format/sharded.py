@@ -92,7 +92,7 @@ def _index_items(written: list[Written]) -> dict[Path, Item]:
 
 
 def _commit(folder: Location, save_id: str, items: dict[Path, Item], digests: dict[str, integrity.Digest]) -> None:
-    folder.sync_dir()
+    folder.sync()
     with commit.replacing(folder / INDEX, sharded=False) as new, new.create() as file:
         stream = integrity.Summing(file)
         stream.write(index.dump(items))

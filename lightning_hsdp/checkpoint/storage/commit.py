@@ -84,7 +84,7 @@ def is_part(name: str) -> bool:
 @contextmanager
 def replacing(target: Location, sharded: bool) -> Iterator[Location]:
     """Yields where to write. Once the block has ended without an error, that is what ``target`` holds."""
-    kind = "link" if target.is_link() and target.kind() != "other" else target.kind()
+    kind = _kind(target)
     _check_replaceable(target, kind, sharded)
     if target.is_object_store:
         yield target
@@ -104,6 +104,36 @@ def replacing(target: Location, sharded: bool) -> Iterator[Location]:
             new = _staged(target, "new")
             yield new
             _put_in_place(new, target, sharded)
+
+
+@contextmanager
+def replacing_under_own_name(target: Location) -> Iterator[Location]:
+    """Like `replacing`, for code of the user's that writes a file, and may put others beside it.
+
+    The path that it yields has the target's name, in an empty folder. The file itself takes its place last.
+    """
+    if target.is_object_store:
+        with replacing(target, sharded=False) as place:
+            yield place
+        return
+    _check_replaceable(target, _kind(target), sharded=False)
+    _recover(target.parent)
+    with _claimed(target, wait=True):
+        folder = _staged(target, "new")
+        folder.make_dir()
+        yield folder / target.name
+        for name in sorted(folder.names(), key=lambda name: name == target.name):
+            (folder / name).sync()
+            if name == target.name:
+                _put_in_place(folder / name, target, sharded=False)
+            else:
+                if (folder / name).is_dir():
+                    (target.parent / name).remove()
+                (folder / name).move_to(target.parent / name)
+
+
+def _kind(target: Location) -> str | None:
+    return "link" if target.is_link() and target.kind() != "other" else target.kind()
 
 
 def _check_replaceable(target: Location, kind: str | None, sharded: bool) -> None:
@@ -210,8 +240,16 @@ def link(source: Location, target: Location) -> None:
             os.symlink(os.path.relpath(source.path, target.parent.path), new.path)
 
 
-def remove(target: Location, successor: Location | None) -> None:
+def move_links(target: Location, successor: Location | None) -> None:
     """``ModelCheckpoint`` removes a checkpoint before it moves ``last.ckpt`` off it, so links go to ``successor``."""
+    if successor is None or successor == target or not target.is_local:
+        return
+    for sibling in (target.parent / name for name in target.parent.names() if name.startswith("last")):
+        if sibling.is_link() and os.readlink(sibling.path) == target.name:
+            link(successor, sibling)
+
+
+def remove(target: Location, successor: Location | None) -> None:
     if not target.is_local:
         if not target.is_object_store:
             _staged(target, "old").remove()
@@ -219,9 +257,7 @@ def remove(target: Location, successor: Location | None) -> None:
         return
     if not (target.exists() or find(target)):
         return
-    for sibling in (target.parent / name for name in target.parent.names() if name.startswith("last")):
-        if successor not in (None, target) and sibling.is_link() and os.readlink(sibling.path) == target.name:
-            link(successor, sibling)
+    move_links(target, successor)
     with _claimed(target, wait=True):
         try:
             target.move_to(_staged(target, "new"))

@@ -190,9 +190,9 @@ class Location:
             remote.move(self._fresh(), self.path, target.path)
         else:
             os.replace(self.path, target.path)
-            target.parent.sync_dir()
+            target.parent.sync()
 
-    def sync_dir(self) -> None:
+    def sync(self) -> None:
         if self.is_local:
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
