@@ -38,6 +38,7 @@ from lightning_hsdp.mesh.topology import Topology
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.sharding.init.pretrained import warn_if_other_source
 from lightning_hsdp.sharding.init.sources import InitSources
+from lightning_hsdp.sharding.init.watching import unwatched
 from lightning_hsdp.sharding.tensor.axis import Axis
 from lightning_hsdp.sharding.tensor.by_hand import watch_for_splits
 from lightning_hsdp.support.messages import RIGHT_IMPORTS
@@ -85,7 +86,7 @@ class Job:
         self, module: nn.Module, options: ShardingOptions, sources: InitSources, convert: Any = None
     ) -> ShardedModel:
         """Reuse the module's shards if they fit. If not, ``convert`` may first change the plain module."""
-        with self.group.in_step(), torch.inference_mode(False):
+        with self.group.in_step(), torch.inference_mode(False), unwatched():
             if (model := ShardedModel.of(module)) and model.reuse_or_undo(self.topology, options):
                 warn_if_other_source(module, sources.pretrained, sources.restored)
             else:

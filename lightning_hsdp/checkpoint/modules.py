@@ -12,12 +12,14 @@ from lightning_hsdp.sharding.init.adapter_start import AdapterStart
 from lightning_hsdp.sharding.init.materialize import Materializer
 from lightning_hsdp.sharding.init.pretrained import Pretrained
 from lightning_hsdp.sharding.init.recording import Recording
+from lightning_hsdp.sharding.init.watching import unwatched
 from lightning_hsdp.sharding.slots import plain_name, slots_of
 from lightning_hsdp.support.messages import listed
 
 _HOST = torch.device("cpu")
 
 
+@unwatched()
 def fill_module(
     module: nn.Module, weights: dict[str, Any], models: dict[str, Any], recording: Recording, path: object
 ) -> None:

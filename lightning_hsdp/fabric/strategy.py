@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -48,7 +48,7 @@ from lightning_hsdp.job import BaseStrategy, Job
 from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.replica_sync.modes import parse_mode
 from lightning_hsdp.sharding.former import Former
-from lightning_hsdp.sharding.init.sources import InitSources
+from lightning_hsdp.sharding.init.sources import InitSources, empty_init_if
 from lightning_hsdp.sharding.slots import plain_name
 from lightning_hsdp.support.messages import listed, rank_zero_info, rank_zero_warn
 from lightning_hsdp.support.patches import Patches, temporarily
@@ -164,8 +164,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
     @override
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         """On the host, or with ``empty_init`` on the meta device: a whole model may not fit on the accelerator."""
-        place = torch.device("meta") if empty_init else nullcontext()
-        with self._sources.building(), place, self.precision.module_init_context():
+        with self._sources.building(), empty_init_if(empty_init), self.precision.module_init_context():
             yield
 
     @override

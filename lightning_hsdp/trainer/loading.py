@@ -12,6 +12,7 @@ from lightning_hsdp.checkpoint.modules import fill_module
 from lightning_hsdp.checkpoint.reading import lightning_only, opened, verify
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.sharding.init.recording import Recording
+from lightning_hsdp.sharding.init.sources import with_memory
 from lightning_hsdp.support.messages import RIGHT_IMPORTS
 from lightning_hsdp.trainer import internals
 
@@ -36,9 +37,10 @@ def load_from_checkpoint(
         verify(stored, HostGroup())
         checkpoint = lightning_only(stored.load(None, 0, optimizers=False), stored.location)
     recording = Recording()
-    with warnings.catch_warnings(), recording.running():
+    with warnings.catch_warnings(), with_memory(), recording.running():
         warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
         module: Any = internals.instantiate_from_checkpoint(cls, checkpoint, strict=strict, **hyperparameters)
-    fill_module(module, checkpoint["state_dict"], checkpoint.get(SECTION, {}).get("models", {}), recording, path)
+    with with_memory():
+        fill_module(module, checkpoint["state_dict"], checkpoint.get(SECTION, {}).get("models", {}), recording, path)
     internals.set_device(module, torch.device("cpu"))
     return module

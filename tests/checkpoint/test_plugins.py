@@ -6,6 +6,7 @@ import zlib
 from io import BytesIO
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -14,6 +15,7 @@ from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchChec
 from lightning_hsdp import read_checkpoint
 from lightning_hsdp.checkpoint.storage.integrity import DamagedCheckpointError
 from tests.adapters.ways import WAYS, train
+from tests.checkpoint.storages import storage
 from tests.ranks import run
 from tests.support import Net, assert_close, assert_equal, ddp, fit, hsdp, rank
 
@@ -135,3 +137,18 @@ def test_what_a_plugin_cannot_do_is_refused_before_training():
         fit(hsdp("cpu", 1, {"state_dict_type": "sharded"}, plugins=[Compressing()]), Net())
     with pytest.raises(ValueError, match="`Later` derives from `AsyncCheckpointIO`.*async_save=True"):
         fit(hsdp("cpu", plugins=[Later()]), Net())
+
+
+@pytest.mark.parametrize("name", ["hdfs", "azure"])
+def test_a_plugin_gets_urls_that_it_can_open(name):
+    class Stamping(TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            with fsspec.open(path, "wb") as file:
+                torch.save({**checkpoint, "stamp": storage_options}, file)
+
+    with storage(name) as (root, _):
+        trainer = hsdp("cpu", plugins=[Stamping()])
+        trainer.strategy.connect(Net())
+        for stamp in (1, 2):
+            trainer.save_checkpoint(f"{root}/run/saved.ckpt", storage_options=stamp)
+        assert read_checkpoint(f"{root}/run/saved.ckpt")["stamp"] == 2

@@ -253,6 +253,9 @@ def test_a_scheme_of_the_roots_draws_other_numbers_for_each_unit(device, own_gen
         return set_up(hsdp(device), model), model.calls
 
     found, calls = run(body, 2)[0]
+    if own_generator:
+        (plain := deep(scheme)()).init_weights()
+        assert_equal(found["blocks.4.up.weight"], plain.blocks[4].up.weight.detach())
     drawn = [tensor for name, tensor in found.items() if name.endswith(("up.weight", "head.weight"))]
     assert len({tensor[0, 0].item() for tensor in drawn}) == 7 and calls <= 2
     assert all(tensor.abs().max() <= 0.02 for tensor in drawn)

@@ -28,6 +28,9 @@ class Materializer:
     2. What the constructor did, if it was recorded. Hugging Face's constructors skip their scheme on the meta device,
        so for their tensors this comes last.
     3. The modules' own methods: ``reset_parameters``, ``_init_weights(module)`` and ``init_weights``.
+
+    A ``reset_parameters`` that the script has replaced on a module then runs on the values from 2 or 3, since scripts
+    leave that call to FSDP. If the script has initialized the tensor itself after building it, that stands.
     """
 
     def __init__(
@@ -44,7 +47,7 @@ class Materializer:
         self._below = _by_ancestor(slots)
         # Of the slots below each module, those that may still be on the meta device.
         self._waiting = {module: list(below) for module, below in self._below.items()}
-        self._rehearsals: dict[int, Rehearsal] = {}
+        self._rehearsals: dict[tuple[_Call, int], Rehearsal] = {}
 
     @cached_property
     def _order(self) -> dict[int, int]:
@@ -67,11 +70,15 @@ class Materializer:
 
         if self._param_init_fn:
             self._initialize(slots, self._call_param_init_fn, holders_only=True)
+        replay(lambda slot: self._recording.was_written_late(metas[slot]))
+        left = [slot for slot in slots if slot.tensor.is_meta]
         replay(lambda slot: not huggingface.initializes(slot.paths[0]))
         self._initialize([slot for slot in slots if slot.tensor.is_meta], _call_own_methods)
         replay(lambda slot: True)
         if unset := [slot.name for slot in slots if slot.tensor.is_meta]:
             raise _nothing_initializes(unset)
+        replaced = [slot for slot in left if any(_has_replaced_reset(m) for path in slot.paths for m in path)]
+        self._initialize(replaced, _call_replaced_reset, keeps_values=True)
 
     def fill_attributes(self) -> None:
         """Tensors that are neither parameters nor buffers, such as a mask or the state of a metric."""
@@ -87,7 +94,9 @@ class Materializer:
         assert self._param_init_fn is not None
         self._param_init_fn(path[-1])
 
-    def _initialize(self, slots: list[Slot], call: _Call, holders_only: bool = False) -> None:
+    def _initialize(
+        self, slots: list[Slot], call: _Call, holders_only: bool = False, keeps_values: bool = False
+    ) -> None:
         """Run ``call`` on the holders of ``slots`` and then on their ancestors, and keep whatever it set."""
         paths = {
             id(path[end - 1]): path[:end]
@@ -96,11 +105,12 @@ class Materializer:
             for end in range(len(path) if holders_only else 1, len(path) + 1)
         }
         below, exposed = _by_ancestor(slots), set(slots)
+        before = {slot: slot.tensor.detach() for slot in slots}
 
         def run_on(device: torch.device) -> dict[Slot, Tensor]:
             with standing_in(slots), torch.no_grad():
                 for slot in slots:
-                    slot.put(unset_like(slot.tensor, device))
+                    slot.put(before[slot].to(device, copy=True) if keeps_values else unset_like(slot.tensor, device))
                 for module in sorted(paths, key=self._order.__getitem__):
                     if holders_only or not self._replayed(call, paths[module], below[module], device):
                         # It may write anywhere, and must not reach finished or sharded tensors.
@@ -123,11 +133,11 @@ class Materializer:
     def _replayed(self, call: _Call, path: _Path, slots: list[Slot], device: torch.device) -> bool:
         """For a module that later units need too, take the effect of the call from its one rehearsal."""
         module = id(path[-1])
-        waiting, rehearsal = self._waiting[module], self._rehearsals.get(module)
+        waiting, rehearsal = self._waiting[module], self._rehearsals.get((call, module))
         while waiting and not waiting[-1].tensor.is_meta:
             waiting.pop()
         if waiting and rehearsal is None:
-            rehearsal = self._rehearsals[module] = Rehearsal(partial(call, path), self._below[module])
+            rehearsal = self._rehearsals[call, module] = Rehearsal(partial(call, path), self._below[module])
         # The last call is a real one, in case it sets attributes from the tensors. But one that seeds a generator of its
         # own would repeat the first unit's numbers.
         return rehearsal is not None and bool(waiting or rehearsal.has_generator) and rehearsal.replay(slots, device)
@@ -155,6 +165,15 @@ def _call_own_methods(path: _Path) -> None:
         method = getattr(module, name, None)
         if _takes_arguments(method, 0) and not any(map(huggingface.is_model, module.modules())):
             method()  # type: ignore[misc]
+
+
+def _has_replaced_reset(module: nn.Module) -> bool:
+    return _takes_arguments(vars(module).get("reset_parameters"), 0)
+
+
+def _call_replaced_reset(path: _Path) -> None:
+    if _has_replaced_reset(path[-1]):
+        vars(path[-1])["reset_parameters"]()
 
 
 def _nothing_initializes(names: list[str]) -> ValueError:

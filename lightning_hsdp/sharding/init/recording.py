@@ -19,9 +19,11 @@ from lightning_hsdp._torch.tensors import (
 )
 from lightning_hsdp.mesh.flat import as_bytes
 from lightning_hsdp.support.messages import rank_zero_warn
-from lightning_hsdp.support.patches import Patches
+from lightning_hsdp.support.patches import Patches, temporarily
 
 _UNSET_BYTE = 0xA5
+# These return at once for a meta tensor, so no operation shows them.
+SKIP_META = ("init._no_grad_trunc_normal_", "init.orthogonal_", "init.dirac_", "init.sparse_")
 
 
 def unset_like(tensor: Tensor, device: torch.device) -> Tensor:
@@ -56,9 +58,12 @@ class Recording:
         self._log: list[_Operation] = []
         self._writers: dict[int, list[int]] = {}
         self._created: set[int] = set()
+        # The steps that wrote to a tensor after the block that built it.
+        self._late_writes: set[int] = set()
+        self._is_late = False
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, is_late: bool = False) -> Iterator[None]:
         recording = self
 
         class Operations(TorchDispatchMode):
@@ -78,8 +83,8 @@ class Recording:
                 return result
 
         require("Recording how a model is built or converted")
-        with Operations(), Literals(), Patches() as patches:
-            for target in ("init._no_grad_trunc_normal_", "init.orthogonal_", "init.dirac_", "init.sparse_"):
+        with Operations(), Literals(), Patches() as patches, temporarily(self, "_is_late", is_late):
+            for target in SKIP_META:
                 patches.wrap(nn.init, target, self._skipped_init)
             yield
 
@@ -99,6 +104,10 @@ class Recording:
     def _add(self, function: Any, args: Any, kwargs: Any, written: list[Tensor], result: Any) -> None:
         if not (written or _on_meta(result)):
             return
+        if _generators_in((args, kwargs)):
+            args, kwargs = self._draw_now(function, args, kwargs, written)
+        if written and self._is_late:
+            self._late_writes.add(len(self._log))
         inputs = {storage_id(tensor) for tensor in _on_meta((args, kwargs))}
         created = [tensor for tensor in _on_meta(result) if storage_id(tensor) not in inputs]
         self._created.update(map(storage_id, created))
@@ -108,8 +117,38 @@ class Recording:
         args, kwargs, created = tree_map_only(Tensor, _alias, (args, kwargs, created))
         self._log.append(_Operation(function, args, kwargs, created))
 
+    def _draw_now(self, function: Any, args: Any, kwargs: Any, written: list[Tensor]) -> tuple[Any, Any]:
+        """Advance the user's generator as a real tensor would. Returns the arguments with a copy from before that."""
+        device = _generators_in((args, kwargs))[0].device
+
+        def real(tensor: Tensor) -> Tensor:
+            if not tensor.is_meta:
+                return tensor
+            value = None if any(tensor is each for each in written) else self.replay(tensor, device, 0)
+            if value is None:
+                return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device).fill_(1)
+            return value
+
+        with without_dispatch_modes(), torch.no_grad(), device:
+            before = tree_map_only(torch.Generator, _copy_of, (args, kwargs))
+            _call_on(device, function, *tree_map_only(Tensor, real, (args, kwargs)))
+        return before
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._log
+
+    def users_tensors(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Those that were made during the recording, without the aliases that the log keeps."""
+        own = {id(leaf) for step in self._log for leaf in tree_leaves(step[1:])}
+        return [tensor for tensor in _on_meta(tensors) if id(tensor) not in own and storage_id(tensor) in self._created]
+
+    def was_written_late(self, tensor: Tensor) -> bool:
+        """Whether the script has edited it after the block that built it."""
+        return bool(self._late_writes and self._late_writes & self._history(tensor)[1])
+
     def has_generator(self) -> bool:
-        return any(isinstance(leaf, torch.Generator) for step in self._log for leaf in tree_leaves(step[1:3]))
+        return any(_generators_in(step[1:3]) for step in self._log)
 
     def has_written(self, storage: int) -> bool:
         return storage in self._writers
@@ -142,8 +181,8 @@ class Recording:
             return None
 
         # A generator that the constructor passed works only on its own device.
-        arguments = tree_leaves([self._log[step][1:3] for step in steps])
-        target, device = device, next((a.device for a in arguments if isinstance(a, torch.Generator)), device)
+        generators = _generators_in([self._log[step][1:3] for step in steps])
+        target, device = device, generators[0].device if generators else device
         memory = {
             storage: given[storage].to(device, copy=True).detach().flatten() for storage in needed if storage in given
         }
@@ -161,17 +200,30 @@ class Recording:
         with torch.no_grad(), torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             for step in sorted(steps):
                 function, args, kwargs, created = self._log[step]
-                if "empty" in function.__name__:
+                if "empty" in getattr(function, "__name__", ""):
                     continue
                 args, kwargs = tree_map_only(Tensor, real, (args, kwargs))
+                args, kwargs = tree_map_only(torch.Generator, _copy_of, (args, kwargs))
                 # A seed for each operation, so that a copy replays to its original's values from this generator.
                 _generator(device).manual_seed(seed + step)
-                result = function(*args, **({**kwargs, "device": device} if "device" in kwargs else kwargs))
+                result = _call_on(device, function, args, kwargs)
                 values = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
                 for meta, value in zip(created, values, strict=False):
                     real(meta).copy_(value)
         value = real(tensor)
         return None if is_unset(value) else value.contiguous().to(target)
+
+
+def _call_on(device: torch.device, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return function(*args, **({**kwargs, "device": device} if "device" in kwargs else kwargs))
+
+
+def _generators_in(tree: Any) -> list[torch.Generator]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Generator)]
+
+
+def _copy_of(generator: torch.Generator) -> torch.Generator:
+    return torch.Generator(generator.device).set_state(generator.get_state())
 
 
 def _alias(tensor: Tensor) -> Tensor:

@@ -1,20 +1,24 @@
 """What is noted about a model while it is built, for when it is sharded."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.fsdp.wrap import enable_wrap
 
 from lightning_hsdp.sharding import huggingface
 from lightning_hsdp.sharding.init.recording import Recording
+from lightning_hsdp.sharding.init.watching import unwatched
 from lightning_hsdp.support.messages import rank_zero_warn
 from lightning_hsdp.support.patches import temporarily
 
 # Set on a module that the user has made a unit. It stays for later runs, in which `configure_model` builds nothing.
 _UNIT = "_hsdp_unit"
+_in_empty_init = ContextVar("in_empty_init", default=False)
 
 
 @dataclass
@@ -34,6 +38,7 @@ class InitSources:
         with ExitStack() as stack:
             if not self._building:
                 stack.enter_context(temporarily(self, "_building", True))
+                stack.enter_context(unwatched(then_watch=self.recording))
                 stack.enter_context(self.recording.running())
                 stack.enter_context(enable_wrap(wrapper_cls=_wrap))
             yield
@@ -47,6 +52,21 @@ class InitSources:
         """Forget what was noted for the model that has just been set up."""
         self.recording = Recording()
         self.restored = set()
+
+
+@contextmanager
+def empty_init_if(is_wanted: bool | None) -> Iterator[None]:
+    """Around an ``init_module`` block: with ``empty_init=True``, modules are built on the meta device."""
+    with ExitStack() as stack:
+        if is_wanted:
+            stack.enter_context(torch.device("meta"))
+            stack.callback(_in_empty_init.reset, _in_empty_init.set(True))
+        yield
+
+
+def with_memory() -> AbstractContextManager[object]:
+    """Around code that builds a model and loads it at once. It builds on the host, also under ``empty_init=True``."""
+    return torch.device("cpu") if _in_empty_init.get() else nullcontext()
 
 
 def _wrap(module: nn.Module, **overrides: Any) -> nn.Module:
