@@ -16,6 +16,7 @@ TABLE = {
     "_CallbackConnector.on_trainer_init": "It would not say that a callback is for the other Lightning package.",
     "_CheckpointConnector._parse_ckpt_path": "Its search takes an error for an absence, before the ranks can agree.",
     "_CheckpointConnector._hpc_resume_path": "It would pick an unfinished requeue checkpoint.",
+    "saving._load_state": "Under our `init_module(empty_init=True)`, it would load a checkpoint into meta tensors.",
     "_foreach_supported_types": "Torch would not use its foreach kernels on a subclass of `DTensor`.",
     # From the first set-up on, since shards outlive a run, and a Fabric script has no teardown.
     "DTensor._local_tensor": "Code that reaches for a shard must first wait for the device's copies of it.",

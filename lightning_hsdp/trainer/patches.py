@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter, ModelCheckpoint, throughput_monitor
+from lightning.pytorch.core import saving
 from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
@@ -16,6 +17,7 @@ from torch import nn
 
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.job import BaseStrategy
+from lightning_hsdp.sharding.init.sources import with_memory
 from lightning_hsdp.support.messages import RIGHT_IMPORTS
 from lightning_hsdp.support.patches import PERMANENT, Patches
 from lightning_hsdp.trainer import last
@@ -106,6 +108,11 @@ def install_on_import() -> None:
     def requeue(connector: Any) -> str | None:
         return None if isinstance(connector.trainer.strategy, BaseStrategy) else requeue_path.fget(connector)
 
+    def load_module(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with with_memory():
+            return original(*args, **kwargs)
+
+    PERMANENT.wrap(saving, "saving._load_state", load_module)
     PERMANENT.wrap(_AcceleratorConnector, "_AcceleratorConnector._check_and_init_precision", precision)
     PERMANENT.wrap(_CallbackConnector, "_CallbackConnector.on_trainer_init", check_callbacks)
     PERMANENT.wrap(_CheckpointConnector, "_CheckpointConnector._parse_ckpt_path", path)
