@@ -45,6 +45,10 @@ class ShardedPrecision:
         """Lightning shows this when it is given the plugin of another of its packages."""
         return f"<{type(self).__module__}.{type(self).__name__}({self.precision!r}). {RIGHT_IMPORTS}>"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is attached to no job."""
+        return {name: value for name, value in vars(self).items() if name not in ("_link", "group")} | {"_fresh": None}
+
     def attach(self, link: Link, mixed_precision: Dtypes | None, patches: Patches) -> None:
         self._link, self._device, self.group = link, link.topology.device, shard_group(link.topology.shard_peers)
         self.dtypes = dtypes_for(self.precision, mixed_precision)
