@@ -216,7 +216,7 @@ def check_assignment(label: str, old: Tensor, new: Tensor) -> None:
     if (new.shape, new.dtype) != (old.shape, old.dtype):
         raise ValueError(
             f"What is assigned to {label} must keep its shape and dtype, {tuple(old.shape)} and {old.dtype}, since it is sharded, but has {tuple(new.shape)} and {new.dtype}."
-            " Make such a change before the run, or in `configure_model`."
+            " Make such a change before the run, in `configure_model`, or after a run with `unshard_after_run=True`."
         )
 
 
