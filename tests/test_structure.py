@@ -94,7 +94,7 @@ def test_private_names_are_listed_and_used_only_in_their_files():
     tables = [importlib.import_module(f"lightning_hsdp.{name}").NAMES for name in TABLES]
     tables += FEATURES.values()
     listed = {word for table in tables for row in table.items() for word in re.findall(r"\w+", " ".join(row))}
-    public = {"_replace", "_exit", "_inner"}  # The last is our own.
+    public = {"_replace", "_exit", "_current_frames", "_inner"}  # The last is our own.
     for file, tree in TREES.items():
         # Transformers and PEFT are optional, so their names are looked up where they are used.
         for name, is_own in foreign_private_names(tree) if "huggingface/" not in file else ():
