@@ -1,10 +1,10 @@
 """Ending every rank promptly, and with the cause, when only some of them fail.
 
 A failing rank writes its error to the job's store, which works when no collective does. The first to do so waits a
-moment for the others. If all fail at the same point, the groups stay usable, for a last checkpoint for instance. If not,
-it gives a verdict, and each failing rank closes its connections, so that ranks waiting for it over gloo raise. A rank
-that is stuck elsewhere, as in NCCL, is ended by its watchdog. A rank that dies raises nothing, and the verdict then comes
-from its neighbors on the lifeline.
+moment for the others, and longer while they are only busy. If all fail at the same point, the groups stay usable, for a
+last checkpoint or for a sweep's next trial. If not, it gives a verdict, and each failing rank closes its connections, so
+that ranks waiting for it over gloo raise. A rank that is stuck elsewhere, as in NCCL, is ended by its watchdog. A rank
+that dies raises nothing, and the verdict then comes from its neighbors on the lifeline.
 
 Only the first rank to fail reads what the others wrote. Each of those makes a few small requests, however many they are.
 """
@@ -17,8 +17,10 @@ import traceback
 import uuid
 from collections.abc import Callable
 from concurrent.futures import wait
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
@@ -32,6 +34,7 @@ from lightning_hsdp.health.watchdog import (
     Position,
     Watchdog,
     furthest_behind,
+    say,
 )
 from lightning_hsdp.mesh.groups import disconnect_all
 from lightning_hsdp.mesh.host import HostGroup
@@ -41,8 +44,21 @@ from lightning_hsdp.support.messages import name_ranks
 
 # Seconds that the first failing rank waits for the others to fail too.
 _TOGETHER_WITHIN = 5.0
+# Seconds that it waits on, as long as no other rank has gone past that point or waits for it.
+_LATE_WITHIN = 30.0
 # How often a rank looks, at most, while it waits for the others.
 _LOOKS = 250
+# By default group: the verdict on which this rank has closed its connections.
+_verdicts: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+
+
+def refuse_closed_connections() -> None:
+    """Before a run, in a script that has caught the error of an earlier one."""
+    if dist.is_initialized() and dist.group.WORLD in _verdicts:
+        raise RuntimeError(
+            f"The ranks cannot run again, since they closed their connections when they did not all fail at one point. {_verdicts[dist.group.WORLD]}"
+            "\nTo go on after an error, raise it on every rank at the same point, as after `strategy.reduce_boolean_decision`."
+        )
 
 
 class Failures:
@@ -112,8 +128,7 @@ class Failures:
             try:
                 if not is_from_a_collective(error):
                     self._let_replicas_catch_up()
-                with self._server.must_answer_within(3 * self._window):
-                    self._verdict = self.watchdog.verdict or self._report(error, will_meet)
+                self._verdict = self.watchdog.verdict or self._report(error, will_meet)
             except RuntimeError:
                 self._verdict = self.watchdog.verdict or (FROZEN if self._server.is_frozen else LOST)
             self._together = not self._verdict
@@ -132,7 +147,7 @@ class Failures:
             return beat.position[:2] < [meetings, alone] and not beat.has_failed
 
         def have_caught_up() -> bool:
-            with self._server.must_answer_within(3 * self._window):
+            with self._answering():
                 is_looking = self._store.compare_set("looking", "", own := str(self._world.rank)).decode() == own
                 if is_looking and not any(map(is_behind, self.watchdog.beats())):
                     self._store.set("caught up", "yes")
@@ -144,22 +159,59 @@ class Failures:
 
     def _report(self, error: BaseException | None, will_meet: bool) -> str:
         store, mine = self._store, f"Rank {self._world.rank} failed first, with {type(error).__name__}: {error}"
-        first = store.compare_set("first", "", mine).decode()
-        self._is_first = first == mine
         # Ranks in one unit may still differ by a collective, such as a prefetch that only some had the memory to begin.
         counts = {"position": self._position(), "will meet": will_meet, **self._collectives_begun()}
-        store.append("reports", json.dumps([self._world.rank, counts]) + "\n")  # type: ignore[attr-defined]
-        store.add("failed", 1)
+        with self._answering():
+            first = store.compare_set("first", "", mine).decode()
+            self._is_first = first == mine
+            store.append("reports", json.dumps([self._world.rank, counts]) + "\n")  # type: ignore[attr-defined]
+            store.add("failed", 1)
+            before = self.watchdog.beats() if self._is_first else []
         if self._is_first:
-            first = self._judge(error, mine)
+            self._wait_for_the_others(error, mine)
         else:
-            with suppress(dist.DistStoreError):  # The first may have died since. Its error then stands as the verdict.
-                store.wait([VERDICT], timedelta(seconds=2 * self._window))
-        return "" if (verdict := store.compare_set(VERDICT, "", first).decode()) == TOGETHER else verdict
+            self._wait_for_the_first()
+        with self._answering():
+            if self._is_first:
+                first = self._judge(error, mine, before)
+            verdict = store.compare_set(VERDICT, "", first).decode()
+        return "" if verdict == TOGETHER else verdict
 
-    def _judge(self, error: BaseException | None, mine: str) -> str:
-        before = self.watchdog.beats()
-        _wait_until(lambda: self.watchdog.verdict or self._is_full("failed"), self._window, self._window / _LOOKS)
+    def _answering(self) -> AbstractContextManager[object]:
+        """Around requests to the store, which raise if it is frozen."""
+        return self._server.must_answer_within(3 * self._window)
+
+    def _wait_for_the_others(self, error: BaseException | None, mine: str) -> None:
+        """A rank may be late for the same error, as rank 0 is when it alone writes a plot first."""
+
+        def is_decided() -> bool:
+            return bool(self.watchdog.verdict) or self._is_full("failed")
+
+        def has_gone_on(beat: Beat) -> bool:
+            return not beat.has_failed and (beat.is_blocked or beat.position > self._position())
+
+        def is_over() -> bool:
+            with self._answering():
+                return is_decided() or any(map(has_gone_on, self.watchdog.beats()))
+
+        with self._answering():
+            _wait_until(is_decided, self._window, self._window / _LOOKS)
+        if not is_from_a_collective(error) and not is_over():
+            say(f"{mine}\nIt waits up to {_LATE_WITHIN:.0f} seconds for the others, which are busy, to fail too.")
+            _wait_until(is_over, _LATE_WITHIN, self.watchdog.pace)
+
+    def _wait_for_the_first(self) -> None:
+        """It may have died since. Its error then stands as the verdict."""
+
+        def has_verdict() -> bool:
+            with self._answering():
+                return bool(self.watchdog.verdict) or self._store.check([VERDICT])
+
+        with self._answering(), suppress(dist.DistStoreError):
+            self._store.wait([VERDICT], timedelta(seconds=2 * self._window))
+        _wait_until(has_verdict, _LATE_WITHIN, self.watchdog.pace)
+
+    def _judge(self, error: BaseException | None, mine: str, before: list[Beat]) -> str:
         if self.watchdog.verdict:
             return self.watchdog.verdict
         reports = dict(map(json.loads, self._store.get("reports").splitlines()))
@@ -179,6 +231,7 @@ class Failures:
             if self._is_first:  # Now, since a launcher or the watchdog may end this rank before Python prints it.
                 traceback.print_exception(error)
             disconnect_all()
+            _verdicts[dist.group.WORLD] = self._verdict
             if self._exit_delay is not None:
                 # At exit, NCCL waits for kernels that the other ranks will never match. This timer needs no GIL.
                 atexit.register(faulthandler.dump_traceback_later, 2 * self._exit_delay, exit=True, file=2)

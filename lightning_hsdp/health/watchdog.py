@@ -29,6 +29,7 @@ BEATS_PER_SECOND = 256
 _WARN_AT = 0.8
 # Seconds that a rank which has gone past a meeting may stand still. If it comes to its next, all ranks raise together.
 _STILL_FOR = 10.0
+_BLOCKING_MODULES = (dist.all_reduce.__module__, HostGroup.__module__)
 
 
 class Beat(NamedTuple):
@@ -37,6 +38,8 @@ class Beat(NamedTuple):
     # By the rank's own clock, so it tells only whether this is a new beat.
     time: float
     has_failed: bool
+    # Whether the rank is waiting for a collective or a message.
+    is_blocked: bool
 
 
 class Waiting(NamedTuple):
@@ -75,6 +78,7 @@ class Watchdog:
         self.verdict: str | None = None
         self._lifeline, self._hearing = Lifeline(self._hear), threading.Lock()
         self._stopped = threading.Event()
+        self._watched_thread = threading.get_ident()
         self._thread = threading.Thread(target=self._watch, name="hsdp-watchdog", daemon=True)
 
     def start(self) -> None:
@@ -93,7 +97,7 @@ class Watchdog:
     def beat(self) -> str | None:
         """Say where this rank is, and return the verdict if there is one."""
         position = self._position()
-        mine = Beat(position, self.roll_calls, time.monotonic(), self.has_failed)
+        mine = Beat(position, self.roll_calls, time.monotonic(), self.has_failed, self._is_blocked())
         self._store.set(f"beat/{self._world.rank}", json.dumps(mine))
         if self._store.check([VERDICT]):
             return self._store.get(VERDICT).decode()
@@ -106,6 +110,11 @@ class Watchdog:
             self._warn_at = float("inf")
             self._warn_of_stall(position)
         return None
+
+    def _is_blocked(self) -> bool:
+        """It decides only how long a failed rank waits, so it may miss a wait, such as one for the device."""
+        frame = sys._current_frames().get(self._watched_thread)
+        return frame is not None and frame.f_globals.get("__name__") in _BLOCKING_MODULES
 
     def _missed_meeting(self, position: Position) -> str | None:
         """A rank that waits at a meeting says so in the store, where one that has gone past it finds that.
@@ -163,14 +172,14 @@ class Watchdog:
                 return
             self.verdict = verdict
         # At once, since torch may abort this process as soon as NCCL notices that a rank has gone.
-        _say(f"Rank {self._world.rank} must stop. {verdict}")
+        say(f"Rank {self._world.rank} must stop. {verdict}")
         self._lifeline.tell(verdict)
         if self._exit_delay is not None:
             in_background(self._exit_if_stuck)
 
     def _exit_if_stuck(self) -> None:
         if not self._stopped.wait(self._exit_delay):
-            _say(f"Rank {self._world.rank} is stuck, and exits. {self.verdict}")
+            say(f"Rank {self._world.rank} is stuck, and exits. {self.verdict}")
             os._exit(1)
 
     def _wait_for_standstill(self) -> None:
@@ -185,7 +194,7 @@ class Watchdog:
             beats = self.beats()
             behind = furthest_behind(beats, range(self._world.size))
             if self._world.rank not in behind and self.is_first_at(f"stall behind {beats[behind[0]].position}"):
-                _say(
+                say(
                     f"The run has stood still for {self._patience:.0f} seconds and will soon reach `timeout`. Furthest behind: {name_ranks(behind)}."
                 )
 
@@ -193,7 +202,7 @@ class Watchdog:
         """Without the store the ranks cannot choose a speaker. The last is the least likely to share its node."""
         self._seen_late = self._position()
         if self._world.rank == self._world.size - 1 and not self._stopped.is_set():
-            _say(f"{FROZEN} It has been silent for {self._patience:.0f} seconds, and will soon reach `timeout`.")
+            say(f"{FROZEN} It has been silent for {self._patience:.0f} seconds, and will soon reach `timeout`.")
 
 
 def furthest_behind(beats: list[Beat], ranks: Iterable[int]) -> list[int]:
@@ -202,5 +211,5 @@ def furthest_behind(beats: list[Beat], ranks: Iterable[int]) -> list[int]:
     return [rank for rank, position in positions.items() if position == least]
 
 
-def _say(message: str) -> None:
+def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)

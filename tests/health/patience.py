@@ -8,4 +8,5 @@ from lightning_hsdp.mesh import store
 def impatient():
     failures._TOGETHER_WITHIN, store._ANSWERS_WITHIN, meetings._SAVE_IN_STEP_WITHIN = 2.0, 2.0, 1.0
     watchdog._STILL_FOR = 1.0
+    failures._LATE_WITHIN = 4.0
     HSDPStrategy.__init__.__kwdefaults__["stuck_exit_delay"] = 2.0
