@@ -1,5 +1,6 @@
 """One rank's part in a running job, and what the strategies for the Trainer and for Fabric have in common."""
 
+import copy
 import itertools
 import os
 import sys
@@ -28,6 +29,8 @@ from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.engine.optimizers.runner import Runner
 from lightning_hsdp.engine.precision import ShardedPrecision
 from lightning_hsdp.engine.tensor.inputs import Inputs
+from lightning_hsdp.engine.whole.sources import source_of
+from lightning_hsdp.health.failures import refuse_closed_connections
 from lightning_hsdp.health.hints import add_hint, refuse_partial_item
 from lightning_hsdp.health.meetings import Meetings
 from lightning_hsdp.health.places import BARRIER, BROADCASTING, GATHERING, REDUCING
@@ -36,12 +39,14 @@ from lightning_hsdp.mesh.building import build_topology
 from lightning_hsdp.mesh.connection import connect, store_server
 from lightning_hsdp.mesh.topology import Topology
 from lightning_hsdp.replica_sync.link import Link
+from lightning_hsdp.sharding.former import successor
 from lightning_hsdp.sharding.init.pretrained import warn_if_other_source
 from lightning_hsdp.sharding.init.sources import InitSources
 from lightning_hsdp.sharding.init.watching import unwatched
 from lightning_hsdp.sharding.tensor.axis import Axis
 from lightning_hsdp.sharding.tensor.by_hand import watch_for_splits
-from lightning_hsdp.support.messages import RIGHT_IMPORTS
+from lightning_hsdp.sharding.undo import is_managed
+from lightning_hsdp.support.messages import RIGHT_IMPORTS, listed
 from lightning_hsdp.support.patches import Patches
 
 T = TypeVar("T")
@@ -56,6 +61,7 @@ class Job:
             settings = replace(settings, async_save=True)
         self.settings: Settings = settings
         mesh_shape(settings.mesh, strategy.world_size, strategy.num_processes)  # Fail before waiting for other nodes.
+        refuse_closed_connections()
         serve_late_reads()
         self.precision, self.patches, self._layout = precision, Patches(), settings.optimizer_layout
         with store_server(environment).watched(settings.timeout or DEFAULT_TIMEOUT):  # Then the watchdog takes over.
@@ -90,6 +96,7 @@ class Job:
             if (model := ShardedModel.of(module)) and model.reuse_or_undo(self.topology, options):
                 warn_if_other_source(module, sources.pretrained, sources.restored)
             else:
+                self.topology.world.together(partial(_refuse_shards_of_another_model, module))
                 if convert is not None:
                     convert(module)
                 model = ShardedModel(module, self.link, options, sources)
@@ -123,6 +130,15 @@ class Job:
         self.meetings.failures.spread(error)
 
 
+def _refuse_shards_of_another_model(module: nn.Module) -> None:
+    params = {name: successor(param) for name, param in module.named_parameters()}
+    if taken := [name for name, param in params.items() if is_managed(param) and source_of(param)]:
+        raise ValueError(
+            f"These parameters belong to another model, which has stayed sharded after its run: {listed(taken, 3)}."
+            " Pass `unshard_after_run=True` to that run's strategy, or build this model anew and load the weights from a checkpoint."
+        )
+
+
 def _sync_metric(
     group: Any,
     sync: Callable[..., None],
@@ -142,6 +158,8 @@ class BaseStrategy:
     root_device: Any
     checkpoint_io: Any
     _job: Job | None = None
+    # The attributes that a copy leaves behind.
+    _OF_THE_JOB: tuple[str, ...]
 
     @classmethod
     def from_accelerate(cls, path: str | os.PathLike[str] | None = None, **overrides: Any) -> Self:
@@ -163,6 +181,15 @@ class BaseStrategy:
     def __repr__(self) -> str:
         """Lightning shows this when it is given the strategy of another of its packages."""
         return f"<{type(self).__module__}.{type(self).__name__}. {RIGHT_IMPORTS}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the options and the plugins, but no part in the job, whose groups and processes stay here."""
+        state = {name: value for name, value in vars(self).items() if name not in self._OF_THE_JOB}
+        launcher: Any = state.get("_launcher")
+        if getattr(launcher, "procs", None):
+            state["_launcher"] = launcher = copy.copy(launcher)
+            launcher.procs = []
+        return state
 
     @property
     def job(self) -> Job:

@@ -62,6 +62,8 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
     The arguments are those of ``lightning_hsdp.HSDPStrategy``.
     """
 
+    _OF_THE_JOB = ("_job", "_choices", "_modules", "_optimizers")
+
     def __init__(
         self,
         shard_size: int | None = None,
@@ -124,6 +126,11 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         self._sources = InitSources(self.settings.param_init_fn, None)
         # Whether we are in an optimizer step, or loading an optimizer's state.
         self._owns_optimizer = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """After the launch, a copy has no use for what was recorded of the models."""
+        sources = self._sources if self._job is None else InitSources(self.settings.param_init_fn, None)
+        return super().__getstate__() | {"_sources": sources}
 
     @property
     def precision(self) -> HSDPPrecision:
