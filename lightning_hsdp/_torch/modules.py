@@ -41,6 +41,11 @@ def plain_class(module: nn.Module) -> type:
     return type(module).__mro__[2] if isinstance(module, FSDPModule) else type(module)
 
 
+def is_scripted(module: nn.Module) -> bool:
+    """TorchScript runs such a module, without Python's hooks and on parameters of its own keeping."""
+    return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
+
+
 def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
     """The live tables of its hooks and of their options, by attribute."""
     return {name: table for name, table in vars(module).items() if name in _HOOK_TABLES}

@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._dynamo import exc
 from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.variables import TensorVariable
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -22,6 +24,8 @@ without_dispatch_modes = _disable_current_modes
 foreach_copy = torch._foreach_copy_
 foreach_mul = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+mark_unwritten = torch._lazy_clone
+is_unwritten = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 without_overrides = torch._C.DisableTorchFunctionSubclass
 
 # What the properties do for a plain tensor, whatever a subclass or `watch_data` has put in their place.
@@ -53,6 +57,23 @@ def watch_data(get: Callable[[Tensor], Tensor], put: Callable[[Tensor, Tensor], 
     PERMANENT.replace(Tensor, "Tensor.data", property(get, put))
 
 
+@functools.cache
+def break_graphs_at_data(applies: Callable[[], bool]) -> None:
+    """From now on, while it ``applies``, the compiler leaves a parameter's ``data`` to eager code."""
+
+    def method_attr_data(original: Callable[..., Any], variable: Any, *args: Any) -> Any:
+        if issubclass(variable.class_type, torch.nn.Parameter) and applies():
+            exc.unimplemented(
+                gb_type="`.data` of a sharded parameter",
+                context="",
+                explanation="An edit through `.data` must reach the shards, so it is taken outside the graph.",
+                hints=["If you only read the parameter, use `.detach()`."],
+            )
+        return original(variable, *args)
+
+    PERMANENT.wrap(TensorVariable, "TensorVariable.method_attr_data", method_attr_data)
+
+
 def compiled_only_inline(function: F) -> F:
     """The compiler may trace it as a part of its caller. When eager code calls it, it runs as it is written."""
     skip_code(function.__code__)
@@ -78,26 +99,27 @@ def storage_users(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
-class Watch:
-    """Tells whether a tensor may have been edited since this was made, also by a kernel that leaves its version alone.
+def has_one_user(tensor: Tensor) -> bool:
+    """Whether no other tensor refers to its memory. The count includes the storage's own Python object."""
+    return storage_users(tensor) <= 2
 
-    Memory that is marked as copy-on-write loses the mark when any code asks for a pointer to write through. Nothing
-    shares it here, so nothing is copied then. Memory that cannot be marked, as numpy's, always counts as edited.
+
+class WriteMark:
+    """A mark on a tensor's memory that is lost when any code asks for a pointer to write through.
+
+    It is torch's mark for copy-on-write. Nothing shares the memory, so nothing is copied. Compiled code and other
+    libraries' kernels ask for such a pointer even to read. Memory that is shared with numpy cannot be marked.
     """
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
-        self._version = version(tensor)
         self._storage = None
         if type(tensor) is Tensor and tensor.layout == torch.strided and tensor.untyped_storage().resizable():
-            with suppress(RuntimeError), without_dispatch_modes():
-                torch._lazy_clone(tensor)
+            with suppress(RuntimeError):
+                mark_unwritten(tensor)
                 self._storage = tensor.untyped_storage()
 
-    def is_outdated(self, tensor: Tensor) -> bool:
-        if self._storage is None or tensor is not self._tensor or tensor.untyped_storage() is not self._storage:
-            return True
-        return version(tensor) != self._version or not torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+    def is_intact(self, tensor: Tensor) -> bool:
+        return self._storage is not None and tensor.untyped_storage() is self._storage and is_unwritten(tensor)
 
 
 def storage_id(tensor: Tensor) -> int:

@@ -3,15 +3,46 @@
 import zlib
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_hsdp._torch.modules import own_buffers
-from lightning_hsdp._torch.tensors import Watch, own_data, storage_id
+from lightning_hsdp._torch.tensors import WriteMark, own_data, storage_id, version
 from lightning_hsdp.config.ddp import BufferSync
 from lightning_hsdp.engine.gathering import shard_group
+from lightning_hsdp.mesh.flat import as_words
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.replica_sync.link import Link
+
+# In bytes. For a larger buffer, waiting for the device to compare it costs less than sending it.
+_LARGE = 2**22
+
+
+def _digest(buffer: Tensor) -> Tensor:
+    return as_words(buffer).cumsum(0).sum()
+
+
+class Watch:
+    """Tells whether a buffer may have changed, also under a kernel that leaves its version alone, as BatchNorm's does."""
+
+    def __init__(self, buffer: Tensor) -> None:
+        self._buffer = buffer
+        self._version = version(buffer)
+        is_large = type(buffer) is Tensor and buffer.layout == torch.strided and buffer.nbytes >= _LARGE
+        self._digest = _digest(buffer) if is_large else None
+        self._mark = WriteMark(buffer)
+
+    def is_outdated(self, buffer: Tensor) -> bool:
+        if buffer is not self._buffer or version(buffer) != self._version:
+            return True
+        if self._mark.is_intact(buffer):
+            return False
+        if self._digest is None or not self._digest.equal(_digest(buffer)):
+            return True
+        self._mark = WriteMark(buffer)
+        return False
+
 
 Watched = tuple[nn.Module, list[Watch]]
 

@@ -14,6 +14,7 @@ together with the rest of its tensor group.
 
 import functools
 import itertools
+import os
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +22,7 @@ from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple, Protocol
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -30,9 +31,11 @@ from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.distributed import before_collectives
 from lightning_hsdp._torch.fsdp2.unit import Unit
-from lightning_hsdp.mesh.flat import fingerprint
+from lightning_hsdp.mesh.flat import as_bytes, fingerprint
+from lightning_hsdp.mesh.groups import is_own_group
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.placement import whole
+from lightning_hsdp.mesh.store import is_from_a_collective
 from lightning_hsdp.mesh.topology import Topology
 from lightning_hsdp.support.messages import WHOLE_MODEL, listed, rank_zero_warn, who_says_what
 from lightning_hsdp.support.patches import temporarily
@@ -56,6 +59,15 @@ class Mode(Enum):
 
 class Shared(Protocol):
     def to_gather(self) -> DTensor: ...
+
+
+class _Thread(NamedTuple):
+    process: int
+    identity: int
+
+
+def _this_thread() -> _Thread:
+    return _Thread(os.getpid(), threading.get_ident())
 
 
 class _Want(NamedTuple):
@@ -109,7 +121,11 @@ class ShardGroup:
 
     def __init__(self, peers: HostGroup) -> None:
         self._peers, self._world, self._plans, self._tensor_size = peers, peers, _Plans(), 1
-        self._mode, self._thread = Mode.AFTER_RUN, 0
+        self._mode = Mode.AFTER_RUN
+        self._thread = _this_thread()
+        # Those that have started a run. Several may take turns.
+        self._starters: set[_Thread] = set()
+        self._process_group: dist.ProcessGroup | None = None
         # Backward has agreed on its gathers before it starts.
         self.in_backward = False
         # Whether this rank has had code in this run that may read a sharded tensor in the middle of a backward.
@@ -136,22 +152,46 @@ class ShardGroup:
         # Where this rank says that it is, and whether all ranks said the same in the last exchange.
         self._place, self._is_one_place = 0, True
         self._strayed = self._diverged = self._writing_back = False
+        _groups.add(self)
 
     @property
     def mode(self) -> Mode:
-        return self._mode if threading.get_ident() == self._thread else Mode.AFTER_RUN
+        return self._mode if _this_thread() == self._thread else Mode.AFTER_RUN
+
+    @property
+    def is_other_thread(self) -> bool:
+        """Whether this code runs beside the thread that is using the group, or in a process that was forked from it."""
+        thread = _this_thread()
+        is_in_use = self._mode is not Mode.AFTER_RUN or thread.process != self._thread.process
+        return is_in_use and thread != self._thread and thread not in self._starters and self._peers.size > 1
+
+    def refuse_other_threads(self, action: str) -> None:
+        if self.is_other_thread:
+            who = (
+                "Another thread"
+                if os.getpid() == self._thread.process
+                else "A data loader's worker, or another child process,"
+            )
+            raise RuntimeError(
+                f"{who} {action}, but only the thread that runs the model can gather its sharded weights."
+                " Give it a `copy.deepcopy` that the main thread has made, or name those modules in `ignored_modules`."
+            )
 
     def start_run(self, topology: Topology) -> None:
         self._world, self._tensor_size = topology.world, topology.tensor_size
-        if dist.group.WORLD is not topology.shard_group:  # FSDP2's own gathers must not wait.
-            _listening[self] = [dist.group.WORLD, topology.groups.get("data")]
-            before_collectives(_before_collective)
-        self._mode, self._thread, self._plans = Mode.RUNNING, threading.get_ident(), _Plans()
+        _listening[self] = topology
+        before_collectives(_before_collective)
+        self._mode = Mode.RUNNING
+        self._thread = _this_thread()
+        self._starters.add(self._thread)
+        self._process_group = topology.shard_group
+        self._plans = _Plans()
         self._strayed = self._diverged = self.reads_in_backward = False
         self.optimizer_steps = 0
 
     def end_run(self, is_in_order: bool = False) -> None:
         self._mode, self._plans = Mode.AFTER_RUN, _Plans()
+        self._starters.discard(_this_thread())
         self.before_world_collective = lambda: None
         self.dropped.clear()
         self.own_values.clear()
@@ -164,8 +204,17 @@ class ShardGroup:
     def in_step(self) -> Iterator[None]:
         """Around code that all ranks run alike."""
         self.write_back()
-        with temporarily(self, "_mode", Mode.IN_STEP), temporarily(self, "_thread", threading.get_ident()):
+        with temporarily(self, "_mode", Mode.IN_STEP), temporarily(self, "_thread", _this_thread()):
             yield
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """On all ranks, around code in which any of them may read a tensor by itself."""
+        with temporarily(self, "_mode", Mode.RUNNING), temporarily(self, "_thread", _this_thread()):
+            try:
+                yield
+            finally:
+                self.settle()
 
     def running_backward(self) -> AbstractContextManager[None]:
         return temporarily(self, "in_backward", True)
@@ -177,7 +226,7 @@ class ShardGroup:
             unit.before_gather(partial(self._before_gather, unit.number, is_training))
 
     def write_back(self) -> None:
-        if self.write_backs and not self._writing_back:
+        if self.write_backs and not self._writing_back and not self.is_other_thread:
             with temporarily(self, "_writing_back", True):
                 for write in list(self.write_backs):
                     write()
@@ -205,11 +254,13 @@ class ShardGroup:
 
     def read(self, key: int, action: str, names: Sequence[int]) -> bool:
         """Whether all ranks are here. If not, the caller must now gather the named tensors, in that order."""
+        self.refuse_other_threads(action)
         self.write_back()
         return self.mode is Mode.IN_STEP or self._ask(_Want(_READ + key % _READ, action, names))
 
     def write(self, key: int, action: str) -> None:
         """Wait until all ranks are about to make this change."""
+        self.refuse_other_threads(action)
         self.write_back()
         if self.mode is Mode.RUNNING:
             self._ask(_Want(_NOTHING - 1 - key % _READ, action))
@@ -221,13 +272,19 @@ class ShardGroup:
         mine = hash(tuple(map(fingerprint, tensors))) >> 1
         return not self._peers.all_equal(mine)
 
+    def first_value(self, value: Tensor, device_type: str) -> Tensor:
+        """On all ranks: the first one's."""
+        first = value.detach().to(device_type, copy=True, memory_format=torch.contiguous_format)
+        dist.broadcast(as_bytes(first), group=self._process_group, group_src=0)
+        return first
+
     def forget_own_values(self) -> None:
         """Before training goes on with the parts alone."""
         if self.own_values:
             labels = [source.label for source in self.own_values]
             self.own_values.clear()
             rank_zero_warn(
-                f"The ranks wrote different values to {listed(labels, 3)}, and each has kept its rows of its own."
+                f"The ranks wrote different values to {listed(labels, 3)}, so all take the first rank's."
                 " Under DDP they would go on differing. To make them agree, broadcast or all-reduce right after the edit."
             )
 
@@ -270,7 +327,7 @@ class ShardGroup:
         try:
             highest, negated_lowest, strayed, high_place, negated_low_place, *bounds = self._peers.maximum(mine_to_send)
         except RuntimeError as error:
-            if key == _NOTHING or self.mode is Mode.RUNNING:
+            if key == _NOTHING or self.mode is Mode.RUNNING or not is_from_a_collective(error):
                 raise
             raise RuntimeError(
                 f"Using a sharded model takes every rank of its shard group, but one has left or does not answer. {WHOLE_MODEL}"
@@ -325,8 +382,9 @@ class ShardGroup:
 
 
 shard_group = functools.cache(ShardGroup)
-# The groups that are in a run, and the process groups in which user code of that run reduces by default.
-_listening: dict[ShardGroup, list[Any]] = {}
+_groups: WeakSet[ShardGroup] = WeakSet()
+# The groups that are in a run.
+_listening: dict[ShardGroup, Topology] = {}
 # The groups whose last run has ended on all ranks alike, and the default process group of that run.
 _just_ended: dict[ShardGroup, Any] = {}
 
@@ -338,10 +396,30 @@ def serve_late_reads() -> None:
     _just_ended.clear()
 
 
+def is_in_a_forward() -> bool:
+    """Whether a module of any sharded model is being called."""
+    return any(not unit.is_idle for group in _groups for unit in group.units.values())
+
+
 def _before_collective(process_group: dist.ProcessGroup) -> None:
-    for group, defaults in list(_listening.items()):
-        if any(process_group is default for default in defaults):
+    for group, topology in list(_listening.items()):
+        if process_group is topology.shard_group:  # FSDP2's own gathers must not wait.
+            continue
+        if process_group is dist.group.WORLD or process_group is topology.groups.get("data"):
             group.users_collectives += 1
             if group.is_listening:
                 group.settle()
                 group.before_world_collective()
+        elif group.is_listening and _is_joined_by_replica(process_group, topology):
+            group.settle()
+
+
+def _is_joined_by_replica(process_group: dist.ProcessGroup, topology: Topology) -> bool:
+    """Whether it is a group of the user's own, to whose collectives every rank of this replica will come."""
+    if is_own_group(process_group) or any(process_group is each for each in topology.groups.values()):
+        return False
+    try:
+        ranks = dist.get_process_group_ranks(process_group)
+    except (KeyError, ValueError):  # It was not made through `torch.distributed`.
+        return False
+    return set(topology.replica_ranks) <= set(ranks)

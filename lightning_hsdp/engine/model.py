@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.fsdp2.modules import state_of, without_fsdp_hooks
 from lightning_hsdp._torch.fsdp2.unit import Unit, units_in
-from lightning_hsdp._torch.modules import move_metrics, own_buffers, own_parameters, plain_class
+from lightning_hsdp._torch.modules import is_scripted, move_metrics, own_buffers, own_parameters, plain_class
 from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.engine import backward
 from lightning_hsdp.engine.buffers import Buffers
@@ -27,7 +27,9 @@ from lightning_hsdp.engine.schedule import GatherSchedule, Phase
 from lightning_hsdp.engine.tensor.checks import TensorChecks
 from lightning_hsdp.engine.whole.assignments import follow_conversions, watch_assignments
 from lightning_hsdp.engine.whole.copies import allow_copies, make_snapshots_whole
+from lightning_hsdp.engine.whole.loading import accept_any_layout
 from lightning_hsdp.engine.whole.sources import source_of
+from lightning_hsdp.engine.whole.tracing import allow_tracing
 from lightning_hsdp.mesh.axes import shape_text
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.placement import own_box, whole
@@ -44,7 +46,7 @@ from lightning_hsdp.sharding.tensor.split import PLAIN
 from lightning_hsdp.sharding.undo import make_whole, plain_parameter, release
 from lightning_hsdp.sharding.units import Layout, select
 from lightning_hsdp.support.messages import name_ranks, rank_zero_warn
-from lightning_hsdp.support.patches import Patches, temporarily
+from lightning_hsdp.support.patches import Patches, suspended, temporarily
 
 
 class ShardedModel:
@@ -89,9 +91,9 @@ class ShardedModel:
         self._install_hooks(layout.above_root_parameters() | {module})
         self._set_prefetch()
         sharded = [slot for slot in self._slots if isinstance(slot.tensor, DTensor)]
-        allow_copies(
-            {m for slot in sharded for path in slot.paths for m in path} | {module}, self.schedule.group, self._patches
-        )
+        holders = {module for slot in sharded for path in slot.paths for module in path} | {module}
+        allow_copies(module, holders, self.schedule.group, self._patches)
+        allow_tracing(holders, self._lent_whole, self._patches)
         watch_assignments()
         backward.serve(self)
         vars(module)[MODEL] = self
@@ -130,6 +132,7 @@ class ShardedModel:
         if self.phase is Phase.UNSHARDED:
             raise RuntimeError("A Trainer cannot run inside `strategy.unsharded()`. Call it after the block.")
         self.reshard()
+        self.schedule.parameters.refuse_different_edits()
         self.unsafe_to_save_because = None
         old, new = ([*each.mesh.get_all_groups(), each.shard_peers] for each in (self.topology, topology))
         # A parameter may have been replaced or moved, as by `model.cpu()`, and on only some ranks.
@@ -190,8 +193,8 @@ class ShardedModel:
         self.tensor = TensorChecks(self.module, units, self.split, self.schedule, self.gradients.lockstep)
         handles += self.tensor.install()
         for module in self.module.modules():
-            if own_parameters(module) or own_buffers(module):
-                handles.append(hooks.accept_any_layout(module))
+            if (own_parameters(module) or own_buffers(module)) and not is_scripted(module):
+                handles.append(accept_any_layout(module, self.schedule.group))
             if (held := self.schedule.parameters.held_by(module)) or module in units:
                 follow_conversions(module, held, unit_around[module] if module in units else None, self._patches)
             if isinstance(module, nn.RNNBase) and any(isinstance(p, DTensor) for p in module.parameters()):
@@ -327,10 +330,7 @@ class ShardedModel:
             return
         self.reshard()
         shards = {slot: slot.tensor for slot in self._slots if isinstance(slot.tensor, DTensor)}
-        with without_fsdp_hooks(self.module) as undo, temporarily(self.schedule, "phase", Phase.UNSHARDED):
-            undo.enter_context(temporarily(self.split, "mode", PLAIN))
-            undo.callback(self._put, shards)
-            self._put({slot: plain_parameter(shard, whole(shard).clone()) for slot, shard in shards.items()})
+        with self._as_plain_module({slot: whole(shard).clone() for slot, shard in shards.items()}):
             for slot, shard in shards.items():
                 if shard.requires_grad:
                     slot.tensor.register_hook(_refuse_gradient)
@@ -342,6 +342,26 @@ class ShardedModel:
                 parameter.is_suspect = True
         if self.phase in (Phase.FORWARD, Phase.EVALUATION):
             self.schedule.enter()
+
+    @contextmanager
+    def _lent_whole(self, part: nn.Module) -> Iterator[None]:
+        """Like `unsharded`, for code that only reads ``part``. One rank may enter it alone."""
+        inside = set(map(id, part.modules()))
+        slots = [slot for slot in self._slots if any(id(module) in inside for module, _ in slot.holders)]
+        sources = {slot: source_of(slot.tensor) for slot in slots}
+        with self._as_plain_module({slot: source.fetch() for slot, source in sources.items() if source}):
+            yield
+
+    @contextmanager
+    def _as_plain_module(self, values: Mapping[Slot, Tensor]) -> Iterator[None]:
+        held = {slot: slot.tensor for slot in values}
+        with without_fsdp_hooks(self.module) as undo, temporarily(self.schedule, "phase", Phase.UNSHARDED):
+            undo.enter_context(temporarily(self.split, "mode", PLAIN))
+            for module in self.module.modules():
+                undo.enter_context(suspended(module, ("forward", "__prepare_scriptable__")))
+            undo.callback(self._put, held)
+            self._put({slot: plain_parameter(source_of(held[slot]).shard, value) for slot, value in values.items()})
+            yield
 
     def _put(self, tensors: Mapping[Slot, Tensor]) -> None:
         with self.schedule.group.in_step():

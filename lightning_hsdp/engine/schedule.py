@@ -15,7 +15,6 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from lightning_hsdp._torch.autograd import in_backward, in_custom_function, in_transform, next_number, skip_number
-from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.engine.gathering import shard_group
@@ -24,13 +23,10 @@ from lightning_hsdp.engine.streams import current_stream
 from lightning_hsdp.engine.visits import Visits
 from lightning_hsdp.engine.whole.model import Parameters
 from lightning_hsdp.engine.whole.parameters import Parameter
-from lightning_hsdp.mesh.flat import as_bytes
-from lightning_hsdp.mesh.placement import box_in_slice
+from lightning_hsdp.engine.whole.tracing import refuse_tracing
+from lightning_hsdp.engine.whole.untraced import UntracedEdits, differ_from_shards
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.support.patches import temporarily
-
-# A check that costs a device sync for each unit runs in this many training steps.
-_CAREFUL_STEPS = 3
 
 
 class Phase(Enum):
@@ -55,7 +51,9 @@ class GatherSchedule:
         self.parameters = Parameters(units, names, link, self.group, self.visits)
         self.autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.before_outer_call: Callable[[], None] = lambda: None
-        self._world, self._steps, self._root_is_open = link.topology.world, 0, False
+        self.untraced = UntracedEdits(link.topology.device)
+        self._world = link.topology.world
+        self._root_is_open = False
         self._unit_modules = {unit.module: unit for unit in units[1:]}
         self._device = link.topology.device
         self._has_tensor_axis = link.topology.tensor is not None
@@ -82,9 +80,11 @@ class GatherSchedule:
         return handles
 
     def _before_call(self, own: list[Parameter], module: nn.Module, args: Any) -> None:
+        self.group.refuse_other_threads(f"calls a {type(module).__name__}")
         self.group.open_calls += 1
         if self.phase in (Phase.UNSHARDED, Phase.BACKWARD):
             return
+        refuse_tracing()
         self.group.write_back()
         if self.phase in (Phase.IDLE, Phase.UPDATE) and self._outer_call is None:
             self.before_outer_call()
@@ -102,6 +102,8 @@ class GatherSchedule:
                 self.group.pass_together(f"calls a {type(module).__name__}")
 
     def _after_call(self, own: list[Parameter], module: nn.Module, args: Any, output: Any) -> None:
+        if self.group.is_other_thread:
+            return
         self.group.open_calls -= 1
         if self.phase not in (Phase.UNSHARDED, Phase.BACKWARD):
             self.parameters.make_stand_ins(own)
@@ -111,6 +113,7 @@ class GatherSchedule:
 
     def _start_call(self, unit: Unit) -> None:
         self.parameters.make_plain(self.parameters.of[unit])
+        self._watch_for_edits(unit)
         self._calls[unit] = self.visits.start() if self._has_graph() else -1
 
     def _has_graph(self) -> bool:
@@ -123,8 +126,7 @@ class GatherSchedule:
         if in_backward():
             return
         self.group.write_back()
-        if self._steps <= _CAREFUL_STEPS or unit in self.ordering.maybe_stale:
-            self._check_for_untraced_edits(unit)
+        self._check_for_untraced_edits(unit)
         if in_transform():  # Its backward comes at once, and we do not see it.
             self.visits.add_use(unit, max(start, 0))
         elif start >= 0:
@@ -169,22 +171,25 @@ class GatherSchedule:
             self.root.leave()
 
     @torch.compiler.disable
+    def _watch_for_edits(self, unit: Unit) -> None:
+        if self.phase is Phase.FORWARD and not in_transform():
+            self.untraced.before_forward(self.parameters.shown[unit])
+
+    @torch.compiler.disable
     def _check_for_untraced_edits(self, unit: Unit) -> None:
-        if is_prefetched := unit in self.ordering.maybe_stale:
-            self.ordering.maybe_stale.remove(unit)
-        elif self._steps > _CAREFUL_STEPS or self.phase is not Phase.FORWARD:
+        if in_transform():
             return
-        changed = next((each for each in self.parameters.of[unit] if not each.is_edited and _differs(each)), None)
-        if changed and is_prefetched:
-            raise RuntimeError(
-                f"{changed.label} was changed through `to_local()` after `forward_prefetch` had begun to gather it, so this forward missed the change."
-                " Change the parameter itself, or turn `forward_prefetch` off."
-            )
-        if changed:
-            raise RuntimeError(
-                f"{changed.label} was changed during a forward in a way that torch does not count, as by `to_local()`, numpy or a kernel of your own, so the change would be lost."
-                " Change the parameter or its `.data` with torch's operations, or outside the step."
-            )
+        self.parameters.take_back_memory(unit)
+        if unit in self.ordering.maybe_stale:
+            self.ordering.maybe_stale.remove(unit)
+            unedited = [each for each in self.parameters.of[unit] if each.has_values and not each.is_edited]
+            if changed := next((each for each in unedited if differ_from_shards([each])), None):
+                raise RuntimeError(
+                    f"{changed.label} was changed through `to_local()` after `forward_prefetch` had begun to gather it, so this forward missed the change."
+                    " Change the parameter itself, or turn `forward_prefetch` off."
+                )
+        elif self.phase is Phase.FORWARD and unit.is_gathered:
+            self.untraced.after_forward(self.parameters.shown[unit])
 
     def updating(self) -> AbstractContextManager[None]:
         if self.phase is Phase.UNSHARDED:
@@ -201,10 +206,11 @@ class GatherSchedule:
             with temporarily(self, "phase", Phase.EVALUATION), as_a_call, self.visiting_root():
                 yield
         else:
-            self._steps, start = self._steps + 1, next_number()
+            start = next_number()
             self.group.forget_own_values()
             with temporarily(self, "phase", Phase.FORWARD):
                 self.enter()
+                self._watch_for_edits(self.root)
                 yield
                 self.note_root_visit(start)
                 self.group.write_back()
@@ -244,10 +250,3 @@ class GatherSchedule:
             parameter.end_loans()
         self.root.forget_pass()
         self.ordering.finish()
-
-
-def _differs(parameter: Parameter) -> bool:
-    if not parameter.has_values:
-        return False
-    own = parameter.gathered_values()[box_in_slice(parameter.shard)].contiguous()
-    return not as_bytes(own).equal(as_bytes(local(parameter.shard).detach().to(own.device, own.dtype)))

@@ -110,6 +110,10 @@ def host_group(purpose: str, timeout: timedelta | None, rows: Grid | None = None
     return _host_side(purpose, rows, timeout, "gloo") if len(rows[0]) > 1 else ALONE
 
 
+def is_own_group(group: dist.ProcessGroup) -> bool:
+    return any(group is each.group for each in _groups.get(dist.group.WORLD, {}).values())
+
+
 def wait_for_all_links() -> None:
     """Ranks connect through the store, which may end with rank 0. So that must not leave before all have connected."""
     if _linked:

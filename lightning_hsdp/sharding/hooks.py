@@ -7,14 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
 from lightning_hsdp._torch.fsdp2.modules import hide_from_transformers
 from lightning_hsdp._torch.fsdp2.unit import Unit
-from lightning_hsdp._torch.modules import own_buffers, own_parameters
-from lightning_hsdp.mesh.placement import conform
 from lightning_hsdp.sharding import huggingface
 from lightning_hsdp.sharding.slots import Slot
 from lightning_hsdp.support.patches import Patches
@@ -96,17 +93,3 @@ def match_input_dtype(module: nn.Module) -> RemovableHandle:
         return args
 
     return module.register_forward_pre_hook(hook)
-
-
-def accept_any_layout(module: nn.Module) -> RemovableHandle:
-    """Let ``load_state_dict`` take whole tensors, and shards for tensors that are whole here."""
-
-    def hook(module: nn.Module, state: dict[str, Any], prefix: str, options: dict[str, Any], *_: Any) -> None:
-        if any(isinstance(param, DTensor) for param in own_parameters(module).values()):
-            options["assign_to_params_buffers"] = False  # Units and optimizers would go on with the old shards.
-        for name, own in (own_parameters(module) | own_buffers(module)).items():
-            value = state.get(prefix + name)
-            if own is not None and isinstance(value, Tensor) and value.shape == own.shape:
-                state[prefix + name] = conform(value, own)
-
-    return module.register_load_state_dict_pre_hook(hook)

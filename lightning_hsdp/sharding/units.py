@@ -3,7 +3,7 @@
 import importlib
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 from torchmetrics import Metric
 
-from lightning_hsdp._torch.modules import RunningStatsNorm, plain_class, run_policy_object
+from lightning_hsdp._torch.modules import RunningStatsNorm, is_scripted, plain_class, run_policy_object
 from lightning_hsdp.config.options import Policy
 from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.sharding import huggingface
@@ -191,7 +191,9 @@ def ignored_slots(ignored: Any, root: nn.Module, slots: list[Slot]) -> set[Slot]
     return found
 
 
-def plan_layout(root: nn.Module, options: ShardingOptions, marked: Iterable[nn.Module] = ()) -> Layout:
+def plan_layout(
+    root: nn.Module, options: ShardingOptions, marked: Iterable[nn.Module] = (), kept_whole: Collection[str] = ()
+) -> Layout:
     """``marked`` are modules that the user made units by hand. They take the place of the automatic choice."""
     chosen, joined = set(marked), []
     if not (chosen and options.wrap_policy == "auto"):
@@ -205,8 +207,10 @@ def plan_layout(root: nn.Module, options: ShardingOptions, marked: Iterable[nn.M
     # FSDP2 rejects scalars, and a norm with running statistics needs weights in the dtype of those statistics.
     replicated = ignored_slots(options.ignored, root, params)
     replicated |= {slot for slot in params if slot.tensor.ndim == 0 or slot.tensor.numel() == 0}
+    replicated |= {slot for slot in params if slot.name in kept_whole}
     # Lightning moves a logged metric between devices, with any network inside it.
     replicated |= {slot for slot in params if any(isinstance(module, Metric) for module in slot.paths[0])}
+    replicated |= {slot for slot in params if any(is_scripted(module) for module, _ in slot.holders)}
     if options.dtypes.param or options.dtypes.autocast:
         replicated |= {slot for slot in params if isinstance(slot.module, RunningStatsNorm)}
 

@@ -1,7 +1,7 @@
 """Every change that the package makes to an object of another library, and the one way to make it."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -23,11 +23,16 @@ TABLE = {
     "ProcessGroup.collectives": "A rank must not enter one while another still needs it for a gather.",
     "_c10d_functional.collectives": "Functional and compiled collectives reach the group without passing through Python.",
     "Tensor.data": "An edit through it leaves no trace, and would stay in a gathered copy or in one rank's buffer.",
+    "TensorVariable.method_attr_data": "The compiler would go round `Tensor.data`.",
     "autograd._engine_run_backward": "Any backward, whoever starts it, must gather the units that it passes through.",
     "aten._local_scalar_dense": "`item()` on a sum of shards would give one rank's share.",
     "_FabricModule.zero_grad": "Between forward and backward, it would clear the gathered copies' gradients.",
     "_FabricModule._register_backward_hook": "It would refuse `autograd.grad`, which we can serve.",
     "_FabricOptimizer.zero_grad": "It would run its class's method, and so miss the patch on the optimizer.",
+    **dict.fromkeys(
+        ("jit.trace", "jit.trace_module", "export.export"),
+        "It collects a module's parameters before any hook could gather them.",
+    ),
     "gc.callbacks": "A collection would hide a new view of a gathered weight among all the old objects.",
     "sys.excepthook": "Fabric has no hook for an exception, which the other ranks must hear of.",
     "os._exit": "A Fabric rank that ends this way after its work must not be taken for dead.",
@@ -52,6 +57,8 @@ TABLE = {
     "Module.forward": "For recomputation, split layers and half copies, wrappers would change classes and names.",
     "Module._apply": "FSDP2 would miss a `to()` on a layer inside a unit, and go on gathering the old memory.",
     "Module.__deepcopy__": "FSDP2 refuses a copy, and one of an inner module would take our hooks along.",
+    "Module.__reduce_ex__": "A pickle would take FSDP2's state and our hooks along.",
+    "Module.__prepare_scriptable__": "TorchScript would keep the shards as the weights of its copy.",
     "PreTrainedModel.save_pretrained": "It would write one rank's shards.",
     "RNNBase.flatten_parameters": "It would move gathered weights to where later gathers do not reach them.",
     # From set-up to teardown.
@@ -140,9 +147,16 @@ class Patches(ExitStack):
         self.wrap(owner, target, lambda original, *args, **kwargs: (original(*args, **kwargs), callback())[0])
 
 
+def _put(state: dict[str, Any], name: str, value: object) -> None:
+    if value is _ABSENT:
+        state.pop(name, None)
+    else:
+        state[name] = value
+
+
 def _restore(module: nn.Module, name: str, value: object) -> None:
     state = vars(module)
-    state.pop(name, None) if value is _ABSENT else state.update({name: value})
+    _put(state, name, value)
     if left := {key: old for key, old in state.pop(UNPATCHED, {}).items() if key != name or old is not value}:
         state[UNPATCHED] = left
 
@@ -151,6 +165,20 @@ def unpatch(module: nn.Module) -> None:
     """Give a module back every attribute that has been replaced."""
     for name, value in vars(module).get(UNPATCHED, {}).items():
         _restore(module, name, value)
+
+
+@contextmanager
+def suspended(module: nn.Module, names: Iterable[str]) -> Iterator[None]:
+    """Inside the block, the module has these attributes as they were before they were replaced."""
+    state = vars(module)
+    before = state.get(UNPATCHED, {})
+    patched = {name: state[name] for name in names if name in before}
+    for name in patched:
+        _put(state, name, before[name])
+    try:
+        yield
+    finally:
+        vars(module).update(patched)
 
 
 # Those that are never undone.

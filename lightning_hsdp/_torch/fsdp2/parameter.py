@@ -101,6 +101,19 @@ class ShardedParameter:
         """Those over the gathered copy's memory that FSDP2 holds."""
         return [self._inner._unsharded_param, *self._inner._unsharded_inner_tensors, *self._inner.all_gather_outputs]
 
+    def has_other_memory(self) -> bool:
+        """Whether the gathered copy has been pointed away from the memory that gathers fill."""
+        outputs = self._inner._unsharded_inner_tensors or self._inner.all_gather_outputs
+        return torch._C._storage_id(self._inner._unsharded_param) != torch._C._storage_id(outputs[0])
+
+    def return_to_own_memory(self) -> None:
+        """With the values that it has now."""
+        gathered = self._inner._unsharded_param
+        outputs = self._inner._unsharded_inner_tensors or self._inner.all_gather_outputs
+        with torch.inference_mode(False), without_overrides():
+            own = own_data(outputs[0]).as_strided(self._inner._orig_size, self._inner._contiguous_orig_stride)
+            set_own_data(gathered, own.copy_(own_data(gathered)))
+
     def leave_memory_to_views(self) -> None:
         """Give the gathered copy other memory, without values, for FSDP2 to free."""
         gathered = self._inner._unsharded_param

@@ -46,5 +46,6 @@ class TensorChecks:
 
     def finish(self) -> None:
         """Wait for the checks that run on the device."""
+        self._schedule.untraced.finish()
         if self._lockstep:
             self._lockstep.inputs.verdicts.read(wait=True)

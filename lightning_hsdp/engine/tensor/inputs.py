@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from lightning_hsdp._torch.tensors import tree_leaves
 from lightning_hsdp.engine.gathering import shard_group
 from lightning_hsdp.engine.optimizers.draws import random_states, set_random_states
-from lightning_hsdp.engine.tensor.verdicts import OutOfStepError, Verdicts
+from lightning_hsdp.engine.verdicts import OutOfStepError, Verdicts
 from lightning_hsdp.mesh.axes import TENSOR
 from lightning_hsdp.mesh.flat import fingerprint
 from lightning_hsdp.mesh.topology import Topology

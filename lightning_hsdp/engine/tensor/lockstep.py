@@ -18,7 +18,7 @@ from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.tensors import foreach_norm, own_grad, views_like
 from lightning_hsdp.engine.gathering import shard_group
 from lightning_hsdp.engine.tensor.inputs import Inputs
-from lightning_hsdp.engine.tensor.verdicts import Message
+from lightning_hsdp.engine.verdicts import Message
 from lightning_hsdp.mesh.axes import TENSOR
 from lightning_hsdp.mesh.flat import flattened
 from lightning_hsdp.mesh.topology import Topology

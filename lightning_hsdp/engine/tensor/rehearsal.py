@@ -22,7 +22,7 @@ from torch.utils.hooks import RemovableHandle
 from lightning_hsdp._torch.modules import MODULE_TABLES, own_buffers, own_parameters
 from lightning_hsdp._torch.tensors import tree_leaves, tree_map_only
 from lightning_hsdp.engine.optimizers.draws import random_states, set_random_states
-from lightning_hsdp.engine.tensor.verdicts import OutOfStepError
+from lightning_hsdp.engine.verdicts import OutOfStepError
 from lightning_hsdp.mesh.topology import Topology
 from lightning_hsdp.sharding import huggingface
 from lightning_hsdp.sharding.slots import plain_name, walk

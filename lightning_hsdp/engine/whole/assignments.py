@@ -10,8 +10,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp._torch.modules import convert, own_parameters
-from lightning_hsdp._torch.tensors import in_dispatch, own_data, set_own_data, watch_data
-from lightning_hsdp.engine.gathering import Mode
+from lightning_hsdp._torch.tensors import break_graphs_at_data, in_dispatch, own_data, set_own_data, watch_data
+from lightning_hsdp.engine.gathering import Mode, is_in_a_forward
 from lightning_hsdp.engine.whole.parameters import Parameter
 from lightning_hsdp.engine.whole.sources import source_of
 from lightning_hsdp.support.patches import Patches
@@ -73,4 +73,5 @@ def follow_conversions(module: nn.Module, held: list[Parameter], unit: Unit | No
 @functools.cache
 def watch_assignments() -> None:
     watch_data(_get_data, _set_data)
+    break_graphs_at_data(is_in_a_forward)
     register_module_parameter_registration_hook(_on_new_parameter)  # type: ignore[arg-type]

@@ -2,9 +2,10 @@
 
 import copy
 import gc
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.fsdp2.modules import strip
-from lightning_hsdp._torch.modules import hook_tables
+from lightning_hsdp._torch.modules import hook_tables, is_scripted
 from lightning_hsdp.engine.gathering import Mode, ShardGroup
 from lightning_hsdp.engine.whole.parameters import Parameter
 from lightning_hsdp.engine.whole.sharded import ShardedTensor
@@ -26,25 +27,41 @@ from lightning_hsdp.support.messages import WHOLE_MODEL
 from lightning_hsdp.support.patches import Patches, unpatch
 
 
-def allow_copies(holders: set[nn.Module], group: ShardGroup, patches: Patches) -> None:
+def allow_copies(root: nn.Module, holders: set[nn.Module], group: ShardGroup, patches: Patches) -> None:
     """``holders`` are the modules that have a sharded parameter somewhere below them."""
+    for module in filterfalse(is_scripted, root.modules()):
+        patches.replace(module, "Module.__reduce_ex__", partial(_plain_reduction, module, group))
     for module in holders:
-        patches.replace(module, "Module.__deepcopy__", partial(_plain_copy, module))
+        patches.replace(module, "Module.__deepcopy__", partial(_plain_copy, module, group))
         if huggingface.is_model(module) or huggingface.is_peft_model(module):
             patches.wrap(module, "PreTrainedModel.save_pretrained", partial(_save_pretrained, module, group))
 
 
-def _plain_copy(root: nn.Module, memo: dict[int, Any]) -> nn.Module:
+@contextmanager
+def _looking_plain(modules: Iterable[nn.Module]) -> Iterator[None]:
     """For a moment, each module looks as it did before it was sharded."""
     with ExitStack() as undo:
-        for module in list(root.modules()):
+        for module in list(filterfalse(is_scripted, modules)):
             undo.callback(object.__setattr__, module, "__class__", type(module))
             undo.callback(object.__setattr__, module, "__dict__", vars(module))
             tables = {name: table.copy() for name, table in hook_tables(module).items()}
             object.__setattr__(module, "__dict__", vars(module) | tables)
             forget_sharding(module)
             strip(module)
+        yield
+
+
+def _plain_copy(root: nn.Module, group: ShardGroup, memo: dict[int, Any]) -> nn.Module:
+    group.refuse_other_threads(f"copies a {type(root).__name__}")
+    with _looking_plain(root.modules()):
         return copy.deepcopy(root, memo)
+
+
+def _plain_reduction(module: nn.Module, group: ShardGroup, protocol: int) -> Any:
+    """For pickle and ``copy.copy``. Its children and its parameters are asked in their turn."""
+    group.refuse_other_threads(f"pickles a {type(module).__name__}")
+    with _looking_plain([module]):
+        return module.__reduce_ex__(protocol)
 
 
 def forget_sharding(module: nn.Module) -> None:

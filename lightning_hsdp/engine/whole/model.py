@@ -90,7 +90,7 @@ class Parameters:
     def _on_free(self, unit: Unit) -> None:
         for parameter in self.edited_in(unit):
             parameter.before_use()
-        if viewed := list(filter(Parameter.has_views, self._shown[unit])):
+        if viewed := list(filter(Parameter.has_views, self.shown[unit])):
             self._leave_memory(unit, viewed)
         self.make_stand_ins(self.of[unit])
         unit.stays_gathered = False
@@ -104,7 +104,7 @@ class Parameters:
                 parameter.leave_memory(follows=is_held)
 
     @functools.cached_property
-    def _shown(self) -> dict[Unit, list[Parameter]]:
+    def shown(self) -> dict[Unit, list[Parameter]]:
         """Those whose gathered copies user code can see."""
         return {unit: [each for each in own if not each.is_rounded_for_autocast] for unit, own in self.of.items()}
 
@@ -118,6 +118,14 @@ class Parameters:
         for parameter, (version, values) in kept.items():
             parameter.gathered_values().copy_(values)
             parameter.version = version
+
+    def take_back_memory(self, unit: Unit) -> None:
+        """After a forward. Compiled code assigns to ``.data`` by giving the copy other memory, and does not count that."""
+        with without_overrides():
+            moved = [each for each in self.shown[unit] if each.has_values and each.inner.has_other_memory()]
+        for parameter in moved:
+            parameter.inner.return_to_own_memory()
+            parameter.version = -1
 
     def edited_in(self, unit: Unit) -> list[Parameter]:
         if not (parameters := self.of[unit]) or not parameters[0].has_values:
@@ -150,6 +158,18 @@ class Parameters:
             merged = torch.where(editor < peers.size, edits, stored)
             local(shard).copy_(merged[own_box(shard)])
             copy.copy_(merged)
+
+    def refuse_different_edits(self) -> None:
+        """On all ranks, before a run. Each has kept only its rows of what it wrote, so the first's value is gone."""
+        topology = self._link.topology
+        mine = [parameter.edits_alone for parameter in self.all]
+        differ = [own != first for own, first in zip(mine, topology.shard_peers.first(mine), strict=True)]
+        flags = topology.world.anywhere(differ) if mine else []
+        if labels := [parameter.label for parameter, flag in zip(self.all, flags, strict=True) if flag]:
+            raise RuntimeError(
+                f"The ranks have made different edits to {listed(labels, 3)} since the last run, and each holds only its rows."
+                " Load or assign the same values on every rank, or pass `unshard_after_run=True`."
+            )
 
     @property
     def has_suspects(self) -> bool:

@@ -20,6 +20,7 @@ from lightning_hsdp._torch.tensors import operator_name, tree_leaves, tree_map_o
 from lightning_hsdp.engine.gathering import Mode
 from lightning_hsdp.engine.whole.plain import is_plain, marked_whole
 from lightning_hsdp.engine.whole.sources import UNNAMED, Source, source_of
+from lightning_hsdp.mesh.flat import fingerprint
 from lightning_hsdp.mesh.placement import (
     conform,
     counts_once,
@@ -113,11 +114,20 @@ class _Call:
         together = self._meet(by_parts)
         for source in self._sources:
             source.before_use()
+        if self._changed and self._group.mode is Mode.AFTER_RUN and by_parts:
+            self._note_edit_alone()
         if by_parts and self._changed and self._group.differ(list(filter(_may_differ, self._tensors))):
             return self._one_by_one() if is_list else self._on_wholes(together)
         if together and by_parts:
             return self._on_parts()
         return self._norms(order) if together and order is not None else self._on_wholes(together)
+
+    def _note_edit_alone(self) -> None:
+        """The next run compares these notes. A copy from a plain tensor leaves nothing of the edits before it."""
+        plain = list(filter(_may_differ, self._tensors))
+        edit = hash((self._key, *map(fingerprint, plain)))
+        for source in filter(None, map(source_of, self._changed)):
+            source.edits_alone = edit if self._name == "copy_" and plain else hash((source.edits_alone, edit))
 
     def _is_like_a_parameter(self, tensor: DTensor) -> bool:
         part, first = layout_of(tensor)[0], self._sources[0].spec

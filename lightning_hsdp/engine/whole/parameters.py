@@ -215,6 +215,7 @@ class Parameter(Source):
 
     def lend_data(self) -> Tensor:
         """``.data`` of the gathered copy, in the stored dtype. The copy follows its edits before it is next used."""
+        self.group.refuse_other_threads(f"reads {self.label}")
         if not self.has_values or self.is_split:
             return self.shard.data
         self.group.write_back()
@@ -315,6 +316,7 @@ def _call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return call_natively(function, (), args, kwargs)
     copies = [leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is StandIn]
     for copy in copies[:1]:
+        _parameter(copy).group.refuse_other_threads(f"uses {_parameter(copy).label}")
         _parameter(copy).group.write_back()
     if name in ("__eq__", "eq") and any(_parameter(copy).shard is other for copy in copies for other in args):
         return torch.tensor(True)

@@ -1,7 +1,6 @@
 """The class of the parameters and gradients that user code sees outside their unit's forward."""
 
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -26,7 +25,7 @@ from lightning_hsdp.engine.gathering import Mode
 from lightning_hsdp.engine.whole import operators
 from lightning_hsdp.engine.whole.plain import call_last
 from lightning_hsdp.engine.whole.sources import UNNAMED, Source, source_of
-from lightning_hsdp.mesh.placement import conform, is_split, with_part
+from lightning_hsdp.mesh.placement import conform, is_split, whole, with_part
 from lightning_hsdp.sharding.slots import SOURCE
 from lightning_hsdp.sharding.undo import plain_parameter
 from lightning_hsdp.support.messages import WHOLE_MODEL
@@ -116,6 +115,7 @@ class ShardedTensor(DTensor):
     def to_local(self, **options: Any) -> Tensor:
         self._source.group.write_back()
         self._source.before_use()
+        self._source.part_is_lent = True
         return super().to_local(**options)
 
     def data_ptr(self) -> int:
@@ -146,17 +146,18 @@ class ShardedTensor(DTensor):
         return plain_parameter(self, self._source.fetch())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self._source.group.mode is Mode.RUNNING and self._source.number != UNNAMED:
-            value = self._source.fetch().cpu()
+        source = self._source
+        source.group.refuse_other_threads(f"pickles {source.label}")
+        if source.group.mode is Mode.RUNNING and source.number != UNNAMED:
+            value = source.fetch().cpu()
+        elif is_split(self):
+            raise RuntimeError(
+                f"This rank holds only a part of {source.label}, so it cannot be pickled or saved here. {WHOLE_MODEL}"
+                " `trainer.save_checkpoint` on every rank works in any case."
+            )
         else:
-            if is_split(self):
-                warnings.warn(
-                    f"A sharded tensor is being pickled, so the file holds only this rank's part of it. {WHOLE_MODEL}",
-                    stacklevel=2,
-                )
-            value = rebuilt(local(self), layout_of(self)[1])
-        is_parameter = isinstance(self, nn.Parameter)
-        return (nn.Parameter(value, self.requires_grad) if is_parameter else value).__reduce_ex__(protocol)
+            value = whole(self).to("cpu", copy=True)
+        return (plain_parameter(self, value) if isinstance(self, nn.Parameter) else value).__reduce_ex__(protocol)
 
 
 class _Gathered(torch.autograd.Function):

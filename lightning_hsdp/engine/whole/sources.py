@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.dtensor import layout_of, local, rebuilt
-from lightning_hsdp._torch.tensors import own_data, storage_users, versions, without_overrides
+from lightning_hsdp._torch.tensors import has_one_user, own_data, versions, without_overrides
 from lightning_hsdp.engine.gathering import Mode, ShardGroup
 from lightning_hsdp.mesh.flat import as_bytes
 from lightning_hsdp.mesh.placement import own_box, whole
@@ -42,8 +42,13 @@ class Source:
         # For a gradient, a weak reference to its parameter's source. For an alias, such as `p.data`, the original's.
         self.gradient_of: Callable[[], Source | None] | None = None
         self.same_as: Source | None = None
-        # Whether user code has computed it.
+        # Whether `to_local()` has given user code the part itself.
+        self.part_is_lent = False
+        # Whether user code has computed it, and after how many optimizer steps.
         self.is_snapshot = False
+        self.step = group.optimizer_steps
+        # A digest of the edits since the run ended, which each rank has made without a word.
+        self.edits_alone = 0
         self.live_alias: Callable[[], Source | None] = _nothing
         # For an alias, the number of the parameter that was given other data.
         self.let_go_by: int | None = None
@@ -84,9 +89,15 @@ class Source:
         return gathered if own is None else own.to(gathered.device, copy=True)
 
     def note_written(self, value: Tensor) -> None:
-        """On all ranks, each with the whole value that it has just kept its rows of."""
+        """On all ranks, each with the whole value that it has just kept its rows of.
+
+        If those differ, the parts take the first rank's, so that they never add up to a tensor that no rank has had.
+        """
         if self.group.differ([value]):
             self.group.own_values[self] = value.detach().to("cpu", copy=True)
+            shard = rebuilt(self.part, self.spec)
+            first = self.group.first_value(value, shard.device_mesh.device_type)
+            local(shard).detach().copy_(first[own_box(shard)])
         else:
             self.group.own_values.pop(self, None)
 
@@ -168,7 +179,6 @@ class Loan:
         self._key = key
         self.value = value
         self._as_lent = as_lent
-        self._users = storage_users(torch.empty(0, device="meta"))
         # The tensors whose versions count edits of the views, and those versions when we last looked.
         self._counters, self._seen = [self.value], versions([self.value])
         # Whether edits may leave no trace, as numpy's do.
@@ -201,7 +211,7 @@ class Loan:
     @torch.no_grad()
     def write_back(self) -> None:
         source, is_unchanged = self.source, self._is_unchanged()
-        is_over = storage_users(self.value) <= self._users
+        is_over = has_one_user(self.value)
         if not is_unchanged:
             if self._key is True:
                 source.group.write(source.number, f"changes a slice of {source.label}")

@@ -15,8 +15,9 @@ class OutOfStepError(RuntimeError):
 
 
 class Verdicts:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, error: type[RuntimeError] = OutOfStepError) -> None:
         self._device = device
+        self._error = error
         self._unread: deque[tuple[Tensor, Any, Message]] = deque()
 
     def add(self, flags: Tensor, message: Message, at_once: bool) -> None:
@@ -34,4 +35,4 @@ class Verdicts:
                 event.synchronize()
             flags, _, message = self._unread.popleft()
             if flags.any():
-                raise OutOfStepError(message(flags.tolist()))
+                raise self._error(message(flags.tolist()))
