@@ -14,7 +14,7 @@ NAMES = {
     "torch:UntypedStorage": "_cdata",
     "torch._dynamo": "config",
     "torch._dynamo.eval_frame": "skip_code",
-    "torch._dynamo.exc": "unimplemented",
+    "torch._dynamo.exc": "SkipFrame",
     "torch._dynamo.variables:TensorVariable": "method_attr_data class_type",
     "torch._guards": "TracingContext",
     "torch._ops:OpOverload": "_schema",

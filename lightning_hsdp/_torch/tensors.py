@@ -2,28 +2,33 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._dynamo import exc
 from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.exc import SkipFrame
 from torch._dynamo.variables import TensorVariable
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_hsdp._torch.names import require
+from lightning_hsdp.support.messages import rank_zero_warn
 from lightning_hsdp.support.patches import PERMANENT
 
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_DATA_IS_EAGER = "A function that uses a sharded parameter's `.data` runs uncompiled, since an edit through it must reach the shards. If it only reads, use `.detach()`."
+
 without_dispatch_modes = _disable_current_modes
 foreach_copy = torch._foreach_copy_
 foreach_mul = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+# Torch's mark for copy-on-write, which memory loses when any code asks for a pointer to write through. Nothing shares
+# the memory here, so nothing is copied then. Torch 2.13 cannot resize marked memory, and `data_ptr()` takes the mark off.
 mark_unwritten = torch._lazy_clone
 is_unwritten = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 without_overrides = torch._C.DisableTorchFunctionSubclass
@@ -58,17 +63,13 @@ def watch_data(get: Callable[[Tensor], Tensor], put: Callable[[Tensor, Tensor], 
 
 
 @functools.cache
-def break_graphs_at_data(applies: Callable[[], bool]) -> None:
-    """From now on, while it ``applies``, the compiler leaves a parameter's ``data`` to eager code."""
+def skip_frames_with_data(applies: Callable[[], bool]) -> None:
+    """From now on, while it ``applies``, a function that takes a parameter's ``data`` is not compiled."""
 
     def method_attr_data(original: Callable[..., Any], variable: Any, *args: Any) -> Any:
         if issubclass(variable.class_type, torch.nn.Parameter) and applies():
-            exc.unimplemented(
-                gb_type="`.data` of a sharded parameter",
-                context="",
-                explanation="An edit through `.data` must reach the shards, so it is taken outside the graph.",
-                hints=["If you only read the parameter, use `.detach()`."],
-            )
+            rank_zero_warn(_DATA_IS_EAGER)
+            raise SkipFrame(_DATA_IS_EAGER)
         return original(variable, *args)
 
     PERMANENT.wrap(TensorVariable, "TensorVariable.method_attr_data", method_attr_data)
@@ -102,24 +103,6 @@ def storage_users(tensor: Tensor) -> int:
 def has_one_user(tensor: Tensor) -> bool:
     """Whether no other tensor refers to its memory. The count includes the storage's own Python object."""
     return storage_users(tensor) <= 2
-
-
-class WriteMark:
-    """A mark on a tensor's memory that is lost when any code asks for a pointer to write through.
-
-    It is torch's mark for copy-on-write. Nothing shares the memory, so nothing is copied. Compiled code and other
-    libraries' kernels ask for such a pointer even to read. Memory that is shared with numpy cannot be marked.
-    """
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._storage = None
-        if type(tensor) is Tensor and tensor.layout == torch.strided and tensor.untyped_storage().resizable():
-            with suppress(RuntimeError):
-                mark_unwritten(tensor)
-                self._storage = tensor.untyped_storage()
-
-    def is_intact(self, tensor: Tensor) -> bool:
-        return self._storage is not None and tensor.untyped_storage() is self._storage and is_unwritten(tensor)
 
 
 def storage_id(tensor: Tensor) -> int:

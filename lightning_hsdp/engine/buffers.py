@@ -1,48 +1,19 @@
 """Giving every rank the first rank's buffers, as DDP does, without sending those that never change."""
 
 import zlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_hsdp._torch.modules import own_buffers
-from lightning_hsdp._torch.tensors import WriteMark, own_data, storage_id, version
+from lightning_hsdp._torch.tensors import own_data, storage_id
 from lightning_hsdp.config.ddp import BufferSync
+from lightning_hsdp.engine.contents import Contents
 from lightning_hsdp.engine.gathering import shard_group
-from lightning_hsdp.mesh.flat import as_words
+from lightning_hsdp.engine.whole.assignments import Watch
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.replica_sync.link import Link
-
-# In bytes. For a larger buffer, waiting for the device to compare it costs less than sending it.
-_LARGE = 2**22
-
-
-def _digest(buffer: Tensor) -> Tensor:
-    return as_words(buffer).cumsum(0).sum()
-
-
-class Watch:
-    """Tells whether a buffer may have changed, also under a kernel that leaves its version alone, as BatchNorm's does."""
-
-    def __init__(self, buffer: Tensor) -> None:
-        self._buffer = buffer
-        self._version = version(buffer)
-        is_large = type(buffer) is Tensor and buffer.layout == torch.strided and buffer.nbytes >= _LARGE
-        self._digest = _digest(buffer) if is_large else None
-        self._mark = WriteMark(buffer)
-
-    def is_outdated(self, buffer: Tensor) -> bool:
-        if buffer is not self._buffer or version(buffer) != self._version:
-            return True
-        if self._mark.is_intact(buffer):
-            return False
-        if self._digest is None or not self._digest.equal(_digest(buffer)):
-            return True
-        self._mark = WriteMark(buffer)
-        return False
-
 
 Watched = tuple[nn.Module, list[Watch]]
 
@@ -69,23 +40,52 @@ class Buffers:
         self._link = link
         holders = [module for module in root.modules() if own_buffers(module) and sync is BufferSync.ALWAYS]
         self._watches = [(module, list(map(Watch, _of(module)))) for module in holders]
+        # Modules whose buffers a training step has changed. They are sent after every step, and the others are compared.
+        self._moving: set[nn.Module] = set()
+        # Those whose buffers have changed without a trace since they were last shared.
+        self._untraced: set[Any] = set()
+        self._contents = Contents(link.topology.device)
+        for module in holders if link.peers.size > 1 else ():
+            self._contents.keep(module, _of(module))
         # By the index of their module, the buffers that all ranks have offered to share after this step.
         self._offered: dict[int, _Offered] | None = None
 
     def _changed(self) -> list[bool]:
         return [
-            len(buffers := _of(module)) != len(watches) or any(map(Watch.is_outdated, watches, buffers))
+            module in self._untraced
+            or len(buffers := _of(module)) != len(watches)
+            or any(map(Watch.is_outdated, watches, buffers))
             for module, watches in self._watches
         ]
 
+    def _changed_in_any_way(self) -> list[bool]:
+        self._untraced.update(self._contents.changed())
+        return self._changed()
+
+    def _note_shared(self, module: nn.Module, watches: list[Watch], buffers: list[Tensor]) -> None:
+        watches[:] = map(Watch, buffers)
+        if module in self._untraced:
+            self._untraced.remove(module)
+            self._moving.add(module)
+        if module in self._moving:
+            self._contents.drop(module)
+        else:
+            self._contents.keep(module, buffers)
+
     @property
     def have_changed(self) -> bool:
-        return self._link.peers.size > 1 and any(self._changed())
+        return self._link.peers.size > 1 and any(self._changed_in_any_way())
 
     def offer(self) -> int:
         """Before a step's last backward: a digest of what has changed, which goes along with the ranks' message."""
         changed = self._changed() if self._link.peers.size > 1 else []
-        found = {index: _of(self._watches[index][0]) for index, has_changed in enumerate(changed) if has_changed}
+        found = {}
+        for index, ((module, _), has_changed) in enumerate(zip(self._watches, changed, strict=False)):
+            if has_changed or module in self._moving:
+                self._moving.add(module)
+                self._contents.drop(module)
+                found[index] = _of(module)
+        self._contents.compare()
         self._offered = {index: _Offered(buffers, list(map(own_data, buffers))) for index, buffers in found.items()}
         return hash(tuple((index, _shapes(buffers)) for index, buffers in found.items()))
 
@@ -97,21 +97,23 @@ class Buffers:
         """Without a message, if all ranks have made the same offer."""
         offered, self._offered = self._offered, None
         if offered is None:
-            self.share()
+            self.share(with_moving=True)
         elif offered:
             shard_group(self._link.topology.shard_peers).settle()
             aliases = [alias for each in offered.values() for alias in each.aliases]
             self._link.copy_from_first(aliases, self._link.peer_group)
             for index, each in offered.items():
                 if list(map(storage_id, each.buffers)) == list(map(storage_id, each.aliases)):
-                    self._watches[index][1][:] = map(Watch, each.buffers)
+                    self._note_shared(*self._watches[index], each.buffers)
 
-    def share(self, everything: bool = False) -> None:
+    def share(self, everything: bool = False, with_moving: bool = False) -> None:
         """Those of a module stay apart while their shapes differ between the ranks, as a cache's may."""
         if not self._watches or (peers := self._link.peers).size == 1:
             return
         shard_group(self._link.topology.shard_peers).settle()
-        changed = peers.anywhere([everything or changed for changed in self._changed()])
+        moving = self._moving if with_moving else ()
+        mine = zip(self._watches, self._changed_in_any_way(), strict=True)
+        changed = peers.anywhere([everything or has_changed or module in moving for (module, _), has_changed in mine])
         if chosen := [pair for pair, anywhere in zip(self._watches, changed, strict=True) if anywhere]:
             self._broadcast(chosen, peers, self._link.peer_group)
 
@@ -126,4 +128,4 @@ class Buffers:
         alike = [m for (m, _), high, low in zip(chosen, bounds[::2], bounds[1::2], strict=True) if high == -low]
         self._link.copy_from_first([buffer for module in alike for buffer in _of(module)], group)
         for module, watches in chosen:
-            watches[:] = map(Watch, _of(module))
+            self._note_shared(module, watches, _of(module))

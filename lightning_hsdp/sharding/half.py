@@ -11,7 +11,7 @@ import inspect
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, FunctionType, MethodType
 from typing import TYPE_CHECKING
 
 import torch
@@ -89,7 +89,9 @@ def _layers_reached_into(module: nn.Module) -> Iterator[str]:
     waiting, seen = ["forward"], {"forward"}
     while waiting:
         method = inspect.getattr_static(module, waiting.pop(), None)
-        code = getattr(inspect.unwrap(method), "__code__", None) if inspect.isroutine(method) else None
+        code = (
+            getattr(inspect.unwrap(method), "__code__", None) if isinstance(method, FunctionType | MethodType) else None
+        )
         if code is not None:
             layers, names = _read(code)
             yield from layers

@@ -84,6 +84,7 @@ def _callable_modules(root: nn.Module) -> set[nn.Module]:
         for module in root.modules()
         if module is not root
         and module not in read_by_parent
+        and not is_scripted(module)
         and (type(module).forward is not nn.Module.forward or "forward" in vars(module))
         and not (isinstance(module, containers) and type(module).__module__.startswith("torch."))
     }

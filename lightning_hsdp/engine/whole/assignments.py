@@ -2,6 +2,7 @@
 
 import functools
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -10,27 +11,56 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp._torch.modules import convert, own_parameters
-from lightning_hsdp._torch.tensors import break_graphs_at_data, in_dispatch, own_data, set_own_data, watch_data
+from lightning_hsdp._torch.tensors import (
+    in_dispatch,
+    own_data,
+    set_own_data,
+    skip_frames_with_data,
+    version,
+    watch_data,
+)
 from lightning_hsdp.engine.gathering import Mode, is_in_a_forward
 from lightning_hsdp.engine.whole.parameters import Parameter
 from lightning_hsdp.engine.whole.sources import source_of
 from lightning_hsdp.support.patches import Patches
 
 
-def _parameter_of(tensor: Tensor) -> Parameter | None:
-    """If it is a gathered copy."""
+class _Touches:
+    count = 0
+
+
+# How often ``.data`` was used, by the identity of each tensor that is being watched.
+_touches: WeakValueDictionary[int, _Touches] = WeakValueDictionary()
+
+
+class Watch:
+    """Tells whether a plain tensor may have been edited since this was made."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self._version = tensor, version(tensor)
+        self._touches = _touches.setdefault(id(tensor), _Touches())
+        self._seen = self._touches.count
+
+    def is_outdated(self, tensor: Tensor) -> bool:
+        return self._touches.count != self._seen or tensor is not self.tensor or version(tensor) != self._version
+
+
+def _touch(tensor: Tensor) -> Parameter | None:
+    """If it is a gathered copy, its parameter."""
+    if touches := _touches.get(id(tensor)):
+        touches.count += 1
     return source_of(tensor) if issubclass(type(tensor), nn.Parameter) else None  # type: ignore[return-value]
 
 
 @torch.compiler.disable
 def _get_data(tensor: Tensor) -> Tensor:
     """The compiler's checks read it during an operator, and take only a plain tensor."""
-    return parameter.lend_data() if (parameter := _parameter_of(tensor)) and not in_dispatch() else own_data(tensor)
+    return parameter.lend_data() if (parameter := _touch(tensor)) and not in_dispatch() else own_data(tensor)
 
 
 @torch.compiler.disable
 def _set_data(tensor: Tensor, value: Tensor) -> None:
-    if parameter := _parameter_of(tensor):
+    if parameter := _touch(tensor):
         return parameter.assign_data(value)
     if type(tensor) is DTensor and source_of(tensor):  # In an optimizer's step.
         tensor.detach().copy_(value)
@@ -73,5 +103,5 @@ def follow_conversions(module: nn.Module, held: list[Parameter], unit: Unit | No
 @functools.cache
 def watch_assignments() -> None:
     watch_data(_get_data, _set_data)
-    break_graphs_at_data(is_in_a_forward)
+    skip_frames_with_data(is_in_a_forward)
     register_module_parameter_registration_hook(_on_new_parameter)  # type: ignore[arg-type]

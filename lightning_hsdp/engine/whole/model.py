@@ -22,6 +22,7 @@ from lightning_hsdp._torch.tensors import (
 from lightning_hsdp.engine.gathering import ShardGroup
 from lightning_hsdp.engine.visits import Visits
 from lightning_hsdp.engine.whole.parameters import Parameter, StandIn
+from lightning_hsdp.engine.whole.untraced import remove_marks
 from lightning_hsdp.mesh.flat import as_bytes, checksum
 from lightning_hsdp.mesh.placement import own_box, whole
 from lightning_hsdp.replica_sync.link import Link
@@ -90,18 +91,24 @@ class Parameters:
     def _on_free(self, unit: Unit) -> None:
         for parameter in self.edited_in(unit):
             parameter.before_use()
-        if viewed := list(filter(Parameter.has_views, self.shown[unit])):
+        with without_overrides():
+            viewed = [parameter for parameter in self.shown[unit] if parameter.has_views()]
+            remove_marks(self.shown[unit])
+        if viewed:
             self._leave_memory(unit, viewed)
         self.make_stand_ins(self.of[unit])
         unit.stays_gathered = False
 
     def _leave_memory(self, unit: Unit, viewed: list[Parameter]) -> None:
         """Autograd's views get their memory back with the unit's next gather. Those that user code holds must keep it."""
-        held = aliases.watched_and_held([tensor for parameter in viewed for tensor in parameter.inner.own_tensors()])
+        held = aliases.watched_and_held([tensor for parameter in viewed for tensor in parameter.own_tensors()])
         for parameter in viewed:
-            is_held = storage_id(parameter.gathered_values()) in held
-            if is_held or unit is self._root:  # Backward does not gather the root again.
+            values = parameter.gathered_values()
+            is_held = storage_id(values) in held
+            # Backward does not gather the root again, and memory that numpy has seen cannot be freed in place.
+            if is_held or unit is self._root or not values.untyped_storage().resizable():
                 parameter.leave_memory(follows=is_held)
+            parameter.data = None
 
     @functools.cached_property
     def shown(self) -> dict[Unit, list[Parameter]]:
@@ -125,11 +132,14 @@ class Parameters:
             moved = [each for each in self.shown[unit] if each.has_values and each.inner.has_other_memory()]
         for parameter in moved:
             parameter.inner.return_to_own_memory()
-            parameter.version = -1
+            parameter.mark_edited()
 
     def edited_in(self, unit: Unit) -> list[Parameter]:
         if not (parameters := self.of[unit]) or not parameters[0].has_values:
             return []
+        for parameter in parameters:
+            if parameter.data is not None:
+                parameter.count_data_edits()
         with without_overrides():
             return [each for each in parameters if own_version(each.gathered) != each.version]
 

@@ -20,6 +20,7 @@ from lightning_hsdp._torch.tensors import (
     compiled_only_inline,
     own_data,
     own_grad,
+    own_version,
     set_own_grad,
     storage_users,
     tree_leaves,
@@ -71,6 +72,9 @@ class Parameter(Source):
         # Whether it is gathered in half for its layer alone.
         self.is_rounded_for_autocast = False
         self.has_left_memory = False
+        # What `.data` gives while the copy has its memory, and that tensor's version when its edits were last counted.
+        self.data: Tensor | None = None
+        self._data_version = 0
         self._users, self._states = 0, itertools.count()
         self.link()
 
@@ -103,18 +107,23 @@ class Parameter(Source):
         self.inner.gather_in(dtype, patches)
 
     def has_views(self) -> bool:
-        """Whether anything else refers to the memory of its gathered copy."""
-        with without_overrides():
-            return self.gathered is not None and storage_users(self.gathered) > self._users
+        """Whether anything else refers, or has referred, to the memory of its gathered copy. Call it without overrides."""
+        gathered: Any = self.gathered
+        return storage_users(gathered) > self._users or not gathered.untyped_storage().resizable()
+
+    def own_tensors(self) -> list[Tensor]:
+        return [*self.inner.own_tensors(), *([] if self.data is None else [self.data])]
 
     def leave_memory(self, follows: bool) -> None:
         """Leave the gathered copy's memory to its views. If it ``follows``, they act as views of the parameter."""
         left = self.gathered_values()
+        counters = [each for each in (self.gathered, self.data) if each is not None]
         self.inner.leave_memory_to_views()
+        self.data = None
         self.has_left_memory = True
         aliases.watch(self.gathered_values().untyped_storage())
         if follows and not self.is_split and left.dtype == self.part.dtype:
-            self.follow_in(left, self.gathered)  # type: ignore[arg-type]
+            self.follow_in(left, counters)
 
     def let_go(self) -> None:
         self.link()
@@ -188,7 +197,19 @@ class Parameter(Source):
 
     @property
     def is_edited(self) -> bool:
-        return self.has_values and versions([self.gathered]) != [self.version]  # type: ignore[list-item]
+        if not self.has_values:
+            return False
+        self.count_data_edits()
+        return versions([self.gathered]) != [self.version]  # type: ignore[list-item]
+
+    def count_data_edits(self) -> None:
+        """As under DDP, an edit through ``.data`` leaves the copy's own version alone, which autograd would check."""
+        if self.data is not None and (version := own_version(self.data)) != self._data_version:
+            self._data_version = version
+            self.mark_edited()
+
+    def mark_edited(self) -> None:
+        self.version = -1
 
     def gathered_values(self) -> Tensor:
         """Edits of this tensor are not counted."""
@@ -214,15 +235,19 @@ class Parameter(Source):
         super().after_write(is_suspect, value)
 
     def lend_data(self) -> Tensor:
-        """``.data`` of the gathered copy, in the stored dtype. The copy follows its edits before it is next used."""
+        """``.data`` of the gathered copy, in the stored dtype. A rounded copy follows its edits before it is next used."""
         self.group.refuse_other_threads(f"reads {self.label}")
         if not self.has_values or self.is_split:
             return self.shard.data
         self.group.write_back()
-        self.before_use()
         if self.gathered_values().dtype == self.part.dtype:
-            value = self.gathered_values().clone()
-        elif self.has_unrounded:
+            if self.data is None:
+                with torch.inference_mode(False):
+                    self.data = self.gathered_values()
+                self._data_version = own_version(self.data)
+            return self.data.detach()
+        self.before_use()
+        if self.has_unrounded:
             value = self.inner.unrounded().clone()
         else:
             self._data_read(self)
@@ -236,6 +261,13 @@ class Parameter(Source):
             self.shard.data = value
             return
         self.let_go()
+        if self.gathered_values().dtype == self.part.dtype:
+            with without_overrides():
+                if self.has_views():  # They keep the old values.
+                    self.leave_memory(follows=False)
+            self.gathered_values().copy_(value.detach())
+            self.mark_edited()
+            return
         with torch.no_grad():
             lent = self.lend_data()
             # A value in the copy's dtype has come from the copy, and what it has not changed keeps its precision.
@@ -320,7 +352,7 @@ def _call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         _parameter(copy).group.write_back()
     if name in ("__eq__", "eq") and any(_parameter(copy).shard is other for copy in copies for other in args):
         return torch.tensor(True)
-    if function is Tensor.detach:  # An alias of the copy would outlive its memory.
+    if function is Tensor.detach:  # It must have the stored values.
         return _parameter(args[0]).lend_data()
     writes = (name.endswith("_") and not name.endswith("__")) or name in _WRITING
     targets = tree_leaves(kwargs.get("out", (*args, *kwargs.values())[0] if writes else ()))

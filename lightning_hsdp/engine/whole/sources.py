@@ -143,12 +143,14 @@ class Source:
                 self._loans[by_all] = Loan(self, by_all, value.detach().clone(), value.detach())
         return self._loans[by_all]
 
-    def follow_in(self, memory: Tensor, counter: Tensor) -> None:
-        """Keep a whole copy current for as long as it has views. ``counter`` counts their edits."""
+    def follow_in(self, memory: Tensor, counters: list[Tensor]) -> None:
+        """Keep a whole copy current for as long as it has views. ``counters`` count their edits."""
         key = object()
         with torch.inference_mode(False):
             self._loans[key] = Loan(self, key, memory, memory.clone())
-        self._loans[key].watch(counter)
+        self._loans[key].is_untraced = not memory.untyped_storage().resizable()  # Numpy has seen it.
+        for counter in counters:
+            self._loans[key].watch(counter)
 
     def end_loan(self, key: Hashable) -> None:
         del self.group.write_backs[self._loans.pop(key).write_back]

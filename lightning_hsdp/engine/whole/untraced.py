@@ -32,11 +32,22 @@ class UntracedEdits:
     def after_forward(self, parameters: Sequence[Parameter]) -> None:
         with without_overrides():
             touched = [each for each in parameters if each.part_is_lent or not is_unwritten(each.gathered)]
+            remove_marks(parameters)
+        for parameter in touched:
+            is_numpys = parameter.has_values and not parameter.gathered_values().untyped_storage().resizable()
+            if is_numpys and differ_from_shards([parameter]):
+                parameter.mark_edited()
         if suspects := [each for each in touched if each.has_values and not each.is_edited]:
             self._verdicts.add(differ_from_shards(suspects), lambda _: _message(suspects), at_once=False)
 
     def finish(self) -> None:
         self._verdicts.read(wait=True)
+
+
+def remove_marks(parameters: Sequence[Parameter]) -> None:
+    """Without overrides. It must come before their memory is freed."""
+    for parameter in parameters:
+        parameter.gathered.data_ptr()  # type: ignore[union-attr]
 
 
 def differ_from_shards(parameters: Sequence[Parameter]) -> Tensor:
