@@ -1,5 +1,6 @@
 """One call of ``fit``, ``validate``, ``test`` or ``predict``: where its ranks meet, and where they may stop."""
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from lightning_hsdp.trainer import internals
 from lightning_hsdp.trainer.preemption import STOP, listen_for_requeue, stop, stop_if_agreed
 from lightning_hsdp.trainer.resume import Resume
 from lightning_hsdp.trainer.saving import Saving
-from lightning_hsdp.trainer.unsharding import fits_on_host
+from lightning_hsdp.trainer.unsharding import fits_on_host, unshard
 from lightning_hsdp.trainer.workers import Workers
 
 
@@ -98,8 +99,10 @@ class Run(Job):
         if model:
             model.reset()
             if not self._trainer.interrupted and self._unshards(model):
-                self.saving.unsharded = model.make_whole(self._trainer.optimizers)
+                self.saving.unsharded = unshard(model, self._trainer.optimizers)
                 internals.set_device_mesh(self._trainer.lightning_module, None)
+                del model
+                gc.collect()  # The shards lie in reference cycles, and the next run needs their memory.
 
     def _unshards(self, model: ShardedModel) -> bool:
         if self._unshard_after_run == "auto":

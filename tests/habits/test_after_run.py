@@ -135,6 +135,25 @@ def test_a_test_after_fit_takes_one_more_gather_and_keeps_the_units_that_were_ma
     assert (gathered, broadcast) == (gathered_before + one_gather, broadcast_before)
 
 
+@pytest.mark.parametrize("sync", [None, DiLoCo(2, wire="int8")], ids=["all-reduce", "DiLoCo"])
+def test_fit_frees_the_device_and_a_test_after_it_needs_no_more_of_its_memory(sim, sync):
+    def held_after_fit_and_peak_in_test(options):
+        gc.collect()
+        before = torch.sim.memory_allocated()
+        trainer, model = hsdp(sim, 2, {"replica_sync": sync, **options}), Net(width=128, momentum=0)
+        trainer.fit(model, loader(batches(2)))
+        held = torch.sim.memory_allocated() - before
+        torch.sim.reset_peak_memory_stats()
+        trainer.test(model, loader(batches(1)), verbose=False)
+        return held, torch.sim.max_memory_allocated() - before
+
+    def body():
+        return held_after_fit_and_peak_in_test({}), held_after_fit_and_peak_in_test(STAY_SHARDED)
+
+    (held, peak), (_, peak_on_shards) = run(body)[0]
+    assert held < 1000 and peak <= peak_on_shards
+
+
 def test_the_next_run_starts_from_what_rank_zero_has_done_to_the_whole_model():
     def reorder(model):
         model.head.weight.data = model.head.weight.data.flip(0)
