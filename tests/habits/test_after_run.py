@@ -137,12 +137,19 @@ def test_a_test_after_fit_takes_one_more_gather_and_keeps_the_units_that_were_ma
 
 @pytest.mark.parametrize("sync", [None, DiLoCo(2, wire="int8")], ids=["all-reduce", "DiLoCo"])
 def test_fit_frees_the_device_and_a_test_after_it_needs_no_more_of_its_memory(sim, sync):
+    def allocated():
+        torch.zeros(1, device=f"{sim}:{rank()}")  # The simulator hears of freed memory at its next operation.
+        return torch.sim.memory_allocated()
+
     def held_after_fit_and_peak_in_test(options):
         gc.collect()
-        before = torch.sim.memory_allocated()
-        trainer, model = hsdp(sim, 2, {"replica_sync": sync, **options}), Net(width=128, momentum=0)
+        before = allocated()
+        trainer, model = (
+            hsdp(sim, 2, {"replica_sync": sync, **options}, precision="bf16-mixed"),
+            Net(width=128, momentum=0),
+        )
         trainer.fit(model, loader(batches(2)))
-        held = torch.sim.memory_allocated() - before
+        held = allocated() - before
         torch.sim.reset_peak_memory_stats()
         trainer.test(model, loader(batches(1)), verbose=False)
         return held, torch.sim.max_memory_allocated() - before
@@ -246,7 +253,7 @@ def test_save_pretrained_works_on_one_rank_during_and_after_a_run_or_names_the_c
 def test_a_trainer_with_other_options_gathers_one_unit_at_a_time(device):
     def body():
         fit(hsdp(device, 2, STAY_SHARDED), model := Net())
-        params, plain, shard_unit = list(model.parameters()), [], apply.fully_shard
+        params, plain, shard_unit = list(model.parameters()), [], apply.shard_keeping_class
 
         def counting(*args, **kwargs):
             plain.append(sum(type(param) is nn.Parameter for param in model.parameters()))
@@ -254,7 +261,7 @@ def test_a_trainer_with_other_options_gathers_one_unit_at_a_time(device):
 
         with pytest.raises(ValueError, match="matches none"):
             fit(hsdp(device, 4, {"auto_wrap_policy": "Blokc"}), model)
-        apply.fully_shard = counting
+        apply.shard_keeping_class = counting
         trained = fit(hsdp(device, 4), model)
         assert plain == [6, 6, 6, 3] and sum(plain) == len(params)
         return trained

@@ -12,8 +12,9 @@ from lightning_hsdp.mesh.flat import as_words
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.sharding.slots import Slot
 
-# Words that are hashed at a time, which bounds the device memory that it takes.
-_CHUNK = 2**18
+# A tensor is hashed in about this many chunks, which keeps the device memory that it takes small.
+_CHUNKS = 64
+_SHORTEST_CHUNK, _LONGEST_CHUNK = 2**10, 2**18
 
 
 def differing(slots: list[Slot], world: HostGroup) -> list[Slot]:
@@ -37,7 +38,8 @@ def own_buffers_of(slots: list[Slot], options: ShardingOptions, world: HostGroup
 def _hash(tensor: Tensor) -> int:
     """Each word counts with a random 64-bit factor, since a plain sum would miss values that have changed places."""
     words = as_words(tensor, torch.int32)
-    factors = torch.empty(min(len(words), _CHUNK), dtype=torch.int64, device="cpu")
+    length = min(max(len(words) // _CHUNKS, _SHORTEST_CHUNK), _LONGEST_CHUNK)
+    factors = torch.empty(length, dtype=torch.int64, device="cpu")
     factors = factors.random_(generator=torch.Generator().manual_seed(0)).to(words.device)
-    sums = [(chunk * factors[: len(chunk)]).sum() for chunk in words.split(_CHUNK)]
+    sums = [(chunk * factors[: len(chunk)]).sum() for chunk in words.split(length)]
     return hash(tuple(torch.stack(sums).tolist()))
