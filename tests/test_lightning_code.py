@@ -5,10 +5,11 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint, ModelSummary, TQDMProgressBar
 from torch import nn
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp.wrap import wrap
 from torchmetrics.classification import MulticlassAccuracy
 
+from lightning_hsdp._torch.fsdp2.modules import state_of
 from lightning_hsdp.callbacks import Monitor
 from tests.health.test_messages import with_trainer
 from tests.ranks import launch, run, run_fresh
@@ -97,7 +98,7 @@ def test_models_built_or_sharded_in_configure_model(device):
             (4, by_hand(lambda m: m)),
         ]
         results = [fit(hsdp(device, size, STAY_SHARDED, gradient_clip_val=0.3), model) for size, model in models]
-        assert [isinstance(model.blocks[1], FSDPModule) for _, model in models] == [True, False, False, False]
+        assert [state_of(model.blocks[1]) is not None for _, model in models] == [True, False, False, False]
         with pytest.raises(ValueError, match=r"`blocks.0.norm.weight` was sharded by hand.*strategy.device_mesh\)"):
             fit(hsdp(device), by_hand(lambda mesh: mesh["shard"]))
         return results
@@ -291,8 +292,11 @@ def test_the_profiler_still_sees_fsdp2s_labels():
     assert {"FSDP::all_gather (blocks.0)", "FSDP::post_backward_reduce (blocks.0)"} <= run(body, 2)[0]
 
 
-def test_fsdp2s_own_unshard_still_works_on_a_unit(device):
+def test_fsdp2s_own_unshard_works_on_a_unit_that_the_user_has_sharded(device):
     class Peeking(Net):
+        def configure_model(self):
+            fully_shard(self.blocks[0], mesh=self.trainer.strategy.device_mesh)
+
         def on_train_batch_end(self, *_):
             self.blocks[0].unshard()
             self.seen = self.blocks[0].up.weight.detach().cpu().clone()

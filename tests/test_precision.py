@@ -53,12 +53,12 @@ def floats():
 @pytest.mark.quick
 @pytest.mark.essential
 def test_each_precision_uses_its_dtypes_and_tracks_ddp(device):
-    # Stored, computed, target and reduced dtypes, and a tolerance of one rounding of a weight near 1.
+    # Stored, computed, target and reduced dtypes, and a tolerance. For weights in half, that is one rounding near 1.
     cases = {
         "32-true": (FP32, FP32, FP32, FP32, 1e-5),
         "64-true": (FP64, FP64, FP64, FP64, 1e-12),
-        "bf16-mixed": (FP32, BF16, FP32, FP32, 2**-7),
-        "16-mixed": (FP32, FP16, FP32, FP32, 2**-10),
+        "bf16-mixed": (FP32, BF16, FP32, FP32, 1e-5),
+        "16-mixed": (FP32, FP16, FP32, FP32, 1e-5),
         "bf16-true": (BF16, BF16, BF16, BF16, 2**-7),
         "16-true": (FP16, FP16, FP16, FP16, 2**-10),
     }
@@ -69,7 +69,7 @@ def test_each_precision_uses_its_dtypes_and_tracks_ddp(device):
             with traffic_of_steps(trainer) as traffic:
                 trainer.fit(ours, floats())
             assert {param.dtype for param in ours.parameters()} == {stored}
-            assert ours.seen == {"weight": computed, "output": computed, "target": target}
+            assert ours.seen == {"weight": stored, "output": computed, "target": target}
             assert {
                 dtype for kind, _, size, dtype in traffic.log if kind in ("allreduce", "reduce_scatter") and size > 8
             } == {reduced}

@@ -15,9 +15,10 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, UntypedStorage
 
-from lightning_hsdp._torch.tensors import compiled_only_inline
+from lightning_hsdp._torch.tensors import compiled_only_inline, storage_address
 from lightning_hsdp.support.patches import PERMANENT
 
+_use_count = vars(torch._C.TensorBase)["_use_count"]
 # Each by its identity: the storages that are watched, and the tensors over them that have been made since.
 _watched: WeakValueDictionary[int, UntypedStorage] = WeakValueDictionary()
 _found: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
@@ -50,7 +51,7 @@ def _note_young_aliases() -> None:
 def _over(storages: Container[int], objects: Iterable[Any]) -> list[Tensor]:
     aliases = []
     for each in objects:
-        if issubclass(type(each), Tensor) and torch._C._has_storage(each) and torch._C._storage_id(each) in storages:
+        if issubclass(type(each), Tensor) and torch._C._has_storage(each) and storage_address(each) in storages:
             aliases.append(each)
     return aliases
 
@@ -73,9 +74,9 @@ def _held(aliases: list[Tensor], known: Collection[Tensor]) -> set[int]:
     """``aliases`` must be the caller's only reference to each."""
     ours, unheld = set(map(id, known)), _references([torch.empty(0, device="meta")], 0)
     indices = [index for index in range(len(aliases)) if id(aliases[index]) not in ours]
-    return {torch._C._storage_id(aliases[index]) for index in indices if _references(aliases, index) > unheld}
+    return {storage_address(aliases[index]) for index in indices if _references(aliases, index) > unheld}
 
 
 def _references(tensors: list[Tensor], index: int) -> int:
     """Without the one that torch has to the Python object while autograd holds the tensor."""
-    return sys.getrefcount(tensors[index]) - (torch._C.TensorBase._use_count(tensors[index]) > 1)
+    return sys.getrefcount(tensors[index]) - (_use_count(tensors[index]) > 1)

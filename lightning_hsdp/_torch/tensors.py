@@ -27,10 +27,7 @@ without_dispatch_modes = _disable_current_modes
 foreach_copy = torch._foreach_copy_
 foreach_mul = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
-# Torch's mark for copy-on-write, which memory loses when any code asks for a pointer to write through. Nothing shares
-# the memory here, so nothing is copied then. Torch 2.13 cannot resize marked memory, and `data_ptr()` takes the mark off.
-mark_unwritten = torch._lazy_clone
-is_unwritten = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+storage_address: Callable[[Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
 without_overrides = torch._C.DisableTorchFunctionSubclass
 
 # What the properties do for a plain tensor, whatever a subclass or `watch_data` has put in their place.

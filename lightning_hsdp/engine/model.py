@@ -360,7 +360,9 @@ class ShardedModel:
             for module in self.module.modules():
                 undo.enter_context(suspended(module, ("forward", "__prepare_scriptable__")))
             undo.callback(self._put, held)
-            self._put({slot: plain_parameter(source_of(held[slot]).shard, value) for slot, value in values.items()})
+            self._put(
+                {slot: plain_parameter(self.params[plain_name(slot.name)], value) for slot, value in values.items()}
+            )
             yield
 
     def _put(self, tensors: Mapping[Slot, Tensor]) -> None:

@@ -113,7 +113,6 @@ class GatherSchedule:
 
     def _start_call(self, unit: Unit) -> None:
         self.parameters.make_plain(self.parameters.of[unit])
-        self._watch_for_edits(unit)
         self._calls[unit] = self.visits.start() if self._has_graph() else -1
 
     def _has_graph(self) -> bool:
@@ -171,11 +170,6 @@ class GatherSchedule:
             self.root.leave()
 
     @torch.compiler.disable
-    def _watch_for_edits(self, unit: Unit) -> None:
-        if self.phase is Phase.FORWARD and not in_transform():
-            self.untraced.before_forward(self.parameters.shown[unit])
-
-    @torch.compiler.disable
     def _check_for_untraced_edits(self, unit: Unit) -> None:
         if in_transform():
             return
@@ -189,7 +183,8 @@ class GatherSchedule:
                     " Change the parameter itself, or turn `forward_prefetch` off."
                 )
         elif self.phase is Phase.FORWARD and unit.is_gathered:
-            self.untraced.after_forward(self.parameters.shown[unit])
+            edited = self.parameters.edited_in(unit)
+            self.untraced.after_forward([each for each in self.parameters.shown[unit] if each not in edited])
 
     def updating(self) -> AbstractContextManager[None]:
         if self.phase is Phase.UNSHARDED:
@@ -210,11 +205,11 @@ class GatherSchedule:
             self.group.forget_own_values()
             with temporarily(self, "phase", Phase.FORWARD):
                 self.enter()
-                self._watch_for_edits(self.root)
                 yield
                 self.note_root_visit(start)
                 self.group.write_back()
                 self._check_for_untraced_edits(self.root)
+                self.untraced.after_step()
 
     @contextmanager
     def backward(self) -> Iterator[None]:
@@ -244,6 +239,7 @@ class GatherSchedule:
         """Start afresh, whatever an exception interrupted."""
         self._root_is_open, self._outer_call = False, None
         self._calls.clear()
+        self.untraced.reset()
         self.group.open_calls = 0
         self.visits.clear()
         for parameter in self.parameters.all:

@@ -29,6 +29,9 @@ class Verdicts:
         self._unread.append((flags, event, message))
         self.read(wait=at_once)
 
+    def clear(self) -> None:
+        self._unread.clear()
+
     def read(self, wait: bool) -> None:
         while self._unread and ((event := self._unread[0][1]) is None or wait or event.query()):
             if event is not None and wait:

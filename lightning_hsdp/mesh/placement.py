@@ -221,7 +221,10 @@ def _joined(part: Tensor, dim: int, length: int, group: dist.ProcessGroup) -> Te
     padded = torch.zeros_like(gathered[0])
     padded[: len(rows)] = rows
     dist.all_gather(list(map(as_bytes, gathered)), as_bytes(padded), group=group)
-    return gathered.flatten(0, 1)[:length].movedim(0, dim).contiguous()
+    padded = gathered.flatten(0, 1)
+    joined = padded[:length].movedim(0, dim)
+    # A file would get the padding behind a view too.
+    return joined.contiguous() if length == len(padded) else joined.clone(memory_format=torch.contiguous_format)
 
 
 def conform(value: Tensor, like: Tensor) -> Tensor:

@@ -181,5 +181,4 @@ class Script:
         return max((gap.max().nan_to_num(torch.inf).item() / allowed, key) for key, gap in gaps.items())
 
 
-# Under mixed precision, weights are gathered rounded, where DDP rounds only what autocast does.
-TOLERANCES = {"32-true": 2e-5, "64-true": 2e-7, "bf16-mixed": 2**-5}
+TOLERANCES = {"32-true": 2e-5, "64-true": 2e-7, "bf16-mixed": 2e-5}

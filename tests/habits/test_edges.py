@@ -113,7 +113,7 @@ def test_an_edit_under_mixed_precision_does_not_round_the_weights(device, policy
     run(body, 2)
 
 
-def test_mixed_precision_keeps_marked_modules_and_bytes_and_double_keeps_complex_buffers(device):
+def test_a_param_dtype_keeps_marked_modules_and_bytes_and_double_keeps_complex_buffers(device):
     class Exact(Block):
         _keep_in_fp32_modules = ["clock"]
 
@@ -133,7 +133,8 @@ def test_mixed_precision_keeps_marked_modules_and_bytes_and_double_keeps_complex
         return model
 
     def train(precision):
-        return fit(hsdp(device, precision=precision), model := build())[name], model.blocks[1].dtypes
+        options = {"mixed_precision": {"param_dtype": "bf16"}} if "mixed" in precision else {}
+        return fit(hsdp(device, 2, options, precision=precision), model := build())[name], model.blocks[1].dtypes
 
     name, tolerances = "blocks.1.clock.weight", {"bf16-mixed": 2**-7, "64-true": 1e-12}
     trained, (mixed, double) = zip(*run(lambda: list(map(train, tolerances)), 2)[0], strict=True)
@@ -381,7 +382,7 @@ REFUSED = {
         ),
         "weight` is sharded.*ModelPruning",
     ),
-    "untraced edit": (lambda: patched(training_step=edits_its_part), "`head.bias` was changed during a forward"),
+    "untraced edit": (lambda: patched(training_step=edits_its_part), "changed during a forward.*`head.bias`"),
     "graph of gradients": (
         lambda: patched(backward=lambda self, loss: loss.backward(create_graph=True)),
         "create_graph=True.*unit `blocks.2`",

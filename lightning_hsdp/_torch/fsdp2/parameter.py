@@ -8,7 +8,14 @@ from torch import Tensor, nn
 
 from lightning_hsdp._torch.dtensor import layout_of
 from lightning_hsdp._torch.fsdp2.modules import state_of
-from lightning_hsdp._torch.tensors import own_data, own_grad, set_own_data, set_own_grad, without_overrides
+from lightning_hsdp._torch.tensors import (
+    own_data,
+    own_grad,
+    set_own_data,
+    set_own_grad,
+    storage_address,
+    without_overrides,
+)
 from lightning_hsdp.support.patches import Patches
 
 
@@ -104,7 +111,7 @@ class ShardedParameter:
     def has_other_memory(self) -> bool:
         """Whether the gathered copy has been pointed away from the memory that gathers fill."""
         outputs = self._inner._unsharded_inner_tensors or self._inner.all_gather_outputs
-        return torch._C._storage_id(self._inner._unsharded_param) != torch._C._storage_id(outputs[0])
+        return storage_address(self._inner._unsharded_param) != storage_address(outputs[0])
 
     def return_to_own_memory(self) -> None:
         """With the values that it has now."""

@@ -22,7 +22,6 @@ from lightning_hsdp._torch.tensors import (
 from lightning_hsdp.engine.gathering import ShardGroup
 from lightning_hsdp.engine.visits import Visits
 from lightning_hsdp.engine.whole.parameters import Parameter, StandIn
-from lightning_hsdp.engine.whole.untraced import remove_marks
 from lightning_hsdp.mesh.flat import as_bytes, checksum
 from lightning_hsdp.mesh.placement import own_box, whole
 from lightning_hsdp.replica_sync.link import Link
@@ -93,7 +92,6 @@ class Parameters:
             parameter.before_use()
         with without_overrides():
             viewed = [parameter for parameter in self.shown[unit] if parameter.has_views()]
-            remove_marks(self.shown[unit])
         if viewed:
             self._leave_memory(unit, viewed)
         self.make_stand_ins(self.of[unit])

@@ -75,6 +75,8 @@ class Parameter(Source):
         # What `.data` gives while the copy has its memory, and that tensor's version when its edits were last counted.
         self.data: Tensor | None = None
         self._data_version = 0
+        # This rank's rows as flat views, of the gathered copy and of the shard.
+        self.rows: tuple[Tensor, Tensor]
         self._users, self._states = 0, itertools.count()
         self.link()
 
@@ -95,12 +97,24 @@ class Parameter(Source):
         if self.gathered is None and self.inner.gathered is not None:
             self.gathered = self.inner.gathered
             self.gathered.__dict__, (self.version,) = self._attributes, versions([self.gathered])
-            self._users = storage_users(self.gathered)
-            if not self.is_rounded_for_autocast:
-                aliases.watch(self.gathered.untyped_storage())
+            self._follow_memory()
             if self.is_rounded_for_autocast:  # As behind autocast's own cast, its uses add up in full precision.
                 self.gathered.grad_dtype = self.part.dtype
             self._hook_gathered()
+        elif self.gathered is not None:
+            self.rows = self.rows[0], self._flat_part()
+
+    def _follow_memory(self) -> None:
+        """The gathered copy has memory that nothing else refers to."""
+        with torch.inference_mode(False), without_overrides():
+            self.rows = own_data(self.gathered_values()[box_in_slice(self.shard)].view(-1)), self._flat_part()
+            self._users = storage_users(self.gathered)  # type: ignore[arg-type]
+        if not self.is_rounded_for_autocast:
+            aliases.watch(self.rows[0].untyped_storage())
+
+    def _flat_part(self) -> Tensor:
+        with torch.inference_mode(False):
+            return own_data(self.part).view(-1)
 
     def round_for_autocast(self, dtype: torch.dtype | None, patches: Patches) -> None:
         self.is_rounded_for_autocast = True
@@ -112,7 +126,7 @@ class Parameter(Source):
         return storage_users(gathered) > self._users or not gathered.untyped_storage().resizable()
 
     def own_tensors(self) -> list[Tensor]:
-        return [*self.inner.own_tensors(), *([] if self.data is None else [self.data])]
+        return [*self.inner.own_tensors(), self.rows[0], *([] if self.data is None else [self.data])]
 
     def leave_memory(self, follows: bool) -> None:
         """Leave the gathered copy's memory to its views. If it ``follows``, they act as views of the parameter."""
@@ -121,7 +135,7 @@ class Parameter(Source):
         self.inner.leave_memory_to_views()
         self.data = None
         self.has_left_memory = True
-        aliases.watch(self.gathered_values().untyped_storage())
+        self._follow_memory()
         if follows and not self.is_split and left.dtype == self.part.dtype:
             self.follow_in(left, counters)
 

@@ -115,7 +115,6 @@ class ShardedTensor(DTensor):
     def to_local(self, **options: Any) -> Tensor:
         self._source.group.write_back()
         self._source.before_use()
-        self._source.part_is_lent = True
         return super().to_local(**options)
 
     def data_ptr(self) -> int:

@@ -42,8 +42,6 @@ class Source:
         # For a gradient, a weak reference to its parameter's source. For an alias, such as `p.data`, the original's.
         self.gradient_of: Callable[[], Source | None] | None = None
         self.same_as: Source | None = None
-        # Whether `to_local()` has given user code the part itself.
-        self.part_is_lent = False
         # Whether user code has computed it, and after how many optimizer steps.
         self.is_snapshot = False
         self.step = group.optimizer_steps

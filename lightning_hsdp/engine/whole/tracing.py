@@ -28,7 +28,7 @@ class _Holder:
 def allow_tracing(holders: set[nn.Module], lend_whole: Lender, patches: Patches) -> None:
     _install()
     for module in holders:
-        patches.replace(module, f"Module.{_SCRIPTING}", _Holder(lend_whole))
+        patches.replace(module, "Module.__prepare_scriptable__", _Holder(lend_whole))
 
 
 def refuse_tracing() -> None:
@@ -45,7 +45,7 @@ def _install() -> None:
 
 
 def _with_whole_weights(trace: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    subject = args[0] if args else kwargs.get("func", kwargs.get("mod"))
+    subject: Any = args[0] if args else kwargs.get("func", kwargs.get("mod"))
     subject = getattr(subject, "__self__", subject)
     with ExitStack() as lent:
         for module in subject.modules() if isinstance(subject, nn.Module) else ():

@@ -1,7 +1,7 @@
 """Finding edits in a forward that torch does not count, and that would be lost with the gathered copy.
 
-A copy whose memory nothing has asked to write to needs no look. Any other is compared with its shard on the device,
-and the host reads the answer once it is there.
+After each training forward, the device compares this rank's rows of the copies with the shards. The host reads the
+answers once they are there.
 """
 
 from collections.abc import Sequence
@@ -9,11 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_hsdp._torch.tensors import is_unwritten, mark_unwritten, without_overrides
 from lightning_hsdp.engine.verdicts import Verdicts
 from lightning_hsdp.engine.whole.parameters import Parameter
 from lightning_hsdp.mesh.flat import as_bytes
-from lightning_hsdp.mesh.placement import box_in_slice
 from lightning_hsdp.support.messages import listed
 
 
@@ -22,47 +20,46 @@ class UntracedEdits:
 
     def __init__(self, device: torch.device) -> None:
         self._verdicts = Verdicts(device, RuntimeError)
+        # For each forward of a unit in this step: the parameters that were compared, and whether any differs.
+        self._compared: list[tuple[list[Parameter], Tensor]] = []
 
-    @staticmethod
-    def before_forward(parameters: Sequence[Parameter]) -> None:
-        with without_overrides(), torch.no_grad():
-            for parameter in parameters:
-                mark_unwritten(parameter.gathered)  # type: ignore[arg-type]
+    def after_forward(self, unedited: list[Parameter]) -> None:
+        by_dtype: dict[tuple[torch.dtype, torch.dtype], list[Parameter]] = {}
+        for parameter in unedited:
+            own, part = parameter.rows
+            if own.is_cpu and not own.untyped_storage().resizable():  # Numpy has seen it, and counts no edits.
+                if differ_from_shards([parameter]):
+                    parameter.mark_edited()
+            else:
+                by_dtype.setdefault((own.dtype, part.dtype), []).append(parameter)
+        self._compared += [(alike, differ_from_shards(alike)) for alike in by_dtype.values()]
 
-    def after_forward(self, parameters: Sequence[Parameter]) -> None:
-        with without_overrides():
-            touched = [each for each in parameters if each.part_is_lent or not is_unwritten(each.gathered)]
-            remove_marks(parameters)
-        for parameter in touched:
-            is_numpys = parameter.has_values and not parameter.gathered_values().untyped_storage().resizable()
-            if is_numpys and differ_from_shards([parameter]):
-                parameter.mark_edited()
-        if suspects := [each for each in touched if each.has_values and not each.is_edited]:
-            self._verdicts.add(differ_from_shards(suspects), lambda _: _message(suspects), at_once=False)
+    def after_step(self) -> None:
+        compared, self._compared = self._compared, []
+        if compared:
+            groups, flags = zip(*compared, strict=True)
+            self._verdicts.add(torch.stack(flags), lambda found: _message(groups[found.index(True)]), at_once=False)
 
     def finish(self) -> None:
         self._verdicts.read(wait=True)
 
-
-def remove_marks(parameters: Sequence[Parameter]) -> None:
-    """Without overrides. It must come before their memory is freed."""
-    for parameter in parameters:
-        parameter.gathered.data_ptr()  # type: ignore[union-attr]
+    def reset(self) -> None:
+        self._compared.clear()
+        self._verdicts.clear()
 
 
 def differ_from_shards(parameters: Sequence[Parameter]) -> Tensor:
-    """One flag, on the device, for this rank's rows of their gathered copies."""
-    copies, parts = [], []
-    for parameter in parameters:
-        own = parameter.gathered_values()[box_in_slice(parameter.shard)]
-        copies.append(as_bytes(own))
-        parts.append(as_bytes(parameter.part.detach().to(own.device, own.dtype, non_blocking=True)))
-    return torch.cat(copies).ne(torch.cat(parts)).any().view(1)
+    """One flag on the device. They must be alike in their dtypes."""
+    copies, parts = zip(*(parameter.rows for parameter in parameters), strict=True)
+    own = torch.cat(copies)
+    if parts[0].device != own.device:
+        parts = tuple(part.to(own.device, non_blocking=True) for part in parts)
+    return as_bytes(own).ne(as_bytes(torch.cat(parts).to(own.dtype))).any()
 
 
 def _message(suspects: Sequence[Parameter]) -> str:
-    labels = listed([each.label for each in suspects], 4)
+    labels = listed([each.label for each in suspects], 6)
     return (
-        f"{labels if len(suspects) == 1 else f'One of {labels}'} was changed during a forward in a way that torch does not count, as by `to_local()`, `F.batch_norm` or a kernel of your own, so the change is lost."
+        f"A weight was changed during a forward in a way that torch does not count, as by `to_local()`, `F.batch_norm` or a kernel of your own, so the change is lost. It is among these: {labels}."
         " Change the parameter or its `.data` with torch's operations, make it a buffer, or name it in `ignored_states`."
     )
