@@ -86,9 +86,9 @@ def batches(device, count, shape=TINY, size=1):
     return list(torch.randint(shape.vocabulary, (count, size, shape.tokens + 1), generator=generator).to(device))
 
 
-def ours(device, build, data, micro_batches, precision, after_step):
+def ours(device, build, data, micro_batches, precision, after_step, **options):
     L.Trainer(
-        strategy=HSDPStrategy(auto_wrap_policy=Block, **fake_mesh.placement(device)),
+        strategy=HSDPStrategy(auto_wrap_policy=Block, **options, **fake_mesh.placement(device)),
         num_nodes=fake_mesh.REPLICAS,
         max_epochs=1,
         precision=precision,
@@ -121,14 +121,15 @@ def by_hand(device, build, data, micro_batches, precision, after_step):
 
 
 def take_turns(runs, steps):
-    """The median of our time over the hand-written loop's."""
+    """For each run but the first, which is the hand-written loop, the median of its time over that one's."""
     gc.collect()
     gc.freeze()  # A full collection takes longer than a step, and would fall on either side by chance.
     for turn in range(steps):
         for run in runs[:: -1 if turn % 2 else 1]:
             run.measure(1)
     gc.unfreeze()
-    return statistics.median(mine / theirs for theirs, mine in zip(*(run.seconds for run in runs), strict=True))
+    first, *others = (run.seconds for run in runs)
+    return [statistics.median(mine / theirs for theirs, mine in zip(first, own, strict=True)) for own in others]
 
 
 def compare(device, micro_batches, precision, steps):
@@ -136,7 +137,7 @@ def compare(device, micro_batches, precision, steps):
     runs = [
         Run(device.type, partial(train, device, Llama, data, micro_batches, precision)) for train in (by_hand, ours)
     ]
-    ratio = take_turns(runs, steps)
+    (ratio,) = take_turns(runs, steps)
     for run in runs:
         run.advance()
     milliseconds = (f"{1000 * statistics.median(run.seconds):.0f}" for run in runs)

@@ -20,6 +20,12 @@ from benchmarks.turns import WARM_UP, Run
 
 FULL = host.Shape(blocks=16, width=2048, heads=32, key_heads=8, hidden=8192, vocabulary=32768, tokens=2048)
 BATCH, PROFILED_STEPS, AT_LEAST = 4, 2, 0.98
+# The hand-written loop gathers every weight in half. By default, the strategy computes what DDP would.
+ROWS = {
+    "Hand-written FSDP2": host.by_hand,
+    "HSDPStrategy, `param_dtype`": partial(host.ours, mixed_precision={"param_dtype": "bf16"}),
+    "HSDPStrategy": host.ours,
+}
 
 
 def build(device, shape, compiled):
@@ -66,10 +72,11 @@ def compare(device, compiled, steps):
     shape = FULL if device.type == "cuda" else host.Shape(blocks=2)
     data = host.batches(device, WARM_UP + 1 + steps + PROFILED_STEPS, shape, BATCH)
     arguments = device, partial(build, device, shape, compiled), data, 1, "bf16-mixed"
-    runs, peaks = zip(*(start(device, partial(train, *arguments)) for train in (host.by_hand, host.ours)), strict=True)
-    speeds = "", measure.verdict(1 / host.take_turns(runs, steps), at_least=AT_LEAST)
+    runs, peaks = zip(*(start(device, partial(train, *arguments)) for train in ROWS.values()), strict=True)
+    in_half, by_default = host.take_turns(runs, steps)
+    speeds = "", measure.verdict(1 / in_half, at_least=AT_LEAST), f"{1 / by_default:.2f}"
     rows = []
-    for name, run, peak, speed in zip(("Hand-written FSDP2", "HSDPStrategy"), runs, peaks, speeds, strict=True):
+    for name, run, peak, speed in zip(ROWS, runs, peaks, speeds, strict=True):
         tokens = BATCH * shape.tokens / statistics.median(run.seconds)
         rows.append([name, f"{tokens:,.0f}", speed, f"{peak / 1e9:.2f}", idle_time(device, run)])
         run.advance()

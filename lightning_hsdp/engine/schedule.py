@@ -80,7 +80,8 @@ class GatherSchedule:
         return handles
 
     def _before_call(self, own: list[Parameter], module: nn.Module, args: Any) -> None:
-        self.group.refuse_other_threads(f"calls a {type(module).__name__}")
+        if self.group.is_other_thread:
+            self.group.refuse_other_threads(f"calls a module of the class {type(module).__name__}")
         self.group.open_calls += 1
         if self.phase in (Phase.UNSHARDED, Phase.BACKWARD):
             return

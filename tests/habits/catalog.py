@@ -427,3 +427,35 @@ class FeaturesByHook(Habit):
         with model.judges[0].up.register_forward_hook(lambda _, __, output: found.append(output)):
             model.judges[1](model.judges[0](model.embed(x), {}), {})
         return F.smooth_l1_loss(found[0], torch.zeros_like(found[0]))
+
+
+class KeepAWeightFromAForward(Habit):
+    def inside(self, block, x, notes):
+        vars(self).setdefault("kept", (block.gate.detach()[1:], block.side.weight.detach().t()))
+        return x
+
+    def batch_end(self, model):
+        if "kept" in vars(self):
+            model.see(*(view.sum() for view in self.kept))
+
+
+class AutocastOff(Habit):
+    def inside(self, block, x, notes):
+        with torch.autocast(x.device.type, enabled=False):
+            return x + 0.1 * block.side(x.to(block.gate.dtype))
+
+
+class DecayByClass(Habit):
+    @torch.no_grad()
+    def batch_end(self, model):
+        for module in model.modules():
+            if type(module) in (nn.Linear, type(model.blocks[0])):
+                next(module.parameters()).mul_(0.99)
+
+
+class PickleABlock(Habit):
+    def batch_end(self, model):
+        if rank() == 0:
+            torch.save(model.blocks[1].side, file := io.BytesIO())
+            file.seek(0)
+            model.see(torch.load(file, weights_only=False).weight.sum())

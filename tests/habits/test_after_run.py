@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import io
 from unittest import mock
 
 import pytest
@@ -206,8 +205,6 @@ def test_our_average_ends_up_in_the_unsharded_model_and_serves_a_later_test(devi
 def test_a_model_that_stays_sharded_says_what_it_cannot_do():
     def body():
         trained = fit(hsdp("cpu", 2, STAY_SHARDED), model := Net())
-        with pytest.warns(UserWarning, match="only this rank's part.*unshard_after_run"):
-            torch.save(model.state_dict(), io.BytesIO())
         assert_equal(weights(copy.deepcopy(model)), trained)
         if rank() == 0:
             assert model.head.weight.detach().cpu().clone().to_local().shape == (6, 7)

@@ -102,7 +102,10 @@ def test_an_edit_under_mixed_precision_does_not_round_the_weights(device, policy
     def body():
         ours, theirs = (
             fit(trainer, Taught(), 6)
-            for trainer in (hsdp(device, 2, {"auto_wrap_policy": policy}, precision="bf16-mixed"), ddp(device))
+            for trainer in (
+                hsdp(device, 2, {"auto_wrap_policy": policy, "mixed_precision": {"param_dtype": "bf16"}}),
+                ddp(device),
+            )
         )
         # Weights within a rounding of the bound look unchanged in bfloat16.
         assert_close(ours.pop(name := "blocks.1.up.weight"), bound := theirs.pop(name), atol=2**-10)

@@ -285,5 +285,5 @@ def test_what_is_done_otherwise_than_under_ddp_gets_a_warning():
 
     said = run(body, 2)[0]
     assert "wrote different values to `head.bias`" in said
-    assert "share memory, and come apart when they are sharded: blocks.0.down.weight and blocks.0.up.weight." in said
+    assert "stay whole on every rank: blocks.0.down.weight, blocks.0.up.weight." in said
     assert "which `isinstance` does not recognize: embed.weight" in said

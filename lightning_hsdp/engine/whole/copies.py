@@ -52,14 +52,14 @@ def _looking_plain(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 def _plain_copy(root: nn.Module, group: ShardGroup, memo: dict[int, Any]) -> nn.Module:
-    group.refuse_other_threads(f"copies a {type(root).__name__}")
+    group.refuse_other_threads("copies a module")
     with _looking_plain(root.modules()):
         return copy.deepcopy(root, memo)
 
 
 def _plain_reduction(module: nn.Module, group: ShardGroup, protocol: int) -> Any:
     """For pickle and ``copy.copy``. Its children and its parameters are asked in their turn."""
-    group.refuse_other_threads(f"pickles a {type(module).__name__}")
+    group.refuse_other_threads("pickles a module")
     with _looking_plain([module]):
         return module.__reduce_ex__(protocol)
 

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lightning_hsdp._torch.tensors import without_autocast
 from lightning_hsdp.engine.verdicts import Verdicts
 from lightning_hsdp.engine.whole.parameters import Parameter
-from lightning_hsdp.mesh.flat import as_bytes
 from lightning_hsdp.support.messages import listed
 
 
@@ -51,14 +51,16 @@ class UntracedEdits:
 def differ_from_shards(parameters: Sequence[Parameter]) -> Tensor:
     """One flag on the device. They must be alike in their dtypes."""
     copies, parts = zip(*(parameter.rows for parameter in parameters), strict=True)
-    own = torch.cat(copies)
-    if parts[0].device != own.device:
-        parts = tuple(part.to(own.device, non_blocking=True) for part in parts)
-    return as_bytes(own).ne(as_bytes(torch.cat(parts).to(own.dtype))).any()
+    if parts[0].device != copies[0].device:
+        parts = tuple(part.to(copies[0].device, non_blocking=True) for part in parts)
+    with without_autocast():
+        own = torch.cat(copies)
+        stored = torch.cat(parts).to(own.dtype)
+        return own.view(torch.uint8).ne(stored.view(torch.uint8)).any()
 
 
 def _message(suspects: Sequence[Parameter]) -> str:
-    labels = listed([each.label for each in suspects], 6)
+    labels = listed([each.label for each in suspects])
     return (
         f"A weight was changed during a forward in a way that torch does not count, as by `to_local()`, `F.batch_norm` or a kernel of your own, so the change is lost. It is among these: {labels}."
         " Change the parameter or its `.data` with torch's operations, make it a buffer, or name it in `ignored_states`."

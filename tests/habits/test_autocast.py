@@ -1,0 +1,186 @@
+"""Under mixed precision, only the operators that autocast rounds for see a rounded weight."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from tests.habits.cases import Case, check
+from tests.ranks import run
+from tests.support import WIDTH, Block, Net, assert_close, fit, hsdp, traffic_of_steps
+
+MIXED = {"precision": "bf16-mixed"}
+
+
+class Frequencies(Block):
+    def __init__(self):
+        super().__init__()
+        self.rates = nn.Parameter(1 / 10000 ** torch.linspace(0, 1, WIDTH), requires_grad=False)
+
+    def forward(self, x):
+        return super().forward(x) + (2047 * self.rates).cos()
+
+
+class FrequenciesInAParameter(Case):
+    block, arguments = Frequencies, MIXED
+
+
+class Averaging(Block):
+    def __init__(self):
+        super().__init__()
+        self.mean = nn.Parameter(torch.ones(WIDTH), requires_grad=False)
+
+    def forward(self, x):
+        with torch.no_grad():
+            self.mean.mul_(0.999)
+        return super().forward(x) * self.mean
+
+
+class AnAverageKeptInAForward(Case):
+    block, arguments = Averaging, MIXED
+
+
+class APenaltyOnTheDistanceFromTheStart(Case):
+    arguments = MIXED
+
+    def on_train_start(self):
+        self.start = [torch.tensor(param.tolist(), device=self.device) for param in self.parameters()]
+
+    def training_step(self, batch, index):
+        penalty = sum((now - then).square().sum() for now, then in zip(self.parameters(), self.start, strict=True))
+        self.see(penalty)
+        return self.loss(batch) + penalty
+
+
+class WithoutAutocast(Block):
+    def forward(self, x):
+        with torch.autocast(x.device.type, enabled=False):
+            return super().forward(x.float())
+
+
+class LayersThatTurnAutocastOff(Case):
+    block, arguments = WithoutAutocast, MIXED
+
+
+class RecomputedLayersThatTurnAutocastOff(LayersThatTurnAutocastOff):
+    options = {"activation_checkpointing_policy": "auto"}
+
+
+class Packed(Block):
+    def __init__(self):
+        super().__init__()
+        codes = torch.randint(0x3C, (WIDTH, 2), dtype=torch.uint8)
+        self.codes = nn.Parameter(codes.view(torch.float16), requires_grad=False)
+
+    def forward(self, x):
+        return super().forward(x) + self.codes.view(torch.uint8).sum(1) / 64
+
+
+class BitsPackedInHalfPrecision(Case):
+    block, arguments = Packed, MIXED
+
+
+class ByName(Block):
+    def forward(self, x):
+        return super().forward(x.to(self.up.weight.dtype)) + self.down.weight.sum(1) * 64 % 1
+
+
+class ALayersWeightUsedByItsName(Case):
+    block, arguments = ByName, MIXED
+
+
+class Indirectly(Block):
+    def forward(self, x):
+        layers = [self.up, self.down]
+        assert {layer.weight.dtype for layer in layers} == {torch.float32}
+        return super().forward(x) + layers[1].weight.sum(1) * 64 % 1 + F.linear(x, layers[0].weight)[:, :WIDTH]
+
+
+class ALayersWeightUsedInAnotherWay(Case):
+    block, arguments = Indirectly, MIXED
+
+
+class Looping(Block):
+    def forward(self, x):
+        for _ in range(8):
+            x = super().forward(x) / 2
+        return x
+
+
+class ALayerThatRunsManyTimes(Case):
+    block, arguments = Looping, MIXED
+
+
+class Convolving(Block):
+    def __init__(self):
+        super().__init__()
+        self.there = nn.Conv1d(1, 2, 3, padding=1, padding_mode="circular")
+        self.back = nn.ConvTranspose1d(2, 1, 3, padding=1)
+
+    def forward(self, x):
+        return super().forward(x) + self.back(self.there(x[:, None]))[:, 0]
+
+
+class Convolutions(Case):
+    block, arguments = Convolving, {**MIXED, "accumulate_grad_batches": 2}
+
+
+@pytest.mark.quick
+@pytest.mark.essential
+def test_it_matches_ddp(device):
+    check(__name__, slice(None), device)
+
+
+@pytest.mark.slow
+def test_a_recomputed_block_compiles_into_one_graph(device):
+    def body():
+        found = []
+        for is_compiled in (False, True):
+            model = Net()
+            for block in model.blocks if is_compiled else ():
+                block.forward = torch.compile(block.forward, backend="aot_eager", fullgraph=True)
+            found.append(fit(hsdp(device, 2, {"activation_checkpointing_policy": "auto"}, **MIXED), model))
+        assert_close(*found)
+
+    run(body, 2)
+
+
+def test_a_layer_without_autocast_says_what_it_costs_and_holds_no_unit():
+    def body():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            fit(hsdp("cpu", **MIXED), LayersThatTurnAutocastOff(), 2)
+        return "\n".join(str(each.message) for each in caught)
+
+    said = run(body, 2)[0]
+    assert "without the Trainer's autocast" in said and "holds such units" not in said
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_the_blocks_of_a_transformers_model_travel_in_half(family):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 11}
+    sizes |= {"intermediate_size": 352} if family == "llama" else {"n_positions": 12}
+
+    class Language(Net):
+        def __init__(self):
+            super().__init__()
+            del self.embed, self.blocks, self.head
+            config = transformers.AutoConfig.for_model(family, **sizes, bos_token_id=0, eos_token_id=0)
+            self.model = transformers.AutoModelForCausalLM.from_config(config)
+
+        def loss(self, batch):
+            return self.model(batch[0][None], labels=batch[0][None], use_cache=False).loss
+
+    def gathered(options):
+        trainer = hsdp("cpu", 2, options, **MIXED)
+        with traffic_of_steps(trainer) as traffic:
+            fit(trainer, Language(), 1)
+        _, *blocks = [size for kind, _, size, _ in traffic.log if kind == "allgather"]
+        assert len(blocks) == 4
+        return sum(blocks)
+
+    by_default, all_in_half = run(lambda: [gathered({}), gathered({"mixed_precision": {"param_dtype": "bf16"}})], 2)[0]
+    assert 1 < by_default / all_in_half <= 1.02

@@ -1,0 +1,242 @@
+"""A sharded model keeps its classes, and the tensors that share memory with its weights go on sharing it."""
+
+import copy
+import gc
+import warnings
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from tests.habits.cases import Case, check
+from tests.ranks import run
+from tests.support import STAY_SHARDED, WIDTH, Block, Net, assert_close, assert_equal, ddp, fit, hsdp, rank, weights
+
+
+class DecayByExactClass(Case):
+    options = {"auto_wrap_policy": [nn.Linear, Block]}
+
+    def configure_optimizers(self):
+        assert type(self) is DecayByExactClass and type(self.blocks[0]) is Block
+        decayed = {id(module.weight) for module in self.modules() if type(module) is nn.Linear}
+        groups = [[param for param in self.parameters() if (id(param) in decayed) == flag] for flag in (True, False)]
+        return torch.optim.SGD([{"params": groups[0], "weight_decay": 0.5}, {"params": groups[1]}], 0.1)
+
+
+class AViewFromTheConstructor(Case):
+    def __init__(self):
+        super().__init__()
+        self.kept = SimpleNamespace(rows=self.blocks[1].up.weight.data[2:])
+
+    def on_train_batch_end(self, *_):
+        self.kept.rows.clamp_(-0.1, 0.1)
+        self.see(self.kept.rows)
+
+
+class TwoParametersOverOneMemory(Case):
+    def __init__(self):
+        super().__init__()
+        self.blocks[0].down.weight = nn.Parameter(self.blocks[0].up.weight.t())
+
+
+class AHookKeepsAWeight(Case):
+    def on_train_start(self):
+        def keep(layer, *_):
+            kept.setdefault("first", layer.weight.detach())
+            kept["latest"] = layer.weight.detach().t()
+            if self.global_step % 2:
+                gc.collect()
+
+        kept = {}
+        self.kept = lambda: kept.values()
+        self.blocks[0].up.register_forward_hook(keep)
+
+    def training_step(self, batch, index):
+        loss = self.loss(batch)
+        self.see(*self.kept())
+        return loss
+
+    def on_train_batch_end(self, *_):
+        self.see(*self.kept())
+        next(iter(self.kept()))[:3].mul_(0.9)
+
+
+class AHookKeepsARecomputedWeight(AHookKeepsAWeight):
+    options = {"activation_checkpointing_policy": "auto"}
+
+
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(12, WIDTH))
+
+    def forward(self, x):
+        return self.table[: len(x)]
+
+
+class Positioned(Block):
+    def __init__(self):
+        super().__init__()
+        self.positions = Positions()
+
+    def forward(self, x):
+        return super().forward(x + self.positions(x))
+
+
+class ALossOnActivationsThatAreAView(Case):
+    block = Positioned
+
+    def training_step(self, batch, index):
+        found = []
+        with self.blocks[0].positions.register_forward_hook(lambda _, __, output: found.append(output)):
+            loss = self.loss(batch)
+        return loss + found[0].square().mean() * (index > 3)
+
+
+class Swapping(Block):
+    def forward(self, x):
+        exact = self.up.weight.data
+        self.up.weight.data = exact.sign() / 4
+        output = super().forward(x)
+        self.up.weight.data = exact
+        return output
+
+
+class DataSwappedForOneForward(Case):
+    block = Swapping
+
+
+class Normalizing(Block):
+    is_on = False
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("own_mean", torch.zeros(WIDTH))
+        self.register_buffer("own_variance", torch.ones(WIDTH))
+
+    def forward(self, x):
+        x = x + self.own_mean.clone()
+        return super().forward(x) + F.batch_norm(x, self.own_mean, self.own_variance, training=self.is_on)
+
+
+class StatisticsThatBeginLate(Case):
+    block = Normalizing
+
+    def on_train_batch_start(self, batch, index):
+        for block in self.blocks:
+            block.is_on = index >= 3
+
+
+@pytest.mark.quick
+@pytest.mark.essential
+@pytest.mark.parametrize("first", range(2))
+def test_it_matches_ddp(device, first):
+    check(__name__, slice(first, None, 2), device)
+
+
+def test_views_that_only_autograd_holds_are_freed_with_their_unit(device):
+    class Transposing(Block):
+        def forward(self, x):
+            self.sizes = self.up.weight.untyped_storage().nbytes
+            return x + self.down(x @ self.up.weight.t())
+
+    class Watching(Net):
+        def training_step(self, batch, index):
+            loss = self.loss(batch)
+            assert self.blocks[0].sizes() == 0
+            return loss
+
+    def body():
+        model = Watching()
+        model.blocks[0].__class__ = Transposing
+        fit(hsdp(device, 2, {"auto_wrap_policy": [Block]}), model, 2)
+
+    run(body, 2)
+
+
+def test_a_weight_that_an_operator_edits_without_a_trace_is_an_error_in_any_step(device):
+    class Late(Block):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return F.batch_norm(super().forward(x), self.mean, self.variance, training=self.calls == 6)
+
+    def body():
+        model = Net()
+        model.blocks[1] = block = Late()
+        block.mean, block.variance = (nn.Parameter(torch.ones(WIDTH), requires_grad=False) for _ in range(2))
+        with pytest.raises(RuntimeError, match=r"does not count.*`blocks.1.mean`"):
+            fit(hsdp(device, 2, {"auto_wrap_policy": [Block]}), model, 6)
+
+    run(body, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("use", ["read", "edit", "assign"])
+def test_data_in_a_compiled_block_gives_what_eager_ddp_gives(device, use):
+    class Using(Block):
+        def forward(self, x):
+            if use == "edit":
+                self.up.weight.data.clamp_(-0.2, 0.2)
+            if use == "assign":
+                self.up.weight.data = torch.renorm(self.up.weight.data, 2, 0, 0.3)
+            return super().forward(x) * self.up.weight.data.abs().max()
+
+    def build(is_compiled):
+        model = Net()
+        for block in model.blocks:
+            block.__class__ = Using
+            if is_compiled:
+                block.compile(backend="aot_eager")
+        return model
+
+    run(lambda: assert_close(fit(hsdp(device), build(True)), fit(ddp(device), build(False))), 2)
+
+
+class Restoring(Net):
+    """Each rank goes back to the weights of another step."""
+
+    def on_train_batch_end(self, *_):
+        self.history = [*getattr(self, "history", []), self.snapshot()]
+
+    def snapshot(self):
+        return weights(self)
+
+    def on_train_end(self):
+        self.load_state_dict(self.history[rank()])
+
+
+def test_ranks_that_load_different_weights_all_get_the_first_ones(device):
+    def body():
+        model = Restoring()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            assert_equal(fit(hsdp(device), model), model.history[0])
+
+    run(body)
+
+
+def test_ranks_that_load_shards_of_different_steps_are_refused():
+    def body():
+        model = Restoring()
+        model.snapshot = lambda: copy.deepcopy(model.state_dict())
+        with pytest.raises(RuntimeError, match="rank 0: loads the shards that it copied after step 1.*after step 2"):
+            fit(hsdp("cpu"), model)
+
+    run(body, 2)
+
+
+def test_a_load_by_one_rank_between_runs_is_refused_until_all_have_made_it():
+    def body():
+        fit(hsdp("cpu", 2, STAY_SHARDED), model := Net(), 1)
+        if rank() == 0:
+            model.head.load_state_dict(Net(1).head.state_dict())
+        with pytest.raises(RuntimeError, match="different edits to `head.weight`, `head.bias` since the last run"):
+            fit(hsdp("cpu"), model, 1)
+        model.load_state_dict(Net(1).state_dict())
+        assert_equal(fit(hsdp("cpu"), model), fit(hsdp("cpu"), Net(1)))
+
+    run(body, 2)
