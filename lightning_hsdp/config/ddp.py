@@ -18,6 +18,7 @@ class DDPArguments(TypedDict, total=False):
     gradient_as_bucket_view: bool | None
     bucket_cap_mb: float | None
     bucket_cap_mb_list: list[int] | None
+    lazy_bucket_allocation: bool | None
     batched_grad_copy: bool | None
     skip_all_reduce_unused_params: bool | None
     delay_all_reduce_named_params: Any
@@ -41,11 +42,13 @@ class BufferSync(Enum):
 
 
 _BY_UNIT = "gradients are reduced a unit at a time, and `auto_wrap_policy` chooses the units"
+_NO_BUCKETS = "a rank keeps only its shard of each gradient, and no buckets"
 # DDP's default, which needs no word, and why any other value changes nothing here.
 _NOT_NEEDED = {
     "init_sync": (True, "every rank always starts from rank 0's weights"),
     "static_graph": (False, "any graph works, and `find_unused_parameters=True` lets ranks skip units"),
-    "gradient_as_bucket_view": (False, "a rank keeps only its shard of each gradient, and no buckets"),
+    "gradient_as_bucket_view": (False, _NO_BUCKETS),
+    "lazy_bucket_allocation": (False, _NO_BUCKETS),
     "bucket_cap_mb": (None, _BY_UNIT),
     "bucket_cap_mb_list": (None, _BY_UNIT),
     "batched_grad_copy": (False, "a unit's gradients are always copied together"),
