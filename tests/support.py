@@ -9,6 +9,7 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning_utilities.core import rank_zero
 from torch import nn
@@ -149,6 +150,8 @@ def ddp(device, **arguments):
     strategy = DDPStrategy(find_unused_parameters=True, **placement(device))
     if device == "sim":  # Given device ids, Lightning makes a CUDA stream.
         strategy.determine_ddp_device_ids = lambda: None
+    if "mixed" in arguments.get("precision", ""):  # Lightning takes the simulator for CUDA, and 16 for bf16 on a CPU.
+        arguments["plugins"] = [MixedPrecision(arguments.pop("precision"), device)]
     return trainer_for(strategy, **arguments)
 
 

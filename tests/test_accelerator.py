@@ -11,6 +11,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAUROC
@@ -364,8 +365,11 @@ def test_a_unit_and_the_head_may_run_on_a_side_stream(accelerator, options):
 
 def test_offload_keeps_a_divide_factor_of_the_users(accelerator):
     class Summing(Net):
-        def on_train_start(self):
-            for unit in (self, *self.blocks):
+        def configure_model(self):
+            strategy = self.trainer.strategy
+            policy = CPUOffloadPolicy() if strategy.settings.sharding.cpu_offload else OffloadPolicy()
+            for unit in self.blocks:
+                fully_shard(unit, mesh=strategy.device_mesh, offload_policy=policy)
                 unit.set_gradient_divide_factor(1.0)
                 unit.set_force_sum_reduction_for_comms(True)
 

@@ -1,7 +1,6 @@
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
@@ -73,11 +72,7 @@ def test_each_precision_uses_its_dtypes_and_tracks_ddp(device):
             assert {
                 dtype for kind, _, size, dtype in traffic.log if kind in ("allreduce", "reduce_scatter") and size > 8
             } == {reduced}
-            # On CPU, Lightning would turn DDP's 16-mixed into bf16.
-            arguments = (
-                {"plugins": [MixedPrecision(precision, device)]} if "mixed" in precision else {"precision": precision}
-            )
-            ddp(device, **arguments).fit(theirs, floats())
+            ddp(device, precision=precision).fit(theirs, floats())
             assert ours.seen["target"] == theirs.seen["target"]
             pair = [{precision: dict(weights(model))} for model in (ours, theirs)]
             if rank() == 0:

@@ -28,7 +28,7 @@ foreach_copy = torch._foreach_copy_
 foreach_mul = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 storage_address: Callable[[Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
-without_autocast = torch._C._DisableAutocast  # type: ignore[attr-defined]
+without_autocast = torch._C._DisableAutocast
 without_overrides = torch._C.DisableTorchFunctionSubclass
 
 # What the properties do for a plain tensor, whatever a subclass or `watch_data` has put in their place.

@@ -67,7 +67,8 @@ class Checkpoints:
     def __init__(self, link: Link, settings: Settings, precision: ShardedPrecision) -> None:
         self._link, self._topology, self._settings, self._precision = link, link.topology, settings, precision
         writers = host_group("checkpoint", link.topology.timeout)
-        self.saver = Saver(link.topology.world, writers, link.topology.device)
+        serving = shard_group(link.topology.shard_peers).serving
+        self.saver = Saver(link.topology.world, writers, link.topology.device, serving)
 
     def save(
         self,

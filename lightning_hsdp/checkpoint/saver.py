@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
 from lightning_hsdp.checkpoint.format import full, sharded
-from lightning_hsdp.checkpoint.format.snapshot import take_snapshot
+from lightning_hsdp.checkpoint.format.snapshot import Snapshot, take_snapshot
 from lightning_hsdp.checkpoint.plugin import NO_PLUGIN, Plugin
 from lightning_hsdp.checkpoint.staging import HostBuffers
 from lightning_hsdp.checkpoint.storage import commit
@@ -18,7 +19,15 @@ from lightning_hsdp.mesh.host import HostGroup
 class Saver:
     """Every rank makes the same calls. ``world`` belongs to the calling thread and ``writers`` to the saves."""
 
-    def __init__(self, world: HostGroup, writers: HostGroup, device: torch.device | None = None) -> None:
+    def __init__(
+        self,
+        world: HostGroup,
+        writers: HostGroup,
+        device: torch.device | None = None,
+        serving: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        """``serving`` lets one rank gather the shards that it finds inside an object, such as a module."""
+        self._serving = serving
         self._world, self._writers = world, writers
         self._pool = ThreadPoolExecutor(1, "hsdp-checkpoint")
         self._buffers = HostBuffers(device or torch.device("cpu"))
@@ -32,7 +41,12 @@ class Saver:
         self, checkpoint: dict[str, Any], path: str, is_sharded: bool, background: bool, plugin: Plugin = NO_PLUGIN
     ) -> None:
         target, step = Location.of(path), checkpoint.get("global_step")
-        snapshot = self._world.together(lambda: take_snapshot(checkpoint, self._world.rank, spread=is_sharded))
+
+        def fix() -> Snapshot:
+            with self._serving():
+                return take_snapshot(checkpoint, self._world.rank, spread=is_sharded)
+
+        snapshot = self._world.together(fix)
         wait_for_copy = None
         if background:
             again = step == self._latest_step and self.busy

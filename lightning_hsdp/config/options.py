@@ -40,7 +40,10 @@ HALF = (torch.bfloat16, torch.float16)
 
 @dataclass(frozen=True)
 class Dtypes:
-    """What weights are gathered in, gradients are reduced in, and so on. None follows the weights' own dtype."""
+    """What weights are gathered in, gradients are reduced in, and so on. None follows the weights' own dtype.
+
+    Without a ``param``, `sharding/half.py` chooses the weights that are gathered in the dtype of ``autocast``.
+    """
 
     param: torch.dtype | None = None
     reduce: torch.dtype | None = None
@@ -63,8 +66,8 @@ _PRECISIONS = {
     "64-true": Dtypes(reduce=torch.float64, stored=torch.float64),
     "bf16-true": Dtypes(reduce=torch.bfloat16, stored=torch.bfloat16),
     "16-true": Dtypes(reduce=torch.float16, stored=torch.float16),
-    "bf16-mixed": Dtypes(torch.bfloat16, torch.float32, autocast=torch.bfloat16),
-    "16-mixed": Dtypes(torch.float16, torch.float32, autocast=torch.float16),
+    "bf16-mixed": Dtypes(reduce=torch.float32, autocast=torch.bfloat16),
+    "16-mixed": Dtypes(reduce=torch.float32, autocast=torch.float16),
 }
 
 

@@ -13,12 +13,11 @@ from torch.optim import Optimizer
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.scaler import ShardedScaler, is_unscaled
 from lightning_hsdp._torch.tensors import foreach_mul
-from lightning_hsdp.config.options import HALF, Dtypes
+from lightning_hsdp.config.options import HALF, Dtypes, dtypes_for
 from lightning_hsdp.engine.gathering import shard_group
 from lightning_hsdp.engine.norm import Norm, gradient_norm
 from lightning_hsdp.engine.optimizers.contents import gradients
 from lightning_hsdp.replica_sync.link import Link
-from lightning_hsdp.sharding.half import dtypes_for
 from lightning_hsdp.support.messages import RIGHT_IMPORTS
 from lightning_hsdp.support.patches import Patches, temporarily
 

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from torch import nn
 
-from lightning_hsdp.config.options import count
+from lightning_hsdp.config.options import count, dtypes_for
 from lightning_hsdp.config.settings import MeshRequest, Settings, ShardingOptions
 from lightning_hsdp.mesh.axes import divisors, mesh_shape
 from lightning_hsdp.planning.activations import Activations, CountingAxis, measure
@@ -18,7 +18,7 @@ from lightning_hsdp.planning.optimizers import Needs, find_optimizers, needs_of
 from lightning_hsdp.planning.weights import weights_by_unit
 from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.replica_sync.modes import parse_mode
-from lightning_hsdp.sharding.half import dtypes_for, gathered_in_half
+from lightning_hsdp.sharding.half import gathered_in_half
 from lightning_hsdp.sharding.tensor.split import Split
 from lightning_hsdp.sharding.units import Layout, plan_layout, select
 from lightning_hsdp.support.messages import size_text

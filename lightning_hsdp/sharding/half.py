@@ -110,12 +110,3 @@ def _read(code: CodeType) -> tuple[set[str], set[str]]:
         layers |= inner_layers
         names |= inner_names
     return layers, names
-
-
-def dtypes_for(precision, given=None):  # type: ignore  # TEMPORARY: belongs in the table of precisions.
-    from dataclasses import replace
-
-    from lightning_hsdp.config.options import dtypes_for
-
-    found = dtypes_for(precision, given)
-    return found if given else replace(found, param=None)

@@ -96,7 +96,7 @@ def save_without_run(
     checkpoint = {**checkpoint, SECTION: section}
     if (model := ShardedModel.of(module)) is not None:
         world = model.topology.world
-        saver = Saver(world, world, model.topology.device)
+        saver = Saver(world, world, model.topology.device, model.schedule.group.serving)
         saver.save(checkpoint, world.first(path), sharded, background=False, plugin=plugin)
     elif is_first:
         Saver(HostGroup(), HostGroup()).save(checkpoint, path, sharded, background=False, plugin=plugin)

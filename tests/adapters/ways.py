@@ -23,7 +23,7 @@ def fabric_for(device, shard_size=None, options=None, precision=None, ddp=False)
         strategy = FabricStrategy(shard_size or min(2, world()), **placement(device), **(options or {}))
     # On CPU, Fabric would turn 16-mixed into bf16-mixed.
     given = {"plugins": HSDPPrecision(precision)} if precision == "16-mixed" else {"precision": precision}
-    fabric = L.Fabric(strategy=strategy, devices=world(), **given)
+    fabric = L.Fabric(strategy=strategy, devices="auto" if device == "cuda" else world(), **given)
     fabric.launch()
     return fabric
 

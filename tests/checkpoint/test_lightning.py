@@ -11,6 +11,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.tuner import Tuner
+from torch.distributed.tensor import distribute_tensor
 
 from lightning_hsdp import load_from_checkpoint, read_checkpoint
 from lightning_hsdp.checkpoint.storage.location import Location
@@ -108,7 +109,8 @@ def test_a_shard_that_would_be_saved_in_part_is_refused(kind):
     def body():
         trainer, model = hsdp("cpu", 2, {"state_dict_type": kind, **STAY_SHARDED}), Net()
         fit(trainer, model, 1)
-        model.on_save_checkpoint = lambda checkpoint: checkpoint.update(x=SimpleNamespace(w=model.head.weight.detach()))
+        own = distribute_tensor(torch.ones(4), model.head.weight.device_mesh, model.head.weight.placements)
+        model.on_save_checkpoint = lambda checkpoint: checkpoint.update(x=SimpleNamespace(w=own))
         with pytest.raises(TypeError, match="inside another object"):
             trainer.save_checkpoint("saved.ckpt")
         model.on_save_checkpoint = lambda checkpoint: checkpoint.update(

@@ -50,9 +50,9 @@ class Snapshot:
 def to_bytes(value: Any) -> bytes:
     class Guarded(pickle.Pickler):
         def reducer_override(self, obj: Any) -> Any:
-            if isinstance(obj, DTensor):
+            if type(obj) is DTensor:  # The model's own shards pickle as whole tensors.
                 raise TypeError(
-                    "A sharded tensor in a checkpoint must lie in dicts, lists, tuples or dataclasses, but one is inside another object, where only this rank's part would be saved."
+                    "A `DTensor` in a checkpoint must lie in dicts, lists, tuples or dataclasses, but one is inside another object, where only this rank's part would be saved."
                 )
             return NotImplemented
 
