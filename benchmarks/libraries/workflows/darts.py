@@ -1,0 +1,36 @@
+"""N-BEATS, with darts' checkpoints and its own `save` and `load`."""
+
+import numpy as np
+import torch.distributed as dist
+from darts import TimeSeries
+from darts.models import NBEATSModel
+
+from benchmarks.libraries.workflows import TWO_CPUS, Result
+
+DDP = "ddp_find_unused_parameters_true"
+HSDP = "lightning_hsdp.pytorch_lightning.HSDPStrategy"
+
+
+def run(strategy):
+    series = TimeSeries.from_values((np.sin(np.arange(80)) + np.random.rand(80)).astype(np.float32))
+    model = NBEATSModel(
+        input_chunk_length=8,
+        output_chunk_length=4,
+        num_stacks=2,
+        num_layers=2,
+        layer_widths=16,
+        n_epochs=2,
+        batch_size=8,
+        random_state=0,
+        model_name="nbeats",
+        work_dir=".",
+        save_checkpoints=True,
+        pl_trainer_kwargs={**TWO_CPUS, "strategy": strategy()},
+    )
+    model.fit(series[:59], val_series=series[59:])
+
+    model.save("model.pt")
+    dist.barrier()
+    loaded = [NBEATSModel.load("model.pt"), NBEATSModel.load_from_checkpoint("nbeats", work_dir=".")]
+    predictions = [each.predict(4, series).values() for each in (model, *loaded)]
+    return Result(model.model.state_dict(), [each.model.state_dict() for each in loaded], predictions)

@@ -1,0 +1,32 @@
+"""NHITS. The model keeps the Trainer's arguments, and is copied with them. Each call makes a new Trainer."""
+
+from neuralforecast import NeuralForecast
+from neuralforecast.models import NHITS
+from neuralforecast.utils import generate_series
+
+from benchmarks.libraries.workflows import TWO_CPUS, Result, rank
+
+DDP = "ddp"
+HSDP = "lightning_hsdp.pytorch_lightning.HSDPStrategy"
+
+
+def run(strategy):
+    frame = generate_series(n_series=8, min_length=40, max_length=40)
+    model = NHITS(
+        h=4,
+        input_size=8,
+        mlp_units=3 * [[16, 16]],
+        max_steps=6,
+        val_check_steps=3,
+        batch_size=2,
+        windows_batch_size=16,
+        **TWO_CPUS,
+        strategy=strategy(),
+    )
+    forecaster = NeuralForecast([model], freq="D")
+    forecaster.fit(frame, val_size=4)
+
+    forecaster.save(f"saved{rank()}")
+    loaded = NeuralForecast.load(f"saved{rank()}")
+    predictions = [each.predict()["NHITS"].to_numpy() for each in (forecaster, loaded)]
+    return Result(forecaster.models[0].state_dict(), loaded.models[0].state_dict(), predictions)
