@@ -4,7 +4,6 @@ import gc
 import importlib
 import math
 import pkgutil
-import statistics
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -87,10 +86,10 @@ def on_rank(workflow, mode):
 
 
 def distance(found, expected):
-    """The largest difference, relative to the largest value if that is above 1. A NaN is infinitely far."""
+    """The largest difference, relative to the largest value if that is above 1. A NaN equals only a NaN."""
     if found is None or expected is None or found.shape != expected.shape:
         return math.inf
-    differ = found != expected
+    differ = (found != expected) & ~(np.isnan(found) & np.isnan(expected))
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
     largest = np.abs(found[differ] - expected[differ]).max(initial=0) / scale
     return math.inf if np.isnan(largest) else largest
@@ -107,9 +106,10 @@ def worst(records, reference, part):
 
 
 def movement(record, part):
-    """How far the median trained parameter started from the nearest array of the result."""
+    """How far the parameters started from the nearest array of the result: the median, weighted by their sizes."""
     arrays = record.arrays[part].values()
-    return statistics.median(min(distance(array, first) for array in arrays) for first in record.first_weights)
+    distances = [min(distance(array, first) for array in arrays) for first in record.first_weights]
+    return np.median(np.repeat(distances, [first.size for first in record.first_weights]))
 
 
 def flaw(reference):
@@ -118,8 +118,10 @@ def flaw(reference):
         if not record.first_weights:
             return "no optimizer has stepped"
         for part in ("weights", "reloaded"):
-            if not LEAST_MOVEMENT <= movement(record, part) < math.inf:
-                return f"`{part}` must hold trained weights, but they have moved by {movement(record, part):.0e}"
+            if any(np.isnan(array).any() for array in record.arrays[part].values()):
+                return f"`{part}` holds a NaN"
+            if not LEAST_MOVEMENT <= (moved := movement(record, part)) < math.inf:
+                return f"`{part}` must hold trained weights, but they have moved by {moved:.0e}"
         if not any(array.size and np.ptp(array) > LEAST_MOVEMENT for array in record.arrays["predictions"].values()):
             return "the predictions are empty, constant or not finite"
     return None

@@ -25,7 +25,8 @@ def run(strategy):
     root = Path(f"images{rank()}").resolve()
     write_images(root / "good", 20, brightness=128)
     write_images(root / "bad", 4, brightness=256)
-    data = Folder("parts", "good", root, "bad", train_batch_size=4, eval_batch_size=4, num_workers=0, seed=1)
+    write_images(root / "masks", 4, brightness=2)
+    data = Folder("parts", "good", root, "bad", mask_dir="masks", train_batch_size=4, num_workers=0, seed=1)
     resize = Fastflow.configure_pre_processor((32, 32))
     model = Fastflow(pre_trained=False, flow_steps=2, hidden_ratio=0.1, pre_processor=resize, visualizer=False)
     engine = Engine(**TWO_CPUS, strategy=strategy(), max_epochs=2)
@@ -34,7 +35,7 @@ def run(strategy):
     exported = engine.export(model, "torch", export_root=f"exported{rank()}")
     loaded = [
         torch.load(exported, weights_only=False)["model"],
-        Fastflow.load_from_checkpoint(engine.best_model_path, weights_only=False),
+        Fastflow.load_from_checkpoint(engine.best_model_path, pre_processor=resize, weights_only=False),
     ]
     predictions = [batch.anomaly_map for batch in engine.predict(model, datamodule=data)]
     return Result(model.state_dict(), [each.state_dict() for each in loaded], predictions)

@@ -30,5 +30,5 @@ def run(strategy):
     careamist.train(train_data=images[:6], val_data=images[6:])
 
     loaded = CAREamist(checkpoint_path=careamist.get_checkpoints()[-1], work_dir=".")
-    predictions = [each.predict(images[6:])[0] for each in (careamist, loaded)]
+    predictions = [each.predict([images[6:7], images[7:]])[0] for each in (careamist, loaded)]
     return Result(careamist.model.state_dict(), loaded.model.state_dict(), predictions)

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from darts import TimeSeries
 from darts.models import NBEATSModel
 
-from benchmarks.libraries.workflows import TWO_CPUS, Result
+from benchmarks.libraries.workflows import TWO_CPUS, Result, rank
 
 DDP = "ddp_find_unused_parameters_true"
 HSDP = "lightning_hsdp.pytorch_lightning.HSDPStrategy"
@@ -23,14 +23,16 @@ def run(strategy):
         batch_size=8,
         random_state=0,
         model_name="nbeats",
-        work_dir=".",
+        # Ranks would race to make one folder. The checkpoints go to that of rank 0.
+        work_dir=f"work{rank()}",
         save_checkpoints=True,
         pl_trainer_kwargs={**TWO_CPUS, "strategy": strategy()},
     )
     model.fit(series[:59], val_series=series[59:])
 
-    model.save("model.pt")
+    model.save(f"model{rank()}.pt")
     dist.barrier()
-    loaded = [NBEATSModel.load("model.pt"), NBEATSModel.load_from_checkpoint("nbeats", work_dir=".")]
-    predictions = [each.predict(4, series).values() for each in (model, *loaded)]
+    loaded = [NBEATSModel.load("model0.pt"), NBEATSModel.load_from_checkpoint("nbeats", work_dir="work0")]
+    histories = [series[:70], series]
+    predictions = [forecast.values() for each in (model, *loaded) for forecast in each.predict(4, histories)]
     return Result(model.model.state_dict(), [each.model.state_dict() for each in loaded], predictions)

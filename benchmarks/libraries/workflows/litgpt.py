@@ -1,5 +1,6 @@
 """Pretraining with Fabric, from an empty model. `pretrain.setup` has the strategy's line, so this takes its place."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -34,6 +35,8 @@ def run(strategy):
     torch.compiler.set_stance(force_backend="aot_eager")
     # It parses the command line again for each checkpoint.
     sys.argv = ["litgpt", "pretrain", "pythia-14m"]
+    # Its checkpoints hold the data loader, which its own converter would refuse to load.
+    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
     config = Config(block_size=8, n_layer=2, n_embd=16, n_head=2, padded_vocab_size=64)
     train = TrainArgs(global_batch_size=8, micro_batch_size=2, max_tokens=256, max_norm=1.0, lr_warmup_steps=1)
     fabric = L.Fabric(**TWO_CPUS, strategy=strategy(), precision="32-true")
@@ -56,7 +59,7 @@ def run(strategy):
     fabric.barrier()
 
     # `main` keeps its model to itself, so the trained weights are those of its last checkpoint.
-    weights = torch.load("out/final/lit_model.pth", weights_only=False)["model"]
+    weights = torch.load("out/final/lit_model.pth")["model"]
     folder = Path(f"converted{rank()}").resolve()
     convert_pretrained_checkpoint(Path("out/final").resolve(), folder)
     loaded = GPT(Config.from_checkpoint(folder))

@@ -12,7 +12,7 @@ HSDP = "lightning_hsdp.HSDPStrategy"
 
 
 def run(strategy):
-    states = torch.arange(80) % 2
+    states = torch.arange(80.0) % 2
     descriptors = torch.randn(80, 4) + states[:, None]
     data = DictModule(DictDataset({"data": descriptors, "labels": states}), lengths=[0.8, 0.2], batch_size=16)
     model = DeepTDA(n_states=2, n_cvs=1, target_centers=[-1, 1], target_sigmas=[0.2, 0.2], layers=[4, 16, 8, 1])

@@ -1,10 +1,11 @@
 """NHITS. The model keeps the Trainer's arguments, and is copied with them. Each call makes a new Trainer."""
 
+import torch.distributed as dist
 from neuralforecast import NeuralForecast
 from neuralforecast.models import NHITS
 from neuralforecast.utils import generate_series
 
-from benchmarks.libraries.workflows import TWO_CPUS, Result, rank
+from benchmarks.libraries.workflows import TWO_CPUS, Result
 
 DDP = "ddp"
 HSDP = "lightning_hsdp.pytorch_lightning.HSDPStrategy"
@@ -26,7 +27,9 @@ def run(strategy):
     forecaster = NeuralForecast([model], freq="D")
     forecaster.fit(frame, val_size=4)
 
-    forecaster.save(f"saved{rank()}")
-    loaded = NeuralForecast.load(f"saved{rank()}")
-    predictions = [each.predict()["NHITS"].to_numpy() for each in (forecaster, loaded)]
+    forecaster.save("saved")
+    dist.barrier()
+    loaded = NeuralForecast.load("saved")
+    # Each rank forecasts half of the series, and the other rows are empty.
+    predictions = [each.predict()["NHITS"].dropna().to_numpy() for each in (forecaster, loaded)]
     return Result(forecaster.models[0].state_dict(), loaded.models[0].state_dict(), predictions)

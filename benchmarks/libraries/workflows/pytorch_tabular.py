@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import torch.distributed as dist
 from pytorch_tabular import TabularModel
 from pytorch_tabular.config import DataConfig, OptimizerConfig, TrainerConfig
 from pytorch_tabular.models import FTTransformerConfig
@@ -23,7 +24,9 @@ def run(strategy):
     )
     model.fit(frame[:64], validation=frame[64:])
 
+    # Every rank must save, but only the folder of rank 0 gets the checkpoint.
     model.save_model(f"saved{rank()}")
-    loaded = TabularModel.load_model(f"saved{rank()}")
+    dist.barrier()
+    loaded = TabularModel.load_model("saved0")
     predictions = [each.predict(frame[64:]).to_numpy() for each in (model, loaded)]
     return Result(model.model.state_dict(), loaded.model.state_dict(), predictions)

@@ -5,6 +5,7 @@ from typing import TypeVar
 import numpy as np
 import pytorch_lightning as pl
 import torch
+import torch.distributed as dist
 from ase import Atoms
 from torchmetrics import MeanAbsoluteError
 
@@ -48,7 +49,8 @@ def run(strategy):
     trainer = pl.Trainer(**TWO_CPUS, strategy=strategy(), max_epochs=2, callbacks=[best])
     trainer.fit(task, datamodule=data_module(molecules))
 
-    loaded = spk.utils.load_model("best_model")
+    dist.barrier()
+    loaded = spk.utils.load_model("best_model", weights_only=False)
     convert = spk.interfaces.AtomsConverter(transform.ASENeighborList(CUTOFF))
     predictions = [each(convert(molecules[:4])) for each in (task.model, loaded)]
     return Result(task.model.state_dict(), loaded.state_dict(), predictions)
