@@ -9,7 +9,7 @@ DEMO_ARGS := --config configs/laptop.yaml --trainer.enable_progress_bar=false $(
 # Each of the tests' interpreters would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup setup-simulator setup-oldest setup-newest demo lint bench
+.PHONY: setup setup-simulator setup-oldest setup-newest demo lint bench bench-libraries
 .PHONY: test test-all test-slow test-simulated test-cuda test-versions test-newest test-package
 
 setup: $(VENV)/.ready
@@ -90,3 +90,16 @@ test-package: setup
 bench: setup
 	command -v tc >/dev/null || { apt-get update && apt-get install --yes iproute2; }
 	$(BIN)/python -m benchmarks.link $(SUITES)
+
+LIBRARY_PINS := benchmarks/libraries/requirements.txt benchmarks/libraries/overrides.txt
+
+# It has the package's requirements but not the package, which comes from the checkout.
+.venv-libraries/.ready: pyproject.toml $(LIBRARY_PINS) | setup
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-libraries
+	$(BIN)/uv pip install --quiet --python .venv-libraries --requirements pyproject.toml \
+		--requirements benchmarks/libraries/requirements.txt --overrides benchmarks/libraries/overrides.txt
+	touch $@
+
+# LIBRARIES="darts litgpt" runs only those. pyannote.audio needs FFmpeg.
+bench-libraries: .venv-libraries/.ready
+	.venv-libraries/bin/python -m benchmarks.libraries --split $(LIBRARIES)

@@ -40,7 +40,9 @@ def compare(*arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(LIBRARIES)}")
-    parser.add_argument("--split", action="store_true", help="run once more, with small blocks as units, like large ones")
+    parser.add_argument(
+        "--split", action="store_true", help="run once more, with small blocks as units, like large ones"
+    )
     parser.add_argument("--deadline", type=float, default=120, help="seconds after which a run counts as a hang")
     parser.add_argument("--logs", type=Path, help="keep each run's files and each rank's output in this folder")
     arguments = parser.parse_args()

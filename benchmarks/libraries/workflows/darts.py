@@ -1,4 +1,4 @@
-"""N-BEATS, with darts' checkpoints and its own `save` and `load`."""
+"""N-BEATS. A saved model holds the Trainer's arguments, and loads only if the strategy is a name, for DDP too."""
 
 import numpy as np
 import torch.distributed as dist
@@ -8,7 +8,7 @@ from darts.models import NBEATSModel
 from benchmarks.libraries.workflows import TWO_CPUS, Result, rank
 
 DDP = "ddp_find_unused_parameters_true"
-HSDP = "lightning_hsdp.pytorch_lightning.HSDPStrategy"
+HSDP = "hsdp_find_unused_parameters_true"
 
 
 def run(strategy):

@@ -17,7 +17,9 @@ ELEMENTS = ("Cl", "Cs")
 
 
 def run(strategy):
-    crystals = [Structure(Lattice.cubic(size), ELEMENTS, [[0, 0, 0], [0.5, 0.5, 0.5]]) for size in np.linspace(3, 4, 32)]
+    crystals = [
+        Structure(Lattice.cubic(size), ELEMENTS, [[0, 0, 0], [0.5, 0.5, 0.5]]) for size in np.linspace(3, 4, 32)
+    ]
     labels = {"energy": np.random.rand(32).tolist()}
     converter = Structure2Graph(ELEMENTS, cutoff=4.0)
     dataset = MGLDataset(structures=crystals, labels=labels, converter=converter, root=f"graphs{rank()}")

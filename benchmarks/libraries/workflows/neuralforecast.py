@@ -1,4 +1,4 @@
-"""NHITS. The model keeps the Trainer's arguments, and is copied with them. Each call makes a new Trainer."""
+"""NHITS. Each call makes a new Trainer from the same arguments, so the strategy must be a name, for DDP too."""
 
 import torch.distributed as dist
 from neuralforecast import NeuralForecast
@@ -8,7 +8,7 @@ from neuralforecast.utils import generate_series
 from benchmarks.libraries.workflows import TWO_CPUS, Result
 
 DDP = "ddp"
-HSDP = "lightning_hsdp.pytorch_lightning.HSDPStrategy"
+HSDP = "hsdp"
 
 
 def run(strategy):
