@@ -12,7 +12,9 @@ from functools import partial
 import lightning as L
 import numpy as np
 import torch
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from benchmarks.libraries import ranks
@@ -66,11 +68,25 @@ def make_strategy(name):
     return pkgutil.resolve_name(name)() if "." in name else name
 
 
+def skip_all_reduce():
+    """Break DDP, so that each rank trains on its own gradients."""
+    construct = DistributedDataParallel.__init__
+
+    def construct_with_hook(self, *args, **kwargs):
+        construct(self, *args, **kwargs)
+        self.register_comm_hook(None, noop_hook)
+
+    DistributedDataParallel.__init__ = construct_with_hook
+
+
 def on_rank(workflow, mode):
     record = Record()
     if mode == "ddp":
         strategy = workflow.DDP
         register_optimizer_step_pre_hook(record.note_first_weights)
+    elif mode == "control":
+        strategy = workflow.DDP
+        skip_all_reduce()
     else:
         # DDP's ranks never import the package, so that its patches cannot change the reference.
         from lightning_hsdp.sharding import units
@@ -112,8 +128,8 @@ def movement(record, part):
     return np.median(np.repeat(distances, [first.size for first in record.first_weights]))
 
 
-def flaw(reference):
-    """Why equality with this run would prove nothing, if that is so."""
+def flaw(reference, control):
+    """Why equality with the reference would prove nothing, if that is so. The control is DDP without its all-reduce."""
     for record in reference:
         if not record.first_weights:
             return "no optimizer has stepped"
@@ -122,8 +138,9 @@ def flaw(reference):
                 return f"`{part}` holds a NaN"
             if not LEAST_MOVEMENT <= (moved := movement(record, part)) < math.inf:
                 return f"`{part}` must hold trained weights, but they have moved by {moved:.0e}"
-        if not any(array.size and np.ptp(array) > LEAST_MOVEMENT for array in record.arrays["predictions"].values()):
-            return "the predictions are empty, constant or not finite"
+    for part in Result._fields:
+        if worst(control, reference, part)[0] <= TOLERANCE:
+            return f"`{part}` is the same without the all-reduce"
     return None
 
 
@@ -151,9 +168,10 @@ def outcomes(name, modes, folder, deadline):
 
     try:
         reference = run("ddp")
+        control = run("control")
     except (ranks.RankError, TimeoutError) as error:
         return dict.fromkeys(modes, f"NO REFERENCE, since DDP fails: {error}")
-    if reason := flaw(reference):
+    if reason := flaw(reference, control):
         return dict.fromkeys(modes, f"NO REFERENCE, since under DDP {reason}")
     found = {}
     for mode in modes:

@@ -16,8 +16,8 @@ HSDP = "lightning_hsdp.HSDPStrategy"
 def run(strategy):
     series = [{"start": "2020-01-01", "target": np.sin(np.arange(60)) + np.random.rand(60)} for _ in range(4)]
     dataset = ListDataset(series, freq="D")
-    # GluonTS has no distributed sampler, so ranks draw different windows only if their seeds differ.
-    np.random.seed(rank())
+    # GluonTS has no distributed sampler.
+    own_series = ListDataset(series[rank() :: 2], freq="D")
     estimator = DeepAREstimator(
         freq="D",
         prediction_length=4,
@@ -26,7 +26,7 @@ def run(strategy):
         num_batches_per_epoch=3,
         trainer_kwargs={**TWO_CPUS, "strategy": strategy(), "max_epochs": 2},
     )
-    predictor = estimator.train(dataset, validation_data=dataset)
+    predictor = estimator.train(own_series, validation_data=dataset)
 
     folder = Path(f"predictor{rank()}")
     folder.mkdir()

@@ -12,9 +12,11 @@ HSDP = "lightning_hsdp.HSDPStrategy"
 
 
 def run(strategy):
-    states = torch.arange(80.0) % 2
-    descriptors = torch.randn(80, 4) + states[:, None]
-    data = DictModule(DictDataset({"data": descriptors, "labels": states}), lengths=[0.8, 0.2], batch_size=16)
+    states = torch.arange(160.0) % 2
+    descriptors = torch.randn(160, 4) + states[:, None]
+    # Lightning cannot give mlcolvar's loader a distributed sampler.
+    own_half = {"data": descriptors.chunk(2)[rank()], "labels": states.chunk(2)[rank()]}
+    data = DictModule(DictDataset(own_half), lengths=[0.8, 0.2], batch_size=16)
     model = DeepTDA(n_states=2, n_cvs=1, target_centers=[-1, 1], target_sigmas=[0.2, 0.2], layers=[4, 16, 8, 1])
     trainer = L.Trainer(**TWO_CPUS, strategy=strategy(), max_epochs=2)
     trainer.fit(model, data)
