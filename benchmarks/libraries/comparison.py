@@ -177,6 +177,8 @@ def outcomes(name, modes, folder, deadline):
     for mode in modes:
         try:
             found[mode] = verdict(run(mode), reference)
+            if found[mode].startswith("DIFFERS") and worst(run("ddp"), reference, "weights")[0] > TOLERANCE:
+                found[mode] = "NO REFERENCE, since two runs under DDP differ"
         except ranks.RankError as error:
             found[mode] = f"error: {error}"
         except TimeoutError as error:

@@ -1,5 +1,6 @@
 """scVI. The library chooses its sampler by whether the strategy is a `DDPStrategy` or has "ddp" in its name."""
 
+from scvi import settings
 from scvi.data import synthetic_iid
 from scvi.model import SCVI
 
@@ -10,6 +11,7 @@ HSDP = "lightning_hsdp.HSDPStrategy"
 
 
 def run(strategy):
+    settings.seed = 0
     cells = synthetic_iid(batch_size=40, n_genes=20)
     SCVI.setup_anndata(cells, batch_key="batch")
     model = SCVI(cells, n_hidden=16, n_latent=4, n_layers=2)
