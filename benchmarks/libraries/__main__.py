@@ -59,8 +59,9 @@ def main():
             with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
                 found = pool.submit(compare, name, modes, folder, arguments.deadline).result()
             for mode, outcome in found.items():
-                equal[mode] += outcome.startswith("equals DDP")
                 print(f"{name} {importlib.metadata.version(name)}, {mode}: {outcome}", flush=True)
+            for mode in modes:
+                equal[mode] += found[mode].startswith("equals DDP")
     for mode, count in equal.items():
         print(f"{mode}: {count} of {len(names)} equal DDP.")
     raise SystemExit(any(count < len(names) for count in equal.values()))

@@ -79,7 +79,7 @@ def skip_all_reduce():
     DistributedDataParallel.__init__ = construct_with_hook
 
 
-def on_rank(workflow, mode):
+def on_rank(workflow, entry, mode):
     record = Record()
     if mode == "ddp":
         strategy = workflow.DDP
@@ -96,7 +96,7 @@ def on_rank(workflow, mode):
         if mode == "split":
             units.SMALL_BLOCK = 0
     L.seed_everything(0, verbose=False)
-    result = workflow.run(partial(make_strategy, strategy))
+    result = entry(partial(make_strategy, strategy))
     record.arrays = {part: flatten(value) for part, value in result._asdict().items()}
     return record
 
@@ -156,15 +156,22 @@ def verdict(records, reference):
 
 
 def outcomes(name, modes, folder, deadline):
-    """A line of text for each mode."""
+    """A line of text for each mode, and one more for each if the workflow has a `run_as_advised`."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         workflow = importlib.import_module(f"benchmarks.libraries.workflows.{name.replace('-', '_')}")
     # This leaves what the imports have made out of the search for units.
     gc.freeze()
+    found = judge(workflow, workflow.run, modes, folder, deadline)
+    if hasattr(workflow, "run_as_advised"):
+        advised = judge(workflow, workflow.run_as_advised, modes, folder / "advised", deadline)
+        found |= {f"{mode}, as advised": outcome for mode, outcome in advised.items()}
+    return found
 
+
+def judge(workflow, entry, modes, folder, deadline):
     def run(mode):
-        return ranks.run(partial(on_rank, workflow, mode), folder / mode, deadline)
+        return ranks.run(partial(on_rank, workflow, entry, mode), folder / mode, deadline)
 
     try:
         reference = run("ddp")

@@ -2,6 +2,7 @@
 
 `DDP` and `HSDP` are the two values of the line that changes: a registered name, or the path of a class. `run(strategy)`
 runs on each rank, in an empty folder that the ranks share. It calls `strategy()` for that value, and returns a `Result`.
+A library that needs more than that line also has `run_as_advised`, which does what the manual says and is not counted.
 """
 
 import os

@@ -1,5 +1,6 @@
 """scVI. The library chooses its sampler by whether the strategy is a `DDPStrategy` or has "ddp" in its name."""
 
+from lightning.pytorch.strategies import StrategyRegistry
 from scvi import settings
 from scvi.data import synthetic_iid
 from scvi.model import SCVI
@@ -21,3 +22,10 @@ def run(strategy):
     loaded = SCVI.load(f"saved{rank()}", cells)
     predictions = [each.get_latent_representation() for each in (model, loaded)]
     return Result(model.module.state_dict(), loaded.module.state_dict(), predictions)
+
+
+def run_as_advised(strategy):
+    if isinstance(chosen := strategy(), str):
+        return run(strategy)
+    StrategyRegistry.register("hsdp_as_ddp", type(chosen))
+    return run(lambda: "hsdp_as_ddp")
