@@ -9,6 +9,7 @@ import lightning as L
 import pytest
 import torch
 
+from lightning_hsdp.mesh.groups import own_group
 from tests.adapters.ways import fabric_for, loss_of
 from tests.health.patience import impatient
 from tests.health.test_apart import wait_for
@@ -41,7 +42,7 @@ def test_a_killed_rank_ends_hosts_that_wait_for_the_device(accelerator, victim):
                 total.item()
 
         def on_train_start(self):
-            self.own_group = torch.distributed.new_group()  # Before a collective on it, the hosts do not meet.
+            self.own_group = own_group("test", [[0, 1, 2, 3]], None)  # The hosts do not meet before its collectives.
             torch.distributed.all_reduce(torch.ones(1, device=self.device), group=self.own_group)
 
     def body():
