@@ -150,6 +150,9 @@ def ddp(device, **arguments):
     strategy = DDPStrategy(find_unused_parameters=True, **placement(device))
     if device == "sim":  # Given device ids, Lightning makes a CUDA stream.
         strategy.determine_ddp_device_ids = lambda: None
+    if device == "cuda":  # Lightning broadcasts the weights on a side stream, for which nothing waits.
+        wrap = strategy.configure_ddp
+        strategy.configure_ddp = lambda: (wrap(), torch.cuda.synchronize())
     if "mixed" in arguments.get("precision", ""):  # Lightning takes the simulator for CUDA, and 16 for bf16 on a CPU.
         arguments["plugins"] = [MixedPrecision(arguments.pop("precision"), device)]
     return trainer_for(strategy, **arguments)

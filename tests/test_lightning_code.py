@@ -82,7 +82,9 @@ class Late(Net):
     def configure_model(self):
         if self.blocks is None:
             torch.manual_seed(1)
-            self.blocks = nn.ModuleList([self.shard(Block(), self), Block()])
+            with torch.device("cpu"):  # One plain process would draw on its GPU.
+                first, second = Block(), Block()
+            self.blocks = nn.ModuleList([self.shard(first, self), second])
 
 
 @pytest.mark.quick

@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 from lightning_hsdp import read_checkpoint
 from lightning_hsdp.engine import schedule
+from lightning_hsdp.engine.model import ShardedModel
 from tests.health.patience import impatient
 from tests.ranks import launch, run_fresh
 from tests.support import Net, alone, assert_close, fit, hsdp, rank
@@ -215,9 +216,9 @@ def test_ranks_that_run_out_of_memory_in_one_unit_end_promptly_if_only_some_bega
     class Starving(Net):
         def on_train_start(self):
             if collective == "all-gather":
-                self.blocks[0].set_custom_all_gather(Starved(dist.all_gather_into_tensor))
+                ShardedModel.of(self).units[1].methods.set_custom_all_gather(Starved(dist.all_gather_into_tensor))
             else:
-                self.blocks[1].set_custom_reduce_scatter(Starved(dist.reduce_scatter_tensor))
+                ShardedModel.of(self).units[2].methods.set_custom_reduce_scatter(Starved(dist.reduce_scatter_tensor))
 
     def body():
         global model
