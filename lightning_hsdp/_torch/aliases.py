@@ -8,25 +8,58 @@ after a forward. Each collection empties that list, so it is also searched just 
 import functools
 import gc
 import sys
+import sysconfig
+import weakref
 from collections.abc import Collection, Container, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from lightning_hsdp._torch.tensors import compiled_only_inline, storage_address
 from lightning_hsdp.support.patches import PERMANENT
 
 _use_count = vars(torch._C.TensorBase)["_use_count"]
-# Each by its identity: the storages that are watched, and the tensors over them that have been made since.
-_watched: WeakValueDictionary[int, UntypedStorage] = WeakValueDictionary()
-_found: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+# Without the GIL, the collector does not list objects by their age.
+_IS_ORDERED = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
-def watch(storage: UntypedStorage) -> None:
-    _watched[storage._cdata] = storage
+@dataclass
+class _Watched:
+    """The tensors over one storage, by their identities: those of its owner, and those that have been made since."""
+
+    own: set[int]
+    found: WeakValueDictionary[int, Tensor] = field(default_factory=WeakValueDictionary)
+
+
+_watched: dict[int, _Watched] = {}
+# Its one member is an object that was made at the last search, so that the next can stop there.
+_bookmark: list[list[None]] = [[]]
+
+
+def watch(own: list[Tensor]) -> None:
+    """``own`` are all the tensors that a storage has now. They must last as long as it is watched."""
+    address = storage_address(own[0])
+    _watched[address] = _Watched(set(map(id, own)))
+    weakref.finalize(own[0].untyped_storage(), _watched.pop, address, None).atexit = False
     _install()
+
+
+def is_held(tensors: list[Tensor], known: Collection[Tensor]) -> list[bool]:
+    """For each one's storage, which is watched: whether code has a way to it other than through the ``known`` tensors."""
+    _search_young_objects()
+    if gc.get_count()[0] > 10_000:  # The collector is off, so the list would grow for ever.
+        gc.collect(0)
+    tables = [_watched[storage_address(tensor)].found for tensor in tensors]
+    return [bool(table and _held(list(table.values()), known)) for table in tables]
+
+
+def held_anywhere(storages: Container[int], known: Collection[Tensor]) -> set[int]:
+    """The same for storages that are not watched. It searches the whole process."""
+    gc.collect()
+    return _held(_over(storages, gc.get_objects()), known)
 
 
 @functools.cache
@@ -38,41 +71,34 @@ def _install() -> None:
 @compiled_only_inline
 def _before_collection(phase: str, _: Any) -> None:
     if phase == "start" and _watched:
-        _note_young_aliases()
+        _search_young_objects()
 
 
 @compiled_only_inline
-def _note_young_aliases() -> None:
-    for alias in _over(_watched, gc.get_objects(generation=0)):
-        _found[id(alias)] = alias
+def _search_young_objects() -> None:
+    young = gc.get_objects(generation=0)  # First, since any new object may start a collection, which searches too.
+    last = _bookmark[0] if _IS_ORDERED else None
+    _bookmark[0] = []
+    for alias in _over(_watched, reversed(young), last):
+        if (watched := _watched.get(storage_address(alias))) and id(alias) not in watched.own:
+            watched.found[id(alias)] = alias
 
 
 @compiled_only_inline
-def _over(storages: Container[int], objects: Iterable[Any]) -> list[Tensor]:
+def _over(storages: Container[int], objects: Iterable[Any], until: object = None) -> list[Tensor]:
     aliases = []
     for each in objects:
+        if each is until:
+            break
         if issubclass(type(each), Tensor) and torch._C._has_storage(each) and storage_address(each) in storages:
             aliases.append(each)
     return aliases
 
 
-def watched_and_held(known: Collection[Tensor]) -> set[int]:
-    """The watched storages to which code has a way, other than through the ``known`` tensors."""
-    _note_young_aliases()
-    if gc.get_count()[0] > 10_000:  # The collector is off, so the list would grow for ever.
-        gc.collect(0)
-    return _held(list(_found.values()), known)
-
-
-def held(storages: Container[int], known: Collection[Tensor]) -> set[int]:
-    """Like `watched_and_held`, for any storages. It searches the whole process."""
-    gc.collect()
-    return _held(_over(storages, gc.get_objects()), known)
-
-
 def _held(aliases: list[Tensor], known: Collection[Tensor]) -> set[int]:
-    """``aliases`` must be the caller's only reference to each."""
-    ours, unheld = set(map(id, known)), _references([torch.empty(0, device="meta")], 0)
+    """The storages of those that something other than autograd holds. The list must be the caller's only reference."""
+    ours = set(map(id, known))
+    unheld = _references([torch.empty(0, device="meta")], 0)
     indices = [index for index in range(len(aliases)) if id(aliases[index]) not in ours]
     return {storage_address(aliases[index]) for index in indices if _references(aliases, index) > unheld}
 

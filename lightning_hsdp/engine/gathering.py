@@ -156,14 +156,16 @@ class ShardGroup:
 
     @property
     def mode(self) -> Mode:
-        return self._mode if _this_thread() == self._thread else Mode.AFTER_RUN
+        return self._mode if (os.getpid(), threading.get_ident()) == self._thread else Mode.AFTER_RUN
 
     @property
     def is_other_thread(self) -> bool:
         """Whether this code runs beside the thread that is using the group, or in a process that was forked from it."""
+        if (os.getpid(), threading.get_ident()) == self._thread:
+            return False
         thread = _this_thread()
         is_in_use = self._mode is not Mode.AFTER_RUN or thread.process != self._thread.process
-        return is_in_use and thread != self._thread and thread not in self._starters and self._peers.size > 1
+        return is_in_use and thread not in self._starters and self._peers.size > 1
 
     def refuse_other_threads(self, action: str) -> None:
         if self.is_other_thread:

@@ -172,20 +172,21 @@ class GatherSchedule:
 
     @torch.compiler.disable
     def _check_for_untraced_edits(self, unit: Unit) -> None:
-        if in_transform():
+        if in_transform() or not unit.is_gathered:
             return
-        self.parameters.take_back_memory(unit)
+        shown = self.parameters.shown[unit]
+        self.untraced.count_what_shows(shown)
         if unit in self.ordering.maybe_stale:
             self.ordering.maybe_stale.remove(unit)
-            unedited = [each for each in self.parameters.of[unit] if each.has_values and not each.is_edited]
+            unedited = [each for each in self.parameters.of[unit] if not each.is_edited]
             if changed := next((each for each in unedited if differ_from_shards([each])), None):
                 raise RuntimeError(
                     f"{changed.label} was changed through `to_local()` after `forward_prefetch` had begun to gather it, so this forward missed the change."
                     " Change the parameter itself, or turn `forward_prefetch` off."
                 )
-        elif self.phase is Phase.FORWARD and unit.is_gathered:
+        elif self.phase is Phase.FORWARD:
             edited = self.parameters.edited_in(unit)
-            self.untraced.after_forward([each for each in self.parameters.shown[unit] if each not in edited])
+            self.untraced.after_forward([each for each in shown if each not in edited] if edited else shown)
 
     def updating(self) -> AbstractContextManager[None]:
         if self.phase is Phase.UNSHARDED:

@@ -22,7 +22,7 @@ def find_aliased(root: nn.Module, topology: Topology) -> set[str]:
         if slot.is_parameter and _stays_in_place(slot.tensor, topology.device) and not has_one_user(slot.tensor):
             by_storage[storage_id(slot.tensor)].append(slot)
     own = [slot.tensor for slots in by_storage.values() for slot in slots]
-    held = aliases.held(by_storage, own) if by_storage else set()
+    held = aliases.held_anywhere(by_storage, own) if by_storage else set()
     mine = {slot.name for storage, slots in by_storage.items() if storage in held or _overlap(slots) for slot in slots}
     names = sorted(set[str]().union(*topology.world.gather(mine)))
     if names:

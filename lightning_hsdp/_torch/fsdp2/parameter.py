@@ -13,7 +13,6 @@ from lightning_hsdp._torch.tensors import (
     own_grad,
     set_own_data,
     set_own_grad,
-    storage_address,
     without_overrides,
 )
 from lightning_hsdp.support.patches import Patches
@@ -106,12 +105,7 @@ class ShardedParameter:
 
     def own_tensors(self) -> list[Tensor]:
         """Those over the gathered copy's memory that FSDP2 holds."""
-        return [self._inner._unsharded_param, *self._inner._unsharded_inner_tensors, *self._inner.all_gather_outputs]
-
-    def has_other_memory(self) -> bool:
-        """Whether the gathered copy has been pointed away from the memory that gathers fill."""
-        outputs = self._inner._unsharded_inner_tensors or self._inner.all_gather_outputs
-        return storage_address(self._inner._unsharded_param) != storage_address(outputs[0])
+        return [self._inner._unsharded_param, *(self._inner._unsharded_inner_tensors or self._inner.all_gather_outputs)]
 
     def return_to_own_memory(self) -> None:
         """With the values that it has now."""

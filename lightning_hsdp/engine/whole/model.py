@@ -15,7 +15,6 @@ from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp._torch.modules import own_parameters
 from lightning_hsdp._torch.tensors import (
     own_version,
-    storage_id,
     versions,
     without_overrides,
 )
@@ -99,12 +98,12 @@ class Parameters:
 
     def _leave_memory(self, unit: Unit, viewed: list[Parameter]) -> None:
         """Autograd's views get their memory back with the unit's next gather. Those that user code holds must keep it."""
-        held = aliases.watched_and_held([tensor for parameter in viewed for tensor in parameter.own_tensors()])
-        for parameter in viewed:
-            values = parameter.gathered_values()
-            is_held = storage_id(values) in held
+        held = aliases.is_held(
+            [each.rows[0] for each in viewed], [each.data for each in viewed if each.data is not None]
+        )
+        for parameter, is_held in zip(viewed, held, strict=True):
             # Backward does not gather the root again, and memory that numpy has seen cannot be freed in place.
-            if is_held or unit is self._root or not values.untyped_storage().resizable():
+            if is_held or unit is self._root or not parameter.rows[0].untyped_storage().resizable():
                 parameter.leave_memory(follows=is_held)
             parameter.data = None
 
@@ -123,14 +122,6 @@ class Parameters:
         for parameter, (version, values) in kept.items():
             parameter.gathered_values().copy_(values)
             parameter.version = version
-
-    def take_back_memory(self, unit: Unit) -> None:
-        """After a forward. Compiled code assigns to ``.data`` by giving the copy other memory, and does not count that."""
-        with without_overrides():
-            moved = [each for each in self.shown[unit] if each.has_values and each.inner.has_other_memory()]
-        for parameter in moved:
-            parameter.inner.return_to_own_memory()
-            parameter.mark_edited()
 
     def edited_in(self, unit: Unit) -> list[Parameter]:
         if not (parameters := self.of[unit]) or not parameters[0].has_values:

@@ -110,7 +110,7 @@ class Parameter(Source):
             self.rows = own_data(self.gathered_values()[box_in_slice(self.shard)].view(-1)), self._flat_part()
             self._users = storage_users(self.gathered)  # type: ignore[arg-type]
         if not self.is_rounded_for_autocast:
-            aliases.watch(self.rows[0].untyped_storage())
+            aliases.watch([self.rows[0], *self.inner.own_tensors()])
 
     def _flat_part(self) -> Tensor:
         with torch.inference_mode(False):
@@ -124,9 +124,6 @@ class Parameter(Source):
         """Whether anything else refers, or has referred, to the memory of its gathered copy. Call it without overrides."""
         gathered: Any = self.gathered
         return storage_users(gathered) > self._users or not gathered.untyped_storage().resizable()
-
-    def own_tensors(self) -> list[Tensor]:
-        return [*self.inner.own_tensors(), self.rows[0], *([] if self.data is None else [self.data])]
 
     def leave_memory(self, follows: bool) -> None:
         """Leave the gathered copy's memory to its views. If it ``follows``, they act as views of the parameter."""

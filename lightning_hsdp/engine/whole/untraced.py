@@ -4,15 +4,33 @@ After each training forward, the device compares this rank's rows of the copies 
 answers once they are there.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from lightning_hsdp._torch.tensors import without_autocast
+from lightning_hsdp._torch.tensors import storage_address, without_autocast
 from lightning_hsdp.engine.verdicts import Verdicts
 from lightning_hsdp.engine.whole.parameters import Parameter
 from lightning_hsdp.support.messages import listed
+
+
+def differ_from_shards(parameters: Sequence[Parameter]) -> Tensor:
+    """One flag on the device. They must be alike in their dtypes."""
+    copies, parts = zip(*[parameter.rows for parameter in parameters], strict=True)
+    if parts[0].device != copies[0].device:
+        parts = tuple(part.to(copies[0].device, non_blocking=True) for part in parts)
+    with without_autocast():
+        own = torch.cat(copies)
+        return own.view(torch.uint8).ne(torch.cat(parts).to(own.dtype).view(torch.uint8)).any()
+
+
+def _by_dtype(parameters: Sequence[Parameter]) -> Iterable[list[Parameter]]:
+    alike: dict[tuple[torch.dtype, torch.dtype], list[Parameter]] = {}
+    for parameter in parameters:
+        own, part = parameter.rows
+        alike.setdefault((own.dtype, part.dtype), []).append(parameter)
+    return alike.values()
 
 
 class UntracedEdits:
@@ -21,18 +39,21 @@ class UntracedEdits:
     def __init__(self, device: torch.device) -> None:
         self._verdicts = Verdicts(device, RuntimeError)
         # For each forward of a unit in this step: the parameters that were compared, and whether any differs.
-        self._compared: list[tuple[list[Parameter], Tensor]] = []
+        self._compared: list[tuple[Sequence[Parameter], Tensor]] = []
 
-    def after_forward(self, unedited: list[Parameter]) -> None:
-        by_dtype: dict[tuple[torch.dtype, torch.dtype], list[Parameter]] = {}
-        for parameter in unedited:
-            own, part = parameter.rows
-            if own.is_cpu and not own.untyped_storage().resizable():  # Numpy has seen it, and counts no edits.
-                if differ_from_shards([parameter]):
-                    parameter.mark_edited()
-            else:
-                by_dtype.setdefault((own.dtype, part.dtype), []).append(parameter)
-        self._compared += [(alike, differ_from_shards(alike)) for alike in by_dtype.values()]
+    @staticmethod
+    def count_what_shows(parameters: Sequence[Parameter]) -> None:
+        """After any forward: two kinds of edit leave a trace on the memory, and so can be kept."""
+        for parameter in parameters:
+            own = parameter.rows[0]
+            if storage_address(parameter.gathered) != storage_address(own):  # type: ignore[arg-type]
+                parameter.inner.return_to_own_memory()  # Compiled code has assigned to `.data`.
+                parameter.mark_edited()
+            elif not own.untyped_storage().resizable() and differ_from_shards([parameter]):  # Numpy has seen it.
+                parameter.mark_edited()
+
+    def after_forward(self, unedited: Sequence[Parameter]) -> None:
+        self._compared += [(alike, differ_from_shards(alike)) for alike in _by_dtype(unedited)]
 
     def after_step(self) -> None:
         compared, self._compared = self._compared, []
@@ -46,17 +67,6 @@ class UntracedEdits:
     def reset(self) -> None:
         self._compared.clear()
         self._verdicts.clear()
-
-
-def differ_from_shards(parameters: Sequence[Parameter]) -> Tensor:
-    """One flag on the device. They must be alike in their dtypes."""
-    copies, parts = zip(*(parameter.rows for parameter in parameters), strict=True)
-    if parts[0].device != copies[0].device:
-        parts = tuple(part.to(copies[0].device, non_blocking=True) for part in parts)
-    with without_autocast():
-        own = torch.cat(copies)
-        stored = torch.cat(parts).to(own.dtype)
-        return own.view(torch.uint8).ne(stored.view(torch.uint8)).any()
 
 
 def _message(suspects: Sequence[Parameter]) -> str:
