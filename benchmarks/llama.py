@@ -23,7 +23,7 @@ BATCH, PROFILED_STEPS, AT_LEAST = 4, 2, 0.98
 # The hand-written loop gathers every weight in half. By default, the strategy computes what DDP would.
 ROWS = {
     "Hand-written FSDP2": host.by_hand,
-    "HSDPStrategy, `param_dtype`": partial(host.ours, mixed_precision={"param_dtype": "bf16"}),
+    "HSDPStrategy, `param_dtype`": partial(host.ours, mixed_precision={"param_dtype": "bf16", "reduce_dtype": "fp32"}),
     "HSDPStrategy": host.ours,
 }
 

@@ -1,6 +1,6 @@
 """What differs on an accelerator: memory apart from the host's, streams, and a host that runs ahead.
 
-Any wait of the host hides a race, so these runs go well past the checks of the first three steps.
+Any wait of the host hides a race, so these runs go well past the waits of set-up and of the first steps.
 """
 
 import threading
