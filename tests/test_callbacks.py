@@ -12,6 +12,7 @@ from lightning.pytorch.loggers import Logger
 from lightning_hsdp import read_checkpoint
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.callbacks import EMA, Monitor
+from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.support.stopwatch import covered
 from tests.ranks import run
 from tests.support import Net, alone, assert_close, batches, fit, hsdp, loader, rank, weights
@@ -134,7 +135,7 @@ def test_the_monitor_counts_the_wait_for_the_last_reduction(sim):
 
     class Model(Net):
         def on_train_start(self):
-            self.set_custom_reduce_scatter(Stalling())
+            ShardedModel.of(self).units[0].methods.set_custom_reduce_scatter(Stalling())
 
     def body():
         trainer = hsdp(sim, logger=Memory(), callbacks=[Monitor(log_every=2)], enable_checkpointing=False)

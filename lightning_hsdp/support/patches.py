@@ -50,6 +50,7 @@ TABLE = {
     "FSDPParam._setattr_on_modules": "It would overwrite `functional_call`'s weights, or show a slice or a half copy.",
     "FSDPParam.init_dtype_attrs": "FSDP2 has one dtype for a unit, and we choose one for each weight.",
     "FSDPParam.init_unsharded_param": "A weight whose `.data` is read is gathered as it is stored, and rounded here.",
+    "FSDPParamGroup._set_unsharded_grad_dtypes": "As under DDP, the uses of a half copy add up in float32.",
     "FSDPParamGroup.post_backward": "We choose which gradients are reduced, and over which ranks.",
     "FSDPParamGroup._record_post_forward": "Backward prefetches in the order that all ranks have agreed on.",
     "FSDPState._pre_backward": "It would hide itself from the compiler anew in every call.",

@@ -315,6 +315,11 @@ class Unit:
         if self.reduced_event is not None:
             self._state._device_handle.current_stream().wait_event(self.reduced_event)
 
+    def keep_gradient_dtypes(self) -> None:
+        """The newest torch would leave a half copy's gradient in half until it is reduced, and add its uses up so."""
+        if hasattr(self._group, "_set_unsharded_grad_dtypes"):
+            self._patches.replace(self._group, "FSDPParamGroup._set_unsharded_grad_dtypes", _no_hook)
+
     def refresh_dtypes(self) -> None:
         """FSDP2 notes the dtypes of the trainable parameters once, so it misses those that thaw later."""
         self._group._init_mp_dtypes()

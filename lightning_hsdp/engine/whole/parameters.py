@@ -119,6 +119,7 @@ class Parameter(Source):
     def round_for_autocast(self, dtype: torch.dtype | None, patches: Patches) -> None:
         self.is_rounded_for_autocast = True
         self.inner.gather_in(dtype, patches)
+        self.unit.keep_gradient_dtypes()
 
     def has_views(self) -> bool:
         """Whether anything else refers, or has referred, to the memory of its gathered copy. Call it without overrides."""
