@@ -27,6 +27,8 @@ def test_habits_that_meet(device):
         Script({"ReachInside": 4, "EditInForward": 3}, options=recomputed, precision="bf16-mixed"),
         Script({"KeepAView": 2, "SwapAndRestore": 4}),
         Script({"KeepAView": 4, "SwapAndRestore": 0, "AssignData": 6}),
+        Script({"KeepAWeightFromAForward": 2, "SwapAndRestore": 4}),
+        Script({"Tags": 1, "CopyABlock": 3}),
         Script({"LayerDrop": 0}, options={"forward_prefetch": True}, accumulate=2),
     ]
     check(scripts, device, world=4)

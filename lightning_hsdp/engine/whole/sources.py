@@ -126,11 +126,12 @@ class Source:
             assigned.hand_views_to(self)
 
     def hand_views_to(self, other: "Source") -> None:
-        if loan := self._loans.pop(True, None):
-            other.take_views(loan)
+        for key in [key for key in self._loans if key is not False]:
+            other.take_views(key, self._loans.pop(key))
 
-    def take_views(self, loan: "Loan") -> None:
-        self._loans[True], loan.source = loan, self
+    def take_views(self, key: Hashable, loan: "Loan") -> None:
+        self._loans[key] = loan
+        loan.source = self
 
     def lend(self, value: Tensor, by_all: bool) -> "Loan":
         """A whole copy with this value, whose edits will be written back. ``by_all``: every rank must make them."""
