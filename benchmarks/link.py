@@ -27,6 +27,8 @@ from lightning_hsdp.mesh.host import HostGroup
 
 ZERO2 = "HYBRID_SHARD_ZERO2"
 STOCK, BY_HAND = "FSDPStrategy, hybrid ZERO2", "hand-written FSDP2"
+# Under mixed precision, `FSDPStrategy` gathers every weight in half too.
+IN_HALF = {"mixed_precision": {"param_dtype": "bf16", "reduce_dtype": "fp32"}}
 
 
 @dataclass
@@ -60,7 +62,7 @@ def default_rows():
     ]
 
 
-def sync_rows(targets):
+def sync_rows(targets, **options):
     goals = {
         "fp32": {"speed": 1.15, "link": 1.02},
         "bf16": {"speed": 1.35, "link": 0.51},
@@ -68,7 +70,7 @@ def sync_rows(targets):
         "int4": {"link": 0.14},
     }
     return [
-        Row(f'`"{wire}"`', ours(sharding_strategy=ZERO2, replica_sync=wire), goal if targets else {})
+        Row(f'`"{wire}"`', ours(sharding_strategy=ZERO2, replica_sync=wire, **options), goal if targets else {})
         for wire, goal in goals.items()
     ]
 
@@ -83,15 +85,21 @@ def suites():
         {"speed": 1.0, "link": 1.02},
     )
     diloco = ours(sharding_strategy=ZERO2, replica_sync=DiLoCo(every=50))
+    in_half = partial(ours, sharding_strategy=ZERO2, **IN_HALF)
     few = Row(STOCK, base.strategy, steps=5)
     return {
         "step": (default_rows() + sync_rows(True), 1, "32-true", 1),
         "accumulate": ([*default_rows(), unsharded], 4, "32-true", 1),
         "diloco": ([few, Row("`DiLoCo(every=50)`", diloco, {"speed": 6, "link": 0.021}, 50)], 1, "32-true", 10),
         "unlimited": ([base, plain, *sync_rows(False), Row("`DiLoCo(every=50)`", diloco, steps=50)], 1, "32-true", 0),
-        "mixed": ([base, plain, *sync_rows(False)], 1, "bf16-mixed", 1),
-        "mixed-accumulate": ([base, Row(unsharded.name, unsharded.strategy)], 4, "bf16-mixed", 1),
-        "mixed-diloco": ([few, Row("`DiLoCo(every=50)`", diloco, steps=50)], 1, "bf16-mixed", 10),
+        "mixed": ([base, Row(plain.name, in_half()), *sync_rows(False, **IN_HALF)], 1, "bf16-mixed", 1),
+        "mixed-accumulate": ([base, Row(unsharded.name, in_half(accumulate_unsharded=True))], 4, "bf16-mixed", 1),
+        "mixed-diloco": (
+            [few, Row("`DiLoCo(every=50)`", in_half(replica_sync=DiLoCo(every=50)), steps=50)],
+            1,
+            "bf16-mixed",
+            10,
+        ),
     }
 
 

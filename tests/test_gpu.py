@@ -14,7 +14,7 @@ from lightning_hsdp import HSDPStrategy, read_checkpoint
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.callbacks import Monitor
 from lightning_hsdp.checkpoint.staging import _allocate
-from tests.ranks import command, run
+from tests.ranks import command, run, run_fresh
 from tests.support import QUIET, Net, alone, assert_close, assert_equal, batches, fit, hsdp, loader, weights
 
 
@@ -134,7 +134,7 @@ def test_a_4x8_mesh_gives_the_same_bits_however_far_the_host_runs_ahead(gpu):
                 assert all(weight.isfinite().all() for weight in runs[0].values())
                 assert_equal(*({str((options, arguments)): found} for found in runs))
 
-    run(body, 1)
+    run_fresh(body, 1)
 
 
 def test_on_a_4x8_mesh_the_host_never_waits_in_a_steady_step(gpu):
@@ -153,7 +153,7 @@ def test_on_a_4x8_mesh_the_host_never_waits_in_a_steady_step(gpu):
             with pytest.raises(RuntimeError, match="called a synchronizing CUDA operation"):
                 on_the_fake_mesh(Waiting(blocks=4), {"auto_wrap_policy": None}, [Strict()])
 
-    run(body, 1)
+    run_fresh(body, 1)
 
 
 def test_a_background_save_holds_its_step_while_the_device_lags_and_a_hook_edits(gpu):
