@@ -58,6 +58,7 @@ def is_held(tensors: list[Tensor], known: Collection[Tensor]) -> list[bool]:
 
 def held_anywhere(storages: Container[int], known: Collection[Tensor]) -> set[int]:
     """The same for storages that are not watched. It searches the whole process."""
+    gc.unfreeze()  # Or it would not list what the script has frozen.
     gc.collect()
     return _held(_over(storages, gc.get_objects()), known)
 

@@ -1,7 +1,7 @@
 """Running a layer on the half copies of its weights, which `sharding/half.py` has chosen."""
 
 import functools
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +40,10 @@ def _weight(module: nn.Module, name: str, copies: dict[str, LayerCopy]) -> Any:
     held = table[name] if name in table else getattr(module, name)
     if name not in copies or (gathered := copies[name].standing_for(held)) is None:
         return held
-    return _unrounded(gathered) if copies[name].is_too_coarse(gathered) else gathered
+    if copies[name].is_too_coarse(gathered):
+        return _unrounded(gathered)
+    # Autograd must save a view, as it does for `nn.Linear`, since only a view can keep its values through an edit.
+    return gathered if type(module) is nn.Linear else gathered.view_as(gathered)
 
 
 @torch.compiler.disable
@@ -48,7 +51,7 @@ def _unrounded(gathered: Tensor) -> Tensor:
     source: Any = source_of(gathered)
     source.group.reads_in_backward = True  # A recomputation would come here again.
     rank_zero_warn(
-        "A layer runs without the Trainer's autocast, so each of its calls gathers its weights again in float32."
+        "A layer runs without the Trainer's autocast or under `torch.func`, so each of its calls gathers its weights again in float32."
         " If that is slow, name the layer in `ignored_modules`, or pass `mixed_precision={'param_dtype': 'fp32'}`."
     )
     return _Unrounded.apply(gathered, source)
@@ -58,8 +61,20 @@ class _Unrounded(torch.autograd.Function):
     """Gives the stored values. Their gradient is the half copy's, which keeps it in float32."""
 
     @staticmethod
-    def forward(context: Any, gathered: Tensor, source: Any) -> Tensor:
+    def forward(gathered: Tensor, source: Any) -> Tensor:
         return source.fetch()
+
+    @staticmethod
+    def setup_context(*_: Any) -> None:
+        """`torch.func` needs it."""
+
+    @staticmethod
+    def vmap(*_: Any) -> NoReturn:
+        raise AssertionError("A gathered copy has no batch dimension.")
+
+    @staticmethod
+    def jvp(context: Any, *tangents: Tensor) -> Tensor:
+        return tangents[0]
 
     @staticmethod
     def backward(context: Any, *grads: Tensor) -> tuple[Tensor, None]:

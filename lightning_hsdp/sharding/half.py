@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from lightning_hsdp._torch.autograd import in_transform
 from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.sharding.slots import Slot
 from lightning_hsdp.sharding.units import Layout
@@ -50,9 +51,11 @@ class LayerCopy:
         return gathered
 
     def is_too_coarse(self, gathered: Tensor) -> bool:
-        """Whether the layer runs with autocast turned off, or set to another dtype."""
+        """Whether the layer runs with autocast turned off, or set to another dtype, or may be split into other operators."""
         if self.rounded_for is None:
             return False
+        if not torch.compiler.is_compiling() and in_transform():
+            return True
         device = gathered.device.type
         return not torch.is_autocast_enabled(device) or torch.get_autocast_dtype(device) != self.rounded_for
 

@@ -127,6 +127,30 @@ class Convolutions(Case):
     block, arguments = Convolving, {**MIXED, "accumulate_grad_batches": 2}
 
 
+class Binarizing(Convolving):
+    def forward(self, x):
+        exact = {layer: layer.weight.data.clone() for layer in (self.up, self.there)}
+        for layer in exact:
+            layer.weight.data = layer.weight.data.sign() / 4
+        output = super().forward(x)
+        for layer, weight in exact.items():
+            layer.weight.data = weight
+        return output
+
+
+class WeightsThatAreRestoredBeforeBackward(Case):
+    block, arguments = Binarizing, MIXED
+
+
+class Mapping(Block):
+    def forward(self, x):
+        return x + self.down(torch.vmap(self.up)(x).tanh())
+
+
+class ALayerUnderATransform(Case):
+    block, arguments = Mapping, MIXED
+
+
 @pytest.mark.quick
 @pytest.mark.essential
 def test_it_matches_ddp(device):

@@ -240,3 +240,13 @@ def test_a_load_by_one_rank_between_runs_is_refused_until_all_have_made_it():
         assert_equal(fit(hsdp("cpu"), model), fit(hsdp("cpu"), Net(1)))
 
     run(body, 2)
+
+
+def test_an_alias_is_found_among_objects_that_the_script_has_frozen():
+    def body():
+        model = AViewFromTheConstructor()
+        gc.freeze()
+        with pytest.warns(UserWarning, match="stay whole on every rank: blocks.1.up.weight"):
+            fit(hsdp("cpu"), model, 1)
+
+    run(body, 1)

@@ -241,6 +241,9 @@ class Parameter(Source):
         unit, self.has_unrounded = self.unit, False
         if self.has_values and (unit.in_forward or unit.stays_gathered or self.group.in_backward):
             value = self.fetch() if value is None else value
+            with without_overrides():
+                if self.is_rounded_for_autocast and self.has_views():  # Autocast's own cast would keep the old values.
+                    self.leave_memory(follows=False)
             self.gathered_values().copy_(value[self.box])
         elif (self.has_values or unit.is_prefetched) and not self.group.in_backward:
             unit.reshard()
