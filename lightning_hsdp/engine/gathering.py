@@ -29,6 +29,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from lightning_hsdp._torch.autograd import in_backward
 from lightning_hsdp._torch.distributed import before_collectives
 from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp.mesh.flat import as_bytes, fingerprint
@@ -162,6 +163,8 @@ class ShardGroup:
     def is_other_thread(self) -> bool:
         """Whether this code runs beside the thread that is using the group, or in a process that was forked from it."""
         if (os.getpid(), threading.get_ident()) == self._thread:
+            return False
+        if in_backward():  # Autograd has a thread for each device, and the one that has started it waits.
             return False
         thread = _this_thread()
         is_in_use = self._mode is not Mode.AFTER_RUN or thread.process != self._thread.process
