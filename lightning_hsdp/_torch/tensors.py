@@ -27,6 +27,7 @@ without_dispatch_modes = _disable_current_modes
 foreach_copy = torch._foreach_copy_
 foreach_mul = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+# What `storage_id` gives, without running a subclass's code, which a callback of the garbage collector must not do.
 storage_address: Callable[[Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
 without_autocast = torch._C._DisableAutocast
 without_overrides = torch._C.DisableTorchFunctionSubclass

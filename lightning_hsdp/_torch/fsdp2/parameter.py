@@ -8,13 +8,7 @@ from torch import Tensor, nn
 
 from lightning_hsdp._torch.dtensor import layout_of
 from lightning_hsdp._torch.fsdp2.modules import state_of
-from lightning_hsdp._torch.tensors import (
-    own_data,
-    own_grad,
-    set_own_data,
-    set_own_grad,
-    without_overrides,
-)
+from lightning_hsdp._torch.tensors import own_data, own_grad, set_own_data, set_own_grad, without_overrides
 from lightning_hsdp.support.patches import Patches
 
 
@@ -103,14 +97,19 @@ class ShardedParameter:
         inner._sharding_spec = layout_of(shard)[1]
         inner._setattr_on_modules(inner.sharded_param)
 
+    @property
+    def _outputs(self) -> list[Tensor]:
+        """FSDP2's live list of the tensors that own the gathered copy's memory."""
+        return self._inner._unsharded_inner_tensors or self._inner.all_gather_outputs
+
     def own_tensors(self) -> list[Tensor]:
         """Those over the gathered copy's memory that FSDP2 holds."""
-        return [self._inner._unsharded_param, *(self._inner._unsharded_inner_tensors or self._inner.all_gather_outputs)]
+        return [self._inner._unsharded_param, *self._outputs]
 
     def return_to_own_memory(self) -> None:
         """With the values that it has now."""
         gathered = self._inner._unsharded_param
-        outputs = self._inner._unsharded_inner_tensors or self._inner.all_gather_outputs
+        outputs = self._outputs
         with torch.inference_mode(False), without_overrides():
             own = own_data(outputs[0]).as_strided(self._inner._orig_size, self._inner._contiguous_orig_stride)
             set_own_data(gathered, own.copy_(own_data(gathered)))
@@ -118,7 +117,7 @@ class ShardedParameter:
     def leave_memory_to_views(self) -> None:
         """Give the gathered copy other memory, without values, for FSDP2 to free."""
         gathered = self._inner._unsharded_param
-        outputs = self._inner._unsharded_inner_tensors or self._inner.all_gather_outputs
+        outputs = self._outputs
         with torch.inference_mode(False), without_overrides():
             outputs[0] = torch.empty_like(outputs[0])
             set_own_data(gathered, outputs[0].as_strided(gathered.shape, gathered.stride()))
