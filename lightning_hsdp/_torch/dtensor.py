@@ -17,6 +17,25 @@ from lightning_hsdp._torch.tensors import tree_map_only
 from lightning_hsdp.support.patches import PERMANENT, Patches
 
 _part_slot: Any = vars(DTensor)["_local_tensor"]
+# The keys of a `Slotless` tensor's ``__dict__``. Its gathered copy shares that dict, and must not look like a DTensor.
+PART, SPEC = "_hsdp_part", "_hsdp_spec"
+
+
+def _stored_as(key: str) -> property:
+    def get(tensor: Tensor) -> Any:
+        try:
+            return tensor.__dict__[key]
+        except KeyError:
+            raise AttributeError(key) from None
+
+    return property(get, lambda tensor, value: tensor.__dict__.__setitem__(key, value))
+
+
+class Slotless(Tensor):
+    """The base of the classes in `identity.py`."""
+
+    _local_tensor = _stored_as(PART)
+    _spec = _stored_as(SPEC)
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -26,7 +45,8 @@ def local(tensor: Tensor) -> Tensor:
 
 def layout_of(tensor: DTensor) -> tuple[Tensor, Any]:
     """Its part and its description, for `rebuilt`. This does not count as a use of the part."""
-    return _part_slot.__get__(tensor), tensor._spec
+    part = vars(tensor)[PART] if issubclass(type(tensor), Slotless) else _part_slot.__get__(tensor)
+    return part, tensor._spec
 
 
 def rebuilt(part: Tensor, spec: Any, cls: type[DTensor] = DTensor) -> Any:
@@ -36,6 +56,20 @@ def rebuilt(part: Tensor, spec: Any, cls: type[DTensor] = DTensor) -> Any:
     tensor = DTensor(part, spec, requires_grad=False)
     tensor.__class__ = cls
     return tensor
+
+
+def by_dtensors_rules(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run it as if all sharded tensors had torch's own class."""
+    given = {}
+
+    def unwrap(tensor: DTensor) -> DTensor:
+        plain = rebuilt(local(tensor), tensor._spec)
+        given[id(plain)] = tensor
+        return plain
+
+    args, kwargs = tree_map_only(DTensor, unwrap, (args, kwargs))
+    result = operator(*args, **kwargs)
+    return given.get(id(result), result)
 
 
 def set_part(tensor: DTensor, part: Tensor) -> None:
@@ -60,7 +94,7 @@ class SubclassDispatch(TorchDispatchMode):
     IS_NEEDED = torch.__version__ < "2.12"
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        own = next((cls for cls in types if issubclass(cls, DTensor) and cls is not DTensor), None)
+        own = next((cls for cls in types if issubclass(cls, DTensor | Slotless) and cls is not DTensor), None)
         return own.__torch_dispatch__(operator, types, args, kwargs) if own else operator(*args, **(kwargs or {}))
 
 
@@ -69,13 +103,14 @@ def watch_parts(callback: Callable[[], None]) -> None:
 
     Version counters would not do: they miss edits through ``.data`` and by foreach operators.
     """
-    if vars(DTensor)["_local_tensor"] is _part_slot:
+    for cls in (DTensor, Slotless) if vars(DTensor)["_local_tensor"] is _part_slot else ():
+        stored = vars(cls)["_local_tensor"]
 
-        def get(tensor: DTensor, read: Callable[[DTensor], Tensor] = _part_slot.__get__) -> Tensor:
+        def get(tensor: DTensor, read: Callable[[DTensor], Tensor] = stored.__get__) -> Tensor:
             callback()
             return read(tensor)
 
-        PERMANENT.replace(DTensor, "DTensor._local_tensor", property(get, _part_slot.__set__))
+        PERMANENT.replace(cls, "DTensor._local_tensor", property(get, stored.__set__))
 
 
 def distributed(part: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:

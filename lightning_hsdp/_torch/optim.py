@@ -71,7 +71,7 @@ def _closed(given: Any) -> Any:
         return {key: _closed(each) for key, each in given.items()}
     if type(given) in (list, tuple):
         return type(given)(map(_closed, given))
-    return _value(given) if issubclass(type(given), _Open) else given
+    return _value(given) if issubclass(given.__class__, _Open) else given
 
 
 class _Open:
@@ -129,7 +129,7 @@ allow_foreach(_OpenParameter)
 @contextmanager
 def opened(params: Sequence[Tensor], values: Mapping[int, Tensor]) -> Iterator[None]:
     """Each parameter acts as its entry of ``values``, gradient and all. Using one that has no entry is an error."""
-    classes = [type(param) for param in params]
+    classes = [param.__class__ for param in params]
     try:
         _values.update(values)
         for param, cls in zip(params, classes, strict=True):

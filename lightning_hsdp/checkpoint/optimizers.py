@@ -1,7 +1,7 @@
 """Giving each parameter the optimizer state that was saved for it."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from lightning_hsdp.engine.optimizers.runner import Runner
 from lightning_hsdp.mesh.flat import is_packed
 from lightning_hsdp.mesh.placement import conform, owner_of, whole, with_part
 from lightning_hsdp.mesh.topology import Topology
-from lightning_hsdp.sharding.former import Former, successor
+from lightning_hsdp.sharding.former import successor
 from lightning_hsdp.sharding.slots import REPLACED, plain_name
 from lightning_hsdp.support.messages import listed, rank_zero_warn
 
@@ -173,24 +173,34 @@ def _matched(
     return {**saved, "state": state, "param_groups": groups}
 
 
-def is_outdated(optimizer: Optimizer) -> bool:
-    return any(isinstance(param, Former) for param in parameters(optimizer))
+def put_shards_in(optimizer: Optimizer, by_copy: dict[int, Any], sharded_since: Container[int]) -> None:
+    """In place of replaced parameters, and of the gathered copies whose identities ``by_copy`` has.
 
-
-def put_shards_in(optimizer: Optimizer, by_copy: dict[int, Any]) -> None:
-    """In place of parameters from before sharding, and of the gathered copies whose identities ``by_copy`` has."""
+    Its state for the parameters with the identities ``sharded_since`` may be older than their shards.
+    """
     for inner in wrapped_by(optimizer):
-        put_shards_in(inner, by_copy)
+        put_shards_in(inner, by_copy, sharded_since)
     for group in optimizer.param_groups:
         for index, old in enumerate(group["params"]):
             new = group["params"][index] = by_copy.get(id(old), successor(old))
-            if new is not old and old in optimizer.state:
-                if any(getattr(leaf, "is_meta", False) for leaf in tree_leaves(optimizer.state[old])):
-                    raise ValueError(
-                        f"{type(optimizer).__name__} has made its state on the meta device."
-                        " Make it in `configure_optimizers`, or after `fabric.setup_module`."
-                    )
+            if old not in optimizer.state:
+                continue
+            tensors = [leaf for leaf in tree_leaves(optimizer.state[old]) if isinstance(leaf, Tensor)]
+            if any(tensor.is_meta for tensor in tensors) and not new.is_meta:
+                raise ValueError(
+                    f"{type(optimizer).__name__} has made its state on the meta device."
+                    " Make it in `configure_optimizers`, or after `fabric.setup_module`."
+                )
+            if new is not old or (id(new) in sharded_since and any(_is_misplaced(each, new) for each in tensors)):
                 optimizer.state[new] = laid_out(optimizer.state.pop(old), new, set())
+
+
+def _is_misplaced(state: Tensor, param: Tensor) -> bool:
+    def place(tensor: Tensor) -> tuple[Any, torch.device]:
+        return getattr(tensor, "device_mesh", None), local(tensor).device
+
+    is_like_param = state.shape == param.shape and state.ndim > 0
+    return (is_like_param or isinstance(state, DTensor)) and place(state) != place(param)
 
 
 def accept_whole_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:

@@ -316,7 +316,7 @@ class ShardGroup:
             else:
                 raise RuntimeError(
                     f"Every rank must make the same changes to weights and gradients ({who_says_what(self._peers.gather(mine.action))})."
-                    " To use a value that one rank has, broadcast it first."
+                    " To use a value that one rank has, broadcast it first. The order counts too, and a set's differs between ranks."
                 )
 
     def _exchange(self, mine: _Want) -> tuple[int, int]:

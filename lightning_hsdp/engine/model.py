@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp._torch.dtensor import layout_of, local, rebuilt
 from lightning_hsdp._torch.fsdp2.modules import state_of, without_fsdp_hooks
 from lightning_hsdp._torch.fsdp2.unit import Unit, units_in
 from lightning_hsdp._torch.modules import is_scripted, move_metrics, own_buffers, own_parameters, plain_class
@@ -39,6 +39,7 @@ from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.replica_sync.modes import build_sync
 from lightning_hsdp.sharding import hooks
 from lightning_hsdp.sharding.apply import shard_model
+from lightning_hsdp.sharding.former import successor
 from lightning_hsdp.sharding.half import LayerCopy, gathered_in_half
 from lightning_hsdp.sharding.init.sources import InitSources
 from lightning_hsdp.sharding.slots import MODEL, Slot, plain_name, slots_of
@@ -156,13 +157,16 @@ class ShardedModel:
         self.reshard()
         with self.schedule.group.in_step(), torch.inference_mode(False):
             self._take_apart()
-            wholes = {id(shard): param for shard, param in make_whole(self.module)}
+            params = dict(self.params)
+            # `replica_sync` lays its state out like these. They stay shards, while the parameters turn whole.
+            self.params |= {name: rebuilt(*layout_of(p)) for name, p in params.items() if isinstance(p, DTensor)}
+            make_whole(self.module)
             self.module.cpu()
         for optimizer in optimizers:
-            move_to_host(optimizer, wholes)
+            move_to_host(optimizer)
         with self.schedule.group.in_step(), torch.inference_mode(False):
             make_snapshots_whole(self.schedule.group, self.topology.shard_peers)
-        params = {name: wholes.get(id(param), param) for name, param in self.params.items()}
+        params = {name: successor(param) for name, param in params.items()}
         sync = self.sync if self.sync.saved_as else ReplicaSync(self.link, {})
         return FormerModel(self.module, params, {id(param): name for name, param in params.items()}, sync)
 

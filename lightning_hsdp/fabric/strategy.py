@@ -29,7 +29,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from typing_extensions import Unpack, override
 
-from lightning_hsdp.checkpoint.optimizers import accept_whole_state, is_outdated, put_shards_in
+from lightning_hsdp.checkpoint.optimizers import accept_whole_state, put_shards_in
 from lightning_hsdp.config.ddp import DDPArguments
 from lightning_hsdp.config.options import DEFAULT_TIMEOUT, Policy, TensorPlan
 from lightning_hsdp.config.settings import GroupPair, Settings
@@ -213,7 +213,9 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
 
     @override
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        put_shards_in(optimizer, {key: p for model in self._models() for key, p in model.shards_by_copy().items()})
+        by_copy = {key: shard for model in self._models() for key, shard in model.shards_by_copy().items()}
+        new = [model for model in self._models() if optimizer not in self._optimizers.get(model, ())]
+        put_shards_in(optimizer, by_copy, {key for model in new for key in model.names})
         for model in self._models(optimizer):
             model.add_optimizer(optimizer, self.job.patches)
             self._optimizers.setdefault(model, WeakSet()).add(optimizer)
@@ -244,9 +246,14 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
             models, self.precision, self.precision.scale(tensor), lambda end: run(end, module, *args, **kwargs)
         )
 
+    def _is_outdated(self, optimizer: Optimizer) -> bool:
+        """Whether it was set up before its model, or has been given more parameters since."""
+        is_new = any(optimizer not in self._optimizers.get(model, ()) for model in self._models(optimizer))
+        return is_new or any(isinstance(param, Former) for param in parameters(optimizer))
+
     def _trained_by(self, optimizer: Optimizer) -> list[ShardedModel]:
         self.job.meetings.finish_pending_gathers()
-        if is_outdated(optimizer):  # It was set up before its model, or has been given more parameters.
+        if self._is_outdated(optimizer):
             self.setup_optimizer(optimizer)
         return self._models(optimizer)
 
@@ -297,7 +304,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         return result
 
     def refuse_foreign_step(self, optimizer: Optimizer) -> None:
-        if not self._owns_optimizer and (self._models(optimizer) or is_outdated(optimizer)):
+        if not self._owns_optimizer and (self._models(optimizer) or self._is_outdated(optimizer)):
             raise RuntimeError(
                 f"This {type(optimizer).__name__} trains a sharded model, so its steps must go through Fabric."
                 " Call `optimizer = fabric.setup_optimizers(optimizer)`, and then `step()` on what that returns."

@@ -16,8 +16,8 @@ _HINTS = {
     ("invalid python storage",): (
         "With HSDPStrategy, this library cannot read a sharded tensor's memory. Give it `tensor.full_tensor()`."
     ),
-    ("Can't pickle <class 'lightning_hsdp",): (
-        "With HSDPStrategy, a sharded module cannot be pickled. Save `copy.deepcopy(module)`, which is plain and whole."
+    ("Creating a Parameter from an instance of type ShardedTensor",): (
+        "With HSDPStrategy, make a parameter from a sharded one's `.data`."
     ),
     ("must have the same dtype",): (
         "With HSDPStrategy, mixed precision gathers weights in half, also for code that turns autocast off."

@@ -34,7 +34,7 @@ def find_aliased(root: nn.Module, topology: Topology) -> set[str]:
 
 
 def _stays_in_place(param: Tensor, device: torch.device) -> bool:
-    is_plain = issubclass(type(param), nn.Parameter) and param.layout == torch.strided
+    is_plain = issubclass(param.__class__, nn.Parameter) and param.layout == torch.strided
     return is_plain and param.device == device and param.numel() > 0
 
 

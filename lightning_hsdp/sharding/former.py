@@ -1,7 +1,6 @@
-"""Keeping old references alive, such as a list of parameters that was made before the model was sharded.
+"""Keeping a reference alive whose object cannot change its class, such as a shard from the user's own ``fully_shard``.
 
-A plain parameter cannot turn into a ``DTensor`` or back, so another object takes its place in the module. The old one
-then passes every use on to that successor.
+Another object takes its place, and the old one passes every use on to that successor.
 """
 
 import copy

@@ -1,6 +1,5 @@
 """Turning a sharded model back into a plain one, and carrying what users have put on a parameter to its successor."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,14 +7,16 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.autograd import gradient_hooks, take_over_hooks
+from lightning_hsdp._torch.dtensor import PART, SPEC
 from lightning_hsdp._torch.fsdp2.modules import remove_fsdp
+from lightning_hsdp._torch.identity import become
 from lightning_hsdp.mesh.placement import whole
 from lightning_hsdp.sharding.former import pass_on
-from lightning_hsdp.sharding.slots import CLASS, HOOKS, REPLACED, SOURCE, slots_of
+from lightning_hsdp.sharding.slots import CLASS, HOOKS, REPLACED, SOURCE, Slot, slots_of
 
 # Set on a shard that no unit manages any more.
 _LEFT_OVER = "_hsdp_left_over"
-_NOT_THE_USERS = {SOURCE, HOOKS, CLASS, REPLACED, _LEFT_OVER, "_is_param"}
+_NOT_THE_USERS = {SOURCE, HOOKS, CLASS, REPLACED, PART, SPEC, _LEFT_OVER, "_is_param"}
 
 
 def release(root: nn.Module) -> None:
@@ -31,15 +32,13 @@ def is_managed(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor) and _LEFT_OVER not in vars(tensor)
 
 
-def make_whole(root: nn.Module) -> Iterator[tuple[Tensor, nn.Parameter]]:
-    """After `release`: replace each shard by the whole parameter, on the host, and yield the two."""
+def make_whole(root: nn.Module) -> None:
+    """After `release`: turn each shard into the whole parameter, on the host."""
     for slot in slots_of(root):
         if isinstance(shard := slot.tensor, DTensor):
             empty = torch.empty(shard.shape, dtype=shard.dtype, device="meta")
-            slot.put(param := plain_parameter(shard, empty if shard.is_meta else whole(shard).cpu()))
-            hand_over(shard, param, slot.name)
-            pass_on(shard, param)
-            yield shard, param
+            slot.put(plain_parameter(shard, empty if shard.is_meta else whole(shard).cpu()))
+            take_place_of(shard, slot)
 
 
 def plain_parameter(shard: Tensor, value: Tensor) -> nn.Parameter:
@@ -51,14 +50,25 @@ def plain_parameter(shard: Tensor, value: Tensor) -> nn.Parameter:
 
 def whole_class(param: Any) -> type[nn.Parameter]:
     """The class that it has when it is whole."""
-    return type(param) if issubclass(type(param), nn.Parameter) else vars(param).get(CLASS, nn.Parameter)
+    return param.__class__ if issubclass(param.__class__, nn.Parameter) else vars(param).get(CLASS, nn.Parameter)
 
 
 def _tags(param: Tensor) -> dict[str, object]:
     return {key: value for key, value in vars(param).items() if "fsdp" not in key and key not in _NOT_THE_USERS}
 
 
-def hand_over(old: Tensor, new: Tensor, name: str) -> None:
+def take_place_of(old: Tensor, slot: Slot) -> None:
+    """The slot has been given another tensor. Its modules get the old object back, with that one's contents."""
+    new = slot.tensor
+    _hand_over(old, new)
+    if become(old, new, whole_class(new)):
+        slot.put(old)
+    else:
+        setattr(old, REPLACED, slot.name)
+        pass_on(old, new)
+
+
+def _hand_over(old: Tensor, new: Tensor) -> None:
     """Keep its gradient hooks, and the tags that users put on parameters, such as one for no weight decay."""
     vars(new).update(_tags(old))
     if isinstance(new, DTensor) and whole_class(old) is not nn.Parameter:
@@ -68,4 +78,3 @@ def hand_over(old: Tensor, new: Tensor, name: str) -> None:
     if before and isinstance(new, DTensor):  # They belong on the gathered copy, which does not exist yet.
         vars(new)[HOOKS], before = before, None
     take_over_hooks(new, before, after)
-    setattr(old, REPLACED, name)

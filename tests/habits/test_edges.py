@@ -334,16 +334,6 @@ def sparse():
     return model
 
 
-class Doubles(torch.autograd.Function):
-    forward = backward = staticmethod(lambda context, tensor: 2 * tensor)
-
-
-def passes_an_old_reference_to_a_function():
-    model = patched(training_step=lambda self, batch, index: self.loss(batch) + Doubles.apply(old).sum())
-    old = model.head.bias
-    return model
-
-
 class EditsRows(torch.optim.SGD):
     def step(self, closure):
         closure()
@@ -358,7 +348,6 @@ def test_an_optimizer_that_edits_rows_gets_whole_tensors():
 
 
 REFUSED = {
-    "old reference": (passes_an_old_reference_to_a_function, "an old reference to `head.bias`"),
     "rows in an optimizer": (
         lambda: patched(configure_optimizers=lambda self: EditsRows(self.parameters())),
         "this edit would be lost",

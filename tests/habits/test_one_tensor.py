@@ -268,9 +268,6 @@ def test_a_unit_that_is_resharded_over_fewer_ranks_after_its_forward_gets_its_we
 
 
 def test_what_is_done_otherwise_than_under_ddp_gets_a_warning():
-    class Tagged(nn.Parameter):
-        pass
-
     class Drifting(Net):
         def on_train_batch_end(self, *_):
             self.head.bias.data.copy_(torch.full_like(self.head.bias.full_tensor(), rank()))
@@ -278,7 +275,6 @@ def test_what_is_done_otherwise_than_under_ddp_gets_a_warning():
     def body():
         model = Drifting()
         model.blocks[0].down.weight = nn.Parameter(model.blocks[0].up.weight.t())
-        model.embed.weight = Tagged(model.embed.weight.data)
         with pytest.warns() as caught:
             fit(hsdp("cpu"), model, 2)
         return "\n".join(str(each.message) for each in caught)
@@ -286,4 +282,3 @@ def test_what_is_done_otherwise_than_under_ddp_gets_a_warning():
     said = run(body, 2)[0]
     assert "wrote different values to `head.bias`" in said
     assert "stay whole on every rank: blocks.0.down.weight, blocks.0.up.weight." in said
-    assert "which `isinstance` does not recognize: embed.weight" in said

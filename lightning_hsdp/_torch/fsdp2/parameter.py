@@ -25,6 +25,10 @@ class ShardedParameter:
         """A parameter that is a ``DTensor``."""
         return self._inner.sharded_param
 
+    @shard.setter
+    def shard(self, shard: Any) -> None:
+        self._inner.sharded_param = shard
+
     @property
     def gathered(self) -> nn.Parameter | None:
         """None until the unit is first gathered. Its storage is empty while the unit is sharded."""
@@ -148,6 +152,6 @@ class ShardedParameter:
 
 
 def parameters_of(module: Any) -> list[ShardedParameter]:
-    """Of a unit."""
-    group = state_of(module)._fsdp_param_group
+    """Those that it has as a unit."""
+    group = getattr(state_of(module), "_fsdp_param_group", None)
     return [ShardedParameter(inner) for inner in group.fsdp_params] if group else []

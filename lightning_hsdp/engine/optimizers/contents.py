@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
@@ -15,6 +15,7 @@ from lightning_hsdp.config.options import HALF, Dtypes
 from lightning_hsdp.engine.whole.sharded import adopt
 from lightning_hsdp.engine.whole.sources import Source, source_of
 from lightning_hsdp.mesh.placement import with_part
+from lightning_hsdp.sharding.former import successor
 from lightning_hsdp.support.messages import listed, rank_zero_warn
 
 Path = tuple[Any, ...]
@@ -83,8 +84,8 @@ def warn_of_half_weights(optimizer: Optimizer, names: dict[int, str], dtypes: Dt
         )
 
 
-def move_to_host(optimizer: Optimizer, wholes: dict[int, nn.Parameter]) -> None:
-    """Point it at the parameters that have replaced its shards."""
+def move_to_host(optimizer: Optimizer) -> None:
+    """Once its parameters are whole."""
 
     def on_host(tensor: Tensor) -> Tensor:
         moved: Any = with_part(tensor, local(tensor).cpu())
@@ -93,11 +94,11 @@ def move_to_host(optimizer: Optimizer, wholes: dict[int, nn.Parameter]) -> None:
         return adopt(moved, Source(source.group, source.number, moved, source.label))
 
     for group in optimizer.param_groups:
-        group["params"] = [wholes.get(id(param), param) for param in group["params"]]
+        group["params"] = list(map(successor, group["params"]))
     for key in list(optimizer.state):
-        optimizer.state[wholes.get(id(key), key)] = tree_map_only(Tensor, on_host, optimizer.state.pop(key))
+        optimizer.state[successor(key)] = tree_map_only(Tensor, on_host, optimizer.state.pop(key))
     for inner in wrapped_by(optimizer):
-        move_to_host(inner, wholes)
+        move_to_host(inner)
     with suppress(AttributeError):  # A wrapper around another optimizer may have no hooks.
         optimizer.register_step_pre_hook(_refuse_sharded_state)
 

@@ -1,6 +1,7 @@
 """Noticing ``.data``, ``to()`` and the replacement of a parameter, none of which autograd's versions count."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from lightning_hsdp._torch.dtensor import Slotless
 from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp._torch.modules import convert, own_parameters
 from lightning_hsdp._torch.tensors import (
@@ -49,7 +51,7 @@ def _touch(tensor: Tensor) -> Parameter | None:
     """If it is a gathered copy, its parameter."""
     if touches := _touches.get(id(tensor)):
         touches.count += 1
-    return source_of(tensor) if issubclass(type(tensor), nn.Parameter) else None  # type: ignore[return-value]
+    return source_of(tensor) if issubclass(tensor.__class__, nn.Parameter) else None  # type: ignore[return-value]
 
 
 @torch.compiler.disable
@@ -62,7 +64,7 @@ def _get_data(tensor: Tensor) -> Tensor:
 def _set_data(tensor: Tensor, value: Tensor) -> None:
     if parameter := _touch(tensor):
         return parameter.assign_data(value)
-    if type(tensor) is DTensor and source_of(tensor):  # In an optimizer's step.
+    if tensor.__class__ is DTensor and source_of(tensor):  # In an optimizer's step.
         tensor.detach().copy_(value)
         return None
     source = source_of(value) if isinstance(value, DTensor) and not isinstance(tensor, DTensor) else None
@@ -86,10 +88,22 @@ def _on_new_parameter(module: nn.Module, name: str, new: nn.Parameter | None) ->
     )
 
 
-def _convert(module: nn.Module, held: list[Parameter], unit: Unit | None, *args: Any, **kwargs: Any) -> nn.Module:
+def _convert(
+    module: nn.Module,
+    held: list[Parameter],
+    unit: Unit | None,
+    fn: Callable[[Tensor], Tensor],
+    *args: Any,
+    **kwargs: Any,
+) -> nn.Module:
+    def converted(tensor: Tensor) -> Tensor:
+        """Torch makes a new parameter of the result, which it refuses to do for a slotless tensor."""
+        result = fn(tensor)
+        return result.detach() if issubclass(type(result), Slotless) else result
+
     if unit is not None:
         unit.methods.reshard()
-    convert(module, *args, **kwargs)
+    convert(module, converted, *args, **kwargs)
     for parameter in held:
         parameter.inner.follow_shard()
     return module

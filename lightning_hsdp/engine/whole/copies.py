@@ -21,7 +21,7 @@ from lightning_hsdp.engine.whole.sources import UNNAMED, source_of
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.placement import whole
 from lightning_hsdp.sharding import huggingface
-from lightning_hsdp.sharding.former import Former, pass_on, successor
+from lightning_hsdp.sharding.former import pass_on, successor
 from lightning_hsdp.sharding.slots import MODEL
 from lightning_hsdp.support.messages import WHOLE_MODEL
 from lightning_hsdp.support.patches import Patches, unpatch
@@ -76,7 +76,7 @@ def make_snapshots_whole(group: ShardGroup, peers: HostGroup) -> None:
     found = [(each, source_of(each)) for each in gc.get_objects() if type(each) is ShardedTensor]
     kept: dict[int, list[Tensor]] = {}
     for tensor, source in found:
-        if isinstance(source, Parameter) and isinstance(source.shard, Former):
+        if isinstance(source, Parameter) and source_of(successor(source.shard)) is not source:
             pass_on(tensor, successor(source.shard).detach())
         elif source and source.group is group and source.number != UNNAMED and source.is_snapshot:
             kept.setdefault(source.number, []).append(tensor)

@@ -20,7 +20,7 @@ from lightning_hsdp._torch.tensors import (
 )
 from lightning_hsdp.engine.gathering import ShardGroup
 from lightning_hsdp.engine.visits import Visits
-from lightning_hsdp.engine.whole.parameters import Parameter, StandIn
+from lightning_hsdp.engine.whole.parameters import Parameter
 from lightning_hsdp.mesh.flat import as_bytes, checksum
 from lightning_hsdp.mesh.placement import own_box, whole
 from lightning_hsdp.replica_sync.link import Link
@@ -74,7 +74,7 @@ class Parameters:
     def make_stand_ins(parameters: Iterable[Parameter]) -> None:
         for parameter in parameters:
             if parameter.gathered is not None:
-                _set_class(parameter.gathered, StandIn)
+                _set_class(parameter.gathered, parameter.stand_in_class)
 
     def _on_gather(self, unit: Unit) -> None:
         if self.of[unit][0].gathered is None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.autograd import in_backward, in_custom_function
-from lightning_hsdp._torch.dtensor import layout_of, local, rebuilt
+from lightning_hsdp._torch.dtensor import by_dtensors_rules, layout_of, local, rebuilt
 from lightning_hsdp._torch.tensors import operator_name, tree_leaves, tree_map_only, written_arguments
 from lightning_hsdp.engine.gathering import Mode
 from lightning_hsdp.engine.whole.plain import is_plain, marked_whole
@@ -99,7 +99,7 @@ class _Call:
 
     def run(self) -> Any:
         if not self._sources or not all(map(self._is_like_a_parameter, self._sharded)):
-            return self._by_dtensors_rules()
+            return by_dtensors_rules(self._operator, self._args, self._kwargs)
         self._group, self._label = self._sources[0].group, self._sources[0].label
         if torch.Tag.inplace_view in self._operator.tags and self._name != "detach_":
             raise RuntimeError(f"`{self._name}` would change the shape or memory of {self._label}, which is sharded.")
@@ -132,18 +132,6 @@ class _Call:
     def _is_like_a_parameter(self, tensor: DTensor) -> bool:
         part, first = layout_of(tensor)[0], self._sources[0].spec
         return type(part) is Tensor and (source_of(tensor) is not None or laid_out_alike(tensor, first))
-
-    def _by_dtensors_rules(self) -> Any:
-        given = {}
-
-        def unwrap(tensor: DTensor) -> DTensor:
-            plain = rebuilt(local(tensor), layout_of(tensor)[1])
-            given[id(plain)] = tensor
-            return plain
-
-        args, kwargs = tree_map_only(DTensor, unwrap, (self._args, self._kwargs))
-        result = self._operator(*args, **kwargs)
-        return given.get(id(result), result)
 
     def _enter_graph(self) -> bool:
         is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self._tensors)

@@ -1,5 +1,6 @@
 """Keeping a parameter's shard and its gathered copy one tensor, as far as user code can tell."""
 
+import functools
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable
@@ -60,7 +61,9 @@ class Parameter(Source):
         self._gradients, self._gradient_label = itertools.count(), f"the gradient of `{name}`"
         # Its gathered copy once it has been linked, and that copy's version when its edits were last written back.
         self.gathered: nn.Parameter | None = None
-        self.version, self.whole_class = 0, whole_class(inner.shard)
+        self.version = 0
+        self.whole_class = whole_class(inner.shard)
+        self.stand_in_class = _stand_in_class(self.whole_class)
         self._attributes, self._is_hooked = vars(inner.shard), False
         # Whether it has gradient hooks, which may read a sharded tensor in the middle of backward.
         self.has_hooks = bool(gradient_hooks(inner.shard)[1] or self._attributes.get(HOOKS))
@@ -267,7 +270,7 @@ class Parameter(Source):
         else:
             self._data_read(self)
             value = self.fetch()
-        self.gathered.__class__ = StandIn
+        self.gathered.__class__ = self.stand_in_class
         return marked_whole(self.lend(value, by_all=False).value.detach())
 
     def assign_data(self, value: Tensor) -> None:
@@ -355,13 +358,19 @@ class StandIn(nn.Parameter):
         return _call(func, types, args, kwargs or {})
 
 
+@functools.cache
+def _stand_in_class(whole: type[nn.Parameter]) -> type[StandIn]:
+    """A subclass of ``nn.Parameter`` is still one."""
+    return StandIn if whole is nn.Parameter else type(whole.__name__, (StandIn, whole), {})
+
+
 @torch.compiler.disable
 def _call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if any(issubclass(cls, Former) for cls in classes_in(types, args)):
         return Former.__torch_function__(function, types, args, kwargs)
     if is_lookup(function) or (name := getattr(function, "__name__", "")) == "__set__":
         return call_natively(function, (), args, kwargs)
-    copies = [leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is StandIn]
+    copies = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, StandIn)]
     for copy in copies[:1]:
         _parameter(copy).group.refuse_other_threads(f"uses {_parameter(copy).label}")
         _parameter(copy).group.write_back()
@@ -371,7 +380,7 @@ def _call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _parameter(args[0]).lend_data()
     writes = (name.endswith("_") and not name.endswith("__")) or name in _WRITING
     targets = tree_leaves(kwargs.get("out", (*args, *kwargs.values())[0] if writes else ()))
-    if any(type(each) is StandIn for each in targets) or any(map(_needs_shard, copies)):
+    if any(isinstance(each, StandIn) for each in targets) or any(map(_needs_shard, copies)):
         args, kwargs = tree_map_only(StandIn, lambda copy: _parameter(copy).shard, (args, kwargs))
     elif any(map(_would_round, copies)):
         args, kwargs = tree_map_only(StandIn, _stored_weights, (args, kwargs))

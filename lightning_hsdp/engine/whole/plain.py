@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lightning_hsdp._torch.dtensor import SubclassDispatch
+from lightning_hsdp._torch.dtensor import Slotless, SubclassDispatch
 from lightning_hsdp._torch.tensors import compiled_only_inline, set_own_data, tree_leaves, without_overrides
 from lightning_hsdp.engine.whole.sources import lose_trace_of
 from lightning_hsdp.sharding.former import Former
@@ -31,7 +31,9 @@ def classes_in(types: Any, args: Any) -> list[Any]:
 @torch.compiler.disable
 def call_natively(function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """From inside a ``__torch_function__``. Torch then asks no other class, so none of ``types`` may stand in."""
-    needs_mode = SubclassDispatch.IS_NEEDED and any(issubclass(cls, DTensor) for cls in classes_in(types, args))
+    needs_mode = SubclassDispatch.IS_NEEDED and any(
+        issubclass(cls, DTensor | Slotless) for cls in classes_in(types, args)
+    )
     with without_overrides(), SubclassDispatch() if needs_mode and not is_lookup(function) else nullcontext():
         return function(*args, **(kwargs or {}))
 
@@ -40,7 +42,7 @@ def call_natively(function: Callable[..., Any], types: Any, args: Any = (), kwar
 def call_last(function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """A tensor that stands in for another must first have its turn, to put that one in its place."""
     for cls in classes_in(types, args):
-        if issubclass(cls, Former) or vars(cls).get("STANDS_IN"):
+        if issubclass(cls, Former) or hasattr(cls, "STANDS_IN"):
             return cls.__torch_function__(function, types, args, kwargs)
     return call_natively(function, types, args, kwargs)
 

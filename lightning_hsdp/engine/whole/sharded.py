@@ -225,7 +225,7 @@ def check_assignment(label: str, old: Tensor, new: Tensor) -> None:
 @contextmanager
 def as_dtensors(tensors: Sequence[object]) -> Iterator[None]:
     """For an optimizer, which all ranks run alike: its tensors are torch's own class meanwhile."""
-    ours: list[Any] = [each for each in tensors if type(each) is ShardedTensor]
+    ours: list[Any] = [each for each in tensors if each.__class__ is ShardedTensor]
     for tensor in ours:
         tensor.__class__ = DTensor
     try:

@@ -1,0 +1,130 @@
+"""A parameter is the same object before a run, between its steps and after it."""
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from tests.habits.cases import Case, check
+from tests.ranks import run
+from tests.support import STAY_SHARDED, Net, assert_close, ddp, fit, hsdp
+
+
+class RatesByIdsFromTheConstructor(Case):
+    def __init__(self):
+        super().__init__()
+        self.pretrained = {id(param) for param in self.blocks[:2].parameters()} | {id(self.embed.weight)}
+
+    def configure_optimizers(self):
+        slow = [param for param in self.parameters() if id(param) in self.pretrained]
+        fast = [param for param in self.parameters() if id(param) not in self.pretrained]
+        return torch.optim.SGD([{"params": slow, "lr": 1e-3}, {"params": fast}], 0.1)
+
+
+class SetsDictsAndListsFromTheConstructor(Case):
+    def __init__(self):
+        super().__init__()
+        self.damped = set(self.blocks[0].parameters()) | {self.head.weight}
+        self.decay = {param: index / 100 for index, param in enumerate(self.parameters())}
+        self.clamped = (self.embed.weight, self.blocks[1].up.weight)
+
+    def training_step(self, batch, index):
+        return self.loss(batch) + sum(self.decay[param] * param.square().sum() for param in self.parameters())
+
+    def on_before_optimizer_step(self, optimizer):
+        for param in filter(self.damped.__contains__, self.parameters()):
+            param.grad.mul_(0.1)
+
+    def on_train_batch_end(self, *_):
+        for param in self.parameters():
+            if any(param is each for each in self.clamped):
+                param.data.clamp_(-0.2, 0.2)
+
+
+class Doubles(torch.autograd.Function):
+    @staticmethod
+    def forward(context, tensor):
+        return 2 * tensor
+
+    @staticmethod
+    def backward(context, grad):
+        return 2 * grad
+
+
+class AnOldReferenceGoesToACustomFunction(Case):
+    def __init__(self):
+        super().__init__()
+        self.kept = [self.head.bias, self.blocks[0].up.bias]
+
+    def training_step(self, batch, index):
+        return self.loss(batch) + sum(Doubles.apply(param).square().sum() for param in self.kept)
+
+
+class Undecayed(nn.Parameter):
+    def pace(self):
+        return 0.5
+
+
+class ASubclassOfParameter(Case):
+    def __init__(self):
+        super().__init__()
+        for layer in (self.head, self.blocks[0].up):
+            layer.weight = Undecayed(layer.weight.detach().clone())
+
+    def configure_optimizers(self):
+        groups = [[param for param in self.parameters() if isinstance(param, Undecayed) == flag] for flag in (0, 1)]
+        return torch.optim.SGD([{"params": groups[0], "weight_decay": 0.5}, {"params": groups[1]}], 0.1)
+
+    def training_step(self, batch, index):
+        special = [param for param in self.parameters() if isinstance(param, Undecayed)]
+        return self.loss(batch) + sum(param.pace() * param.square().sum() for param in special)
+
+    def afterwards(self, trainer):
+        assert type(self.head.weight) is Undecayed
+
+
+@pytest.mark.quick
+@pytest.mark.essential
+def test_it_matches_ddp(device):
+    check(__name__, slice(None), device)
+
+
+@pytest.mark.parametrize("build_on", ["cpu", "meta"])
+def test_the_objects_are_sharded_and_last_through_several_runs(device, build_on):
+    class Checking(Net):
+        def on_train_batch_end(self, *_):
+            assert list(map(id, self.parameters())) == self.ids
+            assert list(map(id, self.trainer.optimizers[0].param_groups[0]["params"])) == self.ids
+            self.held = sum(param.to_local().numel() for param in self.parameters())
+
+    def body():
+        with torch.device(build_on):
+            model = Checking()
+        model.ids = list(map(id, model.parameters()))
+        total = sum(param.numel() for param in model.parameters())
+        for shard_size, options in ((2, STAY_SHARDED), (1, STAY_SHARDED), (2, {})):
+            fit(hsdp(device, shard_size, options), model, 1)
+            assert model.held == pytest.approx(total / shard_size, rel=0.1)
+            assert all(isinstance(param, DTensor) == bool(options) for param in model.parameters())
+        assert list(map(id, model.parameters())) == model.ids
+
+    run(body, 2)
+
+
+def test_an_optimizer_from_the_constructor_keeps_its_state(device):
+    class Early(Net):
+        def __init__(self):
+            super().__init__()
+            self.optimizer = torch.optim.Adagrad(self.parameters(), 0.1, initial_accumulator_value=0.3)
+
+        def configure_optimizers(self):
+            return self.optimizer
+
+    def body():
+        ours, theirs = Early(), Early()
+        for shard_size in (2, 1):
+            found = fit(hsdp(device, shard_size), ours, 2)
+            expected = fit(ddp(device), theirs, 2)
+        assert_close(found, expected)
+
+    run(body, 2)
