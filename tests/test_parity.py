@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from tests.habits.scripts import AveragingByHand
 from tests.ranks import run
 from tests.support import (
     Block,
@@ -182,12 +183,14 @@ def test_awkward_models_match_ddp(device):
 
 def test_thawed_parameters_train(device):
     def body():
-        return [fit(hsdp(device, precision=precision), Thawing()) for precision in ("32-true", "bf16-mixed")]
+        reference = ddp(device, precision="bf16-mixed")
+        reference.strategy.__class__ = AveragingByHand  # DDP's reducer would not know of the thawed ones.
+        trainers = hsdp(device), hsdp(device, precision="bf16-mixed"), reference
+        return [fit(trainer, Thawing()) for trainer in trainers]
 
-    exact, mixed = run(body)[0]
-    expected = alone(device, Thawing())
-    assert_close(exact, expected)
-    assert_close(mixed, expected, atol=5e-3)
+    exact, mixed, averaged = run(body)[0]
+    assert_close(exact, alone(device, Thawing()))
+    assert_close(mixed, averaged)
     assert (mixed["blocks.0.up.weight"] - Thawing().blocks[0].up.weight).abs().max() > 5e-3
 
 
@@ -502,7 +505,7 @@ def test_a_compiled_optimizer_step_sees_each_steps_gradients():
     class Compiling(Net):
         def configure_optimizers(self):
             optimizer = torch.optim.AdamW(self.head.parameters(), 0.01, eps=1e-3)
-            optimizer.step = torch.compile(optimizer.step, backend="eager") if world() > 1 else optimizer.step
+            optimizer.step = torch.compile(optimizer.step, backend="aot_eager") if world() > 1 else optimizer.step
             return optimizer
 
     assert_close(run(lambda: fit(hsdp("cpu"), Compiling()), 2)[0], alone("cpu", Compiling()))

@@ -58,6 +58,7 @@ def rebuilt(part: Tensor, spec: Any, cls: type[DTensor] = DTensor) -> Any:
     return tensor
 
 
+@torch.compiler.disable
 def by_dtensors_rules(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run it as if all sharded tensors had torch's own class."""
     given = {}

@@ -37,6 +37,16 @@ class _Plain(DTensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return by_dtensors_rules(func, args, kwargs or {})
 
+    @classmethod
+    def __tensor_unflatten__(cls, *args: Any, **kwargs: Any) -> Tensor:
+        """Compiled code checks that an input has the type of the copy that it was traced with."""
+        like = DTensor.__tensor_unflatten__(*args, **kwargs)
+        tensor = Tensor._make_wrapper_subclass(
+            cls, like.shape, like.stride(), dtype=like.dtype, device=like.device, requires_grad=like.requires_grad
+        )
+        vars(tensor)[PART], vars(tensor)[SPEC] = layout_of(like)
+        return tensor
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return copy.deepcopy(self.detach(), memo).requires_grad_(self.requires_grad)
 
@@ -59,7 +69,8 @@ def _slotless(cls: type, parameter_class: type) -> type:
     bases = (Slotless,) if parameter_class is nn.Parameter else (Slotless, parameter_class)
     slotless = type(cls.__name__, bases, members)
     allow_foreach(slotless)
-    keep_out_of_graphs(slotless)
+    if cls is not DTensor:  # An optimizer's step may be compiled.
+        keep_out_of_graphs(slotless)
     return slotless
 
 

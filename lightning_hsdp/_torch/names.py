@@ -10,7 +10,7 @@ _FSDP = "torch.distributed.fsdp._fully_shard"
 # Those that every run needs. Importing the package checks them.
 NAMES = {
     "torch": "_foreach_copy_ _foreach_mul_ _foreach_norm",
-    "torch:Tensor": "_use_count _version _backward_hooks _post_accumulate_grad_hooks",
+    "torch:Tensor": "_make_wrapper_subclass _use_count _version _backward_hooks _post_accumulate_grad_hooks",
     "torch:UntypedStorage": "_cdata",
     "torch._dynamo": "config",
     "torch._dynamo.eval_frame": "skip_code",

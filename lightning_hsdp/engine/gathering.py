@@ -16,7 +16,8 @@ import functools
 import itertools
 import os
 import threading
-from collections import Counter, deque
+import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
@@ -32,6 +33,7 @@ from torch.distributed.tensor import DTensor
 from lightning_hsdp._torch.autograd import in_backward
 from lightning_hsdp._torch.distributed import before_collectives
 from lightning_hsdp._torch.fsdp2.unit import Unit
+from lightning_hsdp.engine.plans import Plans
 from lightning_hsdp.mesh.flat import as_bytes, fingerprint
 from lightning_hsdp.mesh.groups import is_own_group
 from lightning_hsdp.mesh.host import HostGroup
@@ -46,7 +48,6 @@ from lightning_hsdp.support.patches import temporarily
 _NOTHING, _READ = -1, 2**48
 # To go on into a split layer, for which nothing has to be gathered.
 _PASS = _READ - 2
-_MOST_PLANS = 1000
 _unit_numbers = itertools.count()
 
 
@@ -77,51 +78,17 @@ class _Want(NamedTuple):
     names: Sequence[int] = ()
 
 
-class _Plans:
-    """Learns the runs of gathers that repeat. All ranks hear the same, so all hold the same plans."""
-
-    def __init__(self) -> None:
-        self.ahead: deque[int] = deque()
-        # By a run's first gather and the run before it: its gathers, and whether they have come twice.
-        self._known: dict[tuple[int, int], tuple[list[int], bool]] = {}
-        self._start: tuple[int, int] | None = None
-        self._run: list[int] = []
-        self._before, self._is_clean = 0, True
-
-    def take_next(self) -> int:
-        self._run.append(self.ahead.popleft())
-        return self._run[-1]
-
-    def hear(self, agreed: int | None, strayed: bool) -> None:
-        """``agreed`` is what all ranks want, if they want the same."""
-        self._is_clean &= agreed is not None and not strayed
-        if agreed is None:
-            return
-        if not (0 <= agreed < _READ and agreed % 2):
-            self._end_run()
-        elif self._start is None:
-            self._start = agreed, self._before
-            run, is_trusted = self._known.get(self._start, ([], False))
-            self.ahead.extend(run if is_trusted else ())
-        else:
-            self._run.append(agreed)
-
-    def _end_run(self) -> None:
-        if self._start is not None:
-            earlier, _ = self._known.pop(self._start, (None, False))
-            if len(self._known) > _MOST_PLANS:
-                self._known.clear()
-            if self._is_clean:
-                self._known[self._start] = self._run, self._run == earlier
-            self._before = hash((self._start[0], *self._run)) if self._is_clean else 0
-        self._start, self._run, self._is_clean = None, [], True
+def _is_training_gather(key: int) -> bool:
+    return 0 <= key < _READ and key % 2 == 1
 
 
 class ShardGroup:
     """The talk of one shard group, for all of its models, since a rank may wait in one while another runs."""
 
     def __init__(self, peers: HostGroup) -> None:
-        self._peers, self._world, self._plans, self._tensor_size = peers, peers, _Plans(), 1
+        self._peers = self._world = peers
+        self._plans = Plans(_is_training_gather)
+        self._tensor_size = 1
         self._mode = Mode.AFTER_RUN
         self._thread = _this_thread()
         # Those that have started a run. Several may take turns.
@@ -140,6 +107,8 @@ class ShardGroup:
         self.write_backs: dict[Callable[[], None], None] = {}
         # Whole values that a write has left different between the ranks, by the source of each tensor.
         self.own_values: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()
+        # While this rank waits for the others to join a read: what it does, and since when.
+        self.pending_read: tuple[str, float] | None = None
         # How many calls of modules and evaluation steps this rank is inside.
         self.open_calls = 0
         # How often all ranks have wanted the same.
@@ -190,12 +159,13 @@ class ShardGroup:
         self._thread = _this_thread()
         self._starters.add(self._thread)
         self._process_group = topology.shard_group
-        self._plans = _Plans()
+        self._plans = Plans(_is_training_gather)
         self._strayed = self._diverged = self.reads_in_backward = False
         self.optimizer_steps = 0
 
     def end_run(self, is_in_order: bool = False) -> None:
-        self._mode, self._plans = Mode.AFTER_RUN, _Plans()
+        self._mode = Mode.AFTER_RUN
+        self._plans = Plans(_is_training_gather)
         self._starters.discard(_this_thread())
         self.before_world_collective = lambda: None
         self.dropped.clear()
@@ -261,7 +231,10 @@ class ShardGroup:
         """Whether all ranks are here. If not, the caller must now gather the named tensors, in that order."""
         self.refuse_other_threads(action)
         self.write_back()
-        return self.mode is Mode.IN_STEP or self._ask(_Want(_READ + key % _READ, action, names))
+        if self.mode is Mode.IN_STEP:
+            return True
+        with temporarily(self, "pending_read", (action, time.monotonic())):
+            return self._ask(_Want(_READ + key % _READ, action, names))
 
     def write(self, key: int, action: str) -> None:
         """Wait until all ranks are about to make this change."""

@@ -1,4 +1,4 @@
-"""Running a layer on the half copies of its weights, which `sharding/half.py` has chosen."""
+"""Deciding who sees each gathered copy, and running a layer on the half copies that `sharding/half.py` has chosen."""
 
 import functools
 from typing import Any, NoReturn
@@ -7,13 +7,46 @@ import torch
 from torch import Tensor, nn
 
 from lightning_hsdp._torch.modules import own_parameters
+from lightning_hsdp.config.settings import ShardingOptions
+from lightning_hsdp.engine.whole.model import Parameters
 from lightning_hsdp.engine.whole.sources import source_of
-from lightning_hsdp.sharding.half import LayerCopy
+from lightning_hsdp.sharding.half import LayerCopy, gathered_in_half
+from lightning_hsdp.sharding.tensor.split import Split
+from lightning_hsdp.sharding.units import Layout
 from lightning_hsdp.support.messages import rank_zero_warn
 from lightning_hsdp.support.patches import Patches
 
 
-def give_copies(module: nn.Module, copies: dict[str, LayerCopy], patches: Patches) -> None:
+def route_copies(
+    parameters: Parameters, layout: Layout, options: ShardingOptions, split: Split, patches: Patches
+) -> None:
+    """A gathered copy goes into its modules, or only to their ``forward`` if it is a slice or rounded for autocast."""
+    slots = [slot for owned in layout.units.values() for slot in owned if slot.is_parameter]
+    copies: dict[int, LayerCopy] = {id(slot.tensor): own for slot in slots if (own := split.slice_of(slot))}
+    by_layer: dict[nn.Module, dict[str, LayerCopy]] = {}
+    for slot in gathered_in_half(layout, options, split.layers):
+        parameter = parameters.find(slot.tensor)
+        if parameter is None or parameter.unit.is_by_hand:
+            continue
+        if id(slot.tensor) not in copies:
+            copies[id(slot.tensor)] = LayerCopy(shard=slot.tensor)
+            for module, name in slot.holders:
+                by_layer.setdefault(module, {})[name] = copies[id(slot.tensor)]
+        copies[id(slot.tensor)].rounded_for = options.dtypes.autocast
+        parameter.round_for_autocast(options.dtypes.autocast, patches)
+    for module, own_copies in by_layer.items():
+        _give_copies(module, own_copies, patches)
+    for unit in {parameter.unit for parameter in parameters.all if parameter.is_rounded_for_autocast}:
+        unit.keep_gradient_dtypes()
+    for parameter in parameters.all:
+        parameter.inner.after_conversion(parameter.link, patches)
+        if copy := copies.get(id(parameter.shard)):
+            parameter.inner.gather_into(functools.partial(setattr, copy, "gathered"), patches)
+        else:
+            parameter.inner.spare_substitutes(patches)
+
+
+def _give_copies(module: nn.Module, copies: dict[str, LayerCopy], patches: Patches) -> None:
     forward = functools.partial(_forward, module, copies)
     patches.replace(module, "Module.forward", functools.update_wrapper(forward, module.forward))
 

@@ -1,6 +1,5 @@
 """A sharded module, as adapters use it. It stays with the module from one run to the next."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -15,12 +14,12 @@ from torch.optim import Optimizer
 from lightning_hsdp._torch.dtensor import layout_of, local, rebuilt
 from lightning_hsdp._torch.fsdp2.modules import state_of, without_fsdp_hooks
 from lightning_hsdp._torch.fsdp2.unit import Unit, units_in
-from lightning_hsdp._torch.modules import is_scripted, move_metrics, own_buffers, own_parameters, plain_class
+from lightning_hsdp._torch.modules import is_scripted, move_metrics, own_buffers, own_parameters
 from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.engine import backward
 from lightning_hsdp.engine.buffers import Buffers
 from lightning_hsdp.engine.gradients import Gradients
-from lightning_hsdp.engine.half import give_copies
+from lightning_hsdp.engine.half import route_copies
 from lightning_hsdp.engine.optimizers.contents import move_to_host, parameters, warn_of_half_weights
 from lightning_hsdp.engine.optimizers.shards import adopt_state
 from lightning_hsdp.engine.schedule import GatherSchedule, Phase
@@ -30,7 +29,6 @@ from lightning_hsdp.engine.whole.copies import allow_copies, make_snapshots_whol
 from lightning_hsdp.engine.whole.loading import accept_any_layout
 from lightning_hsdp.engine.whole.sources import source_of
 from lightning_hsdp.engine.whole.tracing import allow_tracing
-from lightning_hsdp.mesh.axes import shape_text
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.placement import own_box, whole
 from lightning_hsdp.mesh.topology import Topology
@@ -40,13 +38,12 @@ from lightning_hsdp.replica_sync.modes import build_sync
 from lightning_hsdp.sharding import hooks
 from lightning_hsdp.sharding.apply import shard_model
 from lightning_hsdp.sharding.former import successor
-from lightning_hsdp.sharding.half import LayerCopy, gathered_in_half
 from lightning_hsdp.sharding.init.sources import InitSources
 from lightning_hsdp.sharding.slots import MODEL, Slot, plain_name, slots_of
 from lightning_hsdp.sharding.tensor.split import PLAIN
 from lightning_hsdp.sharding.undo import make_whole, plain_parameter, release
-from lightning_hsdp.sharding.units import Layout, select
-from lightning_hsdp.support.messages import name_ranks, rank_zero_warn
+from lightning_hsdp.sharding.units import select
+from lightning_hsdp.support.messages import rank_zero_warn
 from lightning_hsdp.support.patches import Patches, suspended, temporarily
 
 
@@ -73,7 +70,7 @@ class ShardedModel:
 
         self.sync = build_sync(link, self.params)
         self.schedule = GatherSchedule(self.units, link, self.names, options)
-        self._route_copies(layout)
+        route_copies(self.schedule.parameters, layout, options, self.split, self._patches)
         self.expects_unused = hooks.keep_layer_drop(module) or options.find_unused_parameters
         in_effect = replace(options, find_unused_parameters=self.expects_unused)
         self.gradients = Gradients(self.schedule, self.params, link, self.sync, in_effect)
@@ -85,10 +82,10 @@ class ShardedModel:
         # While the weights are not fit to resume from, the reason. No checkpoint is saved on an exception then.
         self.unsafe_to_save_because: str | None = None
 
-        self._checkpointed = layout.blocks if policy == "auto" else named
-        if policy == "auto" and not self._checkpointed:
+        self.checkpointed = layout.blocks if policy == "auto" else named
+        if policy == "auto" and not self.checkpointed:
             rank_zero_warn("`activation_checkpointing_policy='auto'` has no effect, since the model is a single unit.")
-        self._joined = layout.joined
+        self.joined = layout.joined
         self._install_hooks(layout.above_root_parameters() | {module})
         self._set_prefetch()
         sharded = [slot for slot in self._slots if isinstance(slot.tensor, DTensor)]
@@ -98,31 +95,6 @@ class ShardedModel:
         watch_assignments()
         backward.serve(self)
         vars(module)[MODEL] = self
-
-    def _route_copies(self, layout: Layout) -> None:
-        """A gathered copy goes into its modules, or only to their ``forward`` if it is a slice or rounded for autocast."""
-        copies: dict[int, LayerCopy] = {
-            id(slot.tensor): own for slot in self._slots if (own := self.split.slice_of(slot))
-        }
-        by_layer: dict[nn.Module, dict[str, LayerCopy]] = {}
-        for slot in gathered_in_half(layout, self.options, self.split.layers):
-            parameter = self.schedule.parameters.find(slot.tensor)
-            if parameter is None or parameter.unit.is_by_hand:
-                continue
-            if id(slot.tensor) not in copies:
-                copies[id(slot.tensor)] = LayerCopy(shard=slot.tensor)
-                for module, name in slot.holders:
-                    by_layer.setdefault(module, {})[name] = copies[id(slot.tensor)]
-            copies[id(slot.tensor)].rounded_for = self.options.dtypes.autocast
-            parameter.round_for_autocast(self.options.dtypes.autocast, self._patches)
-        for module, own_copies in by_layer.items():
-            give_copies(module, own_copies, self._patches)
-        for parameter in self.schedule.parameters.all:
-            parameter.inner.after_conversion(parameter.link, self._patches)
-            if copy := copies.get(id(parameter.shard)):
-                parameter.inner.gather_into(partial(setattr, copy, "gathered"), self._patches)
-            else:
-                parameter.inner.spare_substitutes(self._patches)
 
     @staticmethod
     def of(module: nn.Module | None) -> "ShardedModel | None":
@@ -189,11 +161,11 @@ class ShardedModel:
         self.split.install(self._patches)
         # Units come from the outside in, so each module ends up with the innermost one around it.
         unit_around = {module: unit for unit in self.units for module in unit.module.modules()}
-        for module in self._checkpointed:
+        for module in self.checkpointed:
             is_repeatable = partial(self._is_repeatable, unit_around[module])
             hooks.checkpoint_activations(module, self.topology.device, self._patches, is_repeatable)
         units = {module for module in self.module.modules() if state_of(module) is not None}
-        handles = self.schedule.install(above_root_params | units, self._joined)
+        handles = self.schedule.install(above_root_params | units, self.joined)
         self.tensor = TensorChecks(self.module, units, self.split, self.schedule, self.gradients.lockstep)
         handles += self.tensor.install()
         for module in self.module.modules():
@@ -277,10 +249,17 @@ class ShardedModel:
         with self.gradients.peer_wait.running(), self.gradients.replica_wait.running():
             self.sync.advance()
 
+    def outdate_graphs(self, optimizer: Optimizer) -> None:
+        """After its step, for the forwards that have had no backward yet."""
+        if any(visit.is_call for visit in self.schedule.visits):
+            updated = [param for param in parameters(optimizer) if param.grad is not None]
+            for parameter in filter(None, map(self.schedule.parameters.find, updated)):
+                parameter.outdate_graphs()
+
     def refresh_views(self) -> None:
         """Views of the weights that user code has kept must show the new values."""
         for parameter in self.schedule.parameters.all if self.schedule.group.write_backs else ():
-            parameter.after_write(False)
+            parameter.refresh_loans()
 
     @property
     def is_in_use(self) -> bool:
@@ -373,33 +352,6 @@ class ShardedModel:
         with self.schedule.group.in_step():
             for slot, tensor in tensors.items():
                 slot.put(tensor)
-
-    def describe(self) -> str:
-        topology = self.topology
-        rows = [name_ranks(row) for row in topology.mesh.mesh.flatten(1).tolist()]
-        kinds = Counter(plain_class(unit.module).__name__ for unit in self.units[1:])
-        units = [f"{count} x {name}" for name, count in kinds.items()]
-        in_root = f"{sum(param.shard.numel() for param in self.units[0].params):,} parameters"
-        if self._joined:
-            in_root += f", with {len(self._joined)} blocks that are too small to be units"
-        total = sum(param.numel() for param in self.params.values())
-        held = sum(local(param).numel() for param in self.params.values())
-        lines = [
-            f"HSDP mesh: {shape_text(topology.mesh.shape)} on {topology.device.type}",
-            f"  Shard groups: {' | '.join(rows if len(rows) <= 4 else [*rows[:2], '...', rows[-1]])}",
-            f"  Units: {', '.join([*units, f'the root ({in_root})'])}",
-            f"  Parameters per rank: {held:,} of {total:,}",
-        ]
-        if topology.tensor:
-            split = sum(p.spec.shape.numel() for p in self.schedule.parameters.all if p.is_split)
-            layers = sum(bool(layer.slices) for layer in self.split.layers)
-            lines.append(f"  Tensor parallel: {layers} layers, with {split / max(total, 1):.0%} of the parameters")
-        if self._checkpointed:
-            lines.append(f"  Activation checkpointing: {len(self._checkpointed)} modules")
-        if self.options.replica_sync is not None:
-            effect = "" if self.link.mode else ", which does nothing with one replica"
-            lines.append(f"  Replica sync: {self.options.replica_sync}{effect}")
-        return "\n".join(lines)
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,7 @@ def optimizer_step(
     group.optimizer_steps += 1
     for model in models:
         model.reshard()  # A hook may have run a forward, and its gathered weights are now out of date.
+        model.outdate_graphs(optimizer)
         model.sync.after_step()
         model.schedule.visits.next_step()
         if ends_batch:

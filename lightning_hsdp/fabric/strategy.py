@@ -38,6 +38,7 @@ from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.engine.optimizers.contents import parameters
 from lightning_hsdp.engine.optimizers.runner import Runner
 from lightning_hsdp.engine.schedule import Phase
+from lightning_hsdp.engine.summary import describe
 from lightning_hsdp.fabric import checkpoints, internals, process
 from lightning_hsdp.fabric.checkpoints import full_tensors
 from lightning_hsdp.fabric.choosing import Choices
@@ -194,7 +195,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         pretrained = self._choices.pretrained_for(module, self.settings.pretrained, is_first=self._count == 1)
         sources = replace(self._sources, pretrained=self.topology.world.first(pretrained))
         model = self.job.shard(module, self._choices.options_for(module, self.job.options), sources)
-        rank_zero_info(model.describe())
+        rank_zero_info(describe(model))
         internals.set_device_mesh(module, self.device_mesh)
         self._modules[self._count] = stepped = SteppedModule(model, self._count, self.job, self._choices.check)
         return stepped

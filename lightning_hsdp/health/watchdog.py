@@ -73,6 +73,8 @@ class Watchdog:
         self._last: Position | None = None
         self._warn_at = self._moved_at = 0.0
         self.waiting: Waiting | None = None
+        # What this rank is waiting to read, and since when.
+        self.pending_read: Callable[[], tuple[str, float] | None] = lambda: None
         self._seen_late: Position | None = None
         # Why this rank must stop, once that is known.
         self.verdict: str | None = None
@@ -101,6 +103,7 @@ class Watchdog:
         self._store.set(f"beat/{self._world.rank}", json.dumps(mine))
         if self._store.check([VERDICT]):
             return self._store.get(VERDICT).decode()
+        self._explain_a_long_read()
         if position != self._last:
             self._last, self._moved_at = position, time.monotonic()
             self._warn_at = self._moved_at + self._patience
@@ -110,6 +113,16 @@ class Watchdog:
             self._warn_at = float("inf")
             self._warn_of_stall(position)
         return None
+
+    def _explain_a_long_read(self) -> None:
+        """Once. The others may be only slow, or may be waiting for this rank where they cannot listen."""
+        if (read := self.pending_read()) and time.monotonic() > read[1] + _STILL_FOR:
+            self.pending_read = lambda: None
+            say(
+                f"Rank {self._world.rank} {read[0]}, and has waited {_STILL_FOR:.0f} seconds for the rest of its shard group to send their parts."
+                " They cannot while they are in a collective on a smaller group, or in one inside a backward."
+                " If so, this lasts until `timeout`. Read it on every rank, or after that collective."
+            )
 
     def _is_blocked(self) -> bool:
         """It decides only how long a failed rank waits, so it may miss a wait, such as one for the device."""

@@ -459,3 +459,68 @@ class PickleABlock(Habit):
             torch.save(model.blocks[1].side, file := io.BytesIO())
             file.seek(0)
             model.see(torch.load(file, weights_only=False).weight.sum())
+
+
+class TraceALayer(Habit):
+    def batch_end(self, model):
+        layer = model.blocks[1].side
+        example = torch.ones(2, WIDTH, dtype=layer.weight.dtype, device=model.device)
+        if rank() == 0:
+            model.see(torch.jit.trace(layer, example, check_trace=False)(example).sum())
+
+
+class ScriptedLayer(Habit):
+    unused = True
+
+    def build(self, model):
+        model.scripted = torch.jit.script(nn.Linear(WIDTH, WIDTH))
+
+    def more_loss(self, model, x):
+        with torch.autocast(x.device.type, enabled=False):
+            return 0.1 * model.scripted(model.embed(x)).square().mean()
+
+
+class IdsFromTheConstructor(Habit):
+    def build(self, model):
+        self.ids = {id(model.embed.weight), id(model.blocks[1].up.weight)}
+        self.paces = {model.head.weight: 0.5, model.blocks[0].down.weight: 2.0}
+
+    def before_update(self, model):
+        for param in (param for param in trained(model) if param.grad is not None):
+            param.grad.mul_(0.1 if id(param) in self.ids else self.paces.get(param, 1.0))
+
+
+class AViewFromTheConstructor(Habit):
+    def build(self, model):
+        self.rows = model.blocks[2].up.weight.data[3:]
+
+    def batch_end(self, model):
+        self.rows.clamp_(-0.2, 0.2)
+
+
+class AScheduleInAParameter(Habit):
+    """Half precision would round it to 1."""
+
+    def build(self, model):
+        for block in model.blocks:
+            block.kept_share = nn.Parameter(torch.tensor([0.9999]), requires_grad=False)
+
+    def inside(self, block, x, notes):
+        return x + (1 - block.kept_share).sqrt() if hasattr(block, "kept_share") else x
+
+
+class LateStatistics(Habit):
+    def build(self, model):
+        model.register_buffer("mean", torch.zeros(WIDTH))
+        model.register_buffer("variance", torch.ones(WIDTH))
+
+    def more_loss(self, model, x):
+        hidden = model.embed(x) + model.mean.clone()
+        return 0.1 * (F.batch_norm(hidden, model.mean, model.variance, training=True) * hidden).mean()
+
+
+class RestoreEarlierWeights(Habit):
+    def batch_end(self, model):
+        if model.global_step % 2 and "best" in vars(self):
+            model.blocks[1].load_state_dict(self.best)
+        self.best = copy.deepcopy(model.blocks[1].state_dict())

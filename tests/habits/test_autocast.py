@@ -171,6 +171,34 @@ def test_a_recomputed_block_compiles_into_one_graph(device):
     run(body, 2)
 
 
+class EditsBeforeBackward(Net):
+    def training_step(self, batch, index):
+        loss = self.loss(batch)
+        self.blocks[1].up.weight.data.mul_(0.5)
+        return loss
+
+
+class StepsBeforeBackward(Net):
+    automatic_optimization = False
+
+    def training_step(self, batch, index):
+        first, second = self.loss(batch), self.loss(batch)
+        self.manual_backward(first)
+        self.optimizers().step()
+        self.manual_backward(second)
+
+
+@pytest.mark.parametrize("model", [EditsBeforeBackward, StepsBeforeBackward])
+def test_a_weight_that_changes_between_a_forward_and_its_backward_is_refused(model):
+    def body():
+        refused = model()
+        refused.head.requires_grad_(False)
+        with pytest.raises(RuntimeError, match="must not change between a forward and its backward under autocast"):
+            fit(hsdp("cpu", **MIXED), refused, 1)
+
+    run(body, 2)
+
+
 def test_a_layer_without_autocast_says_what_it_costs_and_holds_no_unit():
     def body():
         with warnings.catch_warnings(record=True) as caught:

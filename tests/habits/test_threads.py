@@ -1,5 +1,6 @@
 """Threads, workers and groups of the user's own never leave a rank waiting for a gather."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -8,7 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from tests.ranks import run, run_fresh
+from tests.health.patience import impatient
+from tests.ranks import launch, run, run_fresh
 from tests.support import WIDTH, Net, alone, assert_close, batches, fit, hsdp, rank
 
 
@@ -72,3 +74,29 @@ def test_a_rank_reads_alone_while_the_others_wait_in_a_group_of_the_users(shard_
         assert rank() or model.last == trained["head.weight"].tolist()
 
     run_fresh(body)
+
+
+def test_a_conversion_waits_for_a_rank_that_is_running_the_model_alone():
+    class Converting(Net):
+        def on_train_batch_end(self, _, batch, index):
+            if rank() == 0:
+                with torch.no_grad():
+                    self.loss(batch)
+            self.blocks[0].double().float()
+
+    assert_close(run(lambda: fit(hsdp("cpu"), Converting()), 2)[0], alone("cpu", Net()))
+
+
+def test_a_read_that_the_others_cannot_serve_says_so_long_before_the_timeout():
+    class Reading(Net):
+        def on_train_batch_end(self, *_):
+            if rank() == 0:
+                self.head.weight.tolist()
+            else:
+                time.sleep(3)
+
+    def body():
+        impatient()
+        fit(hsdp("cpu"), Reading(), 1)
+
+    assert "Rank 0 reads `head.weight`, and has waited 1 seconds" in str(launch(body, 2))

@@ -101,6 +101,10 @@ def _convert(
         result = fn(tensor)
         return result.detach() if issubclass(type(result), Slotless) else result
 
+    for parameter in held[:1]:
+        empty = parameter.part.new_empty(0)
+        if fn(empty) is not empty:
+            parameter.group.write(parameter.number, f"converts {parameter.label}")
     if unit is not None:
         unit.methods.reshard()
     convert(module, converted, *args, **kwargs)

@@ -19,7 +19,7 @@ from lightning_hsdp._torch.dtensor import by_dtensors_rules, layout_of, local, r
 from lightning_hsdp._torch.tensors import operator_name, tree_leaves, tree_map_only, written_arguments
 from lightning_hsdp.engine.gathering import Mode
 from lightning_hsdp.engine.whole.plain import is_plain, marked_whole
-from lightning_hsdp.engine.whole.sources import UNNAMED, Source, source_of
+from lightning_hsdp.engine.whole.sources import UNNAMED, Lent, Source, source_of
 from lightning_hsdp.mesh.flat import fingerprint
 from lightning_hsdp.mesh.placement import (
     conform,
@@ -266,7 +266,7 @@ class _Call:
         wholes = {id(tensor): whole(tensor).to(device) for tensor in self._sharded}
         wholes |= {id(t): source.as_here(wholes[id(t)]) for t in self._sharded if (source := source_of(t))}
         if self._operator.is_view and (source := source_of(viewed := self._args[0])):
-            loan = source.lend(wholes[id(viewed)].clone(), by_all=True)
+            loan = source.lend(wholes[id(viewed)].clone(), Lent.VIEWS)
             loan.watch(viewed)
             wholes[id(viewed)] = loan.value
         for source in self._sources if not torch.is_grad_enabled() or not self._sharded[0].requires_grad else ():

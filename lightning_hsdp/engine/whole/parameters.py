@@ -33,7 +33,7 @@ from lightning_hsdp.engine.gathering import ShardGroup
 from lightning_hsdp.engine.visits import Visits
 from lightning_hsdp.engine.whole.plain import call_natively, classes_in, is_lookup, marked_whole
 from lightning_hsdp.engine.whole.sharded import adopt, check_assignment
-from lightning_hsdp.engine.whole.sources import Source, source_of
+from lightning_hsdp.engine.whole.sources import Lent, Source, source_of
 from lightning_hsdp.mesh.placement import box_in_slice, box_shape, slice_box
 from lightning_hsdp.sharding.former import Former
 from lightning_hsdp.sharding.slots import HOOKS
@@ -122,7 +122,6 @@ class Parameter(Source):
     def round_for_autocast(self, dtype: torch.dtype | None, patches: Patches) -> None:
         self.is_rounded_for_autocast = True
         self.inner.gather_in(dtype, patches)
-        self.unit.keep_gradient_dtypes()
 
     def has_views(self) -> bool:
         """Whether anything else refers, or has referred, to the memory of its gathered copy. Call it without overrides."""
@@ -248,9 +247,18 @@ class Parameter(Source):
                 if self.is_rounded_for_autocast and self.has_views():  # Autocast's own cast would keep the old values.
                     self.leave_memory(follows=False)
             self.gathered_values().copy_(value[self.box])
-        elif (self.has_values or unit.is_prefetched) and not self.group.in_backward:
-            unit.reshard()
+        elif not self.group.in_backward:
+            if self.has_values or unit.is_prefetched:
+                unit.reshard()
+            self.outdate_graphs()
         super().after_write(is_suspect, value)
+
+    def outdate_graphs(self) -> None:
+        """Autocast's own cast would keep the old values for a backward, but ours gathers the new. Autograd now refuses."""
+        if self.is_rounded_for_autocast and self.gathered is not None:
+            with without_overrides():
+                torch.autograd.graph.increment_version(self.gathered)
+            (self.version,) = versions([self.gathered])
 
     def lend_data(self) -> Tensor:
         """``.data`` of the gathered copy, in the stored dtype. A rounded copy follows its edits before it is next used."""
@@ -271,7 +279,7 @@ class Parameter(Source):
             self._data_read(self)
             value = self.fetch()
         self.gathered.__class__ = self.stand_in_class
-        return marked_whole(self.lend(value, by_all=False).value.detach())
+        return marked_whole(self.lend(value, Lent.DATA).value.detach())
 
     def assign_data(self, value: Tensor) -> None:
         check_assignment(self.label, self.shard, value.to(self.part.dtype) if value.is_floating_point() else value)

@@ -1,6 +1,7 @@
 """The values behind a sharded tensor, and the whole copies of them that user code holds."""
 
 from collections.abc import Callable, Hashable
+from enum import Enum, auto
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary, ref
 
@@ -25,6 +26,13 @@ class _Remains(NamedTuple):
 
     def to_gather(self) -> DTensor:
         return rebuilt(self.part, self.spec)
+
+
+class Lent(Enum):
+    """What a whole copy stands behind. One that follows a view from a forward has a key of its own instead."""
+
+    VIEWS = auto()  # Those of the sharded tensor, which every rank must edit alike.
+    DATA = auto()  # The `.data` of a rounded copy.
 
 
 def _nothing() -> None:
@@ -126,21 +134,21 @@ class Source:
             assigned.hand_views_to(self)
 
     def hand_views_to(self, other: "Source") -> None:
-        for key in [key for key in self._loans if key is not False]:
+        for key in [key for key in self._loans if key is not Lent.DATA]:
             other.take_views(key, self._loans.pop(key))
 
     def take_views(self, key: Hashable, loan: "Loan") -> None:
         self._loans[key] = loan
         loan.source = self
 
-    def lend(self, value: Tensor, by_all: bool) -> "Loan":
-        """A whole copy with this value, whose edits will be written back. ``by_all``: every rank must make them."""
-        if by_all in self._loans:
-            self._loans[by_all].refresh(value)
+    def lend(self, value: Tensor, key: Lent) -> "Loan":
+        """A whole copy with this value, whose edits will be written back."""
+        if key in self._loans:
+            self._loans[key].refresh(value)
         else:
             with torch.inference_mode(False):
-                self._loans[by_all] = Loan(self, by_all, value.detach().clone(), value.detach())
-        return self._loans[by_all]
+                self._loans[key] = Loan(self, key, value.detach().clone(), value.detach())
+        return self._loans[key]
 
     def follow_in(self, memory: Tensor, counters: list[Tensor]) -> None:
         """Keep a whole copy current for as long as it has views. ``counters`` count their edits."""
@@ -165,6 +173,9 @@ class Source:
             parameter.is_suspect |= is_suspect
         if value is None and self.group.mode is Mode.AFTER_RUN:
             self.end_loans()
+        self.refresh_loans(value)
+
+    def refresh_loans(self, value: Tensor | None = None) -> None:
         if self._loans:
             value = self.fetch() if value is None else value
             for loan in self._loans.values():
@@ -175,7 +186,6 @@ class Loan:
     """A whole copy that user code has views of, as after ``p[:2]``. It lasts as long as they do."""
 
     def __init__(self, source: Source, key: Hashable, value: Tensor, as_lent: Tensor) -> None:
-        """``key`` is True if every rank must make the same edits."""
         self.source = source
         self._key = key
         self.value = value
@@ -214,7 +224,7 @@ class Loan:
         source, is_unchanged = self.source, self._is_unchanged()
         is_over = has_one_user(self.value)
         if not is_unchanged:
-            if self._key is True:
+            if self._key is Lent.VIEWS:
                 source.group.write(source.number, f"changes a slice of {source.label}")
                 source.note_written(self.value)
             shard = source.to_gather()
