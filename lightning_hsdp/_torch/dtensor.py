@@ -111,7 +111,7 @@ def watch_parts(callback: Callable[[], None]) -> None:
             callback()
             return read(tensor)
 
-        PERMANENT.replace(cls, "DTensor._local_tensor", property(get, stored.__set__))
+        PERMANENT.replace(cls, "DTensor._local_tensor", property(get, stored.__set__, stored.__delete__))
 
 
 def distributed(part: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
