@@ -23,9 +23,10 @@ from lightning_hsdp._torch.dtensor import (
     layout_of,
     rebuilt,
 )
+from lightning_hsdp._torch.tensors import set_type
+from lightning_hsdp.support.messages import rank_zero_warn
 
 _NOT_COPIED = {"__slots__", "__new__", "__init__", "__dict__", "__weakref__", *DTensor.__slots__}
-_set_type = vars(object)["__class__"].__set__
 
 
 class _Plain(DTensor):
@@ -59,7 +60,7 @@ def _slotless(cls: type, parameter_class: type) -> type:
     """``parameter_class`` is a base too, if it is one of the user's."""
 
     def set_class(tensor: Tensor, new: type) -> None:
-        _set_type(tensor, _slotless(new, parameter_class))
+        set_type(tensor, _slotless(new, parameter_class))
 
     order = (_Plain if cls is DTensor else cls).__mro__
     members: dict[str, Any] = {}
@@ -85,11 +86,15 @@ def become(old: Tensor, new: Tensor, parameter_class: type) -> bool:
     try:
         torch._C._swap_tensor_impl(old, new)
     except RuntimeError:
+        rank_zero_warn(
+            "A result of torch's profiler still refers to some parameters, so other objects take their place, which `is` and `id` tell from the old ones."
+            " To keep them, profile without `record_shapes` and `with_flops`, or delete the result first."
+        )
         return False
     attributes = dict(vars(new))
     if isinstance(new, DTensor):
         attributes[PART], attributes[SPEC] = layout_of(new)
-    _set_type(old, _slotless(type(new), parameter_class) if isinstance(new, DTensor) else type(new))
+    set_type(old, _slotless(type(new), parameter_class) if isinstance(new, DTensor) else type(new))
     old.__dict__ = attributes
     old._backward_hooks = new._backward_hooks
     old._post_accumulate_grad_hooks = new._post_accumulate_grad_hooks

@@ -37,6 +37,7 @@ _base: Any = vars(torch._C.TensorBase)
 own_grad, set_own_grad = _base["grad"].__get__, _base["grad"].__set__
 own_version = _base["_version"].__get__
 own_data, set_own_data = _base["data"].__get__, _base["data"].__set__
+set_type = vars(object)["__class__"].__set__
 
 
 def foreach_lerp(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:

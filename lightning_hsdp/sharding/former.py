@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.autograd import take_over_hooks
-from lightning_hsdp._torch.tensors import set_own_data, tree_map_only
+from lightning_hsdp._torch.tensors import set_own_data, set_type, tree_map_only
 from lightning_hsdp.sharding.slots import REPLACED
 
 _SUCCESSOR = "_hsdp_successor"
@@ -74,7 +74,7 @@ def pass_on(old: Tensor, new: Tensor) -> None:
     if old.requires_grad and old.is_leaf:
         take_over_hooks(old, {0: functools.partial(_refuse_gradient, getattr(old, REPLACED, "a parameter"))}, None)
     vars(old)[_SUCCESSOR] = new
-    old.__class__ = _former_class(type(old))
+    set_type(old, _former_class(type(old)))
 
 
 def _refuse_gradient(name: str, grad: Tensor) -> NoReturn:

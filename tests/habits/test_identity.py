@@ -1,5 +1,7 @@
 """A parameter is the same object before a run, between its steps and after it."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -128,3 +130,29 @@ def test_an_optimizer_from_the_constructor_keeps_its_state(device):
         assert_close(found, expected)
 
     run(body, 2)
+
+
+def test_parameters_that_the_profiler_holds_are_replaced_and_still_train():
+    class Profiled(Net):
+        def __init__(self):
+            super().__init__()
+            self.kept, self.results = [self.head.weight, self.embed.weight], []
+            self.profile(lambda: self.head.weight.norm())
+
+        def profile(self, work):
+            with torch.profiler.profile(record_shapes=True) as result:
+                work()
+            self.results.append(result)
+
+        def on_train_batch_end(self, *_):
+            self.profile(lambda: [param.detach().mul_(0.9) for param in self.kept])
+
+    def body():
+        ours, theirs = Profiled(), Profiled()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            found = [fit(hsdp("cpu"), ours, 2) for _ in range(2)]
+        assert_close(found, [fit(ddp("cpu"), theirs, 2) for _ in range(2)])
+        return "\n".join(str(each.message) for each in caught)
+
+    assert "profiler still refers to some parameters" in run(body, 2)[0]

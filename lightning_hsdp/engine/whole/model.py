@@ -15,6 +15,7 @@ from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp._torch.modules import own_parameters
 from lightning_hsdp._torch.tensors import (
     own_version,
+    set_type,
     versions,
     without_overrides,
 )
@@ -26,9 +27,6 @@ from lightning_hsdp.mesh.placement import own_box, whole
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.support.messages import listed, rank_zero_warn
 from lightning_hsdp.support.patches import Patches
-
-# It spares the call of `StandIn.__setattr__`.
-_set_class = vars(object)["__class__"].__set__
 
 
 class Parameters:
@@ -68,13 +66,13 @@ class Parameters:
     def make_plain(parameters: Iterable[Parameter]) -> None:
         for parameter in parameters:
             if parameter.gathered is not None:
-                _set_class(parameter.gathered, parameter.whole_class)
+                set_type(parameter.gathered, parameter.whole_class)
 
     @staticmethod
     def make_stand_ins(parameters: Iterable[Parameter]) -> None:
         for parameter in parameters:
             if parameter.gathered is not None:
-                _set_class(parameter.gathered, parameter.stand_in_class)
+                set_type(parameter.gathered, parameter.stand_in_class)
 
     def _on_gather(self, unit: Unit) -> None:
         if self.of[unit][0].gathered is None:
@@ -82,7 +80,7 @@ class Parameters:
                 parameter.link()
         for parameter in self.of[unit]:
             parameter.has_unrounded = parameter.gathers_unrounded
-            _set_class(parameter.gathered, parameter.whole_class)
+            set_type(parameter.gathered, parameter.whole_class)
             if parameter.has_left_memory:  # Those views count their edits together with the copy.
                 (parameter.version,) = versions([parameter.gathered])  # type: ignore[list-item]
 

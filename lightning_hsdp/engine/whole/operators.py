@@ -269,8 +269,9 @@ class _Call:
             loan = source.lend(wholes[id(viewed)].clone(), Lent.VIEWS)
             loan.watch(viewed)
             wholes[id(viewed)] = loan.value
-        for source in self._sources if not torch.is_grad_enabled() or not self._sharded[0].requires_grad else ():
-            if not self._changed and any(tensor.shape == source.spec.shape for tensor in others):
+        is_kept = not (torch.is_grad_enabled() and self._sharded[0].requires_grad) and not self._group.open_calls
+        for source in self._sources if is_kept and not self._changed else ():
+            if any(tensor.shape == source.spec.shape for tensor in others):
                 source.note_copy()
 
         args, kwargs = tree_map_only(DTensor, lambda tensor: wholes[id(tensor)], (self._args, self._kwargs))
