@@ -171,12 +171,13 @@ class BaseStrategy:
         description = "Hybrid sharded data parallel training"
         if "hsdp" not in strategy_registry:
             strategy_registry.register("hsdp", cls, description=description)
-            strategy_registry.register(
-                "hsdp_find_unused_parameters_true",
-                cls,
-                description=f"{description} with `find_unused_parameters=True`",
-                find_unused_parameters=True,
-            )
+            for flag in (True, False):
+                strategy_registry.register(
+                    f"hsdp_find_unused_parameters_{str(flag).lower()}",
+                    cls,
+                    description=f"{description} with `find_unused_parameters={flag}`",
+                    find_unused_parameters=flag,
+                )
 
     def __repr__(self) -> str:
         """Lightning shows this when it is given the strategy of another of its packages."""

@@ -155,14 +155,16 @@ def _act(action: Callable[[], object], _: object) -> None:
 
 
 @functools.cache
-def route_backwards(through: Callable[[Backward], Any]) -> None:
-    """From now on, hand every outermost backward to ``through``."""
+def route_backwards(outermost: Callable[[Backward], Any], nested: Callable[[Backward], Any]) -> None:
+    """From now on, hand every backward to one of these."""
 
     def route(original: Any, *args: Any, accumulate_grad: bool, allow_unreachable: Any = None, **kwargs: Any) -> Any:
         roots, gradients, retain, create, inputs, allow_unused = (*args, allow_unreachable)[:6]
         start = functools.partial(original, **kwargs)
         call = Backward(start, tuple(roots), tuple(gradients), retain, create, inputs, allow_unused, accumulate_grad)
-        return call.run() if in_backward() or in_transform() else through(call)
+        if in_transform():
+            return call.run()
+        return nested(call) if in_backward() else outermost(call)
 
     PERMANENT.wrap(torch.autograd, "autograd._engine_run_backward", route)
 

@@ -1,7 +1,7 @@
 """Plain tensors and the operators on them."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -98,6 +98,12 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
 
 def storage_users(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+def any_is_held_by_torch(tensors: Iterable[Tensor]) -> bool:
+    """A graph holds each of its leaves, also one that no operator has seen."""
+    with without_overrides():
+        return any(tensor._use_count() > 1 for tensor in tensors)
 
 
 def has_one_user(tensor: Tensor) -> bool:

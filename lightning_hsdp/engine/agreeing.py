@@ -89,7 +89,7 @@ class Intent(NamedTuple):
             tuple(parameter.number for parameter in edited),
             tuple(parameter.number for parameter in hooked if parameter.needs_whole_gradient),
             tuple(data_read),
-            bool(hooked or data_read) or models[0].schedule.group.reads_in_backward,
+            bool(hooked or data_read or borrowed) or models[0].schedule.group.reads_in_backward,
             Outlook.of(ending, call, events, held) if ending else Outlook(),
         )
 

@@ -22,6 +22,7 @@ from torch.distributed.tensor import DTensor
 from lightning_hsdp._torch.autograd import Backward, next_number, route_backwards
 from lightning_hsdp._torch.dtensor import SubclassDispatch
 from lightning_hsdp._torch.fsdp2.unit import Unit, without_profiler_labels
+from lightning_hsdp._torch.tensors import any_is_held_by_torch
 from lightning_hsdp.engine.agreeing import Intent, agree
 from lightning_hsdp.engine.schedule import Phase
 from lightning_hsdp.engine.streams import current_stream, joined
@@ -43,7 +44,7 @@ _Actions = list[tuple[int, Callable[[], object]]]
 
 def serve(model: "ShardedModel") -> None:
     _models[next(_numbers)] = model
-    route_backwards(_run)
+    route_backwards(_run, _run_nested)
 
 
 @contextmanager
@@ -87,6 +88,7 @@ def _run(call: Backward) -> Any:
         roots = {model.units[0] for model in models}
         visits = [visit for visit in visits if visit.unit not in roots or visit.shard is not None]
     is_quick = bool(expected) and not expected[0].schedule.group.reads_in_backward
+    is_quick = is_quick and not any(any_is_held_by_torch(model.schedule.parameters.shards) for model in expected)
     visits, leaves = search(call.roots, visits, everything=not is_quick)
     used = [*(visit.unit for visit in visits), *(each.unit for each in _parameters(leaves))]
     if not (models := list(dict.fromkeys([*expected, *_owners(models, used, leaves)]))):
@@ -102,6 +104,12 @@ def _run(call: Backward) -> Any:
             models[0].meet("a backward that the strategy has not started")
             return _train(call, models, visits, leaves)
         return _differentiate(call, models, visits)
+
+
+@torch.compiler.disable
+def _run_nested(call: Backward) -> Any:
+    """As in an adjoint solver, whose backward calls a module again and differentiates that by its parameters."""
+    return _through_both(call, Backward.run) if _parameters(call.inputs) else call.run()
 
 
 def _fills_parameters(call: Backward, models: Sequence["ShardedModel"], visits: list[Visit], leaves: list[Any]) -> bool:
@@ -156,11 +164,8 @@ def _dispatching(may_meet_shards: bool) -> Any:
 
 def _both(given: Any) -> list[Any]:
     """A parameter's gradient may come through its gathered copy or through its shard."""
-    for parameter in _parameters([given]):
-        return [each for each in (parameter.gathered, parameter.shard) if each is not None and each.requires_grad] or [
-            given
-        ]
-    return [given]
+    both = [each for parameter in _parameters([given]) for each in (parameter.gathered, parameter.shard)]
+    return [each for each in both if each is not None and each.requires_grad] or [given]
 
 
 def _actions(models: Sequence["ShardedModel"], events: list[Event], settle: Callable[[], object] | None) -> _Actions:
@@ -221,9 +226,10 @@ def _differentiate(call: Backward, models: Sequence["ShardedModel"], visits: lis
         inside[event.unit] += 1 if event.enters else -1
         if event.enters or (event.unit in sharded and not inside[event.unit]):
             actions.append((event.number, event.unit.gather if event.enters else event.unit.reshard))
-    given, groups = call, [_both(each) for each in call.inputs]
-    call = replace(call, inputs=tuple(itertools.chain(*groups)), allow_unused=True)
-    call.add_actions(_on_any_stream(actions, visits, models[0].topology.device))
+
+    def run(widened: Backward) -> Any:
+        widened.add_actions(_on_any_stream(actions, visits, models[0].topology.device))
+        return widened.run_in_order()
 
     with ExitStack() as running:
         for model in models:
@@ -231,16 +237,23 @@ def _differentiate(call: Backward, models: Sequence["ShardedModel"], visits: lis
             for unit in filter(held.__contains__, model.units):
                 unit.gather()
         running.enter_context(_dispatching(models[0].schedule.group.reads_in_backward))
-        found = iter(call.run_in_order() or ())
+        grads = _through_both(call, run)
         for model in models:
             for unit in filter(sharded.__contains__, model.units):
                 unit.reshard()
             for unit in {visit.unit for visit in visits}.intersection(model.units) if call.create_graph else ():
                 model.schedule.visits.add_use(unit, start)
+    return grads
+
+
+def _through_both(call: Backward, run: Callable[[Backward], Any]) -> Any:
+    """Differentiate by each parameter's shard and by its gathered copy, and add the two up."""
+    groups = [_both(each) for each in call.inputs]
+    found = iter(run(replace(call, inputs=tuple(itertools.chain(*groups)), allow_unused=True)) or ())
     if call.fills_grads:
         return None
     grads = tuple(_sum([next(found) for _ in group], group[-1]) for group in groups)
-    if not given.allow_unused and any(grad is None for grad in grads):
+    if not call.allow_unused and any(grad is None for grad in grads):
         raise RuntimeError(
             "One of the differentiated tensors appears to not have been used in the graph. Set allow_unused=True if this is the desired behavior."
         )

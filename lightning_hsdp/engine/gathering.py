@@ -107,6 +107,8 @@ class ShardGroup:
         self.write_backs: dict[Callable[[], None], None] = {}
         # Whole values that a write has left different between the ranks, by the source of each tensor.
         self.own_values: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()
+        # Whole copies whose memory user code has asked for, by the source of each tensor.
+        self.with_memory: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()
         # While this rank waits for the others to join a read: what it does, and since when.
         self.pending_read: tuple[str, float] | None = None
         # How many calls of modules and evaluation steps this rank is inside.
@@ -170,6 +172,7 @@ class ShardGroup:
         self.before_world_collective = lambda: None
         self.dropped.clear()
         self.own_values.clear()
+        self.with_memory.clear()
         _listening.pop(self, None)
         _just_ended.pop(self, None)
         if is_in_order:
@@ -258,6 +261,8 @@ class ShardGroup:
 
     def forget_own_values(self) -> None:
         """Before training goes on with the parts alone."""
+        if self.with_memory:
+            self.with_memory.clear()
         if self.own_values:
             labels = [source.label for source in self.own_values]
             self.own_values.clear()

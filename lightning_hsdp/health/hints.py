@@ -3,6 +3,7 @@
 from torch.distributed.tensor import DTensor
 
 from lightning_hsdp.mesh.placement import awaits_sum
+from lightning_hsdp.support.messages import WHOLE_MODEL
 
 _HINTS = {
     ("Sharding propagation failed", "sharding strategy registered"): (
@@ -14,7 +15,7 @@ _HINTS = {
         " Call `.full_tensor()` on them, on every rank, or pass `optimizer_layout='owners'` or 'whole'."
     ),
     ("invalid python storage",): (
-        "With HSDPStrategy, this library cannot read a sharded tensor's memory. Give it `tensor.full_tensor()`."
+        f"With HSDPStrategy, this library cannot read a sharded tensor's memory here. {WHOLE_MODEL}"
     ),
     ("Creating a Parameter from an instance of type ShardedTensor",): (
         "With HSDPStrategy, make a parameter from a sharded one's `.data`."

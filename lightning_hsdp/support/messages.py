@@ -7,7 +7,7 @@ from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_warn
 __all__ = ["rank_zero_info", "rank_zero_warn"]
 
 RIGHT_IMPORTS = "Import from `lightning_hsdp` for `lightning.pytorch`, from `lightning_hsdp.pytorch_lightning` for `pytorch_lightning`, and from `lightning_hsdp.fabric` for `lightning.fabric`."
-WHOLE_MODEL = "Pass `unshard_after_run=True` to get the whole model back from a Trainer, or enter `with strategy.unsharded():` on every rank."
+WHOLE_MODEL = "Enter `with strategy.unsharded():` on every rank, or pass `unshard_after_run=True` to get the whole model back from a run that ends without an exception."
 
 
 def listed(names: list[str], limit: int = 12) -> str:

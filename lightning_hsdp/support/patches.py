@@ -111,6 +111,24 @@ TABLE = {
 UNPATCHED, _ABSENT = "_hsdp_unpatched", object()
 
 
+class _Attributes(dict[str, Any]):
+    """The ``__dict__`` of a patched module. A copy of it has no patches, since they would act on the original."""
+
+    def copy(self) -> dict[str, Any]:
+        before = self.get(UNPATCHED, {})
+        values = {name: before.get(name, value) for name, value in super().items() if name != UNPATCHED}
+        return {name: value for name, value in values.items() if value is not _ABSENT}
+
+    def items(self) -> Any:
+        return self.copy().items()
+
+    def keys(self) -> Any:
+        return self.copy().keys()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.copy())
+
+
 class Patches(ExitStack):
     """Changes that are undone together, the latest first. Each names its row of `TABLE`."""
 
@@ -124,6 +142,8 @@ class Patches(ExitStack):
             earlier = vars(owner).get(UNPATCHED, {})
             before = vars(owner).get(name, _ABSENT)
             self.undo_with(target, _restore, owner, name, before)
+            if not isinstance(vars(owner), _Attributes):
+                object.__setattr__(owner, "__dict__", _Attributes(vars(owner)))
             vars(owner).update({name: value, UNPATCHED: {name: before, **earlier}})
             return
         if name in vars(owner):
@@ -160,12 +180,8 @@ def _restore(module: nn.Module, name: str, value: object) -> None:
     _put(state, name, value)
     if left := {key: old for key, old in state.pop(UNPATCHED, {}).items() if key != name or old is not value}:
         state[UNPATCHED] = left
-
-
-def unpatch(module: nn.Module) -> None:
-    """Give a module back every attribute that has been replaced."""
-    for name, value in vars(module).get(UNPATCHED, {}).items():
-        _restore(module, name, value)
+    else:
+        object.__setattr__(module, "__dict__", dict(state))
 
 
 @contextmanager

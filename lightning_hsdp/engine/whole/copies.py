@@ -24,7 +24,7 @@ from lightning_hsdp.sharding import huggingface
 from lightning_hsdp.sharding.former import pass_on, successor
 from lightning_hsdp.sharding.slots import MODEL
 from lightning_hsdp.support.messages import WHOLE_MODEL
-from lightning_hsdp.support.patches import Patches, unpatch
+from lightning_hsdp.support.patches import Patches
 
 
 def allow_copies(root: nn.Module, holders: set[nn.Module], group: ShardGroup, patches: Patches) -> None:
@@ -45,7 +45,7 @@ def _looking_plain(modules: Iterable[nn.Module]) -> Iterator[None]:
             undo.callback(object.__setattr__, module, "__class__", type(module))
             undo.callback(object.__setattr__, module, "__dict__", vars(module))
             tables = {name: table.copy() for name, table in hook_tables(module).items()}
-            object.__setattr__(module, "__dict__", vars(module) | tables)
+            object.__setattr__(module, "__dict__", vars(module).copy() | tables)
             forget_sharding(module)
             strip(module)
         yield
@@ -65,7 +65,6 @@ def _plain_reduction(module: nn.Module, group: ShardGroup, protocol: int) -> Any
 
 
 def forget_sharding(module: nn.Module) -> None:
-    unpatch(module)
     vars(module).pop(MODEL, None)
     vars(module).update({key: None for key, value in vars(module).items() if isinstance(value, DeviceMesh)})
 

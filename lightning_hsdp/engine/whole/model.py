@@ -42,6 +42,7 @@ class Parameters:
             for unit in units
         }
         self.all = [parameter for parameters in self.of.values() for parameter in parameters]
+        self.shards = [parameter.shard for parameter in self.all]
         self._by_shard = {id(parameter.shard): parameter for parameter in self.all}
         # Parameters whose `.data` has taken an all-gather of its own: on this rank, and as all ranks have heard.
         self.data_read_here: set[Parameter] = set()

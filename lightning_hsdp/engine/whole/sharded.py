@@ -118,8 +118,20 @@ class ShardedTensor(DTensor):
         return super().to_local(**options)
 
     def data_ptr(self) -> int:
-        """It tells tensors apart. No memory lies there, so a kernel that takes it for the whole tensor fails."""
-        return 2**62 + id(self._source)
+        """Unless code is after its memory, it only tells tensors apart, and a kernel that reads there fails."""
+        source = self._source
+        if source.group.mode is Mode.RUNNING and (source.is_snapshot or source in source.group.with_memory):
+            return self.untyped_storage().data_ptr()
+        return 2**62 + id(source)
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """For libraries that read memory, as safetensors does: that of a whole copy, until training goes on."""
+        source = self._source
+        if source.group.mode is not Mode.RUNNING:
+            return super().untyped_storage()
+        if source not in source.group.with_memory:
+            source.group.with_memory[source] = self.detach().view_as(self)
+        return source.group.with_memory[source].untyped_storage()
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.view_as(self).numpy(force=force)
@@ -152,8 +164,9 @@ class ShardedTensor(DTensor):
         if source.group.mode is Mode.RUNNING and source.number != UNNAMED:
             value = source.fetch().cpu()
         elif is_split(self):
+            cure = "An optimizer's state stays sharded after a run." if "optimizer's" in source.label else WHOLE_MODEL
             raise RuntimeError(
-                f"This rank holds only a part of {source.label}, so it cannot be pickled or saved here. {WHOLE_MODEL}"
+                f"This rank holds only a part of {source.label}, so it cannot be pickled or saved here. {cure}"
                 " `trainer.save_checkpoint` on every rank works in any case."
             )
         else:
