@@ -167,7 +167,9 @@ def test_teardown_leaves_the_trainer_and_the_users_objects_unpatched(fails):
         fit = trainer.fit_loop
         owners = [fit, fit.epoch_loop, fit.epoch_loop.val_loop, trainer.predict_loop, trainer._signal_connector]
         owners += [trainer._checkpoint_connector, *trainer.callbacks, *trainer.optimizers, *model.modules()]
-        found = [name for owner in owners for name in vars(owner) if callable(getattr(type(owner), name, None))]
+        found = [
+            name for owner in owners for name in dict.keys(vars(owner)) if callable(getattr(type(owner), name, None))
+        ]
         as_long_as_the_shards = "__deepcopy__", "__reduce_ex__", "_apply", "forward"
         found = [name for name in found if name not in as_long_as_the_shards]
         return found + ["scaler"] * (type(trainer.precision_plugin.scaler) is not torch.amp.GradScaler)

@@ -18,10 +18,9 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from lightning_hsdp._torch.tensors import compiled_only_inline, storage_address
+from lightning_hsdp._torch.tensors import compiled_only_inline, storage_address, use_count
 from lightning_hsdp.support.patches import PERMANENT
 
-_use_count = vars(torch._C.TensorBase)["_use_count"]
 # Without the GIL, the collector does not list objects by their age.
 _IS_ORDERED = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
@@ -106,4 +105,4 @@ def _held(aliases: list[Tensor], known: Collection[Tensor]) -> set[int]:
 
 def _references(tensors: list[Tensor], index: int) -> int:
     """Without the one that torch has to the Python object while autograd holds the tensor."""
-    return sys.getrefcount(tensors[index]) - (_use_count(tensors[index]) > 1)
+    return sys.getrefcount(tensors[index]) - (use_count(tensors[index]) > 1)

@@ -4,6 +4,7 @@ Each thread numbers the nodes that it makes. On one thread, a backward runs them
 """
 
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_hsdp._torch.tensors import any_is_held_by_torch
 from lightning_hsdp.support.patches import PERMANENT
 
 next_number: Callable[[], int] = torch.autograd._get_sequence_nr
@@ -40,6 +42,20 @@ def in_custom_function() -> bool:
 def in_transform() -> bool:
     """Inside one of ``torch.func``'s transforms."""
     return torch._C._are_functorch_transforms_active()
+
+
+def has_kept_accumulator(leaf: Tensor) -> bool:
+    """Whether Python code holds the node that fills its ``grad``, as it must for a hook on that node to last."""
+    if not (any_is_held_by_torch([leaf]) and leaf.requires_grad):
+        return False
+    return _references_to_accumulator(leaf) > _references_to_accumulator(_EMPTY.detach().requires_grad_())
+
+
+def _references_to_accumulator(leaf: Tensor) -> int:
+    """While a graph holds the node, which newer versions of torch count as one more."""
+    with torch.inference_mode(False), torch.enable_grad():
+        alias = torch.ops.aten.alias(leaf)
+    return sys.getrefcount(alias.grad_fn.next_functions[0][0])
 
 
 def walk(roots: Sequence[Any]) -> Iterator[tuple[int, Tensor | None]]:

@@ -7,6 +7,8 @@ class, but keeps the two values in the object's ``__dict__``.
 
 import copy
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -75,14 +77,25 @@ def _slotless(cls: type, parameter_class: type) -> type:
     return slotless
 
 
+@contextmanager
+def unprofiled() -> Iterator[None]:
+    """Around set-up and its reverse. A profiler that records shapes would keep `become` from every tensor that it sees."""
+    torch.autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch.autograd._enable_record_function(True)
+
+
 def become(old: Tensor, new: Tensor, parameter_class: type) -> bool:
-    """Give ``old`` the contents, class, attributes and hooks of ``new``, which is of no use afterwards.
+    """Give ``old`` the contents, attributes and hooks of ``new``, which is of no use afterwards.
 
     Returns whether that was possible. It is not for a tensor with slots, or one that torch's profiler has recorded.
     """
     is_plain_parameter = issubclass(type(old), nn.Parameter) and not getattr(type(old), "__slots__", ())
     if not (issubclass(type(old), Slotless) or is_plain_parameter):
         return False
+    torch.clear_autocast_cache()  # It refers to the tensor as the profiler does.
     try:
         torch._C._swap_tensor_impl(old, new)
     except RuntimeError:
@@ -94,7 +107,7 @@ def become(old: Tensor, new: Tensor, parameter_class: type) -> bool:
     attributes = dict(vars(new))
     if isinstance(new, DTensor):
         attributes[PART], attributes[SPEC] = layout_of(new)
-    set_type(old, _slotless(type(new), parameter_class) if isinstance(new, DTensor) else type(new))
+    set_type(old, _slotless(type(new), parameter_class) if isinstance(new, DTensor) else parameter_class)
     old.__dict__ = attributes
     old._backward_hooks = new._backward_hooks
     old._post_accumulate_grad_hooks = new._post_accumulate_grad_hooks

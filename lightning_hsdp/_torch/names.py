@@ -22,7 +22,7 @@ NAMES = {
     "torch._C._functions": "AccumulateGrad",
     "torch.autograd.function:BackwardCFunction": "_forward_cls",
     "torch._C:_FunctionBase": "_sequence_nr _set_sequence_nr",
-    "torch.autograd": "_engine_run_backward _get_sequence_nr _profiler_enabled",
+    "torch.autograd": "_enable_record_function _engine_run_backward _get_sequence_nr _profiler_enabled",
     "torch.optim.optimizer": "_foreach_supported_types _global_optimizer_pre_hooks _global_optimizer_post_hooks",
     "torch.utils._foreach_utils": "_foreach_supported_types",
     "torch.nn:Module": "_apply _modules _parameters _buffers _non_persistent_buffers_set _forward_pre_hooks _forward_hooks _forward_pre_hooks_with_kwargs _forward_hooks_with_kwargs _load_state_dict_post_hooks _metadata",

@@ -35,6 +35,7 @@ without_overrides = torch._C.DisableTorchFunctionSubclass
 # What the properties do for a plain tensor, whatever a subclass or `watch_data` has put in their place.
 _base: Any = vars(torch._C.TensorBase)
 own_grad, set_own_grad = _base["grad"].__get__, _base["grad"].__set__
+use_count = _base["_use_count"]
 own_version = _base["_version"].__get__
 own_data, set_own_data = _base["data"].__get__, _base["data"].__set__
 set_type = vars(object)["__class__"].__set__
@@ -103,7 +104,7 @@ def storage_users(tensor: Tensor) -> int:
 def any_is_held_by_torch(tensors: Iterable[Tensor]) -> bool:
     """A graph holds each of its leaves, also one that no operator has seen."""
     with without_overrides():
-        return any(tensor._use_count() > 1 for tensor in tensors)
+        return any(use_count(tensor) > 1 for tensor in tensors)
 
 
 def has_one_user(tensor: Tensor) -> bool:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lightning_hsdp._torch.autograd import Backward, next_number, route_backwards
+from lightning_hsdp._torch.autograd import Backward, has_kept_accumulator, next_number, route_backwards
 from lightning_hsdp._torch.dtensor import SubclassDispatch
 from lightning_hsdp._torch.fsdp2.unit import Unit, without_profiler_labels
 from lightning_hsdp._torch.tensors import any_is_held_by_torch
@@ -29,6 +29,7 @@ from lightning_hsdp.engine.streams import current_stream, joined
 from lightning_hsdp.engine.visits import Event, Visit, events_of, search
 from lightning_hsdp.engine.whole.parameters import Parameter
 from lightning_hsdp.engine.whole.sources import source_of
+from lightning_hsdp.support.messages import listed
 from lightning_hsdp.support.patches import temporarily
 
 if TYPE_CHECKING:
@@ -87,8 +88,9 @@ def _run(call: Backward) -> Any:
     if expected and len(models) == len(expected):
         roots = {model.units[0] for model in models}
         visits = [visit for visit in visits if visit.unit not in roots or visit.shard is not None]
-    is_quick = bool(expected) and not expected[0].schedule.group.reads_in_backward
-    is_quick = is_quick and not any(any_is_held_by_torch(model.schedule.parameters.shards) for model in expected)
+    in_graphs = [model for model in expected if any_is_held_by_torch(model.schedule.parameters.shards)]
+    _refuse_hooks_on_nodes(in_graphs)
+    is_quick = bool(expected) and not in_graphs and not expected[0].schedule.group.reads_in_backward
     visits, leaves = search(call.roots, visits, everything=not is_quick)
     used = [*(visit.unit for visit in visits), *(each.unit for each in _parameters(leaves))]
     if not (models := list(dict.fromkeys([*expected, *_owners(models, used, leaves)]))):
@@ -104,6 +106,15 @@ def _run(call: Backward) -> Any:
             models[0].meet("a backward that the strategy has not started")
             return _train(call, models, visits, leaves)
         return _differentiate(call, models, visits)
+
+
+def _refuse_hooks_on_nodes(models: Sequence["ShardedModel"]) -> None:
+    parameters = [parameter for model in models for parameter in model.schedule.parameters.all]
+    if hooked := [parameter.label for parameter in parameters if has_kept_accumulator(parameter.shard)]:
+        raise RuntimeError(
+            f"A hook on a parameter's node in autograd, such as `register_multi_grad_hook` makes, would never run for {listed(hooked, 3)}, since the gradient reaches a gathered copy."
+            " Use `register_post_accumulate_grad_hook`, or register it before the run, which keeps the parameter whole."
+        )
 
 
 @torch.compiler.disable

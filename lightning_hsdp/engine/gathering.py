@@ -16,7 +16,6 @@ import functools
 import itertools
 import os
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -40,7 +39,8 @@ from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.placement import whole
 from lightning_hsdp.mesh.store import is_from_a_collective
 from lightning_hsdp.mesh.topology import Topology
-from lightning_hsdp.support.messages import WHOLE_MODEL, listed, rank_zero_warn, who_says_what
+from lightning_hsdp.support.background import if_longer_than
+from lightning_hsdp.support.messages import WHOLE_MODEL, listed, rank_zero_warn, say, who_says_what
 from lightning_hsdp.support.patches import temporarily
 
 # What a rank wants is one number. Writes lie below `_NOTHING` and reads from `_READ` up. In between lie the units, each
@@ -48,6 +48,8 @@ from lightning_hsdp.support.patches import temporarily
 _NOTHING, _READ = -1, 2**48
 # To go on into a split layer, for which nothing has to be gathered.
 _PASS = _READ - 2
+# Seconds that a read waits for the other ranks before it says so.
+_EXPLAIN_AFTER = 10.0
 _unit_numbers = itertools.count()
 
 
@@ -109,8 +111,6 @@ class ShardGroup:
         self.own_values: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()
         # Whole copies whose memory user code has asked for, by the source of each tensor.
         self.with_memory: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()
-        # While this rank waits for the others to join a read: what it does, and since when.
-        self.pending_read: tuple[str, float] | None = None
         # How many calls of modules and evaluation steps this rank is inside.
         self.open_calls = 0
         # How often all ranks have wanted the same.
@@ -236,8 +236,16 @@ class ShardGroup:
         self.write_back()
         if self.mode is Mode.IN_STEP:
             return True
-        with temporarily(self, "pending_read", (action, time.monotonic())):
+        with if_longer_than(_EXPLAIN_AFTER, partial(self._explain_wait, action)):
             return self._ask(_Want(_READ + key % _READ, action, names))
+
+    def _explain_wait(self, action: str) -> None:
+        """The others may be only slow, or may be waiting for this rank where they cannot listen."""
+        say(
+            f"Rank {self._world.rank} {action}, and has waited {_EXPLAIN_AFTER:.0f} seconds for the rest of its shard group to send their parts."
+            " They cannot while they are in a collective on a smaller group, inside a backward, or after a run."
+            " If so, this lasts until `timeout`. Do it on every rank."
+        )
 
     def write(self, key: int, action: str) -> None:
         """Wait until all ranks are about to make this change."""

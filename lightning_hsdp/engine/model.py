@@ -238,6 +238,11 @@ class ShardedModel:
         if self.options.accumulate_unsharded:
             patches.before(optimizer, "Optimizer.zero_grad", lambda: self.gradients.discard(parameters(optimizer)))
 
+    def before_update(self, optimizer: Optimizer) -> None:
+        if any(visit.is_call for visit in self.schedule.visits):  # A forward has had no backward yet.
+            for parameter in filter(None, map(self.schedule.parameters.find, parameters(optimizer))):
+                parameter.before_write()
+
     def finish_reductions(self) -> None:
         """Make each parameter's ``grad`` the gradient that the optimizer is to use."""
         if self.gradients.in_window:
@@ -248,13 +253,6 @@ class ShardedModel:
     def advance_round(self) -> None:
         with self.gradients.peer_wait.running(), self.gradients.replica_wait.running():
             self.sync.advance()
-
-    def outdate_graphs(self, optimizer: Optimizer) -> None:
-        """After its step, for the forwards that have had no backward yet."""
-        if any(visit.is_call for visit in self.schedule.visits):
-            updated = [param for param in parameters(optimizer) if param.grad is not None]
-            for parameter in filter(None, map(self.schedule.parameters.find, updated)):
-                parameter.outdate_graphs()
 
     def refresh_views(self) -> None:
         """Views of the weights that user code has kept must show the new values."""
@@ -313,7 +311,11 @@ class ShardedModel:
             return
         self.reshard()
         shards = {slot: slot.tensor for slot in self._slots if isinstance(slot.tensor, DTensor)}
-        with self._as_plain_module({slot: whole(shard).clone() for slot, shard in shards.items()}):
+        values = {slot: whole(shard).clone() for slot, shard in shards.items()}
+        for slot, value in values.items():
+            if (parameter := self.schedule.parameters.find(slot.tensor)) and parameter.is_rounded_for_autocast:
+                parameter.keep_values_for_graphs(value)
+        with self._as_plain_module(values):
             for slot, shard in shards.items():
                 if shard.requires_grad:
                     slot.tensor.register_hook(_refuse_gradient)

@@ -39,6 +39,8 @@ def optimizer_step(
 
     @torch.compiler.disable  # The user may have compiled the optimizer's step, and with it the closure.
     def reduce_and_clip() -> None:
+        for model in models:
+            model.before_update(optimizer)
         group.settle()
         for model in models:
             model.finish_reductions()
@@ -58,7 +60,6 @@ def optimizer_step(
     group.optimizer_steps += 1
     for model in models:
         model.reshard()  # A hook may have run a forward, and its gathered weights are now out of date.
-        model.outdate_graphs(optimizer)
         model.sync.after_step()
         model.schedule.visits.next_step()
         if ends_batch:

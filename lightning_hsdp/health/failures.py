@@ -34,13 +34,12 @@ from lightning_hsdp.health.watchdog import (
     Position,
     Watchdog,
     furthest_behind,
-    say,
 )
 from lightning_hsdp.mesh.groups import disconnect_all
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.store import FROZEN, LOST, Server, another_connection, is_from_a_collective, without_prefixes
 from lightning_hsdp.support.background import in_background
-from lightning_hsdp.support.messages import name_ranks
+from lightning_hsdp.support.messages import name_ranks, say
 
 # Seconds that the first failing rank waits for the others to fail too.
 _TOGETHER_WITHIN = 5.0

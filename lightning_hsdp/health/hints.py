@@ -24,10 +24,6 @@ _HINTS = {
         "With HSDPStrategy, mixed precision gathers weights in half, also for code that turns autocast off."
         " To keep a layer in float32, name it in `ignored_states`."
     ),
-    ("modified by an inplace operation",): (
-        "With HSDPStrategy, a weight must not change between a forward and its backward under autocast either, since backward gathers it again."
-        " If one has, make the edit or the optimizer's step after that backward, or name the layer in `ignored_modules`."
-    ),
     ("Recomputed values for the following tensors have different metadata",): (
         "With HSDPStrategy and mixed precision, a unit's weights have another dtype outside its call."
         " If you checkpoint `block.forward` or a layer inside a unit from outside, checkpoint `block` itself instead."

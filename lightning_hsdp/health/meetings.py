@@ -72,7 +72,6 @@ class Meetings:
         # The signals that all ranks knew of at the last meeting.
         self.agreed = 0
         self.failures = Failures(self._world, self._position, self._begun, link.topology.timeout, exit_delay)
-        self.failures.watchdog.pending_read = lambda: self._group.pending_read
         self._pulse = Pulse(link) if link.replicas_run_apart else None
         # Where all ranks have met since the last training call, and whether the user has been told what that costs.
         self._met_at, self._has_warned = set[str](), False

@@ -15,7 +15,7 @@ from lightning_hsdp.health.lifeline import Lifeline
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.store import FROZEN, Server
 from lightning_hsdp.support.background import if_longer_than, in_background
-from lightning_hsdp.support.messages import name_ranks
+from lightning_hsdp.support.messages import name_ranks, say
 
 # The key under which a failure is announced, and its value if no rank needs ending.
 VERDICT, TOGETHER = "verdict", "together"
@@ -73,8 +73,6 @@ class Watchdog:
         self._last: Position | None = None
         self._warn_at = self._moved_at = 0.0
         self.waiting: Waiting | None = None
-        # What this rank is waiting to read, and since when.
-        self.pending_read: Callable[[], tuple[str, float] | None] = lambda: None
         self._seen_late: Position | None = None
         # Why this rank must stop, once that is known.
         self.verdict: str | None = None
@@ -103,7 +101,6 @@ class Watchdog:
         self._store.set(f"beat/{self._world.rank}", json.dumps(mine))
         if self._store.check([VERDICT]):
             return self._store.get(VERDICT).decode()
-        self._explain_a_long_read()
         if position != self._last:
             self._last, self._moved_at = position, time.monotonic()
             self._warn_at = self._moved_at + self._patience
@@ -113,16 +110,6 @@ class Watchdog:
             self._warn_at = float("inf")
             self._warn_of_stall(position)
         return None
-
-    def _explain_a_long_read(self) -> None:
-        """Once. The others may be only slow, or may be waiting for this rank where they cannot listen."""
-        if (read := self.pending_read()) and time.monotonic() > read[1] + _STILL_FOR:
-            self.pending_read = lambda: None
-            say(
-                f"Rank {self._world.rank} {read[0]}, and has waited {_STILL_FOR:.0f} seconds for the rest of its shard group to send their parts."
-                " They cannot while they are in a collective on a smaller group, or in one inside a backward."
-                " If so, this lasts until `timeout`. Read it on every rank, or after that collective."
-            )
 
     def _is_blocked(self) -> bool:
         """It decides only how long a failed rank waits, so it may miss a wait, such as one for the device."""
@@ -222,7 +209,3 @@ def furthest_behind(beats: list[Beat], ranks: Iterable[int]) -> list[int]:
     positions = {rank: beats[rank].position for rank in ranks}
     least = min(positions.values())
     return [rank for rank, position in positions.items() if position == least]
-
-
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)

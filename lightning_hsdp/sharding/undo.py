@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from lightning_hsdp._torch.autograd import gradient_hooks, take_over_hooks
 from lightning_hsdp._torch.dtensor import PART, SPEC
 from lightning_hsdp._torch.fsdp2.modules import remove_fsdp
-from lightning_hsdp._torch.identity import become
+from lightning_hsdp._torch.identity import become, unprofiled
 from lightning_hsdp.mesh.placement import whole
 from lightning_hsdp.sharding.former import pass_on
 from lightning_hsdp.sharding.slots import CLASS, HOOKS, REPLACED, SOURCE, Slot, slots_of
@@ -32,6 +32,7 @@ def is_managed(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor) and _LEFT_OVER not in vars(tensor)
 
 
+@unprofiled()
 def make_whole(root: nn.Module) -> None:
     """After `release`: turn each shard into the whole parameter, on the host."""
     for slot in slots_of(root):
@@ -54,14 +55,15 @@ def whole_class(param: Any) -> type[nn.Parameter]:
 
 
 def _tags(param: Tensor) -> dict[str, object]:
-    return {key: value for key, value in vars(param).items() if "fsdp" not in key and key not in _NOT_THE_USERS}
+    others = _NOT_THE_USERS | {key for key in vars(param) if key.startswith("_") and "fsdp" in key}
+    return {key: value for key, value in vars(param).items() if key not in others}
 
 
 def take_place_of(old: Tensor, slot: Slot) -> None:
     """The slot has been given another tensor. Its modules get the old object back, with that one's contents."""
     new = slot.tensor
     _hand_over(old, new)
-    if become(old, new, whole_class(new)):
+    if become(old, new, whole_class(old)):
         slot.put(old)
     else:
         setattr(old, REPLACED, slot.name)

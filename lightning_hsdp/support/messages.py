@@ -1,5 +1,6 @@
 """Saying things once for the whole job, and listing names and ranks."""
 
+import sys
 from collections.abc import Iterable
 
 from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_warn
@@ -8,6 +9,11 @@ __all__ = ["rank_zero_info", "rank_zero_warn"]
 
 RIGHT_IMPORTS = "Import from `lightning_hsdp` for `lightning.pytorch`, from `lightning_hsdp.pytorch_lightning` for `pytorch_lightning`, and from `lightning_hsdp.fabric` for `lightning.fabric`."
 WHOLE_MODEL = "Enter `with strategy.unsharded():` on every rank, or pass `unshard_after_run=True` to get the whole model back from a run that ends without an exception."
+
+
+def say(message: str) -> None:
+    """From any rank and any thread."""
+    print(message, file=sys.stderr, flush=True)
 
 
 def listed(names: list[str], limit: int = 12) -> str:

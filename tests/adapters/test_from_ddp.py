@@ -33,6 +33,8 @@ def as_errors():
 def test_the_name_with_unused_parameters_is_registered(way_in):
     strategy = way_in(strategy="hsdp_find_unused_parameters_true", accelerator="cpu", devices=2).strategy
     assert type(strategy).__name__ == "HSDPStrategy" and strategy.settings.sharding.find_unused_parameters
+    strategy = way_in(strategy="hsdp_find_unused_parameters_false", accelerator="cpu", devices=2).strategy
+    assert type(strategy).__name__ == "HSDPStrategy" and not strategy.settings.sharding.find_unused_parameters
 
 
 @pytest.mark.quick
@@ -99,3 +101,13 @@ def test_ranks_keep_their_own_buffers_if_asked_to(device, argument):
 
     first, second = run(body, 2)
     assert not first.equal(second)
+
+
+def test_tensors_that_ddp_was_asked_to_ignore_are_refused():
+    def body():
+        model = Net()
+        model._ddp_params_and_buffers_to_ignore = ["head.bias"]
+        with pytest.raises(ValueError, match="asks DDP to leave each rank its own head.bias"):
+            fit(hsdp("cpu"), model, 1)
+
+    run(body, 2)

@@ -1,13 +1,16 @@
 """Under mixed precision, only the operators that autocast rounds for see a rounded weight."""
 
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.nn import functional as F
 
 from tests.habits.cases import Case, check
+from tests.habits.scripts import AveragingByHand
 from tests.ranks import run
 from tests.support import WIDTH, Block, Net, assert_close, fit, hsdp, traffic_of_steps
 
@@ -151,6 +154,61 @@ class ALayerUnderATransform(Case):
     block, arguments = Mapping, MIXED
 
 
+class AnEditBetweenForwardAndBackward(Case):
+    arguments = MIXED
+
+    def training_step(self, batch, index):
+        first = self.loss(batch)
+        self.blocks[1].up.weight.data.mul_(0.9)
+        self.blocks[2].down.weight.data[:3] = 0.1
+        return first + self.loss(batch)
+
+    def on_before_zero_grad(self, optimizer):
+        with getattr(self.trainer.strategy, "unsharded", nullcontext)():
+            self.blocks[0].down.weight.data.clamp_(-0.2, 0.2)
+
+
+class AStepBetweenForwardAndBackward(Case):
+    arguments = MIXED
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        first, second = self.loss(batch), self.loss(batch)
+        for loss in (first, second):
+            self.optimizers().zero_grad()
+            self.manual_backward(loss)
+            self.optimizers().step()
+
+    def configure_optimizers(self):
+        layers = [layer for block in self.blocks for layer in (block.up, block.down)]
+        return torch.optim.SGD([layer.weight for layer in layers], 0.1)
+
+    def outcome(self, trainer):
+        if isinstance(trainer.strategy, DDPStrategy):  # Its reducer expects one backward for each forward.
+            trainer.strategy.__class__ = AveragingByHand
+        return super().outcome(trainer)
+
+
+def clone(module):
+    """As libraries for meta-learning make one."""
+    twin = module.__new__(type(module))
+    twin.__dict__ = module.__dict__.copy()
+    twin._parameters = {name: 0.5 * param for name, param in module._parameters.items()}
+    twin._modules = {name: clone(child) for name, child in module._modules.items()}
+    return twin
+
+
+class AShallowCloneWithOtherWeights(Case):
+    arguments = MIXED
+
+    def features(self, x):
+        x = super().features(x)
+        return x + clone(self.blocks[0].down)(clone(self.blocks[0].up)(x))
+
+
 @pytest.mark.quick
 @pytest.mark.essential
 def test_it_matches_ddp(device):
@@ -167,34 +225,6 @@ def test_a_recomputed_block_compiles_into_one_graph(device):
                 block.forward = torch.compile(block.forward, backend="aot_eager", fullgraph=True)
             found.append(fit(hsdp(device, 2, {"activation_checkpointing_policy": "auto"}, **MIXED), model))
         assert_close(*found)
-
-    run(body, 2)
-
-
-class EditsBeforeBackward(Net):
-    def training_step(self, batch, index):
-        loss = self.loss(batch)
-        self.blocks[1].up.weight.data.mul_(0.5)
-        return loss
-
-
-class StepsBeforeBackward(Net):
-    automatic_optimization = False
-
-    def training_step(self, batch, index):
-        first, second = self.loss(batch), self.loss(batch)
-        self.manual_backward(first)
-        self.optimizers().step()
-        self.manual_backward(second)
-
-
-@pytest.mark.parametrize("model", [EditsBeforeBackward, StepsBeforeBackward])
-def test_a_weight_that_changes_between_a_forward_and_its_backward_is_refused(model):
-    def body():
-        refused = model()
-        refused.head.requires_grad_(False)
-        with pytest.raises(RuntimeError, match="must not change between a forward and its backward under autocast"):
-            fit(hsdp("cpu", **MIXED), refused, 1)
 
     run(body, 2)
 

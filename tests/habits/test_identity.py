@@ -85,6 +85,25 @@ class ASubclassOfParameter(Case):
         assert type(self.head.weight) is Undecayed
 
 
+class Halved(nn.Parameter):
+    def add_(self, other, *, alpha=1):
+        return super().add_(other, alpha=alpha / 2)
+
+
+class WithSlots(nn.Parameter):
+    __slots__ = ("note",)
+
+
+class SubclassesThatOverrideMethods(Case):
+    def __init__(self):
+        super().__init__()
+        for layer, cls in ((self.head, Halved), (self.blocks[0].up, WithSlots)):
+            layer.weight = cls(layer.weight.detach().clone())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1, foreach=False)
+
+
 @pytest.mark.quick
 @pytest.mark.essential
 def test_it_matches_ddp(device):
@@ -156,3 +175,13 @@ def test_parameters_that_the_profiler_holds_are_replaced_and_still_train():
         return "\n".join(str(each.message) for each in caught)
 
     assert "profiler still refers to some parameters" in run(body, 2)[0]
+
+
+def test_a_profiler_around_the_run_leaves_the_objects_in_place():
+    def body():
+        ours, theirs = RatesByIdsFromTheConstructor(), RatesByIdsFromTheConstructor()
+        with torch.profiler.profile(record_shapes=True):
+            found = fit(hsdp("cpu"), ours, 1)
+        assert_close(found, fit(ddp("cpu"), theirs, 1))
+
+    run(body, 2)

@@ -12,7 +12,20 @@ from torch.nn import functional as F
 
 from tests.habits.cases import Case, check
 from tests.ranks import run
-from tests.support import STAY_SHARDED, WIDTH, Block, Net, assert_close, assert_equal, ddp, fit, hsdp, rank, weights
+from tests.support import (
+    STAY_SHARDED,
+    WIDTH,
+    Block,
+    Net,
+    alone,
+    assert_close,
+    assert_equal,
+    ddp,
+    fit,
+    hsdp,
+    rank,
+    weights,
+)
 
 
 class DecayByExactClass(Case):
@@ -106,6 +119,52 @@ class Swapping(Block):
 
 class DataSwappedForOneForward(Case):
     block = Swapping
+
+
+class DataSwappedAroundTheForward(Case):
+    def training_step(self, batch, index):
+        params = [self.head.weight, self.blocks[1].up.weight]
+        exact = [param.data for param in params]
+        for param in params:
+            param.data = param.data.sign() / 4
+        loss = self.loss(batch)
+        for param, values in zip(params, exact, strict=True):
+            param.data = values
+        return loss
+
+
+class Adjoint(torch.autograd.Function):
+    """Like a solver that keeps no graph, and calls the module again in backward."""
+
+    @staticmethod
+    def forward(context, module, x, *params):
+        context.module, context.params = module, params
+        context.save_for_backward(x)
+        return module(x)
+
+    @staticmethod
+    def backward(context, grad):
+        with torch.enable_grad():
+            x = context.saved_tensors[0].detach().requires_grad_()
+            return None, *torch.autograd.grad(context.module(x), (x, *context.params), grad, allow_unused=True)
+
+
+class AnAdjointSolver(Case):
+    def features(self, x):
+        x = self.embed(x)
+        for block in self.blocks:
+            x = Adjoint.apply(block, x, *block.parameters())
+        return x
+
+
+class HooksOnAutogradsNodes(Case):
+    def __init__(self):
+        super().__init__()
+        params = self.head.weight, self.blocks[0].up.weight
+        self.handle = torch.autograd.graph.register_multi_grad_hook(params, lambda grads: self.see(*grads))
+
+    def afterwards(self, trainer):
+        assert self.seen
 
 
 class Normalizing(Block):
@@ -250,3 +309,34 @@ def test_an_alias_is_found_among_objects_that_the_script_has_frozen():
             fit(hsdp("cpu"), model, 1)
 
     run(body, 1)
+
+
+def test_a_hook_on_a_shards_node_is_refused():
+    class Hooking(Net):
+        def on_train_start(self):
+            self.handle = torch.autograd.graph.register_multi_grad_hook([self.blocks[0].up.weight], print)
+
+    def body():
+        with pytest.raises(RuntimeError, match="would never run for `blocks.0.up.weight`"):
+            fit(hsdp("cpu"), Hooking(), 1)
+
+    run(body, 2)
+
+
+def test_a_second_backward_sees_the_weights_of_a_step_that_autograd_has_not_counted():
+    class Twice(Net):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, index):
+            loss = self.loss(batch)
+            for is_first in (True, False):
+                self.optimizers().zero_grad()
+                self.manual_backward(loss, retain_graph=is_first)
+                self.optimizers().step()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1, fused=True)
+
+    assert_close(run(lambda: fit(hsdp("cpu"), Twice()), 2)[0], alone("cpu", Twice()))

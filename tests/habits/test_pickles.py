@@ -158,3 +158,33 @@ def test_scripting_names_unsharded_and_works_inside_it():
 
     options = {"activation_checkpointing_policy": "auto"}
     run(lambda: fit(hsdp("cpu", 2, options, precision="bf16-mixed"), Acting(script), 1), 2)
+
+
+@needs_torchscript
+def test_a_trace_from_before_the_run_follows_the_weights():
+    def body():
+        model, example = Net(), torch.ones(2, WIDTH)
+        traced = torch.jit.trace(model.blocks[0], example)
+        fit(hsdp("cpu"), model)
+        assert_close(traced(example), model.blocks[0](example))
+
+    run(body, 2)
+
+
+@pytest.mark.parametrize("savers", [1, 2])
+def test_safetensors_writes_the_whole_model_during_a_run(device, savers):
+    safetensors = pytest.importorskip("safetensors.torch")
+
+    class Saving(Net):
+        def on_train_batch_end(self, *_):
+            for factor in (2.0, 0.5):
+                self.head.bias.data.mul_(factor)
+                if rank() < savers:
+                    self.written = safetensors.save(self.state_dict())
+
+    def body():
+        found = fit(hsdp(device), model := Saving(), 2)
+        if rank() < savers:
+            assert_equal(dict(sorted(safetensors.load(model.written).items())), dict(sorted(found.items())))
+
+    run(body, 2)

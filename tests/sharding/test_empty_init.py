@@ -160,3 +160,24 @@ def test_load_from_checkpoint_inside_the_block_gives_a_model_with_its_weights(wa
         assert_equal(weights(loaded), trained)
 
     run(body, 2)
+
+
+def test_an_empty_model_keeps_the_weights_that_were_loaded_into_it(device):
+    def build_with_statistics():
+        model = Net()
+        model.norm = nn.BatchNorm1d(3)
+        return model
+
+    def body():
+        source, trainer = build_with_statistics(), hsdp(device)
+        for tensor in source.state_dict().values():
+            tensor.add_(3)
+        expected = weights(source)
+        with trainer.init_module(empty_init=True):
+            model = build_with_statistics()
+        model.load_state_dict(source.state_dict())
+        nn.init.zeros_(source.head.weight)
+        trainer.validate(model, loader(batches(1)), verbose=False)
+        assert_equal(weights(model), expected)
+
+    run(body, 2)

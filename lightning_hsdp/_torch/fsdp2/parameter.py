@@ -126,6 +126,13 @@ class ShardedParameter:
             outputs[0] = torch.empty_like(outputs[0])
             set_own_data(gathered, outputs[0].as_strided(gathered.shape, gathered.stride()))
 
+    def allocate(self) -> None:
+        """While its unit is sharded, give the gathered copy and its views memory without values."""
+        self._outputs[0].untyped_storage().resize_(self._outputs[0].nbytes)
+
+    def free(self) -> None:
+        self._outputs[0].untyped_storage().resize_(0)
+
     def gather_in(self, dtype: torch.dtype | None, patches: Patches) -> None:
         """Whatever its unit's policy is. None gathers it as it is stored."""
         inner = self._inner

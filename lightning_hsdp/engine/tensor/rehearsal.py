@@ -161,7 +161,7 @@ def _copied(value: Any) -> Any:
 def _protect(owner: Any, undo: ExitStack, depth: int) -> None:
     """Give an object copies of its tensors, lists and dicts for now, and the objects that it holds too."""
     attributes = vars(owner)
-    undo.callback(_restore, attributes, dict(attributes))
+    undo.callback(_restore, attributes, dict(dict.items(attributes)))  # With our patches, which a copy leaves out.
     own = {key: value for key, value in attributes.items() if key not in MODULE_TABLES}
     is_module = isinstance(owner, nn.Module)
     attributes.update({key: value.copy() for key, value in own.items() if type(value) in (list, dict)})

@@ -103,7 +103,7 @@ class Parameters:
         for parameter, is_held in zip(viewed, held, strict=True):
             # Backward does not gather the root again, and memory that numpy has seen cannot be freed in place.
             if is_held or unit is self._root or not parameter.rows[0].untyped_storage().resizable():
-                parameter.leave_memory(follows=is_held)
+                parameter.leave_memory(follows=is_held or unit is self._root)
             parameter.data = None
 
     @functools.cached_property

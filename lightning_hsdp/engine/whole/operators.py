@@ -111,6 +111,8 @@ class _Call:
         order, is_list = self._norm_order() if has_parts else None, self._is_foreach and len(self._args[0]) > 1
         if is_list and not by_parts and order is None:
             return self._one_by_one()
+        for source in filter(None, map(source_of, self._changed)):
+            source.before_write()
         together = self._meet(by_parts)
         for source in self._sources:
             source.before_use()

@@ -29,7 +29,7 @@ from lightning_hsdp._torch.tensors import (
     versions,
     without_overrides,
 )
-from lightning_hsdp.engine.gathering import ShardGroup
+from lightning_hsdp.engine.gathering import Mode, ShardGroup
 from lightning_hsdp.engine.visits import Visits
 from lightning_hsdp.engine.whole.plain import call_natively, classes_in, is_lookup, marked_whole
 from lightning_hsdp.engine.whole.sharded import adopt, check_assignment
@@ -39,6 +39,7 @@ from lightning_hsdp.sharding.former import Former
 from lightning_hsdp.sharding.slots import HOOKS
 from lightning_hsdp.sharding.tensor.axis import Axis
 from lightning_hsdp.sharding.undo import whole_class
+from lightning_hsdp.support.messages import rank_zero_warn
 from lightning_hsdp.support.patches import Patches
 
 
@@ -141,6 +142,7 @@ class Parameter(Source):
 
     def let_go(self) -> None:
         self.link()
+        self.keep_values_for_graphs()
         super().let_go()
 
     def __del__(self) -> None:
@@ -239,26 +241,49 @@ class Parameter(Source):
             edited = self.gathered_values()[box_in_slice(self.shard)].to(part.device)
             part.detach().copy_(torch.where(edited != part.to(edited.dtype), edited.to(part.dtype), part))
 
+    @property
+    def _is_in_use(self) -> bool:
+        """Whether its gathered copy has values, and must go on having them."""
+        return self.has_values and (self.unit.in_forward or self.unit.stays_gathered or self.group.in_backward)
+
+    def before_write(self) -> None:
+        if self.is_rounded_for_autocast:
+            self.keep_values_for_graphs()
+
+    def keep_values_for_graphs(self, value: Tensor | None = None) -> None:
+        """Let the forwards that have had no backward yet keep today's ``value``, where backward would gather a later one.
+
+        Under DDP they keep it through ``p.data = ...``, and through any edit if they hold autocast's cast of the weight.
+        """
+        with without_overrides():
+            if self.gathered is None or not self.has_views():
+                return
+        if self._is_in_use:
+            values = self.gathered_values()
+            self.leave_memory(follows=False)
+            self.gathered_values().copy_(values)
+            return
+        if self.group.in_backward or (value is None and self.group.mode is not Mode.RUNNING):
+            return  # The other ranks are not listening. An optimizer's step has come here beforehand.
+        rank_zero_warn(
+            "A weight changes between a forward and its backward, so each rank keeps a whole copy of its earlier values."
+            " To spare that memory and an all-gather, make the change after the backward."
+        )
+        self.unit.reshard()
+        value = self.fetch() if value is None else value
+        self.inner.allocate()
+        self.gathered_values().copy_(value[self.box])
+        self.leave_memory(follows=False)
+        self.inner.free()
+
     def after_write(self, is_suspect: bool, value: Tensor | None = None) -> None:
         unit, self.has_unrounded = self.unit, False
-        if self.has_values and (unit.in_forward or unit.stays_gathered or self.group.in_backward):
+        if self._is_in_use:
             value = self.fetch() if value is None else value
-            with without_overrides():
-                if self.is_rounded_for_autocast and self.has_views():  # Autocast's own cast would keep the old values.
-                    self.leave_memory(follows=False)
             self.gathered_values().copy_(value[self.box])
-        elif not self.group.in_backward:
-            if self.has_values or unit.is_prefetched:
-                unit.reshard()
-            self.outdate_graphs()
+        elif (self.has_values or unit.is_prefetched) and not self.group.in_backward:
+            unit.reshard()
         super().after_write(is_suspect, value)
-
-    def outdate_graphs(self) -> None:
-        """Autocast's own cast would keep the old values for a backward, but ours gathers the new. Autograd now refuses."""
-        if self.is_rounded_for_autocast and self.gathered is not None:
-            with without_overrides():
-                torch.autograd.graph.increment_version(self.gathered)
-            (self.version,) = versions([self.gathered])
 
     def lend_data(self) -> Tensor:
         """``.data`` of the gathered copy, in the stored dtype. A rounded copy follows its edits before it is next used."""
@@ -288,9 +313,6 @@ class Parameter(Source):
             return
         self.let_go()
         if self.gathered_values().dtype == self.part.dtype:
-            with without_overrides():
-                if self.has_views():  # They keep the old values.
-                    self.leave_memory(follows=False)
             self.gathered_values().copy_(value.detach())
             self.mark_edited()
             return

@@ -154,9 +154,7 @@ class ShardedTensor(DTensor):
         if not isinstance(self, nn.Parameter):
             return self.detach().clone().requires_grad_(self.requires_grad)
         self._source.note_copy()
-        copy = plain_parameter(self, self._source.fetch())
-        vars(copy).clear()  # Torch does not copy a parameter's attributes either.
-        return copy
+        return plain_parameter(self, self._source.fetch()).__deepcopy__({})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         source = self._source

@@ -70,6 +70,9 @@ class Source:
     def before_use(self) -> None:
         """The part is about to be read or written."""
 
+    def before_write(self) -> None:
+        """This rank is about to change its part, and has not met the others for that yet."""
+
     def enter_graph(self, tensor: Tensor) -> None:
         """Autograd is recording an operation on ``tensor``, which has these values."""
         self.group.reads_in_backward = True
@@ -224,6 +227,7 @@ class Loan:
         source, is_unchanged = self.source, self._is_unchanged()
         is_over = has_one_user(self.value)
         if not is_unchanged:
+            source.before_write()
             if self._key is Lent.VIEWS:
                 source.group.write(source.number, f"changes a slice of {source.label}")
                 source.note_written(self.value)

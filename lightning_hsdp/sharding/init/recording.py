@@ -166,7 +166,8 @@ class Recording:
     def took_real_values(self, tensor: Tensor) -> bool:
         """Whether a meta tensor was computed from real ones, as when a saved adapter is merged into it."""
         arguments = tree_leaves([self._log[step][1:3] for step in self._history(tensor)[1]])
-        return any(isinstance(each, Tensor) and not each.is_meta and each.numel() > 1 for each in arguments)
+        real = [each for each in arguments if isinstance(each, Tensor) and not each.is_meta]
+        return any(each.numel() >= min(tensor.numel(), 2) for each in real)
 
     def replay(
         self, tensor: Tensor, device: torch.device, seed: int, given: dict[int, Tensor] | None = None
@@ -227,10 +228,11 @@ def _copy_of(generator: torch.Generator) -> torch.Generator:
 
 
 def _alias(tensor: Tensor) -> Tensor:
-    if not tensor.is_meta:
+    """Of a real tensor it takes a copy, since that may change before the replay."""
+    if not tensor.is_meta and type(tensor) not in (Tensor, nn.Parameter):
         return tensor
     with without_dispatch_modes():
-        return tensor.detach()
+        return tensor.detach() if tensor.is_meta else tensor.detach().clone()
 
 
 def _generator(device: torch.device) -> torch.Generator:
