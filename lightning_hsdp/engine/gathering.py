@@ -39,7 +39,7 @@ from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.placement import whole
 from lightning_hsdp.mesh.store import is_from_a_collective
 from lightning_hsdp.mesh.topology import Topology
-from lightning_hsdp.support.background import if_longer_than
+from lightning_hsdp.support.background import Alarm
 from lightning_hsdp.support.messages import WHOLE_MODEL, listed, rank_zero_warn, say, who_says_what
 from lightning_hsdp.support.patches import temporarily
 
@@ -91,6 +91,7 @@ class ShardGroup:
         self._peers = self._world = peers
         self._plans = Plans(_is_training_gather)
         self._tensor_size = 1
+        self._alarm = Alarm()
         self._mode = Mode.AFTER_RUN
         self._thread = _this_thread()
         # Those that have started a run. Several may take turns.
@@ -236,7 +237,7 @@ class ShardGroup:
         self.write_back()
         if self.mode is Mode.IN_STEP:
             return True
-        with if_longer_than(_EXPLAIN_AFTER, partial(self._explain_wait, action)):
+        with self._alarm.if_longer_than(_EXPLAIN_AFTER, partial(self._explain_wait, action)):
             return self._ask(_Want(_READ + key % _READ, action, names))
 
     def _explain_wait(self, action: str) -> None:
@@ -321,7 +322,8 @@ class ShardGroup:
             if key == _NOTHING or self.mode is Mode.RUNNING or not is_from_a_collective(error):
                 raise
             raise RuntimeError(
-                f"Using a sharded model takes every rank of its shard group, but one has left or does not answer. {WHOLE_MODEL}"
+                f"Using a sharded model takes every rank of its shard group, but one has left or does not answer. This rank {mine.action}."
+                f" Do that on every rank. {WHOLE_MODEL}"
             ) from error
         self._strayed, self._diverged = False, self._diverged or bool(strayed)
         self._is_one_place = high_place == -negated_low_place

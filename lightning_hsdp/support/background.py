@@ -1,6 +1,7 @@
 """Waiting, with a limit, for calls that have none of their own."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -35,3 +36,29 @@ def if_longer_than(seconds: float, act: Callable[[], object]) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
+
+
+class Alarm:
+    """`if_longer_than` for a block that runs very often, since it starts a thread only once in that time."""
+
+    def __init__(self) -> None:
+        # For the block that is running: when it is late, and what to do then.
+        self._due: tuple[float, Callable[[], object]] | None = None
+        self._watching: Future[Any] | None = None
+
+    @contextmanager
+    def if_longer_than(self, seconds: float, act: Callable[[], object]) -> Iterator[None]:
+        self._due = time.monotonic() + seconds, act
+        if self._watching is None or self._watching.done():
+            self._watching = in_background(self._watch)
+        try:
+            yield
+        finally:
+            self._due = None
+
+    def _watch(self) -> None:
+        while due := self._due:
+            time.sleep(max(due[0] - time.monotonic(), 0))
+            if self._due is due:
+                due[1]()
+                return
