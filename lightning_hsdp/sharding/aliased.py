@@ -14,7 +14,6 @@ from lightning_hsdp._torch import aliases
 from lightning_hsdp._torch.autograd import has_kept_accumulator
 from lightning_hsdp._torch.modules import is_scripted
 from lightning_hsdp._torch.tensors import any_is_held_by_torch, has_one_user, storage_id
-from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.topology import Topology
 from lightning_hsdp.sharding.slots import Slot, slots_of
 from lightning_hsdp.support.messages import listed, rank_zero_warn
@@ -42,7 +41,7 @@ def find_aliased(root: nn.Module, topology: Topology) -> set[str]:
     return set(names)
 
 
-def find_pinned(root: nn.Module, world: HostGroup) -> set[str]:
+def find_pinned(root: nn.Module, topology: Topology) -> set[str]:
     """On all ranks: the names of those that any rank cannot shard for another reason than their memory."""
     slots = [slot for slot in slots_of(root) if slot.is_parameter and issubclass(slot.tensor.__class__, nn.Parameter)]
     scripted = _held_by_torchscript(root) if any_is_held_by_torch(slot.tensor for slot in slots) else set()
@@ -51,15 +50,15 @@ def find_pinned(root: nn.Module, world: HostGroup) -> set[str]:
             lambda param: id(param) in scripted
         ),
         "have hooks on their nodes in autograd. To have them sharded, use `register_post_accumulate_grad_hook`": (
-            has_kept_accumulator
+            lambda param: _stays_in_place(param, topology.device) and has_kept_accumulator(param)
         ),
         "have a class that overrides a tensor's methods. To have them sharded, use `nn.Parameter`": _overrides_tensor,
     }
     mine = {reason: {slot.name for slot in slots if applies(slot.tensor)} for reason, applies in reasons.items()}
-    everyones, found = world.gather(mine), set[str]()
+    everyones, found = topology.world.gather(mine), set[str]()
     for reason in reasons:
         if names := set[str]().union(*(each[reason] for each in everyones)):
-            rank_zero_warn(f"{listed(sorted(names), 3)} stay whole on every rank, since they {reason}.")
+            rank_zero_warn(f"Parameters such as `{min(names)}` stay whole on every rank, since they {reason}.")
             found |= names
     return found
 

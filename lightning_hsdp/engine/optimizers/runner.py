@@ -219,6 +219,8 @@ class Runner:
                 source.after_write(False)
             calls.append(None)
             loss = closure() if closure else None
+            for source in sources:
+                source.before_write()
             with_gradients = hash(tuple(own_grad(param) is not None for param in params))
             self._group.write(with_gradients, f"steps {type(self.optimizer).__name__}")
             for source in sources:

@@ -82,6 +82,7 @@ class Wrapping(Layout):
         adopt_state(self.optimizer)
 
     def updating(self) -> AbstractContextManager[object]:
+        self.place_state()  # It may have been loaded since.
         patches = Patches()
         patches.callback(self.place_state)
         patches.enter_context(self.group.in_step())
