@@ -68,8 +68,9 @@ def reached_by(loss: Tensor, models: Sequence["ShardedModel"]) -> list["ShardedM
 
 
 def _parameters(leaves: Sequence[Any]) -> list[Parameter]:
-    sources = [source_of(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
-    return [source for source in sources if isinstance(source, Parameter)]
+    """Those whose shard or gathered copy is among the leaves. A detached alias of either is a leaf of its own."""
+    found = [(leaf, source_of(leaf)) for leaf in leaves if isinstance(leaf, Tensor)]
+    return [p for leaf, p in found if isinstance(p, Parameter) and (leaf is p.shard or leaf is p.gathered)]
 
 
 def _owners(models: Sequence["ShardedModel"], units: Sequence[Unit], leaves: Sequence[Any]) -> list["ShardedModel"]:
@@ -89,9 +90,9 @@ def _run(call: Backward) -> Any:
         roots = {model.units[0] for model in models}
         visits = [visit for visit in visits if visit.unit not in roots or visit.shard is not None]
     in_graphs = [model for model in expected if any_is_held_by_torch(model.schedule.parameters.shards)]
-    _refuse_hooks_on_nodes(in_graphs)
     is_quick = bool(expected) and not in_graphs and not expected[0].schedule.group.reads_in_backward
     visits, leaves = search(call.roots, visits, everything=not is_quick)
+    _refuse_hooks_on_nodes(in_graphs, leaves)
     used = [*(visit.unit for visit in visits), *(each.unit for each in _parameters(leaves))]
     if not (models := list(dict.fromkeys([*expected, *_owners(models, used, leaves)]))):
         return call.run()
@@ -108,8 +109,9 @@ def _run(call: Backward) -> Any:
         return _differentiate(call, models, visits)
 
 
-def _refuse_hooks_on_nodes(models: Sequence["ShardedModel"]) -> None:
-    parameters = [parameter for model in models for parameter in model.schedule.parameters.all]
+def _refuse_hooks_on_nodes(models: Sequence["ShardedModel"], leaves: list[Tensor]) -> None:
+    reached = set(map(id, leaves)) if models else set()
+    parameters = [p for model in models for p in model.schedule.parameters.all if id(p.shard) not in reached]
     if hooked := [parameter.label for parameter in parameters if has_kept_accumulator(parameter.shard)]:
         raise RuntimeError(
             f"A hook on a parameter's node in autograd, such as `register_multi_grad_hook` makes, would never run for {listed(hooked, 3)}, since the gradient reaches a gathered copy."
@@ -119,7 +121,10 @@ def _refuse_hooks_on_nodes(models: Sequence["ShardedModel"]) -> None:
 
 @torch.compiler.disable
 def _run_nested(call: Backward) -> Any:
-    """As in an adjoint solver, whose backward calls a module again and differentiates that by its parameters."""
+    """As from an adjoint solver, which calls a module again, or from a hook that differentiates a graph on the side."""
+    if visits := [visit for model in _models.values() for visit in model.schedule.visits if not visit.unit.is_gathered]:
+        for visit in search(call.roots, visits, everything=False)[0]:
+            visit.unit.gather()
     return _through_both(call, Backward.run) if _parameters(call.inputs) else call.run()
 
 

@@ -14,7 +14,7 @@ _HINTS = {
         "With HSDPStrategy, an optimizer that runs on shards has torch's own DTensors during its step, which do not mix with plain tensors."
         " Call `.full_tensor()` on them, on every rank, or pass `optimizer_layout='owners'` or 'whole'."
     ),
-    ("invalid python storage",): (
+    ("invalid python storage", "'DeviceMesh' object has no attribute 'data_ptr'"): (
         f"With HSDPStrategy, this library cannot read a sharded tensor's memory here. {WHOLE_MODEL}"
     ),
     ("Creating a Parameter from an instance of type ShardedTensor",): (
@@ -23,6 +23,10 @@ _HINTS = {
     ("must have the same dtype",): (
         "With HSDPStrategy, mixed precision gathers weights in half, also for code that turns autocast off."
         " To keep a layer in float32, name it in `ignored_states`."
+    ),
+    ("modified by an inplace operation",): (
+        "With HSDPStrategy and mixed precision, that also happens if a compiled layer's weight changes between a forward and its backward."
+        " If one has, make the edit or the optimizer's step after that backward, or do not compile that layer."
     ),
     ("Recomputed values for the following tensors have different metadata",): (
         "With HSDPStrategy and mixed precision, a unit's weights have another dtype outside its call."

@@ -3,6 +3,7 @@
 Values do not show it, so ``load_state_dict`` leaves a note on each module that it fills.
 """
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from lightning_hsdp._torch.modules import own_buffers, own_parameters
 from lightning_hsdp.sharding.huggingface import adapters
+from lightning_hsdp.sharding.init.watching import is_watched
 from lightning_hsdp.sharding.slots import Slot
 from lightning_hsdp.support.patches import PERMANENT
 
@@ -24,6 +26,10 @@ def _mark(module: nn.Module, attribute: str, tensor: Tensor) -> None:
 
 
 def _load_state_dict(original: Any, self: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+    if any(map(is_watched, self.parameters())):
+        warnings.filterwarnings(
+            "ignore", "for .*: copying from a non-meta parameter"
+        )  # The recording keeps the values.
     result = original(self, state_dict, *args, **kwargs)
     for prefix, module in self.named_modules(remove_duplicate=False):
         for attribute, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):

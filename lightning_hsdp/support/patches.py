@@ -1,10 +1,11 @@
 """Every change that the package makes to an object of another library, and the one way to make it."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -107,17 +108,20 @@ TABLE = {
     ),
 }
 
-# Set on a module, to the attributes that it had before they were replaced.
+# Set on a module, to a `_Replaced` for each attribute that is patched.
 UNPATCHED, _ABSENT = "_hsdp_unpatched", object()
 
 
+class _Replaced(NamedTuple):
+    before: object
+    patch: object
+
+
 class _Attributes(dict[str, Any]):
-    """The ``__dict__`` of a patched module. A copy of it has no patches, since they would act on the original."""
+    """The ``__dict__`` of a patched module. Code that copies or lists it sees no patches, which act on this module alone."""
 
     def copy(self) -> dict[str, Any]:
-        before = self.get(UNPATCHED, {})
-        values = {name: before.get(name, value) for name, value in super().items() if name != UNPATCHED}
-        return {name: value for name, value in values.items() if value is not _ABSENT}
+        return without_patches(self)
 
     def items(self) -> Any:
         return self.copy().items()
@@ -125,8 +129,32 @@ class _Attributes(dict[str, Any]):
     def keys(self) -> Any:
         return self.copy().keys()
 
+    def values(self) -> Any:
+        return self.copy().values()
+
     def __iter__(self) -> Iterator[str]:
         return iter(self.copy())
+
+    def __len__(self) -> int:
+        return len(self.copy())
+
+    def clear(self) -> None:
+        """The patches stay, for code that goes on to restore a copy."""
+        for name in self.keys() - _in_place(self).keys():
+            del self[name]
+
+
+def _in_place(attributes: dict[str, Any]) -> dict[str, _Replaced]:
+    """The patches that the user has not replaced in turn."""
+    return {name: each for name, each in attributes.get(UNPATCHED, {}).items() if attributes.get(name) is each.patch}
+
+
+def without_patches(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a module's ``__dict__``."""
+    plain = {name: value for name, value in dict.items(attributes) if name != UNPATCHED}
+    for name, replaced in _in_place(attributes).items():
+        _put(plain, name, replaced.before)
+    return plain
 
 
 class Patches(ExitStack):
@@ -139,12 +167,7 @@ class Patches(ExitStack):
     def replace(self, owner: Any, target: str, value: object) -> None:
         name = target.rpartition(".")[2]
         if isinstance(owner, nn.Module):  # A compiled one would hand the attribute on to the module inside it.
-            earlier = vars(owner).get(UNPATCHED, {})
-            before = vars(owner).get(name, _ABSENT)
-            self.undo_with(target, _restore, owner, name, before)
-            if not isinstance(vars(owner), _Attributes):
-                object.__setattr__(owner, "__dict__", _Attributes(vars(owner)))
-            vars(owner).update({name: value, UNPATCHED: {name: before, **earlier}})
+            self.undo_with(target, _patch_module(owner, name, value))
             return
         if name in vars(owner):
             self.undo_with(target, setattr, owner, name, vars(owner)[name])
@@ -175,23 +198,36 @@ def _put(state: dict[str, Any], name: str, value: object) -> None:
         state[name] = value
 
 
-def _restore(module: nn.Module, name: str, value: object) -> None:
-    state = vars(module)
-    _put(state, name, value)
-    if left := {key: old for key, old in state.pop(UNPATCHED, {}).items() if key != name or old is not value}:
-        state[UNPATCHED] = left
-    else:
-        object.__setattr__(module, "__dict__", dict(state))
+def _patch_module(module: nn.Module, name: str, patch: object) -> Callable[[], None]:
+    """Returns what undoes it."""
+    # One that is shared with another module must stay so. The count includes that of the argument.
+    if type(vars(module)) is dict and sys.getrefcount(vars(module)) == 2:
+        object.__setattr__(module, "__dict__", _Attributes(vars(module)))
+    before, earlier = vars(module).get(name, _ABSENT), _in_place(vars(module)).get(name)
+    record = _Replaced(earlier.before if earlier else before, patch)
+    vars(module).update({name: patch, UNPATCHED: {**vars(module).get(UNPATCHED, {}), name: record}})
+
+    def undo() -> None:
+        state = vars(module)
+        if state.get(name) is patch:
+            _put(state, name, before)
+        others = {key: each for key, each in state.pop(UNPATCHED, {}).items() if key != name}
+        if left := others | ({name: earlier} if earlier else {}):
+            state[UNPATCHED] = left
+        elif type(state) is _Attributes:
+            object.__setattr__(module, "__dict__", state.copy())
+
+    return undo
 
 
 @contextmanager
 def suspended(module: nn.Module, names: Iterable[str]) -> Iterator[None]:
     """Inside the block, the module has these attributes as they were before they were replaced."""
     state = vars(module)
-    before = state.get(UNPATCHED, {})
-    patched = {name: state[name] for name in names if name in before}
+    in_place = _in_place(state)
+    patched = {name: state[name] for name in names if name in in_place}
     for name in patched:
-        _put(state, name, before[name])
+        _put(state, name, in_place[name].before)
     try:
         yield
     finally:

@@ -159,7 +159,7 @@ class AnEditBetweenForwardAndBackward(Case):
 
     def training_step(self, batch, index):
         first = self.loss(batch)
-        self.blocks[1].up.weight.data.mul_(0.9)
+        self.blocks[1].up.weight.data.mul_(0.9).add_(0.01)
         self.blocks[2].down.weight.data[:3] = 0.1
         return first + self.loss(batch)
 
@@ -225,6 +225,30 @@ def test_a_recomputed_block_compiles_into_one_graph(device):
                 block.forward = torch.compile(block.forward, backend="aot_eager", fullgraph=True)
             found.append(fit(hsdp(device, 2, {"activation_checkpointing_policy": "auto"}, **MIXED), model))
         assert_close(*found)
+
+    run(body, 2)
+
+
+@pytest.mark.slow
+def test_an_edit_before_the_backward_of_a_compiled_layer_is_refused():
+    def body():
+        model = AnEditBetweenForwardAndBackward()
+        model.blocks[1].compile(backend="aot_eager")
+        with pytest.raises(RuntimeError, match="a compiled layer's weight changes between a forward and its backward"):
+            fit(hsdp("cpu", **MIXED), model, 1)
+
+    run(body, 2)
+
+
+def test_a_forward_that_the_user_assigns_during_a_run_stays():
+    class Assigning(Net):
+        def on_train_start(self):
+            self.blocks[0].up.forward = nn.Linear(WIDTH, 2 * WIDTH).requires_grad_(False).forward
+            self.assigned = self.blocks[0].up.forward.__self__.weight
+
+    def body():
+        fit(hsdp("cpu", 2, {"find_unused_parameters": True}, **MIXED), model := Assigning(), 1)
+        assert model.blocks[0].up.forward.__self__.weight is model.assigned
 
     run(body, 2)
 

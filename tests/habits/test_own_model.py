@@ -4,6 +4,7 @@ import copy
 import gc
 import warnings
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -133,6 +134,10 @@ class DataSwappedAroundTheForward(Case):
         return loss
 
 
+class DataSwappedUnderZero2(DataSwappedAroundTheForward):
+    options = {"sharding_strategy": "HYBRID_SHARD_ZERO2"}
+
+
 class Adjoint(torch.autograd.Function):
     """Like a solver that keeps no graph, and calls the module again in backward."""
 
@@ -155,6 +160,50 @@ class AnAdjointSolver(Case):
         for block in self.blocks:
             x = Adjoint.apply(block, x, *block.parameters())
         return x
+
+
+class ByADetachedWeight(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(x, weight)
+        return (x @ weight.t()).tanh()
+
+    @staticmethod
+    def backward(context, grad):
+        with torch.enable_grad():
+            x, weight = (each.detach().requires_grad_() for each in context.saved_tensors)
+            return torch.autograd.grad((x @ weight.t()).tanh(), (x, weight), grad)
+
+
+class ABackwardThatDifferentiatesADetachedWeight(Case):
+    def features(self, x):
+        x = super().features(x)
+        return x + ByADetachedWeight.apply(x, self.blocks[0].up.weight)[..., :WIDTH]
+
+
+class AnEquilibriumWithAHook(Case):
+    def features(self, x):
+        def step(state):
+            return self.blocks[1](self.blocks[0](state)).tanh()
+
+        x = step(self.embed(x))
+        start = x.detach().requires_grad_()
+        beside = step(start)
+        x.register_hook(lambda grad: grad + torch.autograd.grad(beside, start, grad)[0])
+        return self.blocks[2](x)
+
+
+class AttributesThatAreSharedOrRestored(Case):
+    def __init__(self):
+        super().__init__()
+        self.twin = [Block()]
+        self.twin[0].__dict__ = self.blocks[0].__dict__
+
+    def on_train_batch_end(self, *_):
+        self.twin[0].step = self.global_step
+        with mock.patch.dict(vars(self.blocks[1])):
+            self.see(torch.tensor(self.blocks[0].step))
+        self.see(copy.deepcopy(self.blocks[1]).up.weight)
 
 
 class HooksOnAutogradsNodes(Case):

@@ -21,6 +21,7 @@ def test_each_habit_by_itself_once_the_ranks_follow_a_plan(device, first):
 @pytest.mark.slow
 def test_habits_that_meet(device):
     recomputed = {"activation_checkpointing_policy": [Block]}
+    gathered_in_a_window = {"sharding_strategy": "HYBRID_SHARD_ZERO2", "accumulate_unsharded": True}
     scripts = [
         Script({"Tags": 3, "MoveToWhereItIs": 1}),
         Script({"Tags": 3, "ConvertAndBack": 1, "LateHook": 2}),
@@ -30,6 +31,10 @@ def test_habits_that_meet(device):
         Script({"KeepAWeightFromAForward": 2, "SwapAndRestore": 4}),
         Script({"Tags": 1, "CopyABlock": 3}),
         Script({"LayerDrop": 0}, options={"forward_prefetch": True}, accumulate=2),
+        Script({"AssignData": 4}, options=gathered_in_a_window, accumulate=2),
+        Script({"SwapAndRestore": 2, "KeepAView": 1}, options=gathered_in_a_window, accumulate=2),
+        Script({"EditSlices": 1, "SampleOnFirstRank": 3, "PickleABlock": 0, "KeepAView": 2}),
+        Script({"KeepAWeightFromAForward": 2, "ConvertAndBack": 4}),
     ]
     check(scripts, device, world=4)
 

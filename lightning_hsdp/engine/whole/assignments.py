@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from lightning_hsdp._torch.dtensor import Slotless
+from lightning_hsdp._torch.dtensor import Slotless, local
 from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp._torch.modules import convert, own_parameters
 from lightning_hsdp._torch.tensors import (
@@ -101,12 +101,13 @@ def _convert(
         result = fn(tensor)
         return result.detach() if issubclass(type(result), Slotless) else result
 
-    for parameter in held[:1]:
-        empty = parameter.part.new_empty(0)
-        if fn(empty) is not empty:
-            parameter.group.write(parameter.number, f"converts {parameter.label}")
     if unit is not None:
         unit.methods.reshard()
+    for parameter in held:
+        empty = local(parameter.shard).new_empty(0)
+        if fn(empty) is not empty:
+            parameter.let_go()  # On a plain parameter, torch assigns to `.data`.
+            parameter.group.write(parameter.number, f"converts {parameter.label}")
     convert(module, converted, *args, **kwargs)
     for parameter in held:
         parameter.inner.follow_shard()

@@ -24,7 +24,7 @@ from lightning_hsdp.sharding import huggingface
 from lightning_hsdp.sharding.former import pass_on, successor
 from lightning_hsdp.sharding.slots import MODEL
 from lightning_hsdp.support.messages import WHOLE_MODEL
-from lightning_hsdp.support.patches import Patches
+from lightning_hsdp.support.patches import Patches, without_patches
 
 
 def allow_copies(root: nn.Module, holders: set[nn.Module], group: ShardGroup, patches: Patches) -> None:
@@ -45,7 +45,7 @@ def _looking_plain(modules: Iterable[nn.Module]) -> Iterator[None]:
             undo.callback(object.__setattr__, module, "__class__", type(module))
             undo.callback(object.__setattr__, module, "__dict__", vars(module))
             tables = {name: table.copy() for name, table in hook_tables(module).items()}
-            object.__setattr__(module, "__dict__", vars(module).copy() | tables)
+            object.__setattr__(module, "__dict__", without_patches(vars(module)) | tables)
             forget_sharding(module)
             strip(module)
         yield

@@ -10,6 +10,7 @@ from weakref import ref
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.hooks import RemovableHandle
 
 from lightning_hsdp._torch import aliases
@@ -31,7 +32,7 @@ from lightning_hsdp._torch.tensors import (
 )
 from lightning_hsdp.engine.gathering import Mode, ShardGroup
 from lightning_hsdp.engine.visits import Visits
-from lightning_hsdp.engine.whole.plain import call_natively, classes_in, is_lookup, marked_whole
+from lightning_hsdp.engine.whole.plain import call_natively, classes_in, is_in_place, is_lookup, marked_whole
 from lightning_hsdp.engine.whole.sharded import adopt, check_assignment
 from lightning_hsdp.engine.whole.sources import Lent, Source, source_of
 from lightning_hsdp.mesh.placement import box_in_slice, box_shape, slice_box
@@ -75,7 +76,9 @@ class Parameter(Source):
         self.gathers_unrounded = self.has_unrounded = False
         # Whether it is gathered in half for its layer alone.
         self.is_rounded_for_autocast = False
+        # Whether it has ever left its memory to views, and such memory.
         self.has_left_memory = False
+        self._left: list[StorageWeakRef] = []
         # What `.data` gives while the copy has its memory, and that tensor's version when its edits were last counted.
         self.data: Tensor | None = None
         self._data_version = 0
@@ -136,6 +139,7 @@ class Parameter(Source):
         self.inner.leave_memory_to_views()
         self.data = None
         self.has_left_memory = True
+        self._left = [*(each for each in self._left if not each.expired()), StorageWeakRef(left.untyped_storage())]
         self._follow_memory()
         if follows and not self.is_split and left.dtype == self.part.dtype:
             self.follow_in(left, counters)
@@ -212,6 +216,11 @@ class Parameter(Source):
         return self.gathered is not None and self.unit.is_gathered
 
     @property
+    def _is_in_use(self) -> bool:
+        """Whether its gathered copy has values that are needed, and not only left over, as under ZERO2."""
+        return self.has_values and (self.unit.in_forward or self.unit.stays_gathered or self.group.in_backward)
+
+    @property
     def is_edited(self) -> bool:
         if not self.has_values:
             return False
@@ -241,11 +250,6 @@ class Parameter(Source):
             edited = self.gathered_values()[box_in_slice(self.shard)].to(part.device)
             part.detach().copy_(torch.where(edited != part.to(edited.dtype), edited.to(part.dtype), part))
 
-    @property
-    def _is_in_use(self) -> bool:
-        """Whether its gathered copy has values, and must go on having them."""
-        return self.has_values and (self.unit.in_forward or self.unit.stays_gathered or self.group.in_backward)
-
     def before_write(self) -> None:
         if self.is_rounded_for_autocast:
             self.keep_values_for_graphs()
@@ -255,10 +259,12 @@ class Parameter(Source):
 
         Under DDP they keep it through ``p.data = ...``, and through any edit if they hold autocast's cast of the weight.
         """
+        if self.gathered is None:
+            return
         with without_overrides():
-            if self.gathered is None or not self.has_views():
-                return
-        if self._is_in_use:
+            if not self.has_views():
+                return self._outdate_compiled_graphs()
+        if self.has_values:
             values = self.gathered_values()
             self.leave_memory(follows=False)
             self.gathered_values().copy_(values)
@@ -276,6 +282,13 @@ class Parameter(Source):
         self.leave_memory(follows=False)
         self.inner.free()
 
+    def _outdate_compiled_graphs(self) -> None:
+        """They save the copy itself and no view, so autograd must refuse them. Views that were left share its version."""
+        gathered: Any = self.gathered
+        if self.is_rounded_for_autocast and all(memory.expired() for memory in self._left):
+            torch.autograd.graph.increment_version(gathered)
+            self.version = own_version(gathered)
+
     def after_write(self, is_suspect: bool, value: Tensor | None = None) -> None:
         unit, self.has_unrounded = self.unit, False
         if self._is_in_use:
@@ -288,7 +301,7 @@ class Parameter(Source):
     def lend_data(self) -> Tensor:
         """``.data`` of the gathered copy, in the stored dtype. A rounded copy follows its edits before it is next used."""
         self.group.refuse_other_threads(f"reads {self.label}")
-        if not self.has_values or self.is_split:
+        if not self._is_in_use or self.is_split:
             return self.shard.data
         self.group.write_back()
         if self.gathered_values().dtype == self.part.dtype:
@@ -308,7 +321,7 @@ class Parameter(Source):
 
     def assign_data(self, value: Tensor) -> None:
         check_assignment(self.label, self.shard, value.to(self.part.dtype) if value.is_floating_point() else value)
-        if not self.has_values or isinstance(value, DTensor):
+        if not self._is_in_use or isinstance(value, DTensor):
             self.shard.data = value
             return
         self.let_go()
@@ -333,9 +346,6 @@ class _Gradient(Source):
 
 def _parameter(copy: Tensor) -> Parameter:
     return source_of(copy)  # type: ignore[return-value]
-
-
-_WRITING = {f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itruediv", "idiv", "ipow", "imod")}
 
 
 class StandIn(nn.Parameter):
@@ -408,8 +418,7 @@ def _call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return torch.tensor(True)
     if function is Tensor.detach:  # It must have the stored values.
         return _parameter(args[0]).lend_data()
-    writes = (name.endswith("_") and not name.endswith("__")) or name in _WRITING
-    targets = tree_leaves(kwargs.get("out", (*args, *kwargs.values())[0] if writes else ()))
+    targets = tree_leaves(kwargs.get("out", (*args, *kwargs.values())[0] if is_in_place(function) else ()))
     if any(isinstance(each, StandIn) for each in targets) or any(map(_needs_shard, copies)):
         args, kwargs = tree_map_only(StandIn, lambda copy: _parameter(copy).shard, (args, kwargs))
     elif any(map(_would_round, copies)):

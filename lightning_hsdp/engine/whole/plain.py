@@ -10,10 +10,16 @@ from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.dtensor import Slotless, SubclassDispatch
 from lightning_hsdp._torch.tensors import compiled_only_inline, set_own_data, tree_leaves, without_overrides
-from lightning_hsdp.engine.whole.sources import lose_trace_of
+from lightning_hsdp.engine.whole.sources import lose_trace_of, write_back_loans
 from lightning_hsdp.sharding.former import Former
 
 _COMPUTED = {"T", "mT", "H", "mH", "real", "imag"}
+_WRITING = {f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itruediv", "idiv", "ipow", "imod")}
+
+
+def is_in_place(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    return (name.endswith("_") and not name.endswith("__")) or name in _WRITING
 
 
 def is_lookup(function: Any) -> bool:
@@ -101,6 +107,8 @@ class Whole(Tensor):
 
 @torch.compiler.disable
 def _call(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    if is_in_place(function):  # So the ranks write edits back in the order of their making, whenever each looks.
+        write_back_loans()
     result = call_last(function, types, args, kwargs)
     return result if is_lookup(function) or any(map(is_plain, tree_leaves((args, kwargs)))) else marked_whole(result)
 

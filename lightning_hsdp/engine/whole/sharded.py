@@ -118,20 +118,24 @@ class ShardedTensor(DTensor):
         return super().to_local(**options)
 
     def data_ptr(self) -> int:
-        """Unless code is after its memory, it only tells tensors apart, and a kernel that reads there fails."""
-        source = self._source
-        if source.group.mode is Mode.RUNNING and (source.is_snapshot or source in source.group.with_memory):
+        """Unless a library is reading memory, it only tells tensors apart, and a kernel that reads there fails."""
+        source, asked = self._source, self._source.group.with_memory
+        if self._can_have_memory and (source in asked or (source.is_snapshot and asked)):
             return self.untyped_storage().data_ptr()
         return 2**62 + id(source)
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        """For libraries that read memory, as safetensors does: that of a whole copy, until training goes on."""
-        source = self._source
-        if source.group.mode is not Mode.RUNNING:
+        """For libraries that read a ``state_dict``'s memory, as safetensors does: a whole copy's, until training goes on."""
+        if not self._can_have_memory:
             return super().untyped_storage()
-        if source not in source.group.with_memory:
-            source.group.with_memory[source] = self.detach().view_as(self)
-        return source.group.with_memory[source].untyped_storage()
+        source, asked = self._source, self._source.group.with_memory
+        if source not in asked:
+            asked[source] = self.detach().view_as(self)
+        return asked[source].untyped_storage()
+
+    @property
+    def _can_have_memory(self) -> bool:
+        return self._source.group.mode is Mode.RUNNING and not isinstance(self, nn.Parameter)
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.view_as(self).numpy(force=force)

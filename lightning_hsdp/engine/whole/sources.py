@@ -246,6 +246,11 @@ class Loan:
 _by_address: WeakValueDictionary[int, Loan] = WeakValueDictionary()
 
 
+def write_back_loans() -> None:
+    for group in {loan.source.group for loan in _by_address.values()}:
+        group.write_back()
+
+
 def lose_trace_of(tensor: Tensor) -> None:
     """If it is a view of a loan, that may from now on be edited without a trace."""
     if loan := _by_address.get(tensor.untyped_storage().data_ptr()):

@@ -51,6 +51,10 @@ def unwatched(then_watch: Recording | None = None) -> Iterator[None]:
                 _patches.wrap(nn.init, target, partial(_initialize, target.removeprefix("init.")))
 
 
+def is_watched(tensor: Tensor) -> bool:
+    return isinstance(tensor, _Watched)
+
+
 def _watch(tensor: Any, recording: Recording) -> None:
     if type(tensor) in (Tensor, nn.Parameter) and tensor.is_meta:
         _recordings[tensor] = recording
