@@ -524,3 +524,7 @@ class RestoreEarlierWeights(Habit):
         if model.global_step % 2 and "best" in vars(self):
             model.blocks[1].load_state_dict(self.best)
         self.best = copy.deepcopy(model.blocks[1].state_dict())
+
+
+if not hasattr(torch.jit, "script"):  # The newest torch has no TorchScript.
+    del HABITS["TraceALayer"], HABITS["ScriptedLayer"]
