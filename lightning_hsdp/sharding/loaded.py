@@ -26,10 +26,8 @@ def _mark(module: nn.Module, attribute: str, tensor: Tensor) -> None:
 
 
 def _load_state_dict(original: Any, self: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-    if any(map(is_watched, self.parameters())):
-        warnings.filterwarnings(
-            "ignore", "for .*: copying from a non-meta parameter"
-        )  # The recording keeps the values.
+    if any(map(is_watched, self.parameters())):  # The recording keeps the values.
+        warnings.filterwarnings("ignore", "for .*: copying from a non-meta parameter")
     result = original(self, state_dict, *args, **kwargs)
     for prefix, module in self.named_modules(remove_duplicate=False):
         for attribute, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):

@@ -82,7 +82,7 @@ class Parameters:
         for parameter in self.of[unit]:
             parameter.has_unrounded = parameter.gathers_unrounded
             set_type(parameter.gathered, parameter.whole_class)
-            if parameter.has_left_memory:  # Those views count their edits together with the copy.
+            if parameter.left_memory:  # Those views count their edits together with the copy.
                 (parameter.version,) = versions([parameter.gathered])  # type: ignore[list-item]
 
     def _on_free(self, unit: Unit) -> None:

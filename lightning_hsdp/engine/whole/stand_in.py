@@ -1,0 +1,133 @@
+"""The class that a gathered copy has outside its module's own forward."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.utils.hooks import RemovableHandle
+
+from lightning_hsdp._torch.autograd import in_backward, in_custom_function
+from lightning_hsdp._torch.tensors import (
+    compiled_only_inline,
+    own_grad,
+    set_own_grad,
+    tree_leaves,
+    tree_map_only,
+    without_overrides,
+)
+from lightning_hsdp.engine.whole.plain import call_natively, classes_in, is_in_place, is_lookup
+from lightning_hsdp.engine.whole.sources import source_of
+from lightning_hsdp.sharding.former import Former
+
+if TYPE_CHECKING:
+    from lightning_hsdp.engine.whole.parameters import Parameter
+
+
+def _parameter(copy: Tensor) -> "Parameter":
+    return source_of(copy)  # type: ignore[return-value]
+
+
+class StandIn(nn.Parameter):
+    """A gathered copy, outside its module's own forward. What the copy cannot do right, it leaves to the shard."""
+
+    STANDS_IN = True
+
+    @property
+    def grad(self) -> Tensor | None:
+        parameter = _parameter(self)
+        return own_grad(self) if parameter.group.in_backward else parameter.shard.grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if (parameter := _parameter(self)).group.in_backward:
+            set_own_grad(self, value)
+        else:
+            parameter.shard.grad = value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.requires_grad_(value) if name == "requires_grad" else super().__setattr__(name, value)
+
+    def __hash__(self) -> int:
+        """In a dict or a set, it is the same key as its shard."""
+        return id(_parameter(self).shard)
+
+    def requires_grad_(self, mode: bool = True) -> "StandIn":
+        _parameter(self).shard.requires_grad_(mode)
+        with without_overrides():
+            return super().requires_grad_(mode)  # type: ignore[return-value]
+
+    def register_hook(self, hook: Callable[[Tensor], Any]) -> RemovableHandle:
+        return _parameter(self).shard.register_hook(hook)
+
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> RemovableHandle:
+        return _parameter(self).shard.register_post_accumulate_grad_hook(hook)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return _parameter(self).shard.__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _parameter(self).shard.__reduce_ex__(protocol)
+
+    @classmethod
+    @compiled_only_inline
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            with without_overrides():
+                return func(*args, **(kwargs or {}))
+        return _call(func, types, args, kwargs or {})
+
+
+@functools.cache
+def stand_in_class_for(whole: type[nn.Parameter]) -> type[StandIn]:
+    """A subclass of ``nn.Parameter`` is still one."""
+    return StandIn if whole is nn.Parameter else type(whole.__name__, (StandIn, whole), {})
+
+
+@torch.compiler.disable
+def _call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if any(issubclass(cls, Former) for cls in classes_in(types, args)):
+        return Former.__torch_function__(function, types, args, kwargs)
+    if is_lookup(function) or (name := getattr(function, "__name__", "")) == "__set__":
+        return call_natively(function, (), args, kwargs)
+    copies = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, StandIn)]
+    for copy in copies[:1]:
+        _parameter(copy).group.refuse_other_threads(f"uses {_parameter(copy).label}")
+        _parameter(copy).group.write_back()
+    if name in ("__eq__", "eq") and any(_parameter(copy).shard is other for copy in copies for other in args):
+        return torch.tensor(True)
+    if function is Tensor.detach:  # It must have the stored values.
+        return _parameter(args[0]).lend_data()
+    targets = tree_leaves(kwargs.get("out", (*args, *kwargs.values())[0] if is_in_place(function) else ()))
+    if any(isinstance(each, StandIn) for each in targets) or any(map(_needs_shard, copies)):
+        args, kwargs = tree_map_only(StandIn, lambda copy: _parameter(copy).shard, (args, kwargs))
+    elif any(map(_would_round, copies)):
+        args, kwargs = tree_map_only(StandIn, _stored_weights, (args, kwargs))
+    else:
+        return call_natively(function, types, args, kwargs)
+    is_method = bool(args) and isinstance(args[0], DTensor) and getattr(Tensor, name, None) is function
+    result = (getattr(type(args[0]), name) if is_method else function)(*args, **kwargs)  # It overrides some.
+    return targets[0] if targets and isinstance(result, Tensor) else result
+
+
+def _needs_shard(copy: StandIn) -> bool:
+    """Backward would not know that a graph reads a unit's copy outside the unit's own forward."""
+    parameter = _parameter(copy)
+    is_covered = parameter.unit.in_forward or parameter.group.in_backward or not torch.is_grad_enabled()
+    return not (parameter.has_values and is_covered)
+
+
+def _would_round(copy: StandIn) -> bool:
+    """Code that reads a weight outside any module and any graph may write it back, or keep an average of it."""
+    parameter = _parameter(copy)
+    if torch.is_grad_enabled() or parameter.group.open_calls or in_custom_function() or in_backward():
+        return False
+    return parameter.gathered_values().dtype != parameter.part.dtype
+
+
+def _stored_weights(copy: StandIn) -> Tensor:
+    """On the copy's device, which an offloaded shard is not."""
+    parameter = _parameter(copy)
+    return parameter.shard if parameter.gathered_values().device == parameter.part.device else parameter.lend_data()
