@@ -1,4 +1,4 @@
-"""Turning a parameter into a shard and back, while it stays the same Python object.
+"""Turning a parameter into a shard, a gathered copy and back, while it stays the same Python object.
 
 Python changes an object's class only to one with the same slots, and ``DTensor`` has two that a parameter lacks. So such
 an object gets a *slotless* class. That has all the members of the class that it stands for, and says that it is that
@@ -7,12 +7,13 @@ class, but keeps the two values in the object's ``__dict__``.
 
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import profiler
 from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.dtensor import (
@@ -25,10 +26,13 @@ from lightning_hsdp._torch.dtensor import (
     layout_of,
     rebuilt,
 )
-from lightning_hsdp._torch.tensors import set_type
+from lightning_hsdp._torch.tensors import set_type, without_overrides
 from lightning_hsdp.support.messages import rank_zero_warn
+from lightning_hsdp.support.patches import PERMANENT
 
 _NOT_COPIED = {"__slots__", "__new__", "__init__", "__dict__", "__weakref__", *DTensor.__slots__}
+_set_before = vars(torch._C.TensorBase)["_backward_hooks"].__set__
+_set_after = vars(torch._C.TensorBase)["_post_accumulate_grad_hooks"].__set__
 
 
 class _Plain(DTensor):
@@ -95,14 +99,8 @@ def become(old: Tensor, new: Tensor, parameter_class: type) -> bool:
     is_plain_parameter = issubclass(type(old), nn.Parameter) and not getattr(type(old), "__slots__", ())
     if not (issubclass(type(old), Slotless) or is_plain_parameter):
         return False
-    torch.clear_autocast_cache()  # It refers to the tensor as the profiler does.
-    try:
-        torch._C._swap_tensor_impl(old, new)
-    except RuntimeError:
-        rank_zero_warn(
-            "A result of torch's profiler still refers to some parameters, so other objects take their place, which `is` and `id` tell from the old ones."
-            " To keep them, profile without `record_shapes` and `with_flops`, or delete the result first."
-        )
+    if not _swap_contents(old, new):
+        warn_of_profiler()
         return False
     attributes = dict(vars(new))
     if isinstance(new, DTensor):
@@ -112,3 +110,60 @@ def become(old: Tensor, new: Tensor, parameter_class: type) -> bool:
     old._backward_hooks = new._backward_hooks
     old._post_accumulate_grad_hooks = new._post_accumulate_grad_hooks
     return True
+
+
+def trade(one: Tensor, other: Tensor) -> bool:
+    """Exchange the contents, classes and hooks of two tensors with one ``__dict__``. Returns whether that was possible."""
+    with without_overrides():
+        before = one._backward_hooks, other._backward_hooks
+        after = one._post_accumulate_grad_hooks, other._post_accumulate_grad_hooks
+        if not _swap_contents(one, other):
+            return False
+        classes = type(one), type(other)
+        set_type(one, classes[1])
+        set_type(other, classes[0])
+        if before != (None, None):
+            _set_before(other, before[0])
+            _set_before(one, before[1])
+        if after != (None, None):
+            _set_after(other, after[0])
+            _set_after(one, after[1])
+    return True
+
+
+def _swap_contents(one: Tensor, other: Tensor) -> bool:
+    """Torch refuses while anything has a weak reference to either: the profiler, or autocast's cache."""
+    try:
+        torch._C._swap_tensor_impl(one, other)
+    except RuntimeError:
+        torch.clear_autocast_cache()
+        try:
+            torch._C._swap_tensor_impl(one, other)
+        except RuntimeError:
+            return False
+    return True
+
+
+def warn_of_profiler() -> None:
+    rank_zero_warn(
+        "Torch's profiler refers to some parameters, so other objects take their place, which `is` and `id` tell from the old ones."
+        " If your code relies on that, profile without `record_shapes` and `with_flops`."
+    )
+
+
+def before_recording_shapes(callback: Callable[[], None]) -> None:
+    """From now on, call ``callback`` before a profiler starts that keeps references to the tensors that it sees."""
+
+    def start(original: Callable[..., None], profile: Any) -> None:
+        if profile.record_shapes:
+            callback()
+        original(profile)
+
+    PERMANENT.wrap(profiler.profile, "profile._start_trace", start)
+
+
+def is_recording_shapes() -> bool:
+    """Whether a tensor that an operator uses now could not be traded afterwards."""
+    if not profiler._is_profiler_enabled:
+        return False
+    return not _swap_contents(torch.empty(0).zero_(), torch.empty(0))

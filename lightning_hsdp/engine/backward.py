@@ -88,7 +88,7 @@ def _run(call: Backward) -> Any:
     visits = [visit for model in models for visit in model.schedule.visits]
     if expected and len(models) == len(expected):
         roots = {model.units[0] for model in models}
-        visits = [visit for visit in visits if visit.unit not in roots or visit.shard is not None]
+        visits = [visit for visit in visits if visit.unit not in roots or visit.borrowed]
     in_graphs = [model for model in expected if any_is_held_by_torch(model.schedule.parameters.shards)]
     is_quick = bool(expected) and not in_graphs and not expected[0].schedule.group.reads_in_backward
     visits, leaves = search(call.roots, visits, everything=not is_quick)
@@ -133,7 +133,7 @@ def _fills_parameters(call: Backward, models: Sequence["ShardedModel"], visits: 
     if _owners(models, [each.unit for each in _parameters(filled)], filled):
         return True
     # Under reentrant checkpointing, the graph does not show the parameters.
-    hidden = [] if call.inputs else [visit.unit for visit in visits if visit.is_call or visit.shard is not None]
+    hidden = [] if call.inputs else [visit.unit for visit in visits if visit.is_call or visit.borrowed]
     return any(param.shard.requires_grad for unit in hidden for param in unit.params)
 
 
@@ -145,11 +145,12 @@ def _train(call: Backward, models: Sequence["ShardedModel"], visits: list[Visit]
             f"`backward(create_graph=True)` cannot pass through the unit `{events[0].unit.name}`, since sharded gradients keep no graph."
             " Use `torch.autograd.grad(..., create_graph=True)`."
         )
+    borrowed = _parameters([leaf for leaf in leaves if isinstance(leaf, DTensor)])
+    borrowed += [visit.borrowed for visit in visits if visit.borrowed]
     for model in models:
         model.schedule.enter()
     group.settle()
-    shards = [leaf for leaf in (*leaves, *(visit.shard for visit in visits)) if isinstance(leaf, DTensor)]
-    plan = agree(models, Intent.of(models, call, events, visits, [p for p in _parameters(shards) if p.unit in owners]))
+    plan = agree(models, Intent.of(models, call, events, visits, [each for each in borrowed if each.unit in owners]))
     events = [event for event in events if event.unit not in plan.held]
     if not events:  # There is no compute left for an early reduction to overlap.
         plan = plan._replace(head=[])
@@ -278,6 +279,6 @@ def _through_both(call: Backward, run: Callable[[Backward], Any]) -> Any:
 
 def _sum(grads: list[Tensor | None], like: Any) -> Tensor | None:
     for parameter in _parameters([like]):
-        grads = [grad if grad is None else parameter.joined(grad) for grad in grads]
-    terms = [grad.to(like.dtype) if isinstance(like, DTensor) else grad for grad in grads if grad is not None]
+        grads = [grad if grad is None else parameter.joined(grad).to(parameter.part.dtype) for grad in grads]
+    terms = [grad for grad in grads if grad is not None]
     return sum((term.to(terms[0].device) for term in terms[1:]), terms[0]) if terms else None

@@ -117,14 +117,14 @@ class Gradients:
     def unsent(self) -> list[Parameter]:
         """Those whose gradients have not crossed the link yet."""
         parameters = self._schedule.parameters.all if self._local else ()
-        return [each for each in parameters if id(shard := each.shard) in self._local and own_grad(shard) is not None]
+        return [each for each in parameters if id(each.public) in self._local and own_grad(each.shard) is not None]
 
     def send_too(self, unsent: list[Parameter]) -> None:
         """Another replica has such gradients. This one may have used other units, and then sends zeros."""
-        for shard in (parameter.shard for parameter in unsent):
-            self._local.add(id(shard))
-            if own_grad(shard) is None:
-                self._made_up.add(id(shard))
+        for parameter in unsent:
+            self._local.add(id(parameter.public))
+            if own_grad(shard := parameter.shard) is None:
+                self._made_up.add(id(parameter.public))
                 set_own_grad(shard, with_part(shard, torch.zeros_like(local(shard))))
                 number_gradients([shard])
 
@@ -140,6 +140,7 @@ class Gradients:
         with self._schedule.backward():
             with self.head.expecting(plan.head if self._link.peers.size > 1 else []):
                 yield
+            self._schedule.showing.show_all_shards()
             self.in_window = True
             if not self.deferred:
                 self._finish(plan.is_complete)
@@ -147,10 +148,9 @@ class Gradients:
     def discard(self, shards: Iterable[Tensor] | None = None) -> None:
         """Drop sums that ``accumulate_unsharded`` keeps where ``zero_grad`` does not look."""
         ids = None if shards is None else set(map(id, shards))
-        for unit in self._schedule.units:
-            for param in unit.params:
-                if ids is None or id(param.shard) in ids:
-                    param.take_gathered_grad()
+        for parameter in self._schedule.parameters.all:
+            if ids is None or id(parameter.shard) in ids:
+                parameter.inner.take_gathered_grad()
 
     def _on_reduce(self, unit: Unit, index: int, reduce: Callable[[], None]) -> None:
         """FSDP2 is about to reduce a unit. The root may come twice: first for its head, and then for the rest."""
@@ -160,6 +160,7 @@ class Gradients:
             self._schedule.group.settle()
         if not self.head.is_reducing:
             self._due.remove(unit)
+        self._schedule.showing.show_shards(unit)
         with torch.no_grad(), self._schedule.ordering.reducing(unit):
             if index or not self.head.params:
                 return self._reduce(unit, unit.params, reduce)
@@ -169,6 +170,8 @@ class Gradients:
             for param, grad in aside.items():
                 if grad is not None:
                     param.put_gathered_grad(grad)
+            if self.head.is_reducing:
+                self._schedule.showing.show_copies(unit)
             return None
 
     def _reduce(self, unit: Unit, params: list[ShardedParameter], reduce: Callable[[], None]) -> None:

@@ -42,8 +42,9 @@ def route_copies(
         parameter.inner.after_conversion(parameter.link, patches)
         if copy := copies.get(id(parameter.shard)):
             parameter.inner.gather_into(functools.partial(setattr, copy, "gathered"), patches)
+            parameter.is_for_its_layer = True
         else:
-            parameter.inner.spare_substitutes(patches)
+            parameter.inner.leave_modules_alone(patches)
 
 
 def _give_copies(module: nn.Module, copies: dict[str, LayerCopy], patches: Patches) -> None:

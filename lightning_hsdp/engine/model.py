@@ -20,7 +20,7 @@ from lightning_hsdp.engine import backward
 from lightning_hsdp.engine.buffers import Buffers
 from lightning_hsdp.engine.gradients import Gradients
 from lightning_hsdp.engine.half import route_copies
-from lightning_hsdp.engine.optimizers.contents import move_to_host, parameters, warn_of_half_weights
+from lightning_hsdp.engine.optimizers.contents import move_to_host, parameters, show_shards, warn_of_half_weights
 from lightning_hsdp.engine.optimizers.shards import adopt_state
 from lightning_hsdp.engine.schedule import GatherSchedule, Phase
 from lightning_hsdp.engine.tensor.checks import TensorChecks
@@ -235,6 +235,8 @@ class ShardedModel:
         warn_of_half_weights(optimizer, self.names, self.options.dtypes)
         with suppress(AttributeError):  # A wrapper around another optimizer may have no hooks.
             patches.enter_context(optimizer.register_load_state_dict_post_hook(adopt_state))
+            patches.enter_context(optimizer.register_load_state_dict_pre_hook(show_shards))
+            patches.enter_context(optimizer.register_step_pre_hook(show_shards))
         if self.options.accumulate_unsharded:
             patches.before(optimizer, "Optimizer.zero_grad", lambda: self.gradients.discard(parameters(optimizer)))
 
@@ -345,9 +347,8 @@ class ShardedModel:
             for module in self.module.modules():
                 undo.enter_context(suspended(module, ("forward", "__prepare_scriptable__")))
             undo.callback(self._put, held)
-            self._put(
-                {slot: plain_parameter(self.params[plain_name(slot.name)], value) for slot, value in values.items()}
-            )
+            shards = {slot: getattr(source_of(tensor), "shard", tensor) for slot, tensor in held.items()}
+            self._put({slot: plain_parameter(shards[slot], value) for slot, value in values.items()})
             yield
 
     def _put(self, tensors: Mapping[Slot, Tensor]) -> None:

@@ -23,6 +23,7 @@ from lightning_hsdp.engine.streams import current_stream
 from lightning_hsdp.engine.visits import Visits
 from lightning_hsdp.engine.whole.model import Parameters
 from lightning_hsdp.engine.whole.parameters import Parameter
+from lightning_hsdp.engine.whole.showing import make_plain, make_stand_ins
 from lightning_hsdp.engine.whole.tracing import refuse_tracing
 from lightning_hsdp.engine.whole.untraced import UntracedEdits, differ_from_shards
 from lightning_hsdp.replica_sync.link import Link
@@ -49,6 +50,7 @@ class GatherSchedule:
         self.group, self.visits = shard_group(link.topology.shard_peers), Visits()
         self.group.add(units, lambda: self.phase is Phase.FORWARD)
         self.parameters = Parameters(units, names, link, self.group, self.visits)
+        self.showing = self.parameters.showing
         self.autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.before_outer_call: Callable[[], None] = lambda: None
         self.untraced = UntracedEdits(link.topology.device)
@@ -96,7 +98,7 @@ class GatherSchedule:
             self._world.count_collective()
         if not self._is_entered:  # Hiding `enter` from the compiler takes longer than this.
             self.enter()
-        self.parameters.make_plain(own)
+        make_plain(own)
         if self._has_tensor_axis:  # A gather brings the ranks of a tensor group together too.
             unit = self._unit_modules.get(module)
             if (unit.is_gathered or unit.is_prefetched) if unit else any(parameter.is_split for parameter in own):
@@ -107,13 +109,13 @@ class GatherSchedule:
             return
         self.group.open_calls -= 1
         if self.phase not in (Phase.UNSHARDED, Phase.BACKWARD):
-            self.parameters.make_stand_ins(own)
+            make_stand_ins(own)
         if self._outer_call is not None and self._outer_call[0] is module:
             (_, ending), self._outer_call = self._outer_call, None
             ending.close()
 
     def _start_call(self, unit: Unit) -> None:
-        self.parameters.make_plain(self.parameters.of[unit])
+        self.showing.show_copies(unit)
         self._calls[unit] = self.visits.start() if self._has_graph() else -1
 
     def _has_graph(self) -> bool:
@@ -132,7 +134,10 @@ class GatherSchedule:
         elif start >= 0:
             self.visits.add_call(unit, start, current_stream(self._device))
         unit.stays_gathered |= in_transform() or (self.phase is Phase.FORWARD and bool(self.parameters.edited_in(unit)))
-        self.parameters.make_stand_ins(self.parameters.of[unit])
+        if unit.stays_gathered:
+            make_stand_ins(self.parameters.of[unit])
+        else:
+            self.showing.show_shards(unit)
 
     @contextmanager
     def visiting_root(self) -> Iterator[None]:
@@ -154,7 +159,7 @@ class GatherSchedule:
 
     @property
     def _is_entered(self) -> bool:
-        return self._root_is_open and self.root.is_gathered and self.root.in_forward
+        return self._root_is_open and self.root in self.showing.units and self.root.in_forward
 
     @torch.compiler.disable
     def enter(self) -> None:
@@ -163,12 +168,14 @@ class GatherSchedule:
                 skip_number()
             self.root.enter()
             self._root_is_open = True
-            self.parameters.make_stand_ins(self.parameters.of[self.root])
+            self.showing.show_copies(self.root)
+            make_stand_ins(self.parameters.of[self.root])
 
     def _leave(self) -> None:
         was_open, self._root_is_open = self._root_is_open, False
         if was_open:
             self.root.leave()
+            self.showing.show_shards(self.root)
 
     @torch.compiler.disable
     def _check_for_untraced_edits(self, unit: Unit) -> None:
@@ -222,12 +229,12 @@ class GatherSchedule:
                 self.group.forget_own_values()
                 for unit in self.units:
                     unit.stays_gathered = False
-                    self.parameters.make_plain(self.parameters.of[unit] if unit.is_gathered else ())
+                    if unit.is_gathered:
+                        self.showing.show_copies(unit)
                 yield
         finally:
             self.ordering.maybe_stale.clear()
-            for unit in self.units:
-                self.parameters.make_stand_ins(self.parameters.of[unit] if unit.is_gathered else ())
+            self.showing.show_all_shards()
 
     @torch.compiler.disable
     def reshard(self) -> None:

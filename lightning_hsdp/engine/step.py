@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from lightning_hsdp._torch.fsdp2.unit import without_profiler_labels
 from lightning_hsdp.engine.backward import through
 from lightning_hsdp.engine.model import ShardedModel
+from lightning_hsdp.engine.optimizers.contents import show_shards
 from lightning_hsdp.engine.optimizers.runner import Runner
 from lightning_hsdp.engine.precision import ShardedPrecision
 from lightning_hsdp.support.patches import temporarily
@@ -72,6 +73,7 @@ def optimizer_step(
 @contextmanager
 def direct_step(model: ShardedModel, optimizer: Optimizer) -> Iterator[None]:
     """Around a step that the user's code or a wrapper calls. One inside another step is a part of that."""
+    show_shards(optimizer)
     model.sync.before_step(optimizer)
     with temporarily(model, "is_stepping", True):
         yield

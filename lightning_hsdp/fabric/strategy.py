@@ -214,6 +214,8 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
 
     @override
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        for model in self._models():
+            model.schedule.showing.show_all_shards()
         by_copy = {key: shard for model in self._models() for key, shard in model.shards_by_copy().items()}
         new = [model for model in self._models() if optimizer not in self._optimizers.get(model, ())]
         put_shards_in(optimizer, by_copy, {key for model in new for key in model.names})

@@ -324,8 +324,12 @@ def edits_a_slice_on_one_rank(self, *_):
         self.head.bias.data[0] = 5
 
 
+def keeps_its_part(self):
+    self.part = self.head.bias.detach().to_local()
+
+
 def edits_its_part(self, batch, index):
-    self.trainer.optimizers[0].param_groups[0]["params"][-1].detach().to_local().fill_(1)
+    self.part.fill_(1)
     return self.loss(batch)
 
 
@@ -374,7 +378,10 @@ REFUSED = {
         ),
         "weight` is sharded.*ModelPruning",
     ),
-    "untraced edit": (lambda: patched(training_step=edits_its_part), "changed during a forward.*`head.bias`"),
+    "untraced edit": (
+        lambda: patched(on_train_start=keeps_its_part, training_step=edits_its_part),
+        "changed during a forward.*`head.bias`",
+    ),
     "graph of gradients": (
         lambda: patched(backward=lambda self, loss: loss.backward(create_graph=True)),
         "create_graph=True.*unit `blocks.2`",

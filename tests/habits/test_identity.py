@@ -1,4 +1,4 @@
-"""A parameter is the same object before a run, between its steps and after it."""
+"""A parameter is the same object before a run, inside and between its steps, and after it."""
 
 import warnings
 
@@ -6,10 +6,11 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
 
 from tests.habits.cases import Case, check
 from tests.ranks import run
-from tests.support import STAY_SHARDED, Net, assert_close, ddp, fit, hsdp
+from tests.support import STAY_SHARDED, Block, Net, assert_close, ddp, fit, hsdp
 
 
 class RatesByIdsFromTheConstructor(Case):
@@ -41,6 +42,81 @@ class SetsDictsAndListsFromTheConstructor(Case):
         for param in self.parameters():
             if any(param is each for each in self.clamped):
                 param.data.clamp_(-0.2, 0.2)
+
+
+class IdsInTheStep(Case):
+    def __init__(self):
+        super().__init__()
+        self.decayed = {id(self.head.weight), id(self.embed.weight), id(self.blocks[1].up.weight)}
+        self.bias = [self.head.bias]
+
+    def training_step(self, batch, index):
+        loss = self.loss(batch) + sum(p.square().sum() for p in self.parameters() if id(p) in self.decayed) / 10
+        return loss + sum(param.sum() for param in self.parameters() if param is self.bias[0]) / 10
+
+    def on_before_backward(self, loss):
+        assert id(self.head.weight) in self.decayed
+
+
+class KnowsItsWeights(nn.Module):
+    """Its gate is no layer's, so that it is a gathered copy under any precision."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.gate = Block(), nn.Parameter(torch.linspace(0.5, 1, Block().up.in_features))
+        self.by_id, self.by_object, self.kept = {id(self.gate): 0.7}, {self.gate: 1.2}, [self.gate]
+
+    def scaled(self, x):
+        scale = self.by_id.get(id(self.gate), 0) * self.by_object.get(self.gate, 0) * (self.gate is self.kept[0])
+        return (x * scale) * self.kept[0]
+
+    def forward(self, x):
+        return self.scaled(self.inner(x))
+
+
+class IdentityInAUnitsForward(Case):
+    block = KnowsItsWeights
+
+
+class IdentityInARecomputation(IdentityInAUnitsForward):
+    class block(KnowsItsWeights):
+        def forward(self, x):
+            return checkpoint(self.scaled, self.inner(x), use_reentrant=False)
+
+
+class IdentityInAUnitThatIsNotFreed(IdentityInARecomputation):
+    options = {"sharding_strategy": "_HYBRID_SHARD_ZERO2", "accumulate_unsharded": True}
+    arguments = {"accumulate_grad_batches": 2}
+
+
+class AnAutocastWithItsCache(Case):
+    class block(KnowsItsWeights):
+        def forward(self, x):
+            with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=True):
+                return super().forward(x).float()
+
+    def training_step(self, batch, index):
+        with torch.autocast(self.device.type, torch.bfloat16, cache_enabled=True):
+            return self.loss(batch)
+
+
+class TheOptimizerIsUsedAfterAnotherForward(Case):
+    """It holds the same objects as the modules, which show the root's gathered copies by then."""
+
+    automatic_optimization = False
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.01, eps=1e-3)
+
+    def training_step(self, batch, index):
+        optimizer = self.optimizers()
+        self.manual_backward(self.loss(batch))
+        self.loss(batch)
+        self.clip_gradients(optimizer, 0.05, "norm")
+        self.loss(batch)
+        (optimizer if index % 2 else optimizer.optimizer).step()
+        self.loss(batch)
+        optimizer.zero_grad()
 
 
 class Doubles(torch.autograd.Function):
@@ -174,7 +250,29 @@ def test_parameters_that_the_profiler_holds_are_replaced_and_still_train():
         assert_close(found, [fit(ddp("cpu"), theirs, 2) for _ in range(2)])
         return "\n".join(str(each.message) for each in caught)
 
-    assert "profiler still refers to some parameters" in run(body, 2)[0]
+    assert "profiler refers to some parameters" in run(body, 2)[0]
+
+
+@pytest.mark.parametrize("shapes", [False, True])
+def test_a_profiler_may_start_inside_a_units_forward(shapes):
+    class Profiled(Case):
+        class block(KnowsItsWeights):
+            results = []
+
+            def forward(self, x):
+                with torch.profiler.profile(record_shapes=shapes) as result:
+                    x = self.inner(x)
+                self.results.append(result)
+                return x * self.gate if shapes else self.scaled(x)
+
+    def body():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            found = fit(hsdp("cpu"), Profiled(), 2)
+        assert_close(found, fit(ddp("cpu"), Profiled(), 2))
+        return "\n".join(str(each.message) for each in caught)
+
+    assert ("profiler refers to some parameters" in run(body, 2)[0]) == shapes
 
 
 def test_a_profiler_around_the_run_leaves_the_objects_in_place():

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lightning_hsdp._torch.dtensor import layout_of
 from lightning_hsdp._torch.fsdp2.modules import state_of
+from lightning_hsdp._torch.identity import trade
 from lightning_hsdp._torch.tensors import own_data, own_grad, set_own_data, set_own_grad, without_overrides
 from lightning_hsdp.support.patches import Patches
 
@@ -67,27 +68,29 @@ class ShardedParameter:
             with torch.no_grad():
                 self._inner.reset_sharded_param()
 
-    def spare_substitutes(self, patches: Patches) -> None:
-        """Swap shard and copy only where a module holds one of them, and not a tensor of ``functional_call``'s."""
-        inner, info = self._inner, self._inner._module_info
+    def leave_modules_alone(self, patches: Patches) -> None:
+        """FSDP2 would give them the gathered copy and the shard in turn."""
+        patches.replace(self._inner, "FSDPParam._setattr_on_modules", lambda _: None)
+
+    def trade_objects(self) -> bool:
+        """Let the shard and the gathered copy each go on in the other's object. Returns whether that was possible."""
+        inner = self._inner
+        if not trade(inner.sharded_param, inner._unsharded_param):
+            return False
+        inner.sharded_param, inner._unsharded_param = inner._unsharded_param, inner.sharded_param
+        return True
+
+    def replace_in_modules(self, old: Any, new: Any) -> None:
+        """Only where they hold ``old``, and not a tensor of ``functional_call``'s."""
+        info = self._inner._module_info
         places = [(info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names, strict=True)]
-        state = vars(inner)
-        # A class such as an RNN's keeps a list of its weights, and must hear of the swap.
-        listening = {module for module, _ in places if type(module).__setattr__ is not nn.Module.__setattr__}
-
-        def put(param: nn.Parameter) -> None:
-            for module, name in places:
-                if (held := module._parameters.get(name)) is not None and (
-                    held is state["sharded_param"]
-                    or held is state.get("_unsharded_param")
-                    or held is state.get("_sharded_post_forward_param")
-                ):
-                    if listening and module in listening:
-                        setattr(module, name, param)
-                    else:
-                        module._parameters[name] = param
-
-        patches.replace(inner, "FSDPParam._setattr_on_modules", put)
+        for module, name in places:
+            if module._parameters.get(name) is not old:
+                continue
+            if type(module).__setattr__ is nn.Module.__setattr__:
+                module._parameters[name] = new
+            else:  # A class such as an RNN's keeps a list of its weights.
+                setattr(module, name, new)
 
     def gather_into(self, receive: Callable[[Tensor | None], None], patches: Patches) -> None:
         """Its modules keep the shard. ``receive`` gets the gathered copy, and None when that is freed."""
@@ -107,8 +110,8 @@ class ShardedParameter:
         return self._inner._unsharded_inner_tensors or self._inner.all_gather_outputs
 
     def own_tensors(self) -> list[Tensor]:
-        """Those over the gathered copy's memory that FSDP2 holds."""
-        return [self._inner._unsharded_param, *self._outputs]
+        """Those of FSDP2's that are over the gathered copy's memory, or will be after `trade_objects`."""
+        return [self._inner._unsharded_param, self._inner.sharded_param, *self._outputs]
 
     def return_to_own_memory(self) -> None:
         """With the values that it has now."""

@@ -195,7 +195,6 @@ class Unit:
         group = self._group
         group.wait_for_unshard()
         was_gathered, stays = group.is_unsharded, self.stays_gathered
-        classes = [(param.gathered, type(param.gathered)) for param in self.params if was_gathered]
         with self.keeping_edits():
             group._to_sharded()
             # An idle group gathers on the current stream, behind any kernel that still reads the old copy.
@@ -203,8 +202,6 @@ class Unit:
                 type(group).unshard(group)
                 group.wait_for_unshard()
         self.stays_gathered = stays
-        for gathered, cls in classes:
-            gathered.__class__ = cls
         if not was_gathered:
             group._to_sharded()
 

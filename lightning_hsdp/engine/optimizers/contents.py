@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -13,6 +14,7 @@ from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.tensors import own_grad, tree_map_only
 from lightning_hsdp.config.options import HALF, Dtypes
 from lightning_hsdp.engine.whole.sharded import adopt
+from lightning_hsdp.engine.whole.showing import show_shards_of
 from lightning_hsdp.engine.whole.sources import Source, source_of
 from lightning_hsdp.mesh.placement import with_part
 from lightning_hsdp.sharding.former import successor
@@ -23,7 +25,16 @@ SCALARS = (int, float, complex, str, bytes, type(None))
 
 
 def parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
+    """As shards, also in the middle of a step."""
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    show_shards_of(params)
+    return params
+
+
+@torch.compiler.disable
+def show_shards(optimizer: Optimizer, *_: Any) -> None:
+    """Its state must be made like the shards, also if the user's code calls it in the middle of a step."""
+    parameters(optimizer)
 
 
 def gradients(optimizer: Optimizer) -> list[Tensor]:

@@ -1,7 +1,7 @@
-"""All of a model's sharded parameters: when their copies are stand-ins, and what becomes of edits."""
+"""All of a model's sharded parameters: what becomes of their gathered copies, and what becomes of edits."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -22,6 +22,7 @@ from lightning_hsdp._torch.tensors import (
 from lightning_hsdp.engine.gathering import ShardGroup
 from lightning_hsdp.engine.visits import Visits
 from lightning_hsdp.engine.whole.parameters import Parameter
+from lightning_hsdp.engine.whole.showing import Showing
 from lightning_hsdp.mesh.flat import as_bytes, checksum
 from lightning_hsdp.mesh.placement import own_box, whole
 from lightning_hsdp.replica_sync.link import Link
@@ -42,7 +43,7 @@ class Parameters:
             for unit in units
         }
         self.all = [parameter for parameters in self.of.values() for parameter in parameters]
-        self.shards = [parameter.shard for parameter in self.all]
+        self.showing = Showing(self.of, group)
         self._by_shard = {id(parameter.shard): parameter for parameter in self.all}
         # Parameters whose `.data` has taken an all-gather of its own: on this rank, and as all ranks have heard.
         self.data_read_here: set[Parameter] = set()
@@ -53,27 +54,17 @@ class Parameters:
             unit.on_swap(partial(self._on_gather, unit), partial(self._on_free, unit))
             unit.keeping_edits = partial(self._keeping_edits, unit)
 
+    @property
+    def shards(self) -> list[torch.Tensor]:
+        return [parameter.shard for parameter in self.all]
+
     def find(self, tensor: object) -> Parameter | None:
-        """The parameter whose shard this is."""
+        """The parameter that user code knows as this object."""
         return self._by_shard.get(id(tensor))
 
     def held_by(self, module: nn.Module) -> list[Parameter]:
         """While it is sharded."""
         return [found for param in own_parameters(module).values() if (found := self.find(param))]
-
-    # A gathered copy is a plain parameter in its module's forward and in backward, and otherwise a `StandIn`.
-
-    @staticmethod
-    def make_plain(parameters: Iterable[Parameter]) -> None:
-        for parameter in parameters:
-            if parameter.gathered is not None:
-                set_type(parameter.gathered, parameter.whole_class)
-
-    @staticmethod
-    def make_stand_ins(parameters: Iterable[Parameter]) -> None:
-        for parameter in parameters:
-            if parameter.gathered is not None:
-                set_type(parameter.gathered, parameter.stand_in_class)
 
     def _on_gather(self, unit: Unit) -> None:
         if self.of[unit][0].gathered is None:
@@ -81,9 +72,9 @@ class Parameters:
                 parameter.link()
         for parameter in self.of[unit]:
             parameter.has_unrounded = parameter.gathers_unrounded
-            set_type(parameter.gathered, parameter.whole_class)
             if parameter.left_memory:  # Those views count their edits together with the copy.
                 (parameter.version,) = versions([parameter.gathered])  # type: ignore[list-item]
+        self.showing.show_copies(unit)
 
     def _on_free(self, unit: Unit) -> None:
         for parameter in self.edited_in(unit):
@@ -92,7 +83,7 @@ class Parameters:
             viewed = [parameter for parameter in self.shown[unit] if parameter.has_views()]
         if viewed:
             self._leave_memory(unit, viewed)
-        self.make_stand_ins(self.of[unit])
+        self.showing.show_shards(unit)
         unit.stays_gathered = False
 
     def _leave_memory(self, unit: Unit, viewed: list[Parameter]) -> None:
@@ -114,6 +105,8 @@ class Parameters:
     @contextmanager
     def _keeping_edits(self, unit: Unit) -> Iterator[None]:
         """They wait in the gathered copies to be merged. Writing them back now would keep only this rank's rows."""
+        is_shown = unit in self.showing.units
+        classes = {each: type(each.gathered) for each in self.of[unit] if is_shown}
         kept = {each: (each.version, each.gathered_values().clone()) for each in self.edited_in(unit)}
         for parameter in kept:
             (parameter.version,) = versions([parameter.gathered])  # type: ignore[list-item]
@@ -121,6 +114,10 @@ class Parameters:
         for parameter, (version, values) in kept.items():
             parameter.gathered_values().copy_(values)
             parameter.version = version
+        for parameter, cls in classes.items():
+            set_type(parameter.gathered, cls)
+        if not is_shown:
+            self.showing.show_shards(unit)
 
     def edited_in(self, unit: Unit) -> list[Parameter]:
         if not (parameters := self.of[unit]) or not parameters[0].has_values:

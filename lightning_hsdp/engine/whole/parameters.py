@@ -14,9 +14,10 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_hsdp._torch import aliases
 from lightning_hsdp._torch.autograd import gradient_hooks, in_backward, in_custom_function
-from lightning_hsdp._torch.dtensor import layout_of, local, set_part
+from lightning_hsdp._torch.dtensor import Slotless, layout_of, local, set_part
 from lightning_hsdp._torch.fsdp2.parameter import ShardedParameter
 from lightning_hsdp._torch.fsdp2.unit import Unit
+from lightning_hsdp._torch.identity import warn_of_profiler
 from lightning_hsdp._torch.tensors import (
     own_data,
     own_version,
@@ -68,8 +69,10 @@ class Parameter(Source):
         self.is_split = box_shape(self.box) != inner.shard.shape
         # Under mixed precision: whether its gathers bring the stored values too, and whether those are still current.
         self.gathers_unrounded = self.has_unrounded = False
-        # Whether it is gathered in half for its layer alone.
-        self.is_rounded_for_autocast = False
+        # Whether only its layer's `forward` sees the gathered copy, and whether that is so because it is in half.
+        self.is_for_its_layer = self.is_rounded_for_autocast = False
+        # Whether the user's object can take the gathered copy's contents in this run, and whether it has them now.
+        self._can_trade = self._has_traded = False
         # Memory that its gathered copy has left to views. The latest is always here, also once it is freed.
         self.left_memory: list[StorageWeakRef] = []
         # What `.data` gives while the copy has its memory, and that tensor's version when its edits were last counted.
@@ -84,6 +87,39 @@ class Parameter(Source):
     def shard(self) -> Any:
         return self.inner.shard
 
+    @property
+    def public(self) -> Any:
+        """The object that user code and optimizers hold."""
+        return self.gathered if self._has_traded else self.shard
+
+    @property
+    def counters(self) -> list[Tensor]:
+        return [each for each in (self.shard, self.gathered) if each is not None]
+
+    def show_copy(self, may_trade: bool) -> None:
+        if self.is_for_its_layer:
+            return
+        if self._can_trade and may_trade and self.inner.trade_objects():
+            self.gathered, self._has_traded = self.inner.gathered, True
+            return
+        if self._can_trade:
+            self._can_trade = False
+            warn_of_profiler()
+        self.inner.replace_in_modules(self.shard, self.gathered)
+
+    def show_shard(self) -> None:
+        if self.is_for_its_layer:
+            return
+        if not self._has_traded:
+            self.inner.replace_in_modules(self.gathered, self.shard)
+        elif self.inner.trade_objects():
+            self.gathered, self._has_traded = self.inner.gathered, False
+        else:
+            raise RuntimeError(
+                f"A profiler that was started from outside the script has recorded {self.label}, which now cannot turn back into a shard."
+                " Take such a trace without the shapes of inputs."
+            )
+
     def link(self) -> None:
         """Again after ``module.to()``, which gives the shard the insides of a new tensor."""
         shard = self.shard
@@ -94,6 +130,7 @@ class Parameter(Source):
         self._attributes.update(vars(shard))
         shard.__dict__ = self._attributes
         adopt(shard, self)
+        self._can_trade = issubclass(type(shard), Slotless)
         if self.gathered is None and self.inner.gathered is not None:
             self.gathered = self.inner.gathered
             self.gathered.__dict__, (self.version,) = self._attributes, versions([self.gathered])
@@ -159,7 +196,7 @@ class Parameter(Source):
     def enter_graph(self, tensor: Tensor) -> None:
         super().enter_graph(tensor)
         if tensor.requires_grad and in_custom_function() and not in_backward():
-            self._visits.add_use(self.unit, self._visits.start(), self.shard)
+            self._visits.add_use(self.unit, self._visits.start(), self)
 
     def note_copy(self) -> None:
         self._copied(self)

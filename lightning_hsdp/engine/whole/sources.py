@@ -67,6 +67,11 @@ class Source:
         if self.number != UNNAMED and group.mode is Mode.RUNNING and not (group.in_backward and self.gradient_of):
             group.dropped[self.number] = _Remains(self.part, self.spec)
 
+    @property
+    def counters(self) -> list[Tensor]:
+        """The objects among which the version of a tensor with these values may move."""
+        return []
+
     def before_use(self) -> None:
         """The part is about to be read or written."""
 
@@ -194,7 +199,8 @@ class Loan:
         self.value = value
         self._as_lent = as_lent
         # The tensors whose versions count edits of the views, and those versions when we last looked.
-        self._counters, self._seen = [self.value], versions([self.value])
+        self._counters = [self.value]
+        self._seen = self._versions()
         # Whether edits may leave no trace, as numpy's do.
         self.is_untraced = False
         source.group.write_backs[self.write_back] = None
@@ -205,8 +211,13 @@ class Loan:
             with without_overrides():
                 is_inference = viewed.is_inference()
             self.is_untraced |= is_inference
+            is_current = self._versions() == self._seen
             self._counters += [] if is_inference else [viewed]
-            self._seen = self._seen + versions(self._counters[len(self._seen) :])
+            self._seen = self._versions() if is_current else []
+
+    def _versions(self) -> list[int]:
+        sources = filter(None, map(source_of, self._counters))
+        return versions([*self._counters, *(counter for source in sources for counter in source.counters)])
 
     @torch.no_grad()
     def refresh(self, value: Tensor) -> None:
@@ -219,7 +230,7 @@ class Loan:
         self._as_lent = value
 
     def _is_unchanged(self) -> bool:
-        may_differ = self.is_untraced or versions(self._counters) != self._seen
+        may_differ = self.is_untraced or self._versions() != self._seen
         return not may_differ or as_bytes(self.value).equal(as_bytes(self._as_lent))
 
     @torch.no_grad()
@@ -236,7 +247,7 @@ class Loan:
             changed = (self.value[box] != self._as_lent[box]).to(part.device)
             part.copy_(torch.where(changed, self.value[box].to(part.device), part))
             self._as_lent = self.value.clone()
-        self._seen = versions(self._counters)
+        self._seen = self._versions()
         if is_over:
             source.end_loan(self._key)
         if not is_unchanged:

@@ -51,13 +51,17 @@ class StandIn(nn.Parameter):
         self.requires_grad_(value) if name == "requires_grad" else super().__setattr__(name, value)
 
     def __hash__(self) -> int:
-        """In a dict or a set, it is the same key as its shard."""
-        return id(_parameter(self).shard)
+        """In a dict or a set it is the same key as its parameter, even while it is another object."""
+        return id(_parameter(self).public)
 
     def requires_grad_(self, mode: bool = True) -> "StandIn":
         _parameter(self).shard.requires_grad_(mode)
         with without_overrides():
             return super().requires_grad_(mode)  # type: ignore[return-value]
+
+    def full_tensor(self, **_: Any) -> Tensor:
+        """For code that has kept the parameter, and takes it for a shard."""
+        return _parameter(self).shard.full_tensor()
 
     def register_hook(self, hook: Callable[[Tensor], Any]) -> RemovableHandle:
         return _parameter(self).shard.register_hook(hook)
