@@ -100,7 +100,8 @@ class Job:
                 if convert is not None:
                     convert(module)
                 model = ShardedModel(module, self.link, options, sources)
-        model.schedule.autocast = self.precision.forward_context
+        if options.dtypes.param is not None:  # A call outside a step would meet half weights.
+            model.schedule.autocast = self.precision.forward_context
         model.meet = self.meetings.meet_to_train
         model.meet_before_backward = self.meetings.meet_before_backward
         model.sync.check_others = self.meetings.check_others

@@ -7,7 +7,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_hsdp._torch.modules import own_buffers
-from lightning_hsdp._torch.tensors import own_data, storage_id
 from lightning_hsdp.config.ddp import BufferSync
 from lightning_hsdp.engine.contents import Contents
 from lightning_hsdp.engine.gathering import shard_group
@@ -27,10 +26,14 @@ def _shapes(buffers: list[Tensor]) -> int:
 
 
 class _Offered(NamedTuple):
-    """One module's buffers. The aliases keep the shapes that were offered, whatever is assigned to ``.data`` since."""
+    """One module's buffers, as they were when the ranks compared their shapes."""
 
-    buffers: list[Tensor]
-    aliases: list[Tensor]
+    module: nn.Module
+    shapes: int
+
+    @property
+    def still_fits(self) -> bool:
+        return _shapes(_of(self.module)) == self.shapes
 
 
 class Buffers:
@@ -47,8 +50,10 @@ class Buffers:
         self._contents = Contents(link.topology.device)
         for module in holders if link.peers.size > 1 else ():
             self._contents.keep(module, _of(module))
-        # By the index of their module, the buffers that all ranks have offered to share after this step.
+        # By the index of their module, the buffers that all ranks have offered to share before the next step.
         self._offered: dict[int, _Offered] | None = None
+        # Whether a training step has ended since they were last shared.
+        self._has_stepped = False
 
     def _changed(self) -> list[bool]:
         return [
@@ -62,7 +67,8 @@ class Buffers:
         self._untraced.update(self._contents.changed())
         return self._changed()
 
-    def _note_shared(self, module: nn.Module, watches: list[Watch], buffers: list[Tensor]) -> None:
+    def _note_shared(self, module: nn.Module, watches: list[Watch]) -> None:
+        buffers = _of(module)
         watches[:] = map(Watch, buffers)
         if module in self._untraced:
             self._untraced.remove(module)
@@ -74,44 +80,54 @@ class Buffers:
 
     @property
     def have_changed(self) -> bool:
-        return self._link.peers.size > 1 and any(self._changed_in_any_way())
+        """In a way that the offer does not cover."""
+        if self._link.peers.size == 1:
+            return False
+        offered = self._offered if self._has_stepped and self._offered else {}
+        changed = [index for index, has_changed in enumerate(self._changed_in_any_way()) if has_changed]
+        return not all(index in offered and offered[index].still_fits for index in changed)
 
     def offer(self) -> int:
         """Before a step's last backward: a digest of what has changed, which goes along with the ranks' message."""
         changed = self._changed() if self._link.peers.size > 1 else []
-        found = {}
+        self._offered = {}
         for index, ((module, _), has_changed) in enumerate(zip(self._watches, changed, strict=False)):
             if has_changed or module in self._moving:
                 self._moving.add(module)
                 self._contents.drop(module)
-                found[index] = _of(module)
+                self._offered[index] = _Offered(module, _shapes(_of(module)))
         self._contents.compare()
-        self._offered = {index: _Offered(buffers, list(map(own_data, buffers))) for index, buffers in found.items()}
-        return hash(tuple((index, _shapes(buffers)) for index, buffers in found.items()))
+        return hash(tuple((index, each.shapes) for index, each in self._offered.items()))
 
     def forget_offer(self) -> None:
         """The ranks' offers differ."""
         self._offered = None
 
-    def share_after_step(self) -> None:
-        """Without a message, if all ranks have made the same offer."""
-        offered, self._offered = self._offered, None
-        if offered is None:
-            self.share(with_moving=True)
-        elif offered:
-            shard_group(self._link.topology.shard_peers).settle()
-            aliases = [alias for each in offered.values() for alias in each.aliases]
-            self._link.copy_from_first(aliases, self._link.peer_group)
-            for index, each in offered.items():
-                if list(map(storage_id, each.buffers)) == list(map(storage_id, each.aliases)):
-                    self._note_shared(*self._watches[index], each.buffers)
+    def note_step(self) -> None:
+        """As under DDP, hooks see this rank's own buffers until the next step."""
+        self._has_stepped = True
 
-    def share(self, everything: bool = False, with_moving: bool = False) -> None:
+    def reset(self) -> None:
+        self._offered = None
+        self._has_stepped = False
+
+    def share_if_due(self, have_changed_anywhere: bool) -> None:
+        """After a meeting. It takes no message of its own, if all ranks have made the same offer."""
+        if have_changed_anywhere or (self._has_stepped and self._offered is None):
+            self.share()
+        elif self._has_stepped:
+            chosen = [self._watches[index] for index in self._offered or ()]
+            self.reset()
+            if chosen:
+                self._send(chosen, [module for module, _ in chosen], self._link.peer_group)
+
+    def share(self, everything: bool = False) -> None:
         """Those of a module stay apart while their shapes differ between the ranks, as a cache's may."""
+        moving = self._moving if self._has_stepped else ()
+        self.reset()
         if not self._watches or (peers := self._link.peers).size == 1:
             return
         shard_group(self._link.topology.shard_peers).settle()
-        moving = self._moving if with_moving else ()
         mine = zip(self._watches, self._changed_in_any_way(), strict=True)
         changed = peers.anywhere([everything or has_changed or module in moving for (module, _), has_changed in mine])
         if chosen := [pair for pair, anywhere in zip(self._watches, changed, strict=True) if anywhere]:
@@ -126,6 +142,9 @@ class Buffers:
         shapes = [_shapes(_of(module)) for module, _ in chosen]
         bounds = ranks.maximum([bound for shape in shapes for bound in (shape, -shape)])
         alike = [m for (m, _), high, low in zip(chosen, bounds[::2], bounds[1::2], strict=True) if high == -low]
+        self._send(chosen, alike, group)
+
+    def _send(self, chosen: list[Watched], alike: list[nn.Module], group: dist.ProcessGroup | None) -> None:
         self._link.copy_from_first([buffer for module in alike for buffer in _of(module)], group)
         for module, watches in chosen:
-            self._note_shared(module, watches, _of(module))
+            self._note_shared(module, watches)

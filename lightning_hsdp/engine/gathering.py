@@ -112,6 +112,8 @@ class ShardGroup:
         self.own_values: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()
         # Whole copies whose memory user code has asked for, by the source of each tensor.
         self.with_memory: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()
+        # What has been assigned to a tensor's `data`, or as a gradient, by the source of that tensor.
+        self.origins: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
         # How many calls of modules and evaluation steps this rank is inside.
         self.open_calls = 0
         # How often all ranks have wanted the same.
@@ -173,6 +175,7 @@ class ShardGroup:
         self.before_world_collective = lambda: None
         self.dropped.clear()
         self.own_values.clear()
+        self.origins.clear()
         self.with_memory.clear()
         _listening.pop(self, None)
         _just_ended.pop(self, None)

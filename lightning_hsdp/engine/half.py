@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from lightning_hsdp._torch.autograd import in_custom_function
 from lightning_hsdp._torch.modules import own_parameters
 from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.engine.whole.model import Parameters
@@ -83,10 +84,11 @@ def _weight(module: nn.Module, name: str, copies: dict[str, LayerCopy]) -> Any:
 @torch.compiler.disable
 def _unrounded(gathered: Tensor) -> Tensor:
     source: Any = source_of(gathered)
-    source.group.reads_in_backward = True  # A recomputation would come here again.
+    if torch.is_grad_enabled() or in_custom_function():  # A recomputation would come here again.
+        source.group.reads_in_backward = True
     rank_zero_warn(
         "A layer runs without the Trainer's autocast or under `torch.func`, so each of its calls gathers its weights again in float32."
-        " If that is slow, name the layer in `ignored_modules`, or pass `mixed_precision={'param_dtype': 'fp32'}`."
+        " If that is slow, call it under `torch.autocast`, name it in `ignored_modules`, or pass `mixed_precision={'param_dtype': 'fp32'}`."
     )
     return _Unrounded.apply(gathered, source)
 

@@ -15,13 +15,14 @@ from lightning_hsdp._torch.dtensor import layout_of, local, rebuilt
 from lightning_hsdp._torch.fsdp2.modules import state_of, without_fsdp_hooks
 from lightning_hsdp._torch.fsdp2.unit import Unit, units_in
 from lightning_hsdp._torch.modules import is_scripted, move_metrics, own_buffers, own_parameters
+from lightning_hsdp._torch.tensors import own_grad, without_overrides
 from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.engine import backward
 from lightning_hsdp.engine.buffers import Buffers
 from lightning_hsdp.engine.gradients import Gradients
 from lightning_hsdp.engine.half import route_copies
 from lightning_hsdp.engine.optimizers.contents import move_to_host, parameters, show_shards, warn_of_half_weights
-from lightning_hsdp.engine.optimizers.shards import adopt_state
+from lightning_hsdp.engine.optimizers.shards import ELEMENTWISE, adopt_state
 from lightning_hsdp.engine.schedule import GatherSchedule, Phase
 from lightning_hsdp.engine.tensor.checks import TensorChecks
 from lightning_hsdp.engine.whole.assignments import follow_conversions, watch_assignments
@@ -245,6 +246,18 @@ class ShardedModel:
             for parameter in filter(None, map(self.schedule.parameters.find, parameters(optimizer))):
                 parameter.before_write()
 
+    def after_update(self, optimizer: Optimizer) -> None:
+        """Under DDP, autograd counts the steps of torch's own optimizers, unless they are fused."""
+        if type(optimizer) not in ELEMENTWISE or self.options.dtypes.param is not None:
+            return
+        has_calls = any(visit.is_call for visit in self.schedule.visits)
+        counted = {id(p) for group in optimizer.param_groups if not group.get("fused") for p in group["params"]}
+        with without_overrides():
+            for parameter in self.schedule.parameters.all if has_calls else self.schedule.parameters.of[self.units[0]]:
+                is_updated = id(parameter.shard) in counted and own_grad(parameter.shard) is not None
+                if is_updated and not parameter.is_rounded_for_autocast:
+                    parameter.outdate_graphs()
+
     def finish_reductions(self) -> None:
         """Make each parameter's ``grad`` the gradient that the optimizer is to use."""
         if self.gradients.in_window:
@@ -293,6 +306,7 @@ class ShardedModel:
         """Forget the step that an exception or the end of a run has cut short."""
         self.schedule.reset()
         self.gradients.reset()
+        self.buffers.reset()
 
     def time_waits(self, enabled: bool) -> None:
         self.gradients.replica_wait.enabled = self.gradients.peer_wait.enabled = enabled

@@ -22,6 +22,7 @@ from lightning_hsdp.engine.ordering import Ordering
 from lightning_hsdp.engine.streams import current_stream
 from lightning_hsdp.engine.visits import Visits
 from lightning_hsdp.engine.whole.model import Parameters
+from lightning_hsdp.engine.whole.origins import refuse_shared_memory
 from lightning_hsdp.engine.whole.parameters import Parameter
 from lightning_hsdp.engine.whole.showing import make_plain, make_stand_ins
 from lightning_hsdp.engine.whole.tracing import refuse_tracing
@@ -90,6 +91,7 @@ class GatherSchedule:
         refuse_tracing()
         self.group.write_back()
         if self.phase in (Phase.IDLE, Phase.UPDATE) and self._outer_call is None:
+            refuse_shared_memory(self.group)
             self.before_outer_call()
             self._outer_call = module, ExitStack()
             self._outer_call[1].enter_context(self.visiting_root())
@@ -203,6 +205,7 @@ class GatherSchedule:
     @contextmanager
     def forward(self, training: bool) -> Iterator[None]:
         """After a training forward, the root waits gathered for its backward."""
+        refuse_shared_memory(self.group)
         if self.phase in (Phase.UNSHARDED, Phase.BACKWARD):
             yield
         elif not training:

@@ -11,9 +11,10 @@ from torch.optim import Optimizer
 from lightning_hsdp._torch.fsdp2.unit import without_profiler_labels
 from lightning_hsdp.engine.backward import through
 from lightning_hsdp.engine.model import ShardedModel
-from lightning_hsdp.engine.optimizers.contents import show_shards
+from lightning_hsdp.engine.optimizers.contents import parameters, show_shards
 from lightning_hsdp.engine.optimizers.runner import Runner
 from lightning_hsdp.engine.precision import ShardedPrecision
+from lightning_hsdp.engine.whole.origins import refuse_shared_memory
 from lightning_hsdp.support.patches import temporarily
 
 _HALF_UPDATED = "the exception came in the middle of an optimizer step, which left some weights updated"
@@ -51,6 +52,7 @@ def optimizer_step(
         if clip_may_edit:
             group.settle()
         group.forget_own_values()
+        refuse_shared_memory(group, parameters(optimizer))
         _mark_unsafe(models, _HALF_UPDATED)
 
     with ExitStack() as step:
@@ -61,6 +63,7 @@ def optimizer_step(
     group.optimizer_steps += 1
     for model in models:
         model.reshard()  # A hook may have run a forward, and its gathered weights are now out of date.
+        model.after_update(optimizer)
         model.sync.after_step()
         model.schedule.visits.next_step()
         if ends_batch:

@@ -303,6 +303,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         with temporarily(self, "_owns_optimizer", True):
             result = step.optimizer_step(models, self.precision, runner, closure or (lambda: None), update)
         for model in models:  # An evaluation may follow, before which the ranks do not meet.
+            model.buffers.note_step()
             model.buffers.share()
         return result
 

@@ -81,6 +81,10 @@ TABLE = {
     "_DataFetcher.__iter__": "The ranks of a tensor group must give their workers the same seed.",
     "_DataFetcher.__next__": "The ranks of a tensor group must augment a batch alike.",
     "_DatasetSamplerWrapper.reset": "A resumed epoch must draw the order that it had before.",
+    **dict.fromkeys(
+        ("_EvaluationLoop.on_run_start", "_PredictionLoop.on_run_start"),
+        "Ranks take the first one's buffers after the hooks that it calls, as under DDP.",
+    ),
     "_EvaluationLoop._store_dataloader_outputs": "Ranks with fewer batches must serve gathers before metrics sync.",
     "_PredictionLoop.on_run_end": "Ranks with fewer batches must serve gathers before the hooks run.",
     "_FitLoop.setup_data": "It would start a resumed stream too early.",

@@ -46,8 +46,7 @@ class Run(Job):
             # Before a window that ends early, replicas must agree on that.
             name += f" of {trainer.num_training_batches}"
         self.meetings.meet_to_train(name, starts_step=starts_step)
-        if self.meetings.buffers_differ:
-            model.buffers.share()
+        model.buffers.share_if_due(self.meetings.buffers_differ)
 
     def end_batch(self) -> None:
         trainer = self._trainer
@@ -65,7 +64,11 @@ class Run(Job):
         self.meetings.meet(EVALUATING)
         self.resume.on_validation()
         model.reshard()
-        model.buffers.share(everything=True)
+
+    def share_buffers(self) -> None:
+        """As under DDP, after the hooks that come before an evaluation's first batch."""
+        if model := ShardedModel.of(self._trainer.lightning_module):
+            model.buffers.share(everything=True)
 
     def start_evaluation_batch(self) -> None:
         """Outside ``fit`` nothing is there to save, and ranks do not meet between batches, so each stops by itself."""

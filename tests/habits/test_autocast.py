@@ -192,6 +192,16 @@ class AStepBetweenForwardAndBackward(Case):
         return super().outcome(trainer)
 
 
+class ACallOutsideAStep(Case):
+    arguments = MIXED
+
+    def on_train_batch_end(self, outputs, batch, index):
+        with torch.no_grad():
+            logits = self(batch[0])
+        assert logits.dtype == torch.float32
+        self.see(logits)
+
+
 def clone(module):
     """As libraries for meta-learning make one."""
     twin = module.__new__(type(module))

@@ -333,6 +333,44 @@ def edits_its_part(self, batch, index):
     return self.loss(batch)
 
 
+def assigns_data(self):
+    self.kept = torch.zeros(11)
+    self.head.bias.data = self.kept
+
+
+def edits_what_it_has_assigned(self, *_):
+    self.kept.add_(1)
+
+
+def ties_data(self):
+    self.blocks[0].up.weight.data = self.blocks[1].up.weight.data
+
+
+def optimizes_one_flat_tensor(self):
+    flat = nn.Parameter(torch.zeros(sum(param.numel() for param in self.parameters())))
+    for param, piece in zip(self.parameters(), flat.data.split([p.numel() for p in self.parameters()]), strict=True):
+        param.data = piece.view(param.shape)
+    return torch.optim.SGD([flat], 0.1)
+
+
+def edits_the_gradient_that_it_has_assigned(self, optimizer):
+    self.head.bias.grad = self.kept = torch.ones(11)
+    self.kept.neg_()
+
+
+def steps_between_forward_and_backward(part):
+    def training_step(self, batch, index):
+        for loss in [self.loss(batch), self.loss(batch)]:
+            self.manual_backward(loss)
+            self.optimizers().step()
+
+    return patched(
+        automatic_optimization=False,
+        training_step=training_step,
+        configure_optimizers=lambda self: torch.optim.SGD(self.get_submodule(part).parameters(), 0.1),
+    )
+
+
 def sparse():
     (model := Net()).embed.sparse = True
     return model
@@ -382,6 +420,18 @@ REFUSED = {
         lambda: patched(on_train_start=keeps_its_part, training_step=edits_its_part),
         "changed during a forward.*`head.bias`",
     ),
+    "an edit of assigned data": (
+        lambda: patched(on_train_start=assigns_data, on_train_batch_end=edits_what_it_has_assigned),
+        "assigned to `head.bias` is changed afterwards",
+    ),
+    "tied data": (lambda: patched(on_train_start=ties_data), "assigned to `blocks.0.up.weight` is changed afterwards"),
+    "flat parameters": (lambda: patched(configure_optimizers=optimizes_one_flat_tensor), "is changed afterwards"),
+    "an edit of an assigned gradient": (
+        lambda: patched(on_before_optimizer_step=edits_the_gradient_that_it_has_assigned),
+        "assigned to the gradient of `head.bias` is changed afterwards",
+    ),
+    "a unit's step before a backward": (lambda: steps_between_forward_and_backward("blocks"), "inplace operation"),
+    "the root's step before a backward": (lambda: steps_between_forward_and_backward("head"), "inplace operation"),
     "graph of gradients": (
         lambda: patched(backward=lambda self, loss: loss.backward(create_graph=True)),
         "create_graph=True.*unit `blocks.2`",

@@ -21,9 +21,11 @@ from tests.support import (
     alone,
     assert_close,
     assert_equal,
+    batches,
     ddp,
     fit,
     hsdp,
+    loader,
     rank,
     weights,
 )
@@ -227,6 +229,40 @@ class Normalizing(Block):
     def forward(self, x):
         x = x + self.own_mean.clone()
         return super().forward(x) + F.batch_norm(x, self.own_mean, self.own_variance, training=self.is_on)
+
+
+class HooksSeeEachRanksOwnBuffers(Case):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("own_tokens", torch.zeros(()))
+
+    def training_step(self, batch, index):
+        self.own_tokens += batch[0].sum()
+        self.see(self.own_tokens)
+        return self.loss(batch)
+
+    def on_train_batch_end(self, outputs, batch, index):
+        self.see(self.own_tokens)
+        if index == 2:
+            self.own_tokens = self.trainer.strategy.reduce(self.own_tokens.clone(), reduce_op="sum")
+
+    def on_validation_epoch_start(self):
+        self.see(self.own_tokens)
+
+    def validation_step(self, batch, index):
+        self.see(self.own_tokens)
+
+    def outcome(self, trainer):
+        trainer.fit(self, loader(batches(4)), loader(batches(1)))
+        return self.seen
+
+
+class AssignedDataThatIsKeptOrSwapped(Case):
+    def on_train_batch_end(self, *_):
+        first, second = self.blocks[0].up.weight, self.blocks[1].up.weight
+        first.data, second.data = second.data, first.data
+        self.vector = 0.9 * nn.utils.parameters_to_vector(self.head.parameters()).detach()
+        nn.utils.vector_to_parameters(self.vector, self.head.parameters())
 
 
 class StatisticsThatBeginLate(Case):

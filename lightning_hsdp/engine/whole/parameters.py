@@ -27,6 +27,7 @@ from lightning_hsdp._torch.tensors import (
 )
 from lightning_hsdp.engine.gathering import Mode, ShardGroup
 from lightning_hsdp.engine.visits import Visits
+from lightning_hsdp.engine.whole.origins import note_origin
 from lightning_hsdp.engine.whole.plain import marked_whole
 from lightning_hsdp.engine.whole.sharded import adopt, check_assignment
 from lightning_hsdp.engine.whole.sources import Lent, Source, source_of
@@ -316,10 +317,14 @@ class Parameter(Source):
 
     def _outdate_compiled_graphs(self) -> None:
         """They save the copy itself and no view, so autograd must refuse them. Views that were left share its version."""
-        gathered: Any = self.gathered
         if self.is_rounded_for_autocast and all(memory.expired() for memory in self.left_memory):
-            torch.autograd.graph.increment_version(gathered)
-            self.version = own_version(gathered)
+            self.outdate_graphs()
+
+    def outdate_graphs(self) -> None:
+        """Let autograd refuse a backward that needs the earlier values. Call it without overrides."""
+        if self.gathered is not None:
+            torch.autograd.graph.increment_version(self.gathered)
+            self.version = own_version(self.gathered)
 
     def after_write(self, is_suspect: bool, value: Tensor | None = None) -> None:
         unit, self.has_unrounded = self.unit, False
@@ -357,6 +362,7 @@ class Parameter(Source):
             self.shard.data = value
             return
         self.let_go()
+        note_origin(self, value)
         if self.gathered_values().dtype == self.part.dtype:
             self.gathered_values().copy_(value.detach())
             self.mark_edited()

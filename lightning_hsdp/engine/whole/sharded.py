@@ -23,6 +23,7 @@ from lightning_hsdp._torch.tensors import (
 )
 from lightning_hsdp.engine.gathering import Mode
 from lightning_hsdp.engine.whole import operators
+from lightning_hsdp.engine.whole.origins import note_origin
 from lightning_hsdp.engine.whole.plain import call_last
 from lightning_hsdp.engine.whole.sources import UNNAMED, Source, source_of
 from lightning_hsdp.mesh.placement import conform, is_split, whole, with_part
@@ -63,6 +64,7 @@ class ShardedTensor(DTensor):
                 self.data.copy_(value)
             if assigned:
                 self._source.take_back(assigned)
+            note_origin(self._source, value)
 
     @property
     @compiled_only_inline
@@ -87,6 +89,7 @@ class ShardedTensor(DTensor):
             self._source.adopt_gradient(value)
             if adopted := source_of(value):
                 adopted.note_written(written)
+                note_origin(adopted, written)
         elif type(value) is ShardedTensor:
             given: Any = source_of(value)
             given.gradient_of = ref(self._source)

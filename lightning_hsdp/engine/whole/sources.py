@@ -58,6 +58,8 @@ class Source:
         self.live_alias: Callable[[], Source | None] = _nothing
         # For an alias, the number of the parameter that was given other data.
         self.let_go_by: int | None = None
+        # How often it has been given other data.
+        self.assignments = 0
         self._loans: dict[Hashable, Loan] = {}
         if number != UNNAMED:
             group.tensors[number] = self
@@ -126,6 +128,8 @@ class Source:
     def let_go(self) -> None:
         """Before ``p.data = ...``, after which earlier aliases and views must keep the old values."""
         self.group.write_back()
+        self.group.origins.pop(self, None)
+        self.assignments += 1
         if (alias := self.live_alias()) is not None:
             alias.part.data = local(self.to_gather()).clone()
             alias.same_as, alias.let_go_by, self.live_alias = None, self.number, _nothing
