@@ -7,6 +7,7 @@ class, but keeps the two values in the object's ``__dict__``.
 
 import copy
 import functools
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -31,6 +32,8 @@ from lightning_hsdp.support.messages import rank_zero_warn
 from lightning_hsdp.support.patches import PERMANENT
 
 _NOT_COPIED = {"__slots__", "__new__", "__init__", "__dict__", "__weakref__", *DTensor.__slots__}
+# Torch then lets a daemon start its profiler at any moment, unseen by Python.
+_IS_PROFILED_ON_DEMAND = bool(os.environ.get("KINETO_USE_DAEMON"))
 _set_before = vars(torch._C.TensorBase)["_backward_hooks"].__set__
 _set_after = vars(torch._C.TensorBase)["_post_accumulate_grad_hooks"].__set__
 
@@ -146,8 +149,8 @@ def _swap_contents(one: Tensor, other: Tensor) -> bool:
 
 def warn_of_profiler() -> None:
     rank_zero_warn(
-        "Torch's profiler refers to some parameters, so other objects take their place, which `is` and `id` tell from the old ones."
-        " If your code relies on that, profile without `record_shapes` and `with_flops`."
+        "Torch's profiler refers to some parameters, or may come to, so other objects take their place, which `is` and `id` tell from the old ones."
+        " If your code relies on that, profile without `record_shapes`, `with_flops` and `KINETO_USE_DAEMON`."
     )
 
 
@@ -163,7 +166,9 @@ def before_recording_shapes(callback: Callable[[], None]) -> None:
 
 
 def is_recording_shapes() -> bool:
-    """Whether a tensor that an operator uses now could not be traded afterwards."""
+    """Whether a tensor that an operator uses from now on might not be traded afterwards."""
+    if _IS_PROFILED_ON_DEMAND:
+        return True
     if not profiler._is_profiler_enabled:
         return False
     return not _swap_contents(torch.empty(0).zero_(), torch.empty(0))

@@ -143,6 +143,23 @@ def test_one_rank_traces_or_exports_during_a_run(how):
     assert run(body, 2) == [1, 0]
 
 
+@pytest.mark.slow
+def test_one_rank_exports_to_onnx_during_a_run():
+    reference = pytest.importorskip("onnx.reference")
+
+    def export(model):
+        if rank() == 0:
+            torch.onnx.export(model.blocks[0], (torch.ones(2, WIDTH),), "block.onnx", input_names=["x"])
+
+    def body():
+        fit(hsdp("cpu"), model := Acting(export))
+        if rank() == 0:
+            (found,) = reference.ReferenceEvaluator("block.onnx").run(None, {"x": torch.ones(2, WIDTH).numpy()})
+            return torch.tensor(found), model.blocks[0](torch.ones(2, WIDTH)).detach()
+
+    assert_close(*run(body, 2)[0])
+
+
 @needs_torchscript
 def test_scripting_names_unsharded_and_works_inside_it():
     def script(model):

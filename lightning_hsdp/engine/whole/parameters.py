@@ -117,7 +117,7 @@ class Parameter(Source):
             self.gathered, self._has_traded = self.inner.gathered, False
         else:
             raise RuntimeError(
-                f"A profiler that was started from outside the script has recorded {self.label}, which now cannot turn back into a shard."
+                f"A profiler that was started outside the training thread has recorded {self.label}, which now cannot turn back into a shard."
                 " Take such a trace without the shapes of inputs."
             )
 
