@@ -139,7 +139,7 @@ class GatherSchedule:
         if unit.stays_gathered:
             make_stand_ins(self.parameters.of[unit])
         else:
-            self.showing.show_shards(unit)
+            self.showing.put_away(unit)
 
     @contextmanager
     def visiting_root(self) -> Iterator[None]:
@@ -177,7 +177,7 @@ class GatherSchedule:
         was_open, self._root_is_open = self._root_is_open, False
         if was_open:
             self.root.leave()
-            self.showing.show_shards(self.root)
+            self.showing.put_away(self.root)
 
     @torch.compiler.disable
     def _check_for_untraced_edits(self, unit: Unit) -> None:
@@ -237,7 +237,9 @@ class GatherSchedule:
                 yield
         finally:
             self.ordering.maybe_stale.clear()
-            self.showing.show_all_shards()
+            for unit in self.units:
+                if unit.is_gathered:
+                    self.showing.put_away(unit)
 
     @torch.compiler.disable
     def reshard(self) -> None:

@@ -83,7 +83,7 @@ class Parameters:
             viewed = [parameter for parameter in self.shown[unit] if parameter.has_views()]
         if viewed:
             self._leave_memory(unit, viewed)
-        self.showing.show_shards(unit)
+        self.showing.put_away(unit)
         unit.stays_gathered = False
 
     def _leave_memory(self, unit: Unit, viewed: list[Parameter]) -> None:
@@ -117,7 +117,7 @@ class Parameters:
         for parameter, cls in classes.items():
             set_type(parameter.gathered, cls)
         if not is_shown:
-            self.showing.show_shards(unit)
+            self.showing.put_away(unit)
 
     def edited_in(self, unit: Unit) -> list[Parameter]:
         if not (parameters := self.of[unit]) or not parameters[0].has_values:

@@ -45,6 +45,10 @@ class Showing:
             self.units.remove(unit)
             for parameter in self._parameters[unit]:
                 parameter.show_shard()
+
+    def put_away(self, unit: Unit) -> None:
+        """Once it is not in use. Whoever still holds a copy in the spare object then gets the shard's values."""
+        self.show_shards(unit)
         make_stand_ins(self._parameters[unit])
 
     def show_all_shards(self) -> None:
