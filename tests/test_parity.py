@@ -174,9 +174,7 @@ def test_awkward_models_match_ddp(device):
             ours, theirs = model(), model()
             fit(hsdp(device, 2, options, **arguments), ours, 4)
             fit(ddp(device, **arguments), theirs, 4)
-            expected = [weights(theirs)]
-            torch.distributed.broadcast_object_list(expected)  # DDP's ranks end with buffers of their own.
-            assert_close({name: weights(ours)}, {name: expected[0]})
+            assert_close({name: weights(ours)}, {name: weights(theirs)})
 
     run(body)
 

@@ -116,8 +116,13 @@ def become(old: Tensor, new: Tensor, parameter_class: type) -> bool:
 
 
 def trade(one: Tensor, other: Tensor) -> bool:
-    """Exchange the contents, classes and hooks of two tensors with one ``__dict__``. Returns whether that was possible."""
+    """Exchange the contents, classes and hooks of two tensors with one ``__dict__``. Returns whether that was possible.
+
+    Both then have the ``requires_grad`` of ``one``.
+    """
     with without_overrides():
+        if other.requires_grad != one.requires_grad:
+            Tensor.requires_grad_(other, one.requires_grad)
         before = one._backward_hooks, other._backward_hooks
         after = one._post_accumulate_grad_hooks, other._post_accumulate_grad_hooks
         if not _swap_contents(one, other):
@@ -150,25 +155,33 @@ def _swap_contents(one: Tensor, other: Tensor) -> bool:
 def warn_of_profiler() -> None:
     rank_zero_warn(
         "Torch's profiler refers to some parameters, or may come to, so other objects take their place, which `is` and `id` tell from the old ones."
-        " If your code relies on that, profile without `record_shapes`, `with_flops` and `KINETO_USE_DAEMON`."
+        " If your code relies on that, profile without `record_shapes`, `with_stack`, `with_flops` and `KINETO_USE_DAEMON`."
     )
 
 
-def before_recording_shapes(callback: Callable[[], None]) -> None:
-    """From now on, call ``callback`` before a profiler starts that keeps references to the tensors that it sees."""
+class ProfilerWatch:
+    """Knows of profilers that keep references to the tensors that they see, and calls ``callback`` before one starts."""
 
-    def start(original: Callable[..., None], profile: Any) -> None:
-        if profile.record_shapes:
-            callback()
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+        self._keeps_references = profiler._is_profiler_enabled and _is_referred_to_after_a_call()
+        PERMANENT.wrap(profiler.profile, "profile._start_trace", self._start)
+
+    def _start(self, original: Callable[..., None], profile: Any) -> None:
+        self._keeps_references = profile.record_shapes or profile.with_stack
+        if self._keeps_references:
+            self._callback()
         original(profile)
 
-    PERMANENT.wrap(profiler.profile, "profile._start_trace", start)
+    @property
+    def is_recording(self) -> bool:
+        """Whether a tensor that is used from now on might not be traded afterwards."""
+        return _IS_PROFILED_ON_DEMAND or (profiler._is_profiler_enabled and self._keeps_references)
 
 
-def is_recording_shapes() -> bool:
-    """Whether a tensor that an operator uses from now on might not be traded afterwards."""
-    if _IS_PROFILED_ON_DEMAND:
-        return True
-    if not profiler._is_profiler_enabled:
-        return False
-    return not _swap_contents(torch.empty(0).zero_(), torch.empty(0))
+@torch.no_grad()
+def _is_referred_to_after_a_call() -> bool:
+    """A profiler that is already running does not tell its options."""
+    probe = nn.PReLU(device="cpu")
+    probe(probe.weight)
+    return not _swap_contents(probe.weight, torch.empty(0))

@@ -112,6 +112,10 @@ def has_one_user(tensor: Tensor) -> bool:
     return storage_users(tensor) <= 2
 
 
+def is_in_no_tensor(storage: torch.UntypedStorage) -> bool:
+    return torch._C._storage_Use_Count(storage._cdata) == 1
+
+
 def storage_id(tensor: Tensor) -> int:
     """Tells meta tensors apart too, whose data pointers are all zero."""
     return tensor.untyped_storage()._cdata

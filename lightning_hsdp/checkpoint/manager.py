@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.modules import module_versions, with_module_versions
-from lightning_hsdp.checkpoint import optimizers, plain_state, reading, replicas
+from lightning_hsdp.checkpoint import buffers, optimizers, plain_state, reading, replicas
 from lightning_hsdp.checkpoint.format.layout import SECTION, rewrite
 from lightning_hsdp.checkpoint.plugin import Plugin
 from lightning_hsdp.checkpoint.saver import Saver
@@ -86,6 +86,7 @@ class Checkpoints:
         if "optimizer_states" in checkpoint:  # Not `save_weights_only`.
             optimizers.add_what_owners_have(checkpoint, live, topology)
             replicas.add_state(checkpoint, models, self._link, self._precision.scaler)
+            buffers.add_own(checkpoint, models, topology.world)
             if any(model.is_accumulating for model in models.values()):
                 rank_zero_warn(
                     "This checkpoint is saved between two optimizer steps, so a run resumed from it lacks the gradients accumulated so far."
@@ -130,6 +131,7 @@ class Checkpoints:
         section, names = checkpoint.get(SECTION, {}), _names(models)
         own = self._own_on_same_mesh(section)
         replica = replicas.load_state(section, own, models, live)
+        buffers.load_own(own, models)
         if self._link.replicas_run_apart:
             replicas.load_own_scale(own, self._precision.scaler)
         by_fsdp1 = any("_fsdp_wrapped_module" in key for key in module_versions(checkpoint["state_dict"]))

@@ -41,7 +41,8 @@ class Buffers:
 
     def __init__(self, root: nn.Module, link: Link, sync: BufferSync) -> None:
         self._link = link
-        holders = [module for module in root.modules() if own_buffers(module) and sync is BufferSync.ALWAYS]
+        self._is_on = sync is BufferSync.ALWAYS
+        holders = [module for module in root.modules() if own_buffers(module) and self._is_on]
         self._watches = [(module, list(map(Watch, _of(module)))) for module in holders]
         # Modules whose buffers a training step has changed. They are sent after every step, and the others are compared.
         self._moving: set[nn.Module] = set()
@@ -54,6 +55,14 @@ class Buffers:
         self._offered: dict[int, _Offered] | None = None
         # Whether a training step has ended since they were last shared.
         self._has_stepped = False
+        # Whether they are shared before the next step. Lightning's DDP does so before the first step of `fit`, and after
+        # one whose automatic backward averages gradients. After any other step, each rank goes on with its own.
+        self.is_due = True
+
+    @property
+    def stay_apart(self) -> bool:
+        """Whether each rank's next step uses its own, although they are shared at other times."""
+        return self._is_on and not self.is_due
 
     def _changed(self) -> list[bool]:
         return [
@@ -81,7 +90,7 @@ class Buffers:
     @property
     def have_changed(self) -> bool:
         """In a way that the offer does not cover."""
-        if self._link.peers.size == 1:
+        if self._link.peers.size == 1 or not self.is_due:
             return False
         offered = self._offered if self._has_stepped and self._offered else {}
         changed = [index for index, has_changed in enumerate(self._changed_in_any_way()) if has_changed]
@@ -105,26 +114,40 @@ class Buffers:
 
     def note_step(self) -> None:
         """As under DDP, hooks see this rank's own buffers until the next step."""
-        self._has_stepped = True
+        self._has_stepped = self.is_due = True
 
-    def reset(self) -> None:
+    def restart(self) -> None:
+        """Before a `fit`. An earlier run may have left the ranks with different ones."""
+        self._offered = None
+        self._has_stepped = bool(self._moving)
+        self.is_due = True
+
+    def _forget_step(self) -> None:
         self._offered = None
         self._has_stepped = False
 
-    def share_if_due(self, have_changed_anywhere: bool) -> None:
+    def before_validation(self) -> None:
+        if self.is_due:
+            self.share(everything=True)
+        self.is_due = False
+
+    def before_training_step(self, have_changed_anywhere: bool) -> None:
         """After a meeting. It takes no message of its own, if all ranks have made the same offer."""
+        if not self.is_due:
+            return
+        self.is_due = False
         if have_changed_anywhere or (self._has_stepped and self._offered is None):
             self.share()
         elif self._has_stepped:
             chosen = [self._watches[index] for index in self._offered or ()]
-            self.reset()
+            self._forget_step()
             if chosen:
                 self._send(chosen, [module for module, _ in chosen], self._link.peer_group)
 
     def share(self, everything: bool = False) -> None:
         """Those of a module stay apart while their shapes differ between the ranks, as a cache's may."""
         moving = self._moving if self._has_stepped else ()
-        self.reset()
+        self._forget_step()
         if not self._watches or (peers := self._link.peers).size == 1:
             return
         shard_group(self._link.topology.shard_peers).settle()

@@ -41,7 +41,7 @@ class Head:
             own = []
         with temporarily(self, "params", own), temporarily(self, "_streams", set()), ExitStack() as hooks:
             for param in own:
-                hooks.enter_context(param.gathered.register_post_accumulate_grad_hook(self._note_stream))  # type: ignore[union-attr]
+                hooks.enter_context(torch.Tensor.register_post_accumulate_grad_hook(param.gathered, self._note_stream))  # type: ignore[arg-type]
             yield
 
     def _note_stream(self, _: object) -> None:

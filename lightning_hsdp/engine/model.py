@@ -27,6 +27,7 @@ from lightning_hsdp.engine.schedule import GatherSchedule, Phase
 from lightning_hsdp.engine.tensor.checks import TensorChecks
 from lightning_hsdp.engine.whole.assignments import follow_conversions, watch_assignments
 from lightning_hsdp.engine.whole.copies import allow_copies, make_snapshots_whole
+from lightning_hsdp.engine.whole.gradient_access import lead_gradients_to_shards
 from lightning_hsdp.engine.whole.loading import accept_any_layout
 from lightning_hsdp.engine.whole.sources import source_of
 from lightning_hsdp.engine.whole.tracing import allow_tracing
@@ -36,7 +37,7 @@ from lightning_hsdp.mesh.topology import Topology
 from lightning_hsdp.replica_sync.all_reduce import ReplicaSync
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.replica_sync.modes import build_sync
-from lightning_hsdp.sharding import hooks
+from lightning_hsdp.sharding import hooks, huggingface
 from lightning_hsdp.sharding.apply import shard_model
 from lightning_hsdp.sharding.former import successor
 from lightning_hsdp.sharding.init.sources import InitSources
@@ -72,7 +73,8 @@ class ShardedModel:
         self.sync = build_sync(link, self.params)
         self.schedule = GatherSchedule(self.units, link, self.names, options)
         route_copies(self.schedule.parameters, layout, options, self.split, self._patches)
-        self.expects_unused = hooks.keep_layer_drop(module) or options.find_unused_parameters
+        hooks.hide_sharding_from_transformers(module)
+        self.expects_unused = any(map(huggingface.drops_layers, module.modules())) or options.find_unused_parameters
         in_effect = replace(options, find_unused_parameters=self.expects_unused)
         self.gradients = Gradients(self.schedule, self.params, link, self.sync, in_effect)
         self.buffers, self._devices_at_first = Buffers(module, link, options.buffer_sync), self._devices()
@@ -94,6 +96,7 @@ class ShardedModel:
         allow_copies(module, holders, self.schedule.group, self._patches)
         allow_tracing(holders, self._lent_whole, self._patches)
         watch_assignments()
+        lead_gradients_to_shards()
         backward.serve(self)
         vars(module)[MODEL] = self
 
@@ -141,7 +144,8 @@ class ShardedModel:
             make_snapshots_whole(self.schedule.group, self.topology.shard_peers)
         params = {name: successor(param) for name, param in params.items()}
         sync = self.sync if self.sync.saved_as else ReplicaSync(self.link, {})
-        return FormerModel(self.module, params, {id(param): name for name, param in params.items()}, sync)
+        names = {id(param): name for name, param in params.items()}
+        return FormerModel(self.module, params, names, sync, self.keeps_own_buffers)
 
     def _devices(self) -> dict[int, Any]:
         """Each parameter's identity, and where it lies and what it is if it is a shard."""
@@ -295,6 +299,10 @@ class ShardedModel:
     def has_unshared_buffers(self) -> bool:
         return not self.is_accumulating and self.buffers.have_changed
 
+    @property
+    def keeps_own_buffers(self) -> bool:
+        return self.buffers.stay_apart
+
     def finish_round(self) -> None:
         """Leave replicas that train alone with the same weights and buffers."""
         if self.link.replicas_train_alone:
@@ -306,7 +314,6 @@ class ShardedModel:
         """Forget the step that an exception or the end of a run has cut short."""
         self.schedule.reset()
         self.gradients.reset()
-        self.buffers.reset()
 
     def time_waits(self, enabled: bool) -> None:
         self.gradients.replica_wait.enabled = self.gradients.peer_wait.enabled = enabled
@@ -379,6 +386,7 @@ class FormerModel:
     params: dict[str, Any]
     names: dict[int, str]
     sync: ReplicaSync
+    keeps_own_buffers: bool
     phase = Phase.IDLE
     is_accumulating = False
     unsafe_to_save_because = None

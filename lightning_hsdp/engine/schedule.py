@@ -22,7 +22,7 @@ from lightning_hsdp.engine.ordering import Ordering
 from lightning_hsdp.engine.streams import current_stream
 from lightning_hsdp.engine.visits import Visits
 from lightning_hsdp.engine.whole.model import Parameters
-from lightning_hsdp.engine.whole.origins import refuse_shared_memory
+from lightning_hsdp.engine.whole.origins import check_data_origins
 from lightning_hsdp.engine.whole.parameters import Parameter
 from lightning_hsdp.engine.whole.showing import make_plain, make_stand_ins
 from lightning_hsdp.engine.whole.tracing import refuse_tracing
@@ -91,7 +91,7 @@ class GatherSchedule:
         refuse_tracing()
         self.group.write_back()
         if self.phase in (Phase.IDLE, Phase.UPDATE) and self._outer_call is None:
-            refuse_shared_memory(self.group)
+            check_data_origins(self.group)
             self.before_outer_call()
             self._outer_call = module, ExitStack()
             self._outer_call[1].enter_context(self.visiting_root())
@@ -110,6 +110,8 @@ class GatherSchedule:
         if self.group.is_other_thread:
             return
         self.group.open_calls -= 1
+        if (unit := self._unit_modules.get(module)) in self._calls and not in_backward():
+            unit.leave()  # Its forward has raised, so FSDP2's own hook has not run. The caller may well go on.
         if self.phase not in (Phase.UNSHARDED, Phase.BACKWARD):
             make_stand_ins(own)
         if self._outer_call is not None and self._outer_call[0] is module:
@@ -205,7 +207,7 @@ class GatherSchedule:
     @contextmanager
     def forward(self, training: bool) -> Iterator[None]:
         """After a training forward, the root waits gathered for its backward."""
-        refuse_shared_memory(self.group)
+        check_data_origins(self.group)
         if self.phase in (Phase.UNSHARDED, Phase.BACKWARD):
             yield
         elif not training:

@@ -14,7 +14,7 @@ from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.engine.optimizers.contents import parameters, show_shards
 from lightning_hsdp.engine.optimizers.runner import Runner
 from lightning_hsdp.engine.precision import ShardedPrecision
-from lightning_hsdp.engine.whole.origins import refuse_shared_memory
+from lightning_hsdp.engine.whole.origins import check_origins_before_update
 from lightning_hsdp.support.patches import temporarily
 
 _HALF_UPDATED = "the exception came in the middle of an optimizer step, which left some weights updated"
@@ -52,7 +52,7 @@ def optimizer_step(
         if clip_may_edit:
             group.settle()
         group.forget_own_values()
-        refuse_shared_memory(group, parameters(optimizer))
+        check_origins_before_update(group, parameters(optimizer))
         _mark_unsafe(models, _HALF_UPDATED)
 
     with ExitStack() as step:

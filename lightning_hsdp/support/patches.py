@@ -24,6 +24,10 @@ TABLE = {
     "ProcessGroup.collectives": "A rank must not enter one while another still needs it for a gather.",
     "_c10d_functional.collectives": "Functional and compiled collectives reach the group without passing through Python.",
     "Tensor.data": "An edit through it leaves no trace, and would stay in a gathered copy or in one rank's buffer.",
+    **dict.fromkeys(
+        ("Parameter.grad", "Parameter.register_hook", "Parameter.register_post_accumulate_grad_hook"),
+        "A gathered copy has this very class, and its gradient belongs to its shard.",
+    ),
     "TensorVariable.method_attr_data": "The compiler would go round `Tensor.data`.",
     "autograd._engine_run_backward": "Any backward, whoever starts it, must gather the units that it passes through.",
     "aten._local_scalar_dense": "`item()` on a sum of shards would give one rank's share.",
@@ -81,10 +85,7 @@ TABLE = {
     "_DataFetcher.__iter__": "The ranks of a tensor group must give their workers the same seed.",
     "_DataFetcher.__next__": "The ranks of a tensor group must augment a batch alike.",
     "_DatasetSamplerWrapper.reset": "A resumed epoch must draw the order that it had before.",
-    **dict.fromkeys(
-        ("_EvaluationLoop.on_run_start", "_PredictionLoop.on_run_start"),
-        "Ranks take the first one's buffers after the hooks that it calls, as under DDP.",
-    ),
+    "_EvaluationLoop.on_run_start": "As under DDP, ranks take the first one's buffers after the hooks that it calls.",
     "_EvaluationLoop._store_dataloader_outputs": "Ranks with fewer batches must serve gathers before metrics sync.",
     "_PredictionLoop.on_run_end": "Ranks with fewer batches must serve gathers before the hooks run.",
     "_FitLoop.setup_data": "It would start a resumed stream too early.",

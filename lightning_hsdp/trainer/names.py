@@ -20,7 +20,7 @@ NAMES = {
     f"{pl}.loggers:WandbLogger": "_log_model",
     f"{pl}.loops:_EvaluationLoop": "_store_dataloader_outputs on_run_start",
     f"{pl}.loops:_FitLoop": "_combined_loader _data_fetcher _should_accumulate _load_combined_loader_states _last_train_dl_reload_epoch",
-    f"{pl}.loops:_PredictionLoop": "_predictions on_run_start",
+    f"{pl}.loops:_PredictionLoop": "_predictions",
     f"{pl}.loops:_TrainingEpochLoop": "_broadcast_sigterm_tensor _num_ready_batches_reached _should_check_val_fx",
     f"{pl}.loops.fetchers": "_DataFetcher",
     f"{pl}.plugins:Precision": "_after_closure",

@@ -43,8 +43,7 @@ def install(trainer: Trainer, run: Run) -> None:
     patches.after(epoch, "_TrainingEpochLoop.on_advance_end", run.end_batch)
     for loop in (epoch.val_loop, trainer.validate_loop, trainer.test_loop):
         patches.before(loop, "_EvaluationLoop._store_dataloader_outputs", run.end_evaluation)
-        patches.after(loop, "_EvaluationLoop.on_run_start", run.share_buffers)
-    patches.after(trainer.predict_loop, "_PredictionLoop.on_run_start", run.share_buffers)
+    patches.after(epoch.val_loop, "_EvaluationLoop.on_run_start", run.share_buffers)
     patches.before(trainer.predict_loop, "_PredictionLoop.on_run_end", run.end_prediction)
     for callback in trainer.callbacks if run.repeats_another_rank else ():  # type: ignore[attr-defined]
         if isinstance(callback, BasePredictionWriter):

@@ -46,7 +46,6 @@ class Run(Job):
             # Before a window that ends early, replicas must agree on that.
             name += f" of {trainer.num_training_batches}"
         self.meetings.meet_to_train(name, starts_step=starts_step)
-        model.buffers.share_if_due(self.meetings.buffers_differ)
 
     def end_batch(self) -> None:
         trainer = self._trainer
@@ -66,9 +65,9 @@ class Run(Job):
         model.reshard()
 
     def share_buffers(self) -> None:
-        """As under DDP, after the hooks that come before an evaluation's first batch."""
+        """As under DDP, after the hooks that come before a validation's first batch."""
         if model := ShardedModel.of(self._trainer.lightning_module):
-            model.buffers.share(everything=True)
+            model.buffers.before_validation()
 
     def start_evaluation_batch(self) -> None:
         """Outside ``fit`` nothing is there to save, and ranks do not meet between batches, so each stops by itself."""

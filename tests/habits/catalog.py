@@ -484,6 +484,13 @@ class IdsFromTheConstructor(Habit):
     def build(self, model):
         self.ids = {id(model.embed.weight), id(model.blocks[1].up.weight)}
         self.paces = {model.head.weight: 0.5, model.blocks[0].down.weight: 2.0}
+        self.gate = model.blocks[2].gate
+
+    def inside(self, block, x, notes):
+        return x * block.gate if block.gate is self.gate else x
+
+    def more_loss(self, model, x):
+        return sum(param.square().sum() for param in model.embed.parameters() if id(param) in self.ids) / 100
 
     def before_update(self, model):
         for param in (param for param in trained(model) if param.grad is not None):

@@ -354,8 +354,8 @@ def optimizes_one_flat_tensor(self):
 
 
 def edits_the_gradient_that_it_has_assigned(self, optimizer):
-    self.head.bias.grad = self.kept = torch.ones(11)
-    self.kept.neg_()
+    self.head.bias.grad = gradient = torch.ones(11)
+    gradient.neg_()
 
 
 def steps_between_forward_and_backward(part):

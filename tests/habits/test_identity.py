@@ -4,11 +4,13 @@ import warnings
 
 import pytest
 import torch
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from tests.habits.cases import Case, check
+from tests.habits.scripts import AveragingByHand
 from tests.ranks import run
 from tests.support import STAY_SHARDED, Block, Net, assert_close, ddp, fit, hsdp
 
@@ -117,6 +119,60 @@ class TheOptimizerIsUsedAfterAnotherForward(Case):
         (optimizer if index % 2 else optimizer.optimizer).step()
         self.loss(batch)
         optimizer.zero_grad()
+
+
+class GradientsAreUsedInAForward(Case):
+    automatic_optimization = False
+
+    def __init__(self):
+        super().__init__()
+        self.blocks[0].up.register_forward_hook(self.look_and_clear)
+
+    def look_and_clear(self, layer, *_):
+        if layer.weight.grad is not None:
+            self.see(layer.weight.grad.norm(), self.head.weight.grad.norm())
+        self.trainer.optimizers[0].zero_grad()
+
+    def training_step(self, batch, index):
+        self.manual_backward(self.loss(batch))
+        self.optimizers().step()
+
+
+class AHookInBackwardClearsTheGradients(Case):
+    automatic_optimization = False
+
+    def training_step(self, batch, index):
+        (loss := self.loss(batch)).register_hook(lambda _: self.optimizers().zero_grad())
+        self.manual_backward(loss)
+        self.optimizers().step()
+
+
+class AForwardFreezesAndThaws(Case):
+    class block(KnowsItsWeights):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            if self.calls in (2, 5):
+                self.gate.requires_grad_(self.calls == 5)
+            return super().forward(x)
+
+    def outcome(self, trainer):
+        if isinstance(trainer.strategy, DDPStrategy):  # Its reducer expects the same parameters in every step.
+            trainer.strategy.__class__ = AveragingByHand
+        return super().outcome(trainer)
+
+
+class AForwardRegistersAHookThatOutlastsTheRun(Case):
+    class block(KnowsItsWeights):
+        hook = None
+
+        def forward(self, x):
+            self.hook = self.hook or self.gate.register_hook(torch.zeros_like)
+            return super().forward(x)
+
+    def afterwards(self, trainer):
+        self.see(*torch.autograd.grad(self.blocks[0].gate.sum(), self.blocks[0].gate))
 
 
 class Doubles(torch.autograd.Function):
@@ -253,17 +309,19 @@ def test_parameters_that_the_profiler_holds_are_replaced_and_still_train():
     assert "profiler refers to some parameters" in run(body, 2)[0]
 
 
-@pytest.mark.parametrize("shapes", [False, True])
-def test_a_profiler_may_start_inside_a_units_forward(shapes):
+@pytest.mark.parametrize("option", ["profile_memory", "record_shapes", "with_stack"])
+def test_a_profiler_may_start_inside_a_units_forward(option):
+    keeps_references = option != "profile_memory"
+
     class Profiled(Case):
         class block(KnowsItsWeights):
             results = []
 
             def forward(self, x):
-                with torch.profiler.profile(record_shapes=shapes) as result:
+                with torch.profiler.profile(**{option: True}) as result:
                     x = self.inner(x)
                 self.results.append(result)
-                return x * self.gate if shapes else self.scaled(x)
+                return x * self.gate if keeps_references else self.scaled(x)
 
     def body():
         with warnings.catch_warnings(record=True) as caught:
@@ -272,13 +330,14 @@ def test_a_profiler_may_start_inside_a_units_forward(shapes):
         assert_close(found, fit(ddp("cpu"), Profiled(), 2))
         return "\n".join(str(each.message) for each in caught)
 
-    assert ("profiler refers to some parameters" in run(body, 2)[0]) == shapes
+    assert ("profiler refers to some parameters" in run(body, 2)[0]) == keeps_references
 
 
-def test_a_profiler_around_the_run_leaves_the_objects_in_place():
+@pytest.mark.parametrize("option", ["record_shapes", "with_stack"])
+def test_a_profiler_around_the_run_leaves_the_objects_in_place(option):
     def body():
         ours, theirs = RatesByIdsFromTheConstructor(), RatesByIdsFromTheConstructor()
-        with torch.profiler.profile(record_shapes=True):
+        with torch.profiler.profile(**{option: True}):
             found = fit(hsdp("cpu"), ours, 1)
         assert_close(found, fit(ddp("cpu"), theirs, 1))
 

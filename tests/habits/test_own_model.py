@@ -3,11 +3,13 @@
 import copy
 import gc
 import warnings
+from contextlib import suppress
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.nn import functional as F
 
@@ -15,6 +17,7 @@ from tests.habits.cases import Case, check
 from tests.ranks import run
 from tests.support import (
     STAY_SHARDED,
+    VOCAB,
     WIDTH,
     Block,
     Net,
@@ -257,6 +260,56 @@ class HooksSeeEachRanksOwnBuffers(Case):
         return self.seen
 
 
+class BuffersAroundAValidationInsideAWindow(HooksSeeEachRanksOwnBuffers):
+    arguments = {"accumulate_grad_batches": 2, "val_check_interval": 1}
+
+    def validation_step(self, batch, index):
+        self.own_tokens += rank()
+        self.see(self.own_tokens)
+
+
+class BuffersUnderManualOptimization(HooksSeeEachRanksOwnBuffers):
+    automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.manual_backward(super().training_step(batch, index))
+        self.optimizers().step()
+
+
+class BuffersThatAHookFillsForATest(HooksSeeEachRanksOwnBuffers):
+    test_step = HooksSeeEachRanksOwnBuffers.validation_step
+
+    def on_test_start(self):
+        self.see(self.own_tokens)
+        self.own_tokens += rank()
+
+    def outcome(self, trainer):
+        super().outcome(trainer)
+        trainer.test(self, loader(batches(1)), verbose=False)
+        return self.seen
+
+
+class AGradientBufferThatIsClearedAfterTheStep(Case):
+    def on_before_optimizer_step(self, optimizer):
+        self.head.bias.grad = self.buffer = torch.ones(VOCAB, device=self.device)
+
+    def on_train_batch_end(self, *_):
+        self.buffer.zero_()
+
+
+class AForwardThatRaisesAndIsCaught(Case):
+    class block(Block):
+        def forward(self, x):
+            if not torch.is_grad_enabled():
+                raise torch.OutOfMemoryError
+            return super().forward(x)
+
+    def training_step(self, batch, index):
+        with suppress(torch.OutOfMemoryError), torch.no_grad():
+            self.loss(batch)
+        return self.loss(batch)
+
+
 class AssignedDataThatIsKeptOrSwapped(Case):
     def on_train_batch_end(self, *_):
         first, second = self.blocks[0].up.weight, self.blocks[1].up.weight
@@ -278,6 +331,57 @@ class StatisticsThatBeginLate(Case):
 @pytest.mark.parametrize("first", range(2))
 def test_it_matches_ddp(device, first):
     check(__name__, slice(first, None, 2), device)
+
+
+@pytest.mark.parametrize("kind", ["full", "sharded"])
+def test_ranks_that_keep_their_own_buffers_resume_with_them(kind):
+    class Centering(Net):
+        automatic_optimization = False
+
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("centre", torch.zeros(WIDTH))
+
+        def training_step(self, batch, index):
+            features = self.features(batch[0])
+            self.centre.lerp_(features.detach().mean(0), 0.5)
+            self.optimizers().zero_grad()
+            self.manual_backward(F.cross_entropy(self.head(features - self.centre.clone()), batch[1]))
+            self.optimizers().step()
+
+    def train(path):
+        saves = [ModelCheckpoint("run", "{epoch}", save_top_k=-1)]
+        trainer = hsdp("cpu", 2, {"state_dict_type": kind}, max_epochs=2, callbacks=saves, enable_checkpointing=True)
+        trainer.fit(model := Centering(), loader(batches(2)), ckpt_path=path)
+        return model.state_dict()
+
+    def body():
+        unbroken = train(None)
+        assert_equal(train("run/epoch=0.ckpt"), unbroken)
+        return unbroken["centre"]
+
+    assert not torch.equal(*run(body, 2))
+
+
+def test_what_a_copy_cannot_do_is_said():
+    class Keeping(Net):
+        def __init__(self):
+            super().__init__()
+            self.embed.max_norm = 1
+
+        def on_train_start(self):
+            self.head.bias.data = self.kept = torch.zeros(VOCAB)
+
+    def body():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            hsdp("cpu").validate(Keeping(), loader(batches(1)), verbose=False)
+            fit(hsdp("cpu"), Keeping(), 2)
+        return "\n".join(str(each.message) for each in caught)
+
+    said = run(body, 2)[0]
+    assert "keeps only its own rows" in said
+    assert "here it stays as it is" in said
 
 
 def test_views_that_only_autograd_holds_are_freed_with_their_unit(device):

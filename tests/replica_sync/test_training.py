@@ -208,5 +208,6 @@ def test_resuming_is_bit_equal_and_another_mesh_says_what_it_reset(device, kind,
 
     results = run(body)
     assert_equal(dict(read_checkpoint("saved.ckpt")["state_dict"]), results[0][0])
-    assert_equal(results[3][1], results[0][1])
+    # As under DDP, each rank ends with statistics of its own.
+    assert_equal(*({key: value for key, value in results[r][1].items() if "running" not in key} for r in (3, 0)))
     assert "reset" in results[0][2][0]

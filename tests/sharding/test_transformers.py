@@ -288,3 +288,18 @@ def test_ranks_generate_different_lengths_anywhere(device, sharding):
         plain = story(single(device), length, data("llama", 0, 1))
         plain.sample(length)
         assert_equal(samples, plain.samples)
+
+
+def test_one_rank_generates_alone_in_a_hook():
+    class Alone(Generating):
+        def on_train_batch_end(self, *_):
+            if rank() == 0:
+                self.sample(2)
+
+    def story(trainer, batches):
+        model = Alone(lambda: build("llama"))
+        model.samples, model.length = [], 1
+        trainer.fit(model, batches)
+        return model.samples
+
+    assert_equal(run(lambda: story(hsdp("cpu"), data("llama")), 2)[0], story(single("cpu"), data("llama", 0, 1)))

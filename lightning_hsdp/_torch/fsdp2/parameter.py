@@ -72,10 +72,10 @@ class ShardedParameter:
         """FSDP2 would give them the gathered copy and the shard in turn."""
         patches.replace(self._inner, "FSDPParam._setattr_on_modules", lambda _: None)
 
-    def trade_objects(self) -> bool:
+    def trade_objects(self, public: Any) -> bool:
         """Let the shard and the gathered copy each go on in the other's object. Returns whether that was possible."""
         inner = self._inner
-        if not trade(inner.sharded_param, inner._unsharded_param):
+        if not trade(public, inner._unsharded_param if public is inner.sharded_param else inner.sharded_param):
             return False
         inner.sharded_param, inner._unsharded_param = inner._unsharded_param, inner.sharded_param
         return True

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_hsdp._torch import aliases
+from lightning_hsdp._torch.autograd import in_backward
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp._torch.modules import own_parameters
@@ -79,6 +80,11 @@ class Parameters:
     def _on_free(self, unit: Unit) -> None:
         for parameter in self.edited_in(unit):
             parameter.before_use()
+            if not in_backward():
+                rank_zero_warn(
+                    "A forward that has no backward, as in an evaluation, has edited a weight, and each rank keeps only its own rows of its edit."
+                    " That is right if all ranks make the same edit, or if it is made again at each use, as with `max_norm`."
+                )
         with without_overrides():
             viewed = [parameter for parameter in self.shown[unit] if parameter.has_views()]
         if viewed:

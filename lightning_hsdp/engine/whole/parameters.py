@@ -100,7 +100,7 @@ class Parameter(Source):
     def show_copy(self, may_trade: bool) -> None:
         if self.is_for_its_layer:
             return
-        if self._can_trade and may_trade and self.inner.trade_objects():
+        if self._can_trade and may_trade and self.inner.trade_objects(self.shard):
             self.gathered, self._has_traded = self.inner.gathered, True
             return
         if self._can_trade:
@@ -113,12 +113,12 @@ class Parameter(Source):
             return
         if not self._has_traded:
             self.inner.replace_in_modules(self.gathered, self.shard)
-        elif self.inner.trade_objects():
+        elif self.inner.trade_objects(self.gathered):
             self.gathered, self._has_traded = self.inner.gathered, False
         else:
             raise RuntimeError(
                 f"A profiler that was started outside the training thread has recorded {self.label}, which now cannot turn back into a shard."
-                " Take such a trace without the shapes of inputs."
+                " Take such a trace without `record_shapes` and `with_stack`."
             )
 
     def link(self) -> None:

@@ -12,7 +12,7 @@ from weakref import WeakSet
 from torch import Tensor
 
 from lightning_hsdp._torch.fsdp2.unit import Unit
-from lightning_hsdp._torch.identity import before_recording_shapes, is_recording_shapes
+from lightning_hsdp._torch.identity import ProfilerWatch
 from lightning_hsdp._torch.tensors import set_type
 from lightning_hsdp.engine.gathering import ShardGroup
 from lightning_hsdp.engine.whole.parameters import Parameter
@@ -29,13 +29,13 @@ class Showing:
         # Those whose gathered copies are shown.
         self.units: set[Unit] = set()
         _showing.add(self)
-        _watch_profiler()
+        self._profiler = _watch_profiler()
 
     def show_copies(self, unit: Unit) -> None:
         """Of a unit that is gathered."""
         if unit not in self.units:
             self.units.add(unit)
-            may_trade = not is_recording_shapes()
+            may_trade = not self._profiler.is_recording
             for parameter in self._parameters[unit]:
                 parameter.show_copy(may_trade)
         make_plain(self._parameters[unit])
@@ -90,9 +90,9 @@ def show_shards_of(params: list[Tensor]) -> None:
 
 
 @functools.cache
-def _watch_profiler() -> None:
+def _watch_profiler() -> ProfilerWatch:
     def stop_trading() -> None:
         for showing in _showing:
             showing.stop_trading()
 
-    before_recording_shapes(stop_trading)
+    return ProfilerWatch(stop_trading)

@@ -1,19 +1,15 @@
 """The class that a gathered copy has outside its module's own forward."""
 
 import functools
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.utils.hooks import RemovableHandle
 
 from lightning_hsdp._torch.autograd import in_backward, in_custom_function
 from lightning_hsdp._torch.tensors import (
     compiled_only_inline,
-    own_grad,
-    set_own_grad,
     tree_leaves,
     tree_map_only,
     without_overrides,
@@ -25,6 +21,8 @@ from lightning_hsdp.sharding.former import Former
 if TYPE_CHECKING:
     from lightning_hsdp.engine.whole.parameters import Parameter
 
+_WITHOUT_VALUES = {"__set__", "numel", "nelement", "size", "dim", "element_size"}
+
 
 def _parameter(copy: Tensor) -> "Parameter":
     return source_of(copy)  # type: ignore[return-value]
@@ -34,18 +32,6 @@ class StandIn(nn.Parameter):
     """A gathered copy, outside its module's own forward. What the copy cannot do right, it leaves to the shard."""
 
     STANDS_IN = True
-
-    @property
-    def grad(self) -> Tensor | None:
-        parameter = _parameter(self)
-        return own_grad(self) if parameter.group.in_backward else parameter.shard.grad
-
-    @grad.setter
-    def grad(self, value: Tensor | None) -> None:
-        if (parameter := _parameter(self)).group.in_backward:
-            set_own_grad(self, value)
-        else:
-            parameter.shard.grad = value
 
     def __setattr__(self, name: str, value: Any) -> None:
         self.requires_grad_(value) if name == "requires_grad" else super().__setattr__(name, value)
@@ -62,12 +48,6 @@ class StandIn(nn.Parameter):
     def full_tensor(self, **_: Any) -> Tensor:
         """For code that has kept the parameter, and takes it for a shard."""
         return _parameter(self).shard.full_tensor()
-
-    def register_hook(self, hook: Callable[[Tensor], Any]) -> RemovableHandle:
-        return _parameter(self).shard.register_hook(hook)
-
-    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> RemovableHandle:
-        return _parameter(self).shard.register_post_accumulate_grad_hook(hook)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return _parameter(self).shard.__deepcopy__(memo)
@@ -94,7 +74,7 @@ def stand_in_class_for(whole: type[nn.Parameter]) -> type[StandIn]:
 def _call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if any(issubclass(cls, Former) for cls in classes_in(types, args)):
         return Former.__torch_function__(function, types, args, kwargs)
-    if is_lookup(function) or (name := getattr(function, "__name__", "")) == "__set__":
+    if is_lookup(function) or (name := getattr(function, "__name__", "")) in _WITHOUT_VALUES:
         return call_natively(function, (), args, kwargs)
     copies = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, StandIn)]
     for copy in copies[:1]:
