@@ -163,6 +163,20 @@ class AForwardFreezesAndThaws(Case):
         return super().outcome(trainer)
 
 
+class ThawingWhileUnitsStayGathered(AForwardFreezesAndThaws):
+    block = Block
+    options = {"sharding_strategy": "HYBRID_SHARD_ZERO2", "accumulate_unsharded": True}
+    arguments = {"accumulate_grad_batches": 3}
+
+    def __init__(self):
+        super().__init__()
+        self.frozen = list(self.blocks[1].requires_grad_(False).parameters())
+
+    def on_train_batch_start(self, batch, index):
+        for param in self.frozen:
+            param.requires_grad_(index > 0)
+
+
 class AForwardRegistersAHookThatOutlastsTheRun(Case):
     class block(KnowsItsWeights):
         hook = None
