@@ -15,7 +15,7 @@ NAMES = {
     "torch._dynamo": "config",
     "torch._dynamo.eval_frame": "skip_code",
     "torch._dynamo.exc": "SkipFrame",
-    "torch._dynamo.variables:TensorVariable": "method_attr_data class_type",
+    "torch._dynamo.variables:TensorVariable": "method_attr_data method_attr_grad? class_type",
     "torch._guards": "TracingContext",
     "torch._ops:OpOverload": "_schema",
     "torch._C": "_are_functorch_transforms_active _current_graph_task_id _DisableAutocast _DisableFuncTorch _dispatch_get_all_op_names _dispatch_tls_is_dispatch_key_excluded _has_storage _is_fwd_grad_enabled _storage_id _storage_Use_Count _swap_tensor_impl DisableTorchFunctionSubclass TensorBase",

@@ -21,7 +21,7 @@ __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_DATA_IS_EAGER = "A function that uses a sharded parameter's `.data` runs uncompiled, since an edit through it must reach the shards. If it only reads, use `.detach()`."
+_DATA_IS_EAGER = "A function that uses a sharded parameter's `.data` or `.grad` runs uncompiled, since those must reach the shards. If it only reads the weight, use `.detach()`."
 
 without_dispatch_modes = _disable_current_modes
 foreach_copy = torch._foreach_copy_
@@ -65,15 +65,18 @@ def watch_data(get: Callable[[Tensor], Tensor], put: Callable[[Tensor, Tensor], 
 
 @functools.cache
 def skip_frames_with_data(applies: Callable[[], bool]) -> None:
-    """From now on, while it ``applies``, a function that takes a parameter's ``data`` is not compiled."""
+    """From now on, while it ``applies``, a function that takes a parameter's ``data`` or ``grad`` is not compiled."""
 
-    def method_attr_data(original: Callable[..., Any], variable: Any, *args: Any) -> Any:
+    def get_attribute(original: Callable[..., Any], variable: Any, *args: Any) -> Any:
         if issubclass(variable.class_type, torch.nn.Parameter) and applies():
             rank_zero_warn(_DATA_IS_EAGER)
             raise SkipFrame(_DATA_IS_EAGER)
         return original(variable, *args)
 
-    PERMANENT.wrap(TensorVariable, "TensorVariable.method_attr_data", method_attr_data)
+    if not hasattr(TensorVariable, "method_attr_grad"):  # Torch 2.11 would use one, and takes None for no answer.
+        PERMANENT.replace(TensorVariable, "TensorVariable.method_attr_grad", lambda *_: None)
+    for name in ("method_attr_data", "method_attr_grad"):
+        PERMANENT.wrap(TensorVariable, f"TensorVariable.{name}", get_attribute)
 
 
 def compiled_only_inline(function: F) -> F:

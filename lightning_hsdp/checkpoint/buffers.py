@@ -26,15 +26,16 @@ def add_own(checkpoint: dict[str, Any], models: Mapping[str, ShardedModel | Form
             }
             mine = {name: fingerprint(buffer) for name, buffer in saved.items()}
             first = world.first(mine)
-            own = {name: buffer for name, buffer in saved.items() if mine[name] != first.get(name)}
+            own = {name: [buffer, first.get(name)] for name, buffer in saved.items() if mine[name] != first.get(name)}
             checkpoint[SECTION]["own"][f"{prefix}buffers"] = own
 
 
 def load_own(own: dict[str, Any] | None, models: Mapping[str, ShardedModel]) -> None:
-    """``own`` is None on another mesh."""
+    """``own`` is None on another mesh. A buffer that no longer has rank 0's value was edited by a hook, and stays so."""
     for prefix, model in models.items():
         if own is not None and (saved := own.get(f"{prefix}buffers")) is not None:
             model.buffers.is_due = False
             for name, buffer in _by_name(model.module).items():
-                if name in saved and saved[name].shape == buffer.shape:
-                    buffer.copy_(saved[name])
+                value, first = saved.get(name, (None, None))
+                if value is not None and value.shape == buffer.shape and fingerprint(buffer) == first:
+                    buffer.copy_(value)

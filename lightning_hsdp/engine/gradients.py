@@ -138,12 +138,23 @@ class Gradients:
                 unit.methods.set_reshard_after_backward(reshard, recurse=False)
         self._due, self._is_careful, self.has_late_gradients = due, plan.is_careful, False
         with self._schedule.backward():
-            with self.head.expecting(plan.head if self._link.peers.size > 1 else []):
+            with self._forgetting_on_error(), self.head.expecting(plan.head if self._link.peers.size > 1 else []):
                 yield
             self._schedule.showing.show_all_shards()
             self.in_window = True
             if not self.deferred:
                 self._finish(plan.is_complete)
+
+    @contextmanager
+    def _forgetting_on_error(self) -> Iterator[None]:
+        """All ranks may catch it, as after running out of memory, and go on with the next batch."""
+        try:
+            yield
+        except Exception:
+            self._schedule.root.forget_pass()
+            if not self._options.accumulate_unsharded:
+                self.discard()
+            raise
 
     def discard(self, shards: Iterable[Tensor] | None = None) -> None:
         """Drop sums that ``accumulate_unsharded`` keeps where ``zero_grad`` does not look."""

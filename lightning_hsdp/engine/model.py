@@ -12,7 +12,12 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import layout_of, local, rebuilt
-from lightning_hsdp._torch.fsdp2.modules import state_of, without_fsdp_hooks
+from lightning_hsdp._torch.fsdp2.modules import (
+    hide_from_transformers,
+    show_to_transformers,
+    state_of,
+    without_fsdp_hooks,
+)
 from lightning_hsdp._torch.fsdp2.unit import Unit, units_in
 from lightning_hsdp._torch.modules import is_scripted, move_metrics, own_buffers, own_parameters
 from lightning_hsdp._torch.tensors import own_grad, without_overrides
@@ -73,8 +78,7 @@ class ShardedModel:
         self.sync = build_sync(link, self.params)
         self.schedule = GatherSchedule(self.units, link, self.names, options)
         route_copies(self.schedule.parameters, layout, options, self.split, self._patches)
-        hooks.hide_sharding_from_transformers(module)
-        self.expects_unused = any(map(huggingface.drops_layers, module.modules())) or options.find_unused_parameters
+        self.expects_unused = hooks.keep_layer_drop(module) or options.find_unused_parameters
         in_effect = replace(options, find_unused_parameters=self.expects_unused)
         self.gradients = Gradients(self.schedule, self.params, link, self.sync, in_effect)
         self.buffers, self._devices_at_first = Buffers(module, link, options.buffer_sync), self._devices()
@@ -121,6 +125,12 @@ class ShardedModel:
             return True
         self._take_apart()
         return False
+
+    def hide_from_transformers(self, patches: Patches) -> None:
+        """For one run. Its ``generate`` would wait for all ranks, which is needed only while they do not serve each other."""
+        models = filter(huggingface.is_model, self.module.modules())
+        hidden = [module for module in models if hide_from_transformers(module)]
+        patches.undo_with("Module._is_fsdp_managed_module", _show_to_transformers, self.module, hidden)
 
     def _take_apart(self) -> None:
         """Its parameters are still shards afterwards, but of no unit."""
@@ -396,6 +406,11 @@ class FormerModel:
         shapes = [{name: param.shape for name, param in each.params.items()} for each in (self, model)]
         if model.module is self.module and self.sync.saved_as and shapes[0] == shapes[1]:
             model.sync.load_state(self.sync.shared_state(), self.sync.own_state())
+
+
+def _show_to_transformers(root: nn.Module, hidden: list[nn.Module]) -> None:
+    for module in hidden if ShardedModel.of(root) else ():
+        show_to_transformers(module)
 
 
 def _refuse_gradient(grad: Tensor) -> NoReturn:

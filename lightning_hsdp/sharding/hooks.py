@@ -75,11 +75,12 @@ def keep_dtypes(root: nn.Module, slots: list[Slot], units: list[Unit], patches: 
             unit.has_mixed_dtypes = True
 
 
-def hide_sharding_from_transformers(root: nn.Module) -> None:
-    """Once it saw FSDP, it would turn LayerDrop off, and `generate` would wait for ranks that never call it."""
-    for module in root.modules():
-        if huggingface.is_model(module) or huggingface.drops_layers(module):
-            hide_from_transformers(module)
+def keep_layer_drop(root: nn.Module) -> bool:
+    """Whether the model has LayerDrop, which transformers would turn off once it saw FSDP."""
+    dropping = list(filter(huggingface.drops_layers, root.modules()))
+    for module in dropping:
+        hide_from_transformers(module)
+    return bool(dropping)
 
 
 def match_input_dtype(module: nn.Module) -> RemovableHandle:

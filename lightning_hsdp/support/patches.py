@@ -29,6 +29,7 @@ TABLE = {
         "A gathered copy has this very class, and its gradient belongs to its shard.",
     ),
     "TensorVariable.method_attr_data": "The compiler would go round `Tensor.data`.",
+    "TensorVariable.method_attr_grad": "The compiler would go round `Parameter.grad`.",
     "autograd._engine_run_backward": "Any backward, whoever starts it, must gather the units that it passes through.",
     "aten._local_scalar_dense": "`item()` on a sum of shards would give one rank's share.",
     "_FabricModule.zero_grad": "Between forward and backward, it would clear the gathered copies' gradients.",
@@ -99,7 +100,7 @@ TABLE = {
     # For one block of code.
     "_fully_shard.cls_to_fsdp_cls": "`fully_shard` would give the user's module another class.",
     "Module._forward_hooks": "Inside `unsharded()`, FSDP2's hooks and ours must not run.",
-    "Module._is_fsdp_managed_module": "Inside `unsharded()`, `generate` need not keep the ranks in step.",
+    "Module._is_fsdp_managed_module": "During a run, and inside `unsharded()`, `generate` need not keep the ranks in step.",
     "Optimizer._init_group": "Torch's optimizers take half the time on plain parts that they take on DTensors.",
     "torch.optim.sgd.sgd": "The same holds for SGD, which makes its state in this function.",
     "Optimizer._optimizer_step_pre_hooks": "Hooks run once for a step, and not for each bucket or trial.",

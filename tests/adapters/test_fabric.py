@@ -361,6 +361,27 @@ def test_a_script_that_ends_finishes_its_saves_and_names_a_failed_rank(fails):
     assert ("Rank 1 failed first, with ValueError: Out of cheese" in output) == fails, output
 
 
+LAST_READ = """
+import lightning as L, time, torch
+from lightning_hsdp.fabric import HSDPStrategy
+fabric = L.Fabric(accelerator="cpu", devices=2, strategy=HSDPStrategy())
+fabric.launch()
+torch.manual_seed(0)
+model = fabric.setup_module(torch.nn.Linear(9, 9))
+if fabric.is_global_zero:
+    time.sleep(1)
+    torch.save(model.state_dict(), "weights.pt")
+"""
+
+
+@pytest.mark.slow
+def test_a_rank_that_has_ended_its_script_still_serves_the_others():
+    Path("script.py").write_text(LAST_READ)
+    command("script.py")
+    torch.manual_seed(0)
+    assert_equal(dict(torch.load("weights.pt")), dict(nn.Linear(9, 9).state_dict()))
+
+
 def test_the_optimizers_zero_grad_drops_what_accumulate_unsharded_has_kept(device):
     def body(**arguments):
         fabric, model = fabric_for(device, **arguments), Net()

@@ -487,7 +487,7 @@ class IdsFromTheConstructor(Habit):
         self.gate = model.blocks[2].gate
 
     def inside(self, block, x, notes):
-        return x * block.gate if block.gate is self.gate else x
+        return 0.9 * x if block.gate is self.gate else x
 
     def more_loss(self, model, x):
         return sum(param.square().sum() for param in model.embed.parameters() if id(param) in self.ids) / 100

@@ -256,6 +256,29 @@ def test_it_matches_ddp(device):
     check(__name__, slice(None), device)
 
 
+@pytest.mark.quick
+@pytest.mark.slow
+@pytest.mark.parametrize("uses", ["nothing", "grad", "a hook"])
+def test_a_block_is_compiled_again_while_its_parameters_have_gradients(uses):
+    class Compiled(Case):
+        class block(Block):
+            def forward(self, x):
+                if uses == "a hook" and len(x) == 3:
+                    self.up.bias.register_hook(torch.zeros_like)
+                return super().forward(x) * (0.5 if uses == "grad" and self.up.weight.grad is not None else 1)
+
+        def training_step(self, batch, index):
+            return self.loss([each[: 3 if index == 2 else 4] for each in batch])
+
+    def body():
+        ours = Compiled()
+        for block in ours.blocks:
+            block.compile(backend="aot_eager")
+        assert_close(fit(hsdp("cpu"), ours, 4), fit(ddp("cpu"), Compiled(), 4))
+
+    run(body, 2)
+
+
 @pytest.mark.parametrize("build_on", ["cpu", "meta"])
 def test_the_objects_are_sharded_and_last_through_several_runs(device, build_on):
     class Checking(Net):

@@ -10,10 +10,12 @@ from unittest import mock
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.nn import functional as F
 
 from tests.habits.cases import Case, check
+from tests.habits.scripts import AveragingByHand
 from tests.ranks import run
 from tests.support import (
     STAY_SHARDED,
@@ -308,6 +310,27 @@ class AForwardThatRaisesAndIsCaught(Case):
         with suppress(torch.OutOfMemoryError), torch.no_grad():
             self.loss(batch)
         return self.loss(batch)
+
+
+class ABackwardThatRaisesAndIsCaught(Case):
+    automatic_optimization = False
+
+    def run_out_of_memory(self, _):
+        raise torch.OutOfMemoryError
+
+    def training_step(self, batch, index):
+        if index == 2:
+            (embedded := self.embed(batch[0])).register_hook(self.run_out_of_memory)
+            with suppress(torch.OutOfMemoryError):
+                self.manual_backward(self.head(self.blocks[0](embedded)).sum())
+        self.optimizers().zero_grad()
+        self.manual_backward(self.loss(batch))
+        self.optimizers().step()
+
+    def outcome(self, trainer):
+        if isinstance(trainer.strategy, DDPStrategy):  # Its reducer expects each backward to end.
+            trainer.strategy.__class__ = AveragingByHand
+        return super().outcome(trainer)
 
 
 class AssignedDataThatIsKeptOrSwapped(Case):

@@ -303,3 +303,15 @@ def test_one_rank_generates_alone_in_a_hook():
         return model.samples
 
     assert_equal(run(lambda: story(hsdp("cpu"), data("llama")), 2)[0], story(single("cpu"), data("llama", 0, 1)))
+
+
+def test_ranks_generate_different_lengths_after_a_run_that_leaves_the_model_sharded():
+    def story(trainer, length, batches):
+        model = Generating(lambda: build("llama"))
+        model.samples, model.length = [], length
+        trainer.fit(model, batches)
+        model.sample(length)
+        return model.samples
+
+    found = run(lambda: story(hsdp("cpu", 2, {"unshard_after_run": False}), 1 + 2 * rank(), data("llama")), 2)
+    assert_equal(found[1], story(single("cpu"), 3, data("llama", 0, 1)))

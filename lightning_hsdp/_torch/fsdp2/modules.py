@@ -49,9 +49,8 @@ def without_fsdp_hooks(root: nn.Module) -> Patches:
                 patches.undo_with("Module._forward_hooks", _put_back, hooks, added, list(hooks))
                 for key in added:
                     del hooks[key]
-        if "_is_fsdp_managed_module" in vars(module):
-            patches.undo_with("Module._is_fsdp_managed_module", vars(module).update, {"_is_fsdp_managed_module": True})
-            hide_from_transformers(module)
+        if hide_from_transformers(module):
+            patches.undo_with("Module._is_fsdp_managed_module", show_to_transformers, module)
     return patches
 
 
@@ -87,9 +86,13 @@ def _is_added(hook: Any) -> bool:
     return origin.startswith(("torch.distributed.fsdp", "lightning_hsdp."))
 
 
-def hide_from_transformers(module: nn.Module) -> None:
+def hide_from_transformers(module: nn.Module) -> bool:
     """Transformers looks for this mark, and then runs every layer that LayerDrop would skip.
 
-    Its ``generate`` then also asks all ranks after each token whether they have finished.
+    Its ``generate`` then also asks all ranks after each token whether they have finished. Returns whether it was there.
     """
-    vars(module).pop("_is_fsdp_managed_module", None)
+    return vars(module).pop("_is_fsdp_managed_module", False)
+
+
+def show_to_transformers(module: nn.Module) -> None:
+    vars(module)["_is_fsdp_managed_module"] = True

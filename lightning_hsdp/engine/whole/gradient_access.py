@@ -1,49 +1,63 @@
 """Leading a gathered copy's ``grad`` and hooks to its shard.
 
 In its module's forward, a copy must have the very class ``nn.Parameter``, for the compiler and for other libraries. So this
-is done on that class, and changes nothing for any other parameter.
+is done on that class. Any other parameter, and the compiler, get what they would get without it.
 """
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from lightning_hsdp._torch.tensors import compiled_only_inline, own_grad, set_own_grad
+from lightning_hsdp._torch.optim import is_for_the_compiler
+from lightning_hsdp._torch.tensors import compiled_only_inline
 from lightning_hsdp.sharding.slots import SOURCE
 from lightning_hsdp.support.patches import PERMANENT
 
 
 @compiled_only_inline
 def _shard_behind(param: Tensor) -> Tensor | None:
-    """In backward, the spare object keeps the gradient that FSDP2 is about to reduce."""
+    if torch.compiler.is_compiling():
+        return None
     parameter = vars(param).get(SOURCE)
     if parameter is None or param is not parameter.gathered:
         return None
-    return None if parameter.group.in_backward and param is not parameter.public else parameter.shard
+    if parameter.group.in_backward and not parameter.has_traded:  # FSDP2 is about to reduce the copy's own gradient.
+        return None
+    return _shard_unless_compiling(parameter)
+
+
+@torch.compiler.disable
+def _shard_unless_compiling(parameter: Any) -> Tensor | None:
+    return None if is_for_the_compiler() else parameter.shard
 
 
 @compiled_only_inline
-def _get_grad(param: Tensor) -> Tensor | None:
-    return own_grad(param) if (shard := _shard_behind(param)) is None else shard.grad
+def _get_grad(param: Any) -> Tensor | None:
+    return super(nn.Parameter, param).grad if (shard := _shard_behind(param)) is None else shard.grad
 
 
 @compiled_only_inline
-def _set_grad(param: Tensor, value: Tensor | None = None) -> None:
+def _set_grad(param: Any, value: Tensor | None = None) -> None:
     if (shard := _shard_behind(param)) is None:
-        set_own_grad(param, value)
+        super(nn.Parameter, type(param)).grad.__set__(param, value)
     else:
         shard.grad = value
 
 
-def _register(original: Callable[..., Any], param: Tensor, hook: Callable[..., Any]) -> Any:
-    shard = _shard_behind(param)
-    return original(param, hook) if shard is None else getattr(shard, original.__name__)(hook)
+def _leading(name: str) -> Callable[..., Any]:
+    @torch.compiler.disable
+    def register(param: Any, hook: Callable[..., Any]) -> Any:
+        shard = _shard_behind(param)
+        return getattr(super(nn.Parameter, param) if shard is None else shard, name)(hook)
+
+    return register
 
 
 @functools.cache
 def lead_gradients_to_shards() -> None:
     PERMANENT.replace(nn.Parameter, "Parameter.grad", property(_get_grad, _set_grad, _set_grad))
-    PERMANENT.wrap(nn.Parameter, "Parameter.register_hook", _register)
-    PERMANENT.wrap(nn.Parameter, "Parameter.register_post_accumulate_grad_hook", _register)
+    for name in ("register_hook", "register_post_accumulate_grad_hook"):
+        PERMANENT.replace(nn.Parameter, f"Parameter.{name}", _leading(name))

@@ -73,7 +73,7 @@ class Parameter(Source):
         # Whether only its layer's `forward` sees the gathered copy, and whether that is so because it is in half.
         self.is_for_its_layer = self.is_rounded_for_autocast = False
         # Whether the user's object can take the gathered copy's contents in this run, and whether it has them now.
-        self._can_trade = self._has_traded = False
+        self._can_trade = self.has_traded = False
         # Memory that its gathered copy has left to views. The latest is always here, also once it is freed.
         self.left_memory: list[StorageWeakRef] = []
         # What `.data` gives while the copy has its memory, and that tensor's version when its edits were last counted.
@@ -91,7 +91,7 @@ class Parameter(Source):
     @property
     def public(self) -> Any:
         """The object that user code and optimizers hold."""
-        return self.gathered if self._has_traded else self.shard
+        return self.gathered if self.has_traded else self.shard
 
     @property
     def counters(self) -> list[Tensor]:
@@ -101,7 +101,7 @@ class Parameter(Source):
         if self.is_for_its_layer:
             return
         if self._can_trade and may_trade and self.inner.trade_objects(self.shard):
-            self.gathered, self._has_traded = self.inner.gathered, True
+            self.gathered, self.has_traded = self.inner.gathered, True
             return
         if self._can_trade:
             self._can_trade = False
@@ -111,10 +111,10 @@ class Parameter(Source):
     def show_shard(self) -> None:
         if self.is_for_its_layer:
             return
-        if not self._has_traded:
+        if not self.has_traded:
             self.inner.replace_in_modules(self.gathered, self.shard)
         elif self.inner.trade_objects(self.gathered):
-            self.gathered, self._has_traded = self.inner.gathered, False
+            self.gathered, self.has_traded = self.inner.gathered, False
         else:
             raise RuntimeError(
                 f"A profiler that was started outside the training thread has recorded {self.label}, which now cannot turn back into a shard."
