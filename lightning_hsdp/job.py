@@ -6,7 +6,6 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -103,7 +102,7 @@ class Job:
                 model = ShardedModel(module, self.link, options, sources)
         if options.dtypes.param is not None:  # A call outside a step would meet half weights.
             model.schedule.autocast = self.precision.forward_context
-        model.hide_from_transformers(self.patches)
+        model.hide_from_transformers()
         model.meet = self.meetings.meet_to_train
         model.meet_before_backward = self.meetings.meet_before_backward
         model.sync.check_others = self.meetings.check_others
@@ -119,9 +118,6 @@ class Job:
     def leave(self) -> None:
         """Before the process ends. A replica that is behind may still need the last round that this one has sent."""
         self.checkpoints.saver.wait()
-        if self.group.is_listening:  # Another rank may still be generating, or saving a `state_dict`.
-            with suppress(RuntimeError):  # If it has left, it needs nothing.
-                self.group.settle()
         if self.link.replicas_run_apart:
             self.link.host_lane.join()
             self.meetings.close()

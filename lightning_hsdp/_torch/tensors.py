@@ -75,8 +75,8 @@ def skip_frames_with_data(applies: Callable[[], bool]) -> None:
 
     if not hasattr(TensorVariable, "method_attr_grad"):  # Torch 2.11 would use one, and takes None for no answer.
         PERMANENT.replace(TensorVariable, "TensorVariable.method_attr_grad", lambda *_: None)
-    for name in ("method_attr_data", "method_attr_grad"):
-        PERMANENT.wrap(TensorVariable, f"TensorVariable.{name}", get_attribute)
+    for target in ("TensorVariable.method_attr_data", "TensorVariable.method_attr_grad"):
+        PERMANENT.wrap(TensorVariable, target, get_attribute)
 
 
 def compiled_only_inline(function: F) -> F:

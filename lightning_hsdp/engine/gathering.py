@@ -18,7 +18,7 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -370,6 +370,12 @@ class ShardGroup:
                     unit.reshard()
         self._diverged = False
         return self._is_one_place
+
+    def serve_until_all_have_ended(self) -> None:
+        """At the end of a script. Another rank may still be generating, or saving a ``state_dict``."""
+        if self.is_listening:
+            with suppress(RuntimeError):  # A rank that has left needs nothing.
+                self.settle()
 
     @property
     def is_listening(self) -> bool:

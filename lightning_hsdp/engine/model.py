@@ -83,6 +83,7 @@ class ShardedModel:
         self.gradients = Gradients(self.schedule, self.params, link, self.sync, in_effect)
         self.buffers, self._devices_at_first = Buffers(module, link, options.buffer_sync), self._devices()
         self.has_warned_of_holding = self.is_stepping = False
+        self._hidden: list[nn.Module] = []
         # The ranks' meetings before a training call, and before a backward. The model's job sets them.
         self.meet: Callable[[str], object] = lambda place: None
         self.meet_before_backward: Callable[[int, bool, bool], tuple[HostGroup, bool]]
@@ -126,11 +127,10 @@ class ShardedModel:
         self._take_apart()
         return False
 
-    def hide_from_transformers(self, patches: Patches) -> None:
-        """For one run. Its ``generate`` would wait for all ranks, which is needed only while they do not serve each other."""
+    def hide_from_transformers(self) -> None:
+        """Until the run ends. Its ``generate`` would wait for all ranks, which is needed only while they do not serve each other."""
         models = filter(huggingface.is_model, self.module.modules())
-        hidden = [module for module in models if hide_from_transformers(module)]
-        patches.undo_with("Module._is_fsdp_managed_module", _show_to_transformers, self.module, hidden)
+        self._hidden += [module for module in models if hide_from_transformers(module)]
 
     def _take_apart(self) -> None:
         """Its parameters are still shards afterwards, but of no unit."""
@@ -324,6 +324,8 @@ class ShardedModel:
         """Forget the step that an exception or the end of a run has cut short."""
         self.schedule.reset()
         self.gradients.reset()
+        while self._hidden:
+            show_to_transformers(self._hidden.pop())
 
     def time_waits(self, enabled: bool) -> None:
         self.gradients.replica_wait.enabled = self.gradients.peer_wait.enabled = enabled
@@ -406,11 +408,6 @@ class FormerModel:
         shapes = [{name: param.shape for name, param in each.params.items()} for each in (self, model)]
         if model.module is self.module and self.sync.saved_as and shapes[0] == shapes[1]:
             model.sync.load_state(self.sync.shared_state(), self.sync.own_state())
-
-
-def _show_to_transformers(root: nn.Module, hidden: list[nn.Module]) -> None:
-    for module in hidden if ShardedModel.of(root) else ():
-        show_to_transformers(module)
 
 
 def _refuse_gradient(grad: Tensor) -> NoReturn:

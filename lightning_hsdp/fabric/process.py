@@ -13,17 +13,21 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from lightning_hsdp.engine.gathering import ShardGroup
 from lightning_hsdp.fabric import internals
 from lightning_hsdp.health import lifeline
 from lightning_hsdp.support.patches import PERMANENT
 
 # The strategies whose ranks have connected.
 _running: WeakSet[Any] = WeakSet()
+# Its one member is the shard group of the latest. A rank can wait in only one, which must be the same on all.
+_latest_group: list[ShardGroup] = []
 
 
 def watch(strategy: Any) -> None:
     _install()
     _running.add(strategy)
+    _latest_group[:] = [strategy.job.group]
     weakref.finalize(strategy, strategy.job.patches.close)
 
 
@@ -50,6 +54,8 @@ def _on_immediate_exit(original: Callable[[int], None], status: int) -> None:
 
 def _on_exit() -> None:
     try:
+        for group in _latest_group:
+            group.serve_until_all_have_ended()
         for strategy in list(_running):
             strategy.job.leave()
     except Exception:  # Python would print it and still exit with 0.

@@ -59,5 +59,5 @@ def _leading(name: str) -> Callable[..., Any]:
 @functools.cache
 def lead_gradients_to_shards() -> None:
     PERMANENT.replace(nn.Parameter, "Parameter.grad", property(_get_grad, _set_grad, _set_grad))
-    for name in ("register_hook", "register_post_accumulate_grad_hook"):
-        PERMANENT.replace(nn.Parameter, f"Parameter.{name}", _leading(name))
+    for target in ("Parameter.register_hook", "Parameter.register_post_accumulate_grad_hook"):
+        PERMANENT.replace(nn.Parameter, target, _leading(target.partition(".")[2]))
