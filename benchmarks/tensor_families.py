@@ -25,7 +25,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from benchmarks import families, measure
 from benchmarks.families import COUNTS, DEPTHS, WIDTHS
-from lightning_hsdp.sharding.tensor.activations import as_split
+from lightning_hsdp.parallel.tensor.activations import as_split
 
 TOLERANCE, PARAMETERS = 1e-5, 20e6
 MATCHES, REFUSED, NOT_BUILT = "matches", "refused", "does not train this small in one process"
@@ -96,8 +96,8 @@ def gap_of(model, expected, shown):
     from tests.tensor.support import split
 
     with (
-        mock.patch("lightning_hsdp.sharding.huggingface.families.SHOWN", shown),
-        mock.patch("lightning_hsdp.sharding.tensor.layers.as_split", wraps=as_split) as splitting,
+        mock.patch("lightning_hsdp.weights.huggingface.families.SHOWN", shown),
+        mock.patch("lightning_hsdp.parallel.tensor.layers.as_split", wraps=as_split) as splitting,
     ):
         found = trained(split("cpu", 1, plan="auto", gradient_clip_val=1.0), copy.deepcopy(model))
     gaps = [(found[key].double() - value).abs().max() for key, value in expected.items() if value.numel()]

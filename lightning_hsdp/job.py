@@ -18,37 +18,42 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 from typing_extensions import Self
 
-from lightning_hsdp._torch.dtensor import check_before_item
+from lightning_hsdp import runtime
 from lightning_hsdp.checkpoint.manager import Checkpoints
 from lightning_hsdp.checkpoint.plugin import Plugin
 from lightning_hsdp.config.accelerate import accelerate_arguments
 from lightning_hsdp.config.options import DEFAULT_TIMEOUT
 from lightning_hsdp.config.settings import Settings, ShardingOptions
-from lightning_hsdp.engine.gathering import serve_late_reads, shard_group
 from lightning_hsdp.engine.model import ShardedModel
-from lightning_hsdp.engine.optimizers.runner import Runner
 from lightning_hsdp.engine.precision import ShardedPrecision
-from lightning_hsdp.engine.tensor.inputs import Inputs
-from lightning_hsdp.engine.whole.sources import source_of
+from lightning_hsdp.engine.protocol import agreements
+from lightning_hsdp.engine.protocol.barriers import Barriers
+from lightning_hsdp.engine.protocol.heartbeat import Heartbeat
+from lightning_hsdp.engine.protocol.labels import BARRIER, BROADCASTING, GATHERING, REDUCING
+from lightning_hsdp.engine.protocol.user_collectives import Coordinators
+from lightning_hsdp.engine.proxy.records import record_of
+from lightning_hsdp.engine.proxy.tracker import ShardTracker
 from lightning_hsdp.health.failures import refuse_closed_connections
-from lightning_hsdp.health.hints import add_hint, refuse_partial_item
-from lightning_hsdp.health.meetings import Meetings
-from lightning_hsdp.health.places import BARRIER, BROADCASTING, GATHERING, REDUCING
+from lightning_hsdp.health.hints import add_hint
+from lightning_hsdp.health.supervisor import Supervisor
 from lightning_hsdp.mesh.axes import mesh_shape
 from lightning_hsdp.mesh.building import build_topology
 from lightning_hsdp.mesh.connection import connect, store_server
+from lightning_hsdp.mesh.host import Channel
+from lightning_hsdp.mesh.roles import ranks_per_batch
 from lightning_hsdp.mesh.topology import Topology
+from lightning_hsdp.optim.runner import Runner
+from lightning_hsdp.parallel.tensor.axis import Axis
+from lightning_hsdp.parallel.tensor.by_hand import watch_for_splits
+from lightning_hsdp.parallel.tensor.inputs import Inputs
 from lightning_hsdp.replica_sync.link import Link
-from lightning_hsdp.sharding.former import successor
-from lightning_hsdp.sharding.init.pretrained import warn_if_other_source
-from lightning_hsdp.sharding.init.sources import InitSources
-from lightning_hsdp.sharding.init.watching import unwatched
-from lightning_hsdp.sharding.tensor.activations import prepare_torch
-from lightning_hsdp.sharding.tensor.axis import Axis
-from lightning_hsdp.sharding.tensor.by_hand import watch_for_splits
 from lightning_hsdp.sharding.undo import is_managed
 from lightning_hsdp.support.messages import RIGHT_IMPORTS, listed
 from lightning_hsdp.support.patches import Patches
+from lightning_hsdp.weights.former import successor
+from lightning_hsdp.weights.init.pretrained import warn_if_other_source
+from lightning_hsdp.weights.init.sources import InitSources
+from lightning_hsdp.weights.init.watching import unwatched
 
 T = TypeVar("T")
 
@@ -63,80 +68,117 @@ class Job:
         self.settings: Settings = settings
         mesh_shape(settings.mesh, strategy.world_size, strategy.num_processes)  # Fail before waiting for other nodes.
         refuse_closed_connections()
-        serve_late_reads()
-        self.precision, self.patches, self._layout = precision, Patches(), settings.optimizer_layout
+        self._coordinators.serve_late_reads()
+        self.precision = precision
+        self.patches = Patches()
         with store_server(environment).watched(settings.timeout or DEFAULT_TIMEOUT):  # Then the watchdog takes over.
             connect(
                 environment, strategy.process_group_backend, device, settings.timeout, settings.sharding.cpu_offload
             )
             self.topology = build_topology(settings, device, strategy.num_processes, strategy.node_rank)
             self.link = Link(self.topology, settings.sharding.replica_sync)
-            self.checkpoints = Checkpoints(self.link, settings, precision)
-            self.meetings = Meetings(self.link, self.checkpoints.saver, settings.stuck_exit_delay, interrupted)
-        self.patches.callback(self.meetings.close)
-        precision.attach(self.link, settings.mixed_precision, self.patches)
+            self.coordinator = self._coordinators.of(self.topology.replica.host)
+            self.tracker = runtime.for_this_world(ShardTracker, self.coordinator)
+            self.checkpoints = Checkpoints(self.link, self.coordinator, settings, precision)
+            self.supervisor = Supervisor(self.link, self.checkpoints.saver, settings.stuck_exit_delay, interrupted)
+            self._heartbeat = _start_heartbeat(self.link) if self.link.async_rounds else None
+        self.patches.callback(self._stop_threads)
+        self.barriers = Barriers(
+            self.coordinator,
+            self.topology.world,
+            self.topology.replica.host,
+            self.link,
+            self._heartbeat,
+            self.supervisor,
+            self.supervisor.progress,
+            runtime.pending_signals,
+        )
+        precision.attach(self.link, self.coordinator, settings.mixed_precision, self.patches)
         self.options: ShardingOptions = replace(settings.sharding, dtypes=precision.dtypes)
-        check_before_item(refuse_partial_item)
-        self.group, self._models = shard_group(self.topology.shard_peers), itertools.count()
-        self.group.start_run(self.topology)
-        # Whether another rank of its tensor group comes first, and speaks for both.
-        self.repeats_another_rank = bool(self.topology.tensor and self.topology.tensor.peers.rank)
-        if tensor := self.topology.tensor:
-            watch_for_splits()
-            prepare_torch()
-            self.inputs = Inputs(self.topology)
+        self.tracker.start_run()
+        self._coordinators.start_run(self.topology, self.barriers.before_collective_of_all)
+        # Whether another rank with the same batches comes first, and speaks for both.
+        self.repeats_another_rank = self.topology.same_batch.rank > 0
+        if self.topology.splits_layers:
+            watch_for_splits.keep_for(self.patches)
+        if self.topology.shares_batches:
+            self.inputs = Inputs(self.topology, self.coordinator)
             self.inputs.share_random_state()
-            self.patches.wrap(Metric, "Metric.sync", partial(_sync_metric, tensor.data_group))
+            self.patches.wrap(Metric, "Metric.sync", partial(_sync_metric, self.topology.data_parallel.group))
             # What Lightning seeds its sampler with, which may differ from rank to rank.
-            self.sampler_seed = tensor.peers.first(int(os.environ.get("PL_GLOBAL_SEED", 0)))
+            seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+            self.sampler_seed = agreements.first_random_state(self.topology.same_batch.host, seed)
+
+    @property
+    def _coordinators(self) -> Coordinators:
+        return Coordinators.current()
 
     def shard(
         self, module: nn.Module, options: ShardingOptions, sources: InitSources, convert: Any = None
     ) -> ShardedModel:
         """Reuse the module's shards if they fit. If not, ``convert`` may first change the plain module."""
-        with self.group.in_step(), torch.inference_mode(False), unwatched():
+        with self.coordinator.spmd_region(), torch.inference_mode(False), unwatched():
             if (model := ShardedModel.of(module)) and model.reuse_or_undo(self.topology, options):
                 warn_if_other_source(module, sources.pretrained, sources.restored)
             else:
                 self.topology.world.together(partial(_refuse_shards_of_another_model, module))
                 if convert is not None:
                     convert(module)
-                model = ShardedModel(module, self.link, options, sources)
+                model = ShardedModel(module, self.link, self.tracker, options, sources)
         if options.dtypes.param is not None:  # A call outside a step would meet half weights.
             model.schedule.autocast = self.precision.forward_context
         model.hide_from_transformers()
-        model.meet = self.meetings.meet_to_train
-        model.meet_before_backward = self.meetings.meet_before_backward
-        model.sync.check_others = self.meetings.check_others
-        if model not in self.meetings.models.values():
-            self.meetings.models[next(self._models)] = model
+        model.barriers = self.barriers
+        model.sync.check_others = self.barriers.check_other_replicas
+        self.barriers.add_model(model)
         return model
 
     def runner_for(self, optimizer: Optimizer, patches: Patches) -> Runner:
         """On all ranks. The first time in a run, this chooses the optimizer's layout."""
         runner = Runner.of(optimizer)
-        return runner if runner and runner.link is self.link else Runner(optimizer, self.link, self._layout, patches)
+        if runner is not None and runner.link is self.link:
+            return runner
+        return Runner(optimizer, self.link, self.tracker, self.settings.optimizer_layout, patches)
+
+    def end_run(self, is_in_order: bool) -> None:
+        """From here on, the other ranks may have left. ``is_in_order`` is whether all ranks get here."""
+        self._coordinators.end_run(self.coordinator, is_in_order)
+        self.tracker.end_run()
+
+    def _stop_threads(self) -> None:
+        if self._heartbeat is not None:
+            self._heartbeat.stop()
+        self.supervisor.close()
 
     def leave(self) -> None:
         """Before the process ends. A replica that is behind may still need the last round that this one has sent."""
         self.checkpoints.saver.wait()
-        if self.link.replicas_run_apart:
+        if self.link.async_rounds:
             self.link.host_lane.join()
-            self.meetings.close()
+            self._stop_threads()
 
     def fail(self, error: BaseException) -> None:
-        add_hint(error, self.topology.tensor is not None)
-        self.group.end_run()
+        add_hint(error, self.topology.splits_layers)
+        self.end_run(is_in_order=False)
         try:
             self.checkpoints.saver.wait()  # The other ranks' writers still need this one's.
         except Exception as save_error:
             warnings.warn(f"A checkpoint that was being saved in the background failed: {save_error!r}", stacklevel=1)
-        self.meetings.failures.spread(error)
+        self.supervisor.failures.spread(error)
+
+
+def _start_heartbeat(link: Link) -> Heartbeat:
+    # A process may hold two jobs at once, and they share their groups.
+    leaders = Channel(link.on_host("heartbeat"), next(runtime.for_this_world(itertools.count)))
+    heartbeat = Heartbeat(leaders, link.topology.replica.members)
+    if link.topology.replica.rank == 0:
+        heartbeat.start()
+    return heartbeat
 
 
 def _refuse_shards_of_another_model(module: nn.Module) -> None:
     params = {name: successor(param) for name, param in module.named_parameters()}
-    if taken := [name for name, param in params.items() if is_managed(param) and source_of(param)]:
+    if taken := [name for name, param in params.items() if is_managed(param) and record_of(param)]:
         raise ValueError(
             f"These parameters belong to another model, which has stayed sharded after its run: {listed(taken, 3)}."
             " Pass `unshard_after_run=True` to that run's strategy, or build this model anew and load the weights from a checkpoint."
@@ -224,7 +266,7 @@ class BaseStrategy:
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         """How the data is to be split. The ranks of a tensor group count as one."""
-        found, size = super().distributed_sampler_kwargs, self.settings.mesh.tensor_size  # type: ignore[misc]
+        found, size = super().distributed_sampler_kwargs, ranks_per_batch(self.settings.mesh)  # type: ignore[misc]
         seed = {"seed": self._job.sampler_seed} if size > 1 and self._job is not None else {}
         return {**{key: value // size for key, value in found.items()}, **seed}
 
@@ -246,23 +288,23 @@ class BaseStrategy:
     # Before each collective the ranks meet, since one may still need the others for a forward.
 
     def _meet(self, place: str) -> bool:
-        return self._job is None or self._job.meetings.meet(place)
+        return self._job is None or self._job.barriers.wait_for_all(place)
 
     def _may_reduce(self, value: object, group: Any, place: str = REDUCING) -> bool:
         return group not in (None, dist.group.WORLD) or not isinstance(value, Tensor) or self._meet(place)
 
     def _over(self, group: Any) -> Any:
         """A reduction over all ranks takes one rank of each tensor group, so that it counts each batch once."""
-        tensor = self._job.topology.tensor if self._job is not None else None
-        return tensor.data_group if tensor and group in (None, dist.group.WORLD) else group
+        shares_batches = self._job is not None and self.topology.shares_batches
+        return self.topology.data_parallel.group if shares_batches and group in (None, dist.group.WORLD) else group
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        if self._job is None or self._job.topology.tensor is None:
+        if self._job is None or not self.topology.shares_batches:
             return super().reduce_boolean_decision(decision, all)  # type: ignore[misc]
         if not self._meet(REDUCING):
             return bool(decision)
-        yes, no = self.topology.world.anywhere([bool(decision), not decision])
-        return not no if all else yes
+        agree = agreements.on_every_rank if all else agreements.on_any_rank
+        return agree(self.topology.world, bool(decision))
 
     def barrier(self, name: str | None = None) -> None:
         # After a save, only the hosts need to have arrived, and the device may go on copying.

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_hsdp.config.options import DEFAULT_TIMEOUT
-from lightning_hsdp.engine import gathering
+from lightning_hsdp.engine.protocol.user_collectives import Coordinators
 from lightning_hsdp.fabric import process
 from lightning_hsdp.mesh.groups import host_group
 
@@ -36,8 +36,10 @@ def _end_fabric_jobs():
         strategy.job.leave()
         strategy.job.patches.close()
     process._running.clear()
-    for group in list(gathering._listening):
-        group.end_run()
+    coordinators = Coordinators.current()
+    for coordinator in list(coordinators._running):
+        coordinators.end_run(coordinator, is_in_order=False)
+        coordinator.full_copies.end_run()
 
 
 def _can_still_talk():
@@ -45,9 +47,9 @@ def _can_still_talk():
         return True
     try:
         _end_fabric_jobs()
-        gathering.serve_late_reads()
+        Coordinators.current().serve_late_reads()
         dist.group.WORLD.set_timeout(DEFAULT_TIMEOUT)
-        units = next(gathering._unit_numbers)
+        units = next(Coordinators.current().unit_numbers)
         return host_group("control", DEFAULT_TIMEOUT).all_equal(units)
     except RuntimeError:
         return False

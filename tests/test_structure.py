@@ -22,13 +22,21 @@ PACKAGE = ROOT / "lightning_hsdp"
 TREES = {
     path.relative_to(PACKAGE).with_suffix("").as_posix(): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")
 }
+# From the lowest. A module belongs to the longest of these that its path begins with.
 CORE = [
     "support",
+    "runtime",
     "_torch",
     "config",
     "mesh",
-    "sharding",
     "replica_sync",
+    "engine/protocol",
+    "weights",
+    "parallel",
+    "sharding",
+    "engine/visits",
+    "engine/proxy",
+    "optim",
     "engine",
     "checkpoint",
     "health",
@@ -49,14 +57,19 @@ def imports(tree):
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
-def test_a_layer_imports_only_from_those_above_it_and_the_core_knows_no_lightning():
+def layer_of(path):
+    return max((layer for layer in LAYERS if f"{path}/".startswith(f"{layer}/")), key=len, default="__init__")
+
+
+def test_a_layer_imports_only_from_those_below_it_and_the_core_knows_no_lightning():
     for file, tree in TREES.items():
-        layer = file.partition("/")[0]
+        layer = layer_of(file)
         for top, *rest in imports(tree):
             assert not (top in LIGHTNING and layer in CORE), file
             if top == "lightning_hsdp":
-                assert LAYERS.index(rest[0]) <= LAYERS.index(layer), (file, rest)
-                assert layer != "fabric" or rest[0] in (*CORE, "fabric"), (file, rest)
+                imported = layer_of("/".join(rest))
+                assert LAYERS.index(imported) <= LAYERS.index(layer), (file, rest)
+                assert layer != "fabric" or imported in (*CORE, "fabric"), (file, rest)
 
 
 def test_the_files_that_serve_both_trainers_use_only_imports_that_can_be_redirected():
@@ -146,7 +159,7 @@ def test_every_row_of_the_patch_table_is_used():
     texts = {
         n.value
         for file, tree in TREES.items()
-        if file != "support/patches"
+        if file != "support/patch_table"
         for n in ast.walk(tree)
         if isinstance(n, ast.Constant)
     }

@@ -15,9 +15,9 @@ from benchmarks.scale._growth import cpu_seconds, growth
 from lightning_hsdp.checkpoint.format.layout import SECTION
 from lightning_hsdp.cli.main import main as command
 from lightning_hsdp.mesh.host import HostGroup
-from lightning_hsdp.sharding import huggingface
-from lightning_hsdp.sharding.init.pretrained import Pretrained
-from lightning_hsdp.sharding.slots import slots_of
+from lightning_hsdp.weights import huggingface
+from lightning_hsdp.weights.init.pretrained import Pretrained
+from lightning_hsdp.weights.slots import slots_of
 
 COUNTS = (1_000, 10_000)
 # Each has nine tensors in a layer. A Mixtral's are renamed and its experts are split, on their way to the files.

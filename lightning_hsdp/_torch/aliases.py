@@ -5,7 +5,6 @@ object, and the garbage collector lists all of those. Its list of young objects 
 after a forward. Each collection empties that list, so it is also searched just before one.
 """
 
-import functools
 import gc
 import sys
 import sysconfig
@@ -18,8 +17,9 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from lightning_hsdp import runtime
 from lightning_hsdp._torch.tensors import compiled_only_inline, storage_address, use_count
-from lightning_hsdp.support.patches import PERMANENT
+from lightning_hsdp.support.patches import Patches
 
 # Without the GIL, the collector does not list objects by their age.
 _IS_ORDERED = not sysconfig.get_config_var("Py_GIL_DISABLED")
@@ -33,26 +33,50 @@ class _Watched:
     found: WeakValueDictionary[int, Tensor] = field(default_factory=WeakValueDictionary)
 
 
-_watched: dict[int, _Watched] = {}
-# Its one member is an object that was made at the last search, so that the next can stop there.
-_bookmark: list[list[None]] = [[]]
+class AliasWatch:
+    """Follows the tensors that are made over some storages."""
+
+    def __init__(self) -> None:
+        self._watched: dict[int, _Watched] = {}
+        # An object that was made at the last search, so that the next can stop there.
+        self._bookmark: list[None] = []
+
+    def watch(self, own: list[Tensor]) -> None:
+        """``own`` are all the tensors that a storage has now. They must last as long as it is watched."""
+        address = storage_address(own[0])
+        self._watched[address] = _Watched(set(map(id, own)))
+        weakref.finalize(own[0].untyped_storage(), self._watched.pop, address, None).atexit = False
+
+    def is_held(self, tensors: list[Tensor], known: Collection[Tensor]) -> list[bool]:
+        """For each one's storage, which is watched: whether code reaches it other than through the ``known`` tensors."""
+        self._search_young_objects()
+        if gc.get_count()[0] > 10_000:  # The collector is off, so the list would grow for ever.
+            gc.collect(0)
+        tables = [self._watched[storage_address(tensor)].found for tensor in tensors]
+        return [bool(table and _held(list(table.values()), known)) for table in tables]
+
+    @compiled_only_inline
+    def before_collection(self, phase: str, _: object) -> None:
+        if phase == "start" and self._watched:
+            self._search_young_objects()
+
+    @compiled_only_inline
+    def _search_young_objects(self) -> None:
+        young = gc.get_objects(generation=0)  # First, since any new object may start a collection, which searches too.
+        last = self._bookmark if _IS_ORDERED else None
+        self._bookmark = []
+        for alias in _over(self._watched, reversed(young), last):
+            watched = self._watched.get(storage_address(alias))
+            if watched and id(alias) not in watched.own:
+                watched.found[id(alias)] = alias
 
 
-def watch(own: list[Tensor]) -> None:
-    """``own`` are all the tensors that a storage has now. They must last as long as it is watched."""
-    address = storage_address(own[0])
-    _watched[address] = _Watched(set(map(id, own)))
-    weakref.finalize(own[0].untyped_storage(), _watched.pop, address, None).atexit = False
-    _install()
-
-
-def is_held(tensors: list[Tensor], known: Collection[Tensor]) -> list[bool]:
-    """For each one's storage, which is watched: whether code has a way to it other than through the ``known`` tensors."""
-    _search_young_objects()
-    if gc.get_count()[0] > 10_000:  # The collector is off, so the list would grow for ever.
-        gc.collect(0)
-    tables = [_watched[storage_address(tensor)].found for tensor in tensors]
-    return [bool(table and _held(list(table.values()), known)) for table in tables]
+@runtime.shared
+def alias_watch(patches: Patches) -> AliasWatch:
+    watch = AliasWatch()
+    gc.callbacks.append(watch.before_collection)
+    patches.undo_with("gc.callbacks", gc.callbacks.remove, watch.before_collection)
+    return watch
 
 
 def held_anywhere(storages: Container[int], known: Collection[Tensor]) -> set[int]:
@@ -60,28 +84,6 @@ def held_anywhere(storages: Container[int], known: Collection[Tensor]) -> set[in
     gc.unfreeze()  # Or it would not list what the script has frozen.
     gc.collect()
     return _held(_over(storages, gc.get_objects()), known)
-
-
-@functools.cache
-def _install() -> None:
-    gc.callbacks.append(_before_collection)
-    PERMANENT.undo_with("gc.callbacks", gc.callbacks.remove, _before_collection)
-
-
-@compiled_only_inline
-def _before_collection(phase: str, _: Any) -> None:
-    if phase == "start" and _watched:
-        _search_young_objects()
-
-
-@compiled_only_inline
-def _search_young_objects() -> None:
-    young = gc.get_objects(generation=0)  # First, since any new object may start a collection, which searches too.
-    last = _bookmark[0] if _IS_ORDERED else None
-    _bookmark[0] = []
-    for alias in _over(_watched, reversed(young), last):
-        if (watched := _watched.get(storage_address(alias))) and id(alias) not in watched.own:
-            watched.found[id(alias)] = alias
 
 
 @compiled_only_inline

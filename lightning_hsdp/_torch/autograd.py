@@ -12,9 +12,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import GradientEdge
+from torch.overrides import has_torch_function_unary
 
 from lightning_hsdp._torch.tensors import any_is_held_by_torch
-from lightning_hsdp.support.patches import PERMANENT
+from lightning_hsdp.support.patches import Patches
+
+# What to call when a backward has come down to a number.
+Actions = list[tuple[int, Callable[[], object]]]
+# An end of a graph, as `backward` and `autograd.grad` take it.
+Leaf = Tensor | GradientEdge
+# What `autograd.grad` returns. It is empty for a `backward`.
+GradTuple = tuple[Tensor | None, ...]
 
 next_number: Callable[[], int] = torch.autograd._get_sequence_nr
 _EMPTY = torch.zeros(0, device="cpu", requires_grad=True)
@@ -73,7 +82,7 @@ def _references_to_accumulator(leaf: Tensor) -> int:
     return sys.getrefcount(alias.grad_fn.next_functions[0][0])
 
 
-def walk(roots: Sequence[Any]) -> Iterator[tuple[int, Tensor | None]]:
+def walk(roots: Sequence[Leaf]) -> Iterator[tuple[int, Tensor | None]]:
     """Depth first: each node's number, and the leaf tensor if the node fills its ``grad``."""
     waiting: list[Any] = list(map(_node_of, roots))
     seen: set[Any] = {None}
@@ -95,7 +104,7 @@ class Survey(NamedTuple):
     is_opaque: bool
 
 
-def survey(roots: Sequence[Any], number: int) -> Survey:
+def survey(roots: Sequence[Leaf], number: int) -> Survey:
     """It visits every node, and so does as little as it can for each."""
     above, below, early = {_node_of(root) for root in roots} - {None}, set(), set()
     waiting = list(above)
@@ -136,28 +145,48 @@ class _Late(torch.autograd.Function):
 
 
 @dataclass
-class Backward:
+class BackwardCall:
     """One call of ``backward`` or ``autograd.grad``, which may still be added to."""
 
-    start: Callable[..., Any]
-    roots: tuple[Any, ...]
-    gradients: tuple[Any, ...]
+    start: Callable[..., GradTuple]
+    roots: tuple[Leaf, ...]
+    gradients: GradTuple
     retain_graph: bool
     create_graph: bool
-    inputs: tuple[Any, ...]
+    inputs: tuple[Leaf, ...]
     allow_unused: bool
     fills_grads: bool
 
-    def run(self) -> Any:
+    @staticmethod
+    def is_plain_loss(loss: Tensor) -> bool:
+        """Whether ``loss.backward()`` would do nothing but `from_loss`, with no subclass, mode or transform involved."""
+        is_number = type(loss) is Tensor and loss.numel() == 1 and loss.is_floating_point()
+        return is_number and not (has_torch_function_unary(loss) or in_transform() or in_backward())
+
+    @classmethod
+    def from_loss(cls, loss: Tensor) -> "BackwardCall":
+        """The call that ``loss.backward()`` makes. It goes to autograd's engine directly, and not through our patch."""
+        return cls(
+            start=torch.autograd.graph._engine_run_backward,
+            roots=(loss,),
+            gradients=(torch.ones_like(loss),),
+            retain_graph=False,
+            create_graph=False,
+            inputs=(),
+            allow_unused=True,
+            fills_grads=True,
+        )
+
+    def run(self) -> GradTuple:
         arguments = self.roots, self.gradients, self.retain_graph, self.create_graph, self.inputs, self.allow_unused
         return self.start(*arguments, accumulate_grad=self.fills_grads)
 
-    def run_in_order(self) -> Any:
+    def run_in_order(self) -> GradTuple:
         """With a thread for each device, nodes would overtake each other."""
         with torch.autograd.set_multithreading_enabled(False):
             return self.run()
 
-    def add_actions(self, actions: Sequence[tuple[int, Callable[[], object]]]) -> None:
+    def add_actions(self, actions: Actions) -> None:
         """Run each action in turn, when backward has come down to its number. Any ``inputs`` get one more."""
         with torch.enable_grad():
             leaf = chain = _EMPTY.detach().requires_grad_()
@@ -185,19 +214,22 @@ def _act(action: Callable[[], object], _: object) -> None:
         action()
 
 
-@functools.cache
-def route_backwards(outermost: Callable[[Backward], Any], nested: Callable[[Backward], Any]) -> None:
-    """From now on, hand every backward to one of these."""
+def route_backwards(
+    outermost: Callable[[BackwardCall], GradTuple], nested: Callable[[BackwardCall], GradTuple], patches: Patches
+) -> None:
+    """Hand every backward to one of these."""
 
     def route(original: Any, *args: Any, accumulate_grad: bool, allow_unreachable: Any = None, **kwargs: Any) -> Any:
         roots, gradients, retain, create, inputs, allow_unused = (*args, allow_unreachable)[:6]
         start = functools.partial(original, **kwargs)
-        call = Backward(start, tuple(roots), tuple(gradients), retain, create, inputs, allow_unused, accumulate_grad)
+        call = BackwardCall(
+            start, tuple(roots), tuple(gradients), retain, create, inputs, allow_unused, accumulate_grad
+        )
         if in_transform():
             return call.run()
         return nested(call) if in_backward() else outermost(call)
 
-    PERMANENT.wrap(torch.autograd, "autograd._engine_run_backward", route)
+    patches.wrap(torch.autograd, "autograd._engine_run_backward", route)
 
 
 def gradient_hooks(param: Tensor) -> tuple[Any, Any]:

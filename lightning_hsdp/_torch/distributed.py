@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from lightning_hsdp._torch.dtensor import SubclassDispatch
 from lightning_hsdp._torch.names import require
 from lightning_hsdp._torch.tensors import tree_leaves
-from lightning_hsdp.support.patches import PERMANENT
+from lightning_hsdp.support.patches import Patches
 
 default_store = dist.distributed_c10d._get_default_store
 _COLLECTIVE = re.compile("_?(all_?(reduce|gather|to)|broadcast|(monitored_)?barrier|gather|reduce|scatter)")
@@ -39,9 +39,8 @@ def _is_subclass(value: object) -> bool:
     return isinstance(value, DTensor) and type(value) is not DTensor
 
 
-@functools.cache
-def before_collectives(callback: _Callback) -> None:
-    """From now on, call ``callback`` with the group before each collective, also a functional or compiled one."""
+def before_collectives(callback: _Callback, patches: Patches) -> None:
+    """Call ``callback`` with the group before each collective, also a functional or compiled one."""
 
     def wrapped(original: Callable[..., Any]) -> Callable[..., Any]:
         def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
@@ -54,11 +53,11 @@ def before_collectives(callback: _Callback) -> None:
 
     for name, original in list(vars(dist.ProcessGroup).items()):
         if _COLLECTIVE.match(name):
-            PERMANENT.undo_with("ProcessGroup.collectives", setattr, dist.ProcessGroup, name, original)
+            patches.undo_with("ProcessGroup.collectives", setattr, dist.ProcessGroup, name, original)
             setattr(dist.ProcessGroup, name, wrapped(original))
 
     library = torch.library.Library("_c10d_functional", "IMPL")
-    PERMANENT.undo_with("_c10d_functional.collectives", library._destroy)
+    patches.undo_with("_c10d_functional.collectives", library._destroy)
     for full_name in torch._C._dispatch_get_all_op_names():
         namespace, _, name = full_name.partition("::")
         if namespace == "_c10d_functional" and _COLLECTIVE.match(name):

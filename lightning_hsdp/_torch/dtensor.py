@@ -13,8 +13,9 @@ from torch.optim import optimizer
 from torch.utils import _foreach_utils
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_hsdp import runtime
 from lightning_hsdp._torch.tensors import tree_map_only
-from lightning_hsdp.support.patches import PERMANENT, Patches
+from lightning_hsdp.support.patches import Patches
 
 T = TypeVar("T")
 
@@ -90,16 +91,33 @@ def set_part(tensor: DTensor, part: Tensor) -> None:
     tensor._local_tensor = part
 
 
-def allow_foreach(cls: type) -> None:
-    """Torch chooses its foreach kernels by a tensor's exact type."""
-    for types in (optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types):
-        PERMANENT.undo_with("_foreach_supported_types", types.remove, cls)
-        types.append(cls)  # type: ignore[arg-type]
+class SubclassTables:
+    """Torch's tables of tensor classes, in which ours stand while any sharded tensor exists."""
+
+    def __init__(self, patches: Patches) -> None:
+        self._patches = patches
+        self._added: set[type] = set()
+
+    def add(self, cls: type, is_traceable: bool) -> None:
+        """Torch chooses its foreach kernels by a tensor's exact type, and its compiler would apply ``DTensor``'s rules.
+
+        The operators of a class that is not traceable run eagerly, between two graphs.
+        """
+        if cls in self._added:
+            return
+        self._added.add(cls)
+        for types in (optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types):
+            types.append(cls)  # type: ignore[arg-type]
+            self._patches.undo_with("_foreach_supported_types", types.remove, cls)
+        if not is_traceable:
+            untraced = torch._dynamo.config.nontraceable_tensor_subclasses
+            untraced.add(cls)
+            self._patches.undo_with("config.nontraceable_tensor_subclasses", untraced.discard, cls)
 
 
-def keep_out_of_graphs(cls: type) -> None:
-    """The compiler would apply ``DTensor``'s rules to it. Now its operators run eagerly, between two graphs."""
-    torch._dynamo.config.nontraceable_tensor_subclasses.add(cls)
+@runtime.shared
+def subclass_tables(patches: Patches) -> SubclassTables:
+    return SubclassTables(patches.enter_context(Patches()))
 
 
 class SubclassDispatch(TorchDispatchMode):
@@ -112,19 +130,19 @@ class SubclassDispatch(TorchDispatchMode):
         return own.__torch_dispatch__(operator, types, args, kwargs) if own else operator(*args, **(kwargs or {}))
 
 
-def watch_parts(callback: Callable[[], None]) -> None:
-    """From now on, call ``callback`` before any ``DTensor`` gives up its part, as it does for every operation.
+def watch_parts(callback: Callable[[], None], patches: Patches) -> None:
+    """Call ``callback`` before any ``DTensor`` gives up its part, as it does for every operation.
 
     Version counters would not do: they miss edits through ``.data`` and by foreach operators.
     """
-    for cls in (DTensor, Slotless) if vars(DTensor)["_local_tensor"] is _part_slot else ():
+    for cls in (DTensor, Slotless):
         stored = vars(cls)["_local_tensor"]
 
         def get(tensor: DTensor, read: Callable[[DTensor], Tensor] = stored.__get__) -> Tensor:
             callback()
             return read(tensor)
 
-        PERMANENT.replace(cls, "DTensor._local_tensor", property(get, stored.__set__, stored.__delete__))
+        patches.replace(cls, "DTensor._local_tensor", property(get, stored.__set__, stored.__delete__))
 
 
 def distributed(part: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
@@ -177,12 +195,11 @@ def _random_operators() -> list[Any]:
     return [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
 
 
-@functools.cache
-def check_before_item(check: Callable[[DTensor], None]) -> None:
-    """From now on, call ``check`` before any ``DTensor`` becomes a Python number."""
+def check_before_item(check: Callable[[DTensor], None], patches: Patches) -> None:
+    """Call ``check`` before any ``DTensor`` becomes a Python number."""
 
     def item(operator: Any, args: Any, kwargs: Any) -> Any:
         check(args[0])
         return operator(local(args[0]))
 
-    _handle(PERMANENT, "aten._local_scalar_dense", [torch.ops.aten._local_scalar_dense.default], item)
+    _handle(patches, "aten._local_scalar_dense", [torch.ops.aten._local_scalar_dense.default], item)

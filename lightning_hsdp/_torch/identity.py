@@ -21,15 +21,14 @@ from lightning_hsdp._torch.dtensor import (
     PART,
     SPEC,
     Slotless,
-    allow_foreach,
     by_dtensors_rules,
-    keep_out_of_graphs,
     layout_of,
     rebuilt,
+    subclass_tables,
 )
 from lightning_hsdp._torch.tensors import set_type, without_overrides
 from lightning_hsdp.support.messages import rank_zero_warn
-from lightning_hsdp.support.patches import PERMANENT
+from lightning_hsdp.support.patches import Patches
 
 _NOT_COPIED = {"__slots__", "__new__", "__init__", "__dict__", "__weakref__"}
 # Torch then lets a daemon start its profiler at any moment, unseen by Python.
@@ -64,10 +63,16 @@ class _Plain(DTensor):
         return rebuilt(*layout_of(self)).__reduce_ex__(protocol)
 
 
-@functools.cache
 def _slotless(cls: type, parameter_class: type) -> type:
     """``parameter_class`` is a base too, if it is one of the user's."""
+    slotless = _make_slotless(cls, parameter_class)
+    if subclass_tables.current is not None:
+        subclass_tables.current.add(slotless, is_traceable=cls is DTensor)  # An optimizer's step may be compiled.
+    return slotless
 
+
+@functools.cache
+def _make_slotless(cls: type, parameter_class: type) -> type:
     def set_class(tensor: Tensor, new: type) -> None:
         set_type(tensor, _slotless(new, parameter_class))
 
@@ -78,11 +83,7 @@ def _slotless(cls: type, parameter_class: type) -> type:
         members |= {name: member for name, member in vars(base).items() if name not in (*_NOT_COPIED, *slots)}
     members["__class__"] = property(lambda _: cls, set_class)
     bases = (Slotless,) if parameter_class is nn.Parameter else (Slotless, parameter_class)
-    slotless = type(cls.__name__, bases, members)
-    allow_foreach(slotless)
-    if cls is not DTensor:  # An optimizer's step may be compiled.
-        keep_out_of_graphs(slotless)
-    return slotless
+    return type(cls.__name__, bases, members)
 
 
 @contextmanager
@@ -163,10 +164,10 @@ def warn_of_profiler() -> None:
 class ProfilerWatch:
     """Knows of profilers that keep references to the tensors that they see, and calls ``callback`` before one starts."""
 
-    def __init__(self, callback: Callable[[], None]) -> None:
+    def __init__(self, callback: Callable[[], None], patches: Patches) -> None:
         self._callback = callback
         self._keeps_references = profiler._is_profiler_enabled and _is_referred_to_after_a_call()
-        PERMANENT.wrap(profiler.profile, "profile._start_trace", self._start)
+        patches.wrap(profiler.profile, "profile._start_trace", self._start)
 
     def _start(self, original: Callable[..., None], profile: Any) -> None:
         self._keeps_references = profile.record_shapes or profile.with_stack

@@ -25,6 +25,8 @@ NAMES = {
     "torch.autograd.function:BackwardCFunction": "_forward_cls",
     "torch._C:_FunctionBase": "_sequence_nr _set_sequence_nr",
     "torch.autograd": "_enable_record_function _engine_run_backward _get_sequence_nr _profiler_enabled",
+    "torch.autograd.graph": "_engine_run_backward",
+    f"{_FSDP}._fsdp_api": "ReduceScatter",
     "torch.optim.optimizer": "_foreach_supported_types _global_optimizer_pre_hooks _global_optimizer_post_hooks",
     "torch.utils._foreach_utils": "_foreach_supported_types",
     "torch.nn.modules.module": "_has_any_global_hook",

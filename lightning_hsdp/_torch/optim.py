@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils._mode_utils import no_dispatch
 
-from lightning_hsdp._torch.dtensor import allow_foreach, hide_parts
+from lightning_hsdp._torch.dtensor import hide_parts, subclass_tables
 from lightning_hsdp._torch.tensors import own_data, own_grad, set_own_data, set_own_grad, without_overrides
 from lightning_hsdp.support.patches import Patches
 
@@ -112,9 +112,6 @@ class _OpenShard(_Open, Tensor):  # type: ignore[misc]
         return func(*_closed(args), **_closed(kwargs or {}))
 
 
-allow_foreach(_OpenShard)
-
-
 def _set_storage(shard: Tensor, storage: torch.UntypedStorage, offset: int) -> None:
     with torch.no_grad(), no_dispatch(), without_overrides():
         Tensor.set_(shard, storage, offset, shard.shape, shard.stride())
@@ -131,6 +128,8 @@ def _point_at(shard: Tensor, value: Tensor) -> torch.UntypedStorage:
 @contextmanager
 def opened(params: Sequence[Tensor], values: Mapping[int, Tensor]) -> Iterator[None]:
     """Each parameter acts as its entry of ``values``, gradient and all. Using one that has no entry is an error."""
+    if subclass_tables.current is not None:
+        subclass_tables.current.add(_OpenShard, is_traceable=True)
     classes = [param.__class__ for param in params]
     # A kernel of the optimizer's own takes its pointer from the object that it is given.
     storages = {id(param): _point_at(param, values[id(param)]) for param in params if id(param) in values}

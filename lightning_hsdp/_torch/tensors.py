@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_hsdp._torch.names import require
 from lightning_hsdp.support.messages import rank_zero_warn
-from lightning_hsdp.support.patches import PERMANENT
+from lightning_hsdp.support.patches import Patches
 
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
@@ -62,7 +62,7 @@ def set_geometry(tensor: Tensor, like: Tensor) -> None:
         tensor.as_strided_(like.shape, like.stride(), like.storage_offset())
 
 
-def give_whole_tensors_to_flex_attention(cls: type, whole: Callable[[Any], Tensor]) -> None:
+def give_whole_tensors_to_flex_attention(cls: type, whole: Callable[[Any], Tensor], patches: Patches) -> None:
     """It is no ordinary operator, and needs a rule for each subclass."""
 
     def run(operator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -71,6 +71,7 @@ def give_whole_tensors_to_flex_attention(cls: type, whole: Callable[[Any], Tenso
 
     for operator in (torch.ops.higher_order.flex_attention, torch.ops.higher_order.flex_attention_backward):
         operator.py_impl(cls)(functools.partial(run, operator))
+        patches.undo_with("flex_attention.py_impl", operator.python_key_table.pop, cls)
 
 
 def function_modes() -> list[object]:
@@ -119,15 +120,13 @@ def views_like(flat: Tensor, tensors: list[Tensor]) -> list[Tensor]:
     return torch._C._nn.unflatten_dense_tensors(flat, tensors)
 
 
-@functools.cache
-def watch_data(get: Callable[[Tensor], Tensor], put: Callable[[Tensor, Tensor], None]) -> None:
-    """From now on, these two are every tensor's ``data``."""
-    PERMANENT.replace(Tensor, "Tensor.data", property(get, put))
+def watch_data(get: Callable[[Tensor], Tensor], put: Callable[[Tensor, Tensor], None], patches: Patches) -> None:
+    """Make these two every tensor's ``data``."""
+    patches.replace(Tensor, "Tensor.data", property(get, put))
 
 
-@functools.cache
-def skip_frames_with_data(applies: Callable[[], bool]) -> None:
-    """From now on, while it ``applies``, a function that takes a parameter's ``data`` or ``grad`` is not compiled."""
+def skip_frames_with_data(applies: Callable[[], bool], patches: Patches) -> None:
+    """While it ``applies``, a function that takes a parameter's ``data`` or ``grad`` is not compiled."""
 
     def get_attribute(original: Callable[..., Any], variable: Any, *args: Any) -> Any:
         if issubclass(variable.class_type, torch.nn.Parameter) and applies():
@@ -136,9 +135,9 @@ def skip_frames_with_data(applies: Callable[[], bool]) -> None:
         return original(variable, *args)
 
     if not hasattr(TensorVariable, "method_attr_grad"):  # Torch 2.11 would use one, and takes None for no answer.
-        PERMANENT.replace(TensorVariable, "TensorVariable.method_attr_grad", lambda *_: None)
+        patches.replace(TensorVariable, "TensorVariable.method_attr_grad", lambda *_: None)
     for target in ("TensorVariable.method_attr_data", "TensorVariable.method_attr_grad"):
-        PERMANENT.wrap(TensorVariable, target, get_attribute)
+        patches.wrap(TensorVariable, target, get_attribute)
 
 
 def compiled_only_inline(function: F) -> F:

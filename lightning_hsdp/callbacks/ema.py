@@ -12,8 +12,8 @@ from lightning_hsdp._torch.tensors import foreach_lerp
 from lightning_hsdp.config import options
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.mesh.placement import conform, with_part
-from lightning_hsdp.sharding.slots import plain_name
 from lightning_hsdp.trainer.last_round import ShardedAverage
+from lightning_hsdp.weights.slots import plain_name
 
 
 class EMA(Callback, ShardedAverage):

@@ -10,6 +10,7 @@ from typing_extensions import override
 
 from lightning_hsdp.config import options
 from lightning_hsdp.engine.model import ShardedModel
+from lightning_hsdp.engine.protocol import agreements
 from lightning_hsdp.health.agreement import check_replicas
 from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.support.messages import rank_zero_warn
@@ -76,13 +77,15 @@ class Monitor(Callback):
             check_replicas(model)
 
     def _log(self, trainer: Trainer, model: ShardedModel, steps: int) -> None:
-        topology, is_apart = model.topology, model.link.replicas_run_apart
+        topology, is_apart = model.topology, model.link.async_rounds
         mine = (self._batches.take(), *model.take_waits(), _peak_memory(topology.device), model.sync.delay_needed)
         if is_apart:
-            model.schedule.group.settle()
+            model.coordinator.serve_until_all_arrive()
         else:
             trainer.strategy.barrier()
-        everyones = (topology.shard_peers if is_apart else topology.world).gather((topology.world.rank, *mine))
+        everyones = agreements.reports(
+            topology.replica.host if is_apart else topology.world, (topology.world.rank, *mine)
+        )
         ranks, seconds, replica_waits, waits, peaks, delays = zip(*everyones, strict=True)
         metrics = {
             "hsdp/step_time": max(seconds) / steps,

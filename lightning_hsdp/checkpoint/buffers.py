@@ -10,7 +10,7 @@ from lightning_hsdp.checkpoint.format.layout import SECTION
 from lightning_hsdp.engine.model import FormerModel, ShardedModel
 from lightning_hsdp.mesh.flat import fingerprint
 from lightning_hsdp.mesh.host import HostGroup
-from lightning_hsdp.sharding.slots import plain_name
+from lightning_hsdp.weights.slots import plain_name
 
 
 def _by_name(module: nn.Module) -> dict[str, Tensor]:

@@ -15,11 +15,11 @@ from lightning_hsdp.checkpoint.format.layout import SECTION
 from lightning_hsdp.checkpoint.reading import Stored
 from lightning_hsdp.checkpoint.storage.integrity import Progress
 from lightning_hsdp.checkpoint.storage.swapping import scratch_in, swap_files
-from lightning_hsdp.sharding.huggingface.saving import Contents, contents_of
-from lightning_hsdp.sharding.slots import plain_name
-from lightning_hsdp.sharding.weight_files import ADAPTER, INDEX, SINGLE
 from lightning_hsdp.support.extras import require
 from lightning_hsdp.support.messages import listed
+from lightning_hsdp.weights.huggingface.saving import Contents, contents_of
+from lightning_hsdp.weights.slots import plain_name
+from lightning_hsdp.weights.weight_files import ADAPTER, INDEX, SINGLE
 
 _MODEL_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 # The files by which a loader finds that a folder holds a model or an adapter.

@@ -21,16 +21,16 @@ from lightning_hsdp.checkpoint.plugin import Plugin
 from lightning_hsdp.checkpoint.saver import Saver
 from lightning_hsdp.checkpoint.storage.integrity import FORMAT
 from lightning_hsdp.config.settings import Settings
-from lightning_hsdp.engine.gathering import shard_group
 from lightning_hsdp.engine.model import FormerModel, ShardedModel
 from lightning_hsdp.engine.precision import ShardedPrecision
+from lightning_hsdp.engine.protocol.gathers import GatherCoordinator
 from lightning_hsdp.engine.schedule import Phase
 from lightning_hsdp.mesh.groups import host_group
 from lightning_hsdp.mesh.placement import with_part
+from lightning_hsdp.parallel.tensor.axis import gathered
 from lightning_hsdp.replica_sync.link import Link
-from lightning_hsdp.sharding.slots import plain_name
-from lightning_hsdp.sharding.tensor.axis import gathered
 from lightning_hsdp.support.messages import rank_zero_warn
+from lightning_hsdp.weights.slots import plain_name
 
 Models = Mapping[str, ShardedModel]
 Saved = Mapping[str, ShardedModel | FormerModel]
@@ -54,7 +54,7 @@ def load_weights(module: nn.Module, state: Mapping[str, Any], strict: bool) -> N
     for key, value in state.items():  # Extra state and metrics take the very tensor that they are given.
         if isinstance(value, Tensor) and not isinstance(value, DTensor) and key not in params:
             state[key] = value.clone()
-    with model.schedule.group.in_step() if (model := ShardedModel.of(module)) else nullcontext():
+    with model.coordinator.spmd_region() if (model := ShardedModel.of(module)) else nullcontext():
         module.load_state_dict(state, strict=strict)
 
 
@@ -65,11 +65,13 @@ def _names(models: Saved) -> dict[int, str]:
 class Checkpoints:
     """Adds our section to a checkpoint in Lightning's layout, and restores from one. Every rank makes each call."""
 
-    def __init__(self, link: Link, settings: Settings, precision: ShardedPrecision) -> None:
+    def __init__(
+        self, link: Link, coordinator: GatherCoordinator, settings: Settings, precision: ShardedPrecision
+    ) -> None:
         self._link, self._topology, self._settings, self._precision = link, link.topology, settings, precision
         writers = host_group("checkpoint", link.topology.timeout)
-        serving = shard_group(link.topology.shard_peers).serving
-        self.saver = Saver(link.topology.world, writers, link.topology.device, serving)
+        self._coordinator = coordinator
+        self.saver = Saver(link.topology.world, writers, link.topology.device, coordinator.serving)
 
     def save(
         self,
@@ -81,14 +83,14 @@ class Checkpoints:
         plugin: Plugin,
     ) -> None:
         """The checkpoint's section holds what the adapter adds: ``own`` for this rank's state, and ``models``."""
-        if self._topology.tensor:
-            with shard_group(self._topology.shard_peers).serving():
+        if self._topology.splits_layers:
+            with self._coordinator.serving():
                 checkpoint = rewrite(checkpoint, lambda _, value: gathered(value))
         names, topology, section = _names(models), self._topology, checkpoint[SECTION]
         section |= {"format": FORMAT, "mesh": list(topology.mesh.shape)}
         section["optimizer_params"] = [optimizers.parameter_names(optimizer, names) for optimizer in live]
         if "optimizer_states" in checkpoint:  # Not `save_weights_only`.
-            optimizers.add_what_owners_have(checkpoint, live, topology)
+            optimizers.add_what_owners_have(checkpoint, live, topology, self._coordinator)
             wholes = {number: optimizers.whole_entries(optimizer, names) for number, optimizer in enumerate(live)}
             section |= {"whole_state": wholes} if any(wholes.values()) else {}
             replicas.add_state(checkpoint, models, self._link, self._precision.scaler)
@@ -100,7 +102,7 @@ class Checkpoints:
                 )
         params = {prefix + name: param for prefix, model in models.items() for name, param in model.params.items()}
         is_sharded, background = self._settings.state_dict_type == "sharded", self._settings.async_save and may_be_async
-        with shard_group(topology.shard_peers).in_step():
+        with self._coordinator.spmd_region():
             plain_state.set_apart(checkpoint, params, optimizers.not_on_shards(live, names), topology)
             self.saver.save(checkpoint, topology.world.first(path), is_sharded, background, plugin)
 
@@ -117,11 +119,11 @@ class Checkpoints:
         section = checkpoint.get(SECTION, {})
         if resuming and "mesh" in section:
             saved_for = math.prod(section["mesh"]), math.prod(section["mesh"][2:])
-            has_same_data = saved_for == (world.size, self._topology.tensor_size)
+            has_same_data = saved_for == (world.size, self._topology.same_batch.size)
             section["own"] = section["ranks"].get(world.rank) if has_same_data else None
             world.together(lambda: plain_state.put_back(checkpoint, self._topology, stored.location, weights_only))
             plain_state.warn_if_from_one_shard(checkpoint)
-            if self._link.replicas_train_alone and (own := self._own_on_same_mesh(section)):
+            if self._link.local_sgd and (own := self._own_on_same_mesh(section)):
                 checkpoint = replicas.with_own_tensors(checkpoint, own)
         return checkpoint if self._topology.gathers_on_host else rewrite(checkpoint, self._to_device)
 
@@ -138,13 +140,13 @@ class Checkpoints:
         own = self._own_on_same_mesh(section)
         replica = replicas.load_state(section, own, models, live)
         buffers.load_own(own, models)
-        if self._link.replicas_run_apart:
+        if self._link.async_rounds:
             replicas.load_own_scale(own, self._precision.scaler)
         by_fsdp1 = any("_fsdp_wrapped_module" in key for key in module_versions(checkpoint["state_dict"]))
         for number, optimizer in live.items():
             state = replica.get(number, checkpoint["optimizer_states"][number])
             saved_names = section["optimizer_params"][number] if section.get("optimizer_params") else None
             plain = optimizers.plain_entries(optimizer, section, number, names)
-            with shard_group(self._topology.shard_peers).in_step():
+            with self._coordinator.spmd_region():
                 optimizers.load_state(optimizer, state, saved_names, names, plain, by_fsdp1)
             optimizers.restore_draws(optimizer, section.get("optimizer_draws", {}).get(number, []))

@@ -7,14 +7,14 @@ from torch import nn
 
 from lightning_hsdp._torch.modules import move_metrics
 from lightning_hsdp.mesh.host import HostGroup
-from lightning_hsdp.sharding import huggingface
-from lightning_hsdp.sharding.init.adapter_start import AdapterStart
-from lightning_hsdp.sharding.init.materialize import Materializer
-from lightning_hsdp.sharding.init.pretrained import Pretrained
-from lightning_hsdp.sharding.init.recording import Recording
-from lightning_hsdp.sharding.init.watching import unwatched
-from lightning_hsdp.sharding.slots import plain_name, slots_of
 from lightning_hsdp.support.messages import listed
+from lightning_hsdp.weights import huggingface
+from lightning_hsdp.weights.init.adapter_start import AdapterStart
+from lightning_hsdp.weights.init.materialize import Materializer
+from lightning_hsdp.weights.init.pretrained import Pretrained
+from lightning_hsdp.weights.init.recording import Recording
+from lightning_hsdp.weights.init.watching import unwatched
+from lightning_hsdp.weights.slots import plain_name, slots_of
 
 _HOST = torch.device("cpu")
 

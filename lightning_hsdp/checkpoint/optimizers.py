@@ -13,18 +13,18 @@ from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.tensors import tree_leaves
 from lightning_hsdp.checkpoint.format.layout import SECTION, rewrite
 from lightning_hsdp.checkpoint.plain_state import UNQUANTIZED, plain_keys
-from lightning_hsdp.engine.gathering import shard_group
-from lightning_hsdp.engine.optimizers.contents import Path, leaves, mapped, parameters, replace_state, wrapped_by
-from lightning_hsdp.engine.optimizers.layout import Layout
-from lightning_hsdp.engine.optimizers.owned import Elsewhere, with_all_objects
-from lightning_hsdp.engine.optimizers.runner import Runner
-from lightning_hsdp.engine.whole.sources import is_lent
+from lightning_hsdp.engine.protocol.gathers import GatherCoordinator
+from lightning_hsdp.engine.proxy.records import is_lent
 from lightning_hsdp.mesh.flat import is_packed
 from lightning_hsdp.mesh.placement import conform, owner_of, whole, with_part
 from lightning_hsdp.mesh.topology import Topology
-from lightning_hsdp.sharding.former import successor
-from lightning_hsdp.sharding.slots import REPLACED, plain_name
+from lightning_hsdp.optim.contents import Path, leaves, mapped, parameters, replace_state, wrapped_by
+from lightning_hsdp.optim.layout import OptimizerLayout
+from lightning_hsdp.optim.owned import Elsewhere, with_all_objects
+from lightning_hsdp.optim.runner import Runner
 from lightning_hsdp.support.messages import listed, rank_zero_warn
+from lightning_hsdp.weights.former import successor
+from lightning_hsdp.weights.slots import REPLACED, plain_name
 
 
 def parameter_names(optimizer: Optimizer, names: dict[int, str]) -> list[str]:
@@ -40,7 +40,7 @@ def _runners(optimizer: Optimizer) -> list[Runner]:
     return runner.leaves if (runner := Runner.of(optimizer)) else []
 
 
-def _other_layouts(optimizer: Optimizer) -> dict[int, Layout]:
+def _other_layouts(optimizer: Optimizer) -> dict[int, OptimizerLayout]:
     """By each parameter's identity, unless it is updated on shards."""
     others = [runner for runner in _runners(optimizer) if runner.layout.name != "shards"]
     return {id(param): runner.layout for runner in others for param in parameters(runner.optimizer)}
@@ -50,10 +50,12 @@ def not_on_shards(live: Sequence[Optimizer], names: dict[int, str]) -> set[str]:
     return {names[key] for optimizer in live for key in _other_layouts(optimizer) if key in names}
 
 
-def add_what_owners_have(checkpoint: dict[str, Any], live: Sequence[Optimizer], topology: Topology) -> None:
+def add_what_owners_have(
+    checkpoint: dict[str, Any], live: Sequence[Optimizer], topology: Topology, coordinator: GatherCoordinator
+) -> None:
     """On all ranks: the objects in the state that are no tensors, and the seeds for random numbers."""
     if any(map(_other_layouts, live)):
-        with shard_group(topology.shard_peers).in_step():
+        with coordinator.spmd_region():
             states = mapped(checkpoint["optimizer_states"], _with_whole_tensors)
         checkpoint["optimizer_states"] = with_all_objects(states, topology, torch.device("cpu"))
         checkpoint[SECTION]["optimizer_draws"] = {

@@ -84,7 +84,7 @@ def set_apart(checkpoint: dict[str, Any], params: dict[str, Tensor], left_out: s
             # The moments of a parameter that is whole here become shards in a run that shards it.
             if (fingerprint := _fingerprint(value, param)) != _PART or isinstance(param, DTensor):
                 found[number, name, key], mine[number, name, key] = holder, fingerprint
-    everyones, has_packed = zip(*topology.shard_peers.gather((mine, bool(packed))), strict=True)
+    everyones, has_packed = zip(*topology.replica.host.gather((mine, bool(packed))), strict=True)
     addresses = list(dict.fromkeys(address for each in everyones for address in each))
     if not (addresses or any(has_packed)):
         return
@@ -102,7 +102,7 @@ def set_apart(checkpoint: dict[str, Any], params: dict[str, Tensor], left_out: s
 
 
 def _one_row_a_shard(data: Tensor, topology: Topology) -> dict[str, Any]:
-    lengths = topology.shard_peers.gather(len(data))
+    lengths = topology.replica.host.gather(len(data))
     row = torch.nn.functional.pad(data, (0, max(lengths) - len(data)))
     return {"lengths": lengths, "rows": one_row_a_peer(topology.submesh(with_replicas=False, with_tensor=True), row)}
 
@@ -122,7 +122,7 @@ def put_back(checkpoint: dict[str, Any], topology: Topology, file: Location, wei
             f"The optimizer's state ({listed(saved['differing'])}) differs from shard to shard and does not have the shard's shape, so it cannot be split in another way."
             f" Resume with {' and '.join(f'`{name}={size}`' for name, size in sizes)}, or load only the weights."
         )
-    data = local(saved.pop("rows"))[0, : saved["lengths"][topology.shard_peers.rank]]
+    data = local(saved.pop("rows"))[0, : saved["lengths"][topology.replica.host.rank]]
     positions = [{name: place for place, name in enumerate(names)} for names in section["optimizer_params"]]
     for (number, name, key), value in integrity.load(io.BytesIO(data.numpy().data), file, weights_only).items():
         holder = optimizers[number]

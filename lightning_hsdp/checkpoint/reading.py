@@ -103,8 +103,7 @@ def _open(
 
 def _check_same_file(file: File, ranks: HostGroup) -> None:
     mine = hash((file.size, *(block.crc32 for block in file.blocks()))) >> 1
-    highest, lowest = ranks.maximum([mine, -mine])
-    if highest != -lowest:
+    if not ranks.all_equal(mine):
         raise ReplacedCheckpointError(
             f"Every rank must read the same checkpoint, but they find different files at {file.location}."
             " Keep it on storage that all nodes share, or copy the same file to each."

@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.checkpoint.format.layout import SECTION, Path, key_of, rewrite
 from lightning_hsdp.engine.model import FormerModel, ShardedModel
-from lightning_hsdp.engine.optimizers.contents import leaves, mapped, parameters
 from lightning_hsdp.mesh.placement import own_box, sharded_along, split_of, with_part
+from lightning_hsdp.optim.contents import leaves, mapped, parameters
 from lightning_hsdp.replica_sync.link import Link
-from lightning_hsdp.sharding.slots import plain_name
 from lightning_hsdp.support.messages import rank_zero_warn
+from lightning_hsdp.weights.slots import plain_name
 
 # What a replica has of its own in any case. The other tensors of a checkpoint come from callbacks and hooks.
 _CORE = ("state_dict", "optimizer_states")
@@ -34,7 +34,7 @@ def add_state(
     for prefix, sync in ((prefix, model.sync) for prefix, model in models.items() if model.sync.saved_as):
         section[f"{prefix}replica_sync"] = {"kind": sync.saved_as, **sync.shared_state()}
         section["own"][f"{prefix}replica_sync"] = sync.own_state()
-    if link.replicas_train_alone and link.topology.replicate_group.rank() > 0:
+    if link.local_sgd and link.topology.same_shard.rank > 0:
         others: dict[str, Tensor] = {}
 
         def note(path: Path, value: Any) -> Any:

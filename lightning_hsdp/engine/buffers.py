@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from lightning_hsdp._torch.modules import own_buffers
 from lightning_hsdp.config.ddp import BufferSync
 from lightning_hsdp.engine.contents import Contents
-from lightning_hsdp.engine.gathering import shard_group
-from lightning_hsdp.engine.whole.assignments import Watch
+from lightning_hsdp.engine.protocol import agreements
+from lightning_hsdp.engine.protocol.gathers import GatherCoordinator
+from lightning_hsdp.engine.proxy.assignments import Watch
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.replica_sync.link import Link
 
@@ -39,8 +40,9 @@ class _Offered(NamedTuple):
 class Buffers:
     """One model's buffers. Those of a module are sent together."""
 
-    def __init__(self, root: nn.Module, link: Link, sync: BufferSync) -> None:
+    def __init__(self, root: nn.Module, link: Link, coordinator: GatherCoordinator, sync: BufferSync) -> None:
         self._link = link
+        self._coordinator = coordinator
         self._is_on = sync is BufferSync.ALWAYS
         holders = [module for module in root.modules() if own_buffers(module) and self._is_on]
         self._watches = [(module, list(map(Watch, _of(module)))) for module in holders]
@@ -150,9 +152,11 @@ class Buffers:
         self._forget_step()
         if not self._watches or (peers := self._link.peers).size == 1:
             return
-        shard_group(self._link.topology.shard_peers).settle()
+        self._coordinator.serve_until_all_arrive()
         mine = zip(self._watches, self._changed_in_any_way(), strict=True)
-        changed = peers.anywhere([everything or has_changed or module in moving for (module, _), has_changed in mine])
+        changed = agreements.changed_buffers(
+            peers, [everything or has_changed or module in moving for (module, _), has_changed in mine]
+        )
         if chosen := [pair for pair, anywhere in zip(self._watches, changed, strict=True) if anywhere]:
             self._broadcast(chosen, peers, self._link.peer_group)
 
@@ -163,8 +167,8 @@ class Buffers:
 
     def _broadcast(self, chosen: list[Watched], ranks: HostGroup, group: dist.ProcessGroup | None) -> None:
         shapes = [_shapes(_of(module)) for module, _ in chosen]
-        bounds = ranks.maximum([bound for shape in shapes for bound in (shape, -shape)])
-        alike = [m for (m, _), high, low in zip(chosen, bounds[::2], bounds[1::2], strict=True) if high == -low]
+        are_same = agreements.same_buffer_shapes(ranks, shapes)
+        alike = [module for (module, _), is_same in zip(chosen, are_same, strict=True) if is_same]
         self._send(chosen, alike, group)
 
     def _send(self, chosen: list[Watched], alike: list[nn.Module], group: dist.ProcessGroup | None) -> None:

@@ -9,17 +9,18 @@ from torch import Tensor, nn
 from lightning_hsdp._torch.autograd import in_custom_function
 from lightning_hsdp._torch.modules import own_parameters
 from lightning_hsdp.config.settings import ShardingOptions
-from lightning_hsdp.engine.whole.model import Parameters
-from lightning_hsdp.engine.whole.sources import source_of
-from lightning_hsdp.sharding.half import LayerCopy, gathered_in_half
-from lightning_hsdp.sharding.tensor.split import Split
-from lightning_hsdp.sharding.units import Layout
+from lightning_hsdp.engine.proxy.model_parameters import ModelParameters
+from lightning_hsdp.engine.proxy.records import record_of
+from lightning_hsdp.parallel.tensor.split import ParallelLayers
+from lightning_hsdp.sharding.half import gathered_in_half
+from lightning_hsdp.sharding.units import UnitPlan
 from lightning_hsdp.support.messages import rank_zero_warn
 from lightning_hsdp.support.patches import Patches
+from lightning_hsdp.weights.layer_copy import LayerCopy
 
 
 def route_copies(
-    parameters: Parameters, layout: Layout, options: ShardingOptions, split: Split, patches: Patches
+    parameters: ModelParameters, layout: UnitPlan, options: ShardingOptions, split: ParallelLayers, patches: Patches
 ) -> None:
     """A gathered copy goes into its modules, or only to their ``forward`` if it is a slice or rounded for autocast."""
     slots = [slot for owned in layout.units.values() for slot in owned if slot.is_parameter]
@@ -34,18 +35,18 @@ def route_copies(
             for module, name in slot.holders:
                 by_layer.setdefault(module, {})[name] = copies[id(slot.tensor)]
         copies[id(slot.tensor)].rounded_for = options.dtypes.autocast
-        parameter.round_for_autocast(options.dtypes.autocast, patches)
+        parameter.round_for_autocast(options.dtypes.autocast)
     for module, own_copies in by_layer.items():
         _give_copies(module, own_copies, patches)
     for unit in {parameter.unit for parameter in parameters.all if parameter.is_rounded_for_autocast}:
         unit.keep_gradient_dtypes()
     for parameter in parameters.all:
-        parameter.inner.after_conversion(parameter.link, patches)
+        parameter.inner.after_conversion = parameter.link
         if copy := copies.get(id(parameter.shard)):
-            parameter.inner.gather_into(functools.partial(setattr, copy, "gathered"), patches)
+            parameter.inner.receive_copy = functools.partial(setattr, copy, "gathered")
             parameter.is_for_its_layer = True
-        else:
-            parameter.inner.leave_modules_alone(patches)
+        else:  # `ParameterSwapper` gives the modules the copy, in the object that they already have.
+            parameter.inner.receive_copy = lambda _: None
 
 
 def _give_copies(module: nn.Module, copies: dict[str, LayerCopy], patches: Patches) -> None:
@@ -83,22 +84,22 @@ def _weight(module: nn.Module, name: str, copies: dict[str, LayerCopy]) -> Any:
 
 @torch.compiler.disable
 def _unrounded(gathered: Tensor) -> Tensor:
-    source: Any = source_of(gathered)
+    record: Any = record_of(gathered)
     if torch.is_grad_enabled() or in_custom_function():  # A recomputation would come here again.
-        source.group.reads_in_backward = True
+        record.tracker.reads_in_backward = True
     rank_zero_warn(
         "A layer runs without the Trainer's autocast or under `torch.func`, so each of its calls gathers its weights again in float32."
         " If that is slow, call it under `torch.autocast`, name it in `ignored_modules`, or pass `mixed_precision={'param_dtype': 'fp32'}`."
     )
-    return _Unrounded.apply(gathered, source)
+    return _Unrounded.apply(gathered, record)
 
 
 class _Unrounded(torch.autograd.Function):
     """Gives the stored values. Their gradient is the half copy's, which keeps it in float32."""
 
     @staticmethod
-    def forward(gathered: Tensor, source: Any) -> Tensor:
-        return source.fetch()
+    def forward(gathered: Tensor, record: Any) -> Tensor:
+        return record.fetch()
 
     @staticmethod
     def setup_context(*_: Any) -> None:

@@ -1,7 +1,7 @@
 """A sharded module, as adapters use it. It stays with the module from one run to the next."""
 
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_hsdp._torch.dtensor import layout_of, local, rebuilt
+from lightning_hsdp._torch.dtensor import layout_of, local, rebuilt, subclass_tables
 from lightning_hsdp._torch.fsdp2.modules import (
     hide_from_transformers,
     show_to_transformers,
@@ -23,88 +23,123 @@ from lightning_hsdp._torch.fsdp2.unit import Unit, units_in
 from lightning_hsdp._torch.modules import is_scripted, move_metrics, own_buffers, own_parameters
 from lightning_hsdp._torch.tensors import own_grad, without_overrides
 from lightning_hsdp.config.settings import ShardingOptions
-from lightning_hsdp.engine import backward
+from lightning_hsdp.engine.backward.gradients import Gradients
+from lightning_hsdp.engine.backward.router import backward_router
+from lightning_hsdp.engine.backward.run import reduce_what_is_left
 from lightning_hsdp.engine.buffers import Buffers
-from lightning_hsdp.engine.gradients import Gradients
 from lightning_hsdp.engine.half import route_copies
-from lightning_hsdp.engine.optimizers.contents import move_to_host, parameters, show_shards, warn_of_half_weights
-from lightning_hsdp.engine.optimizers.shards import ELEMENTWISE, adopt_state
+from lightning_hsdp.engine.protocol import agreements
+from lightning_hsdp.engine.protocol.barriers import Barriers
+from lightning_hsdp.engine.protocol.user_collectives import Coordinators, intercepted_collectives
+from lightning_hsdp.engine.proxy.assignments import data_access, follow_conversions, refuse_replacements
+from lightning_hsdp.engine.proxy.copies import allow_copies, make_snapshots_whole
+from lightning_hsdp.engine.proxy.gradient_access import gradients_of_shards
+from lightning_hsdp.engine.proxy.loading import accept_any_layout
+from lightning_hsdp.engine.proxy.records import record_of
+from lightning_hsdp.engine.proxy.sharded import ShardedTensor, refused_partial_items
+from lightning_hsdp.engine.proxy.tracing import allow_tracing
+from lightning_hsdp.engine.proxy.tracker import ShardTracker
 from lightning_hsdp.engine.schedule import GatherSchedule, Phase
-from lightning_hsdp.engine.tensor.checks import TensorChecks
-from lightning_hsdp.engine.whole.assignments import follow_conversions, watch_assignments
-from lightning_hsdp.engine.whole.copies import allow_copies, make_snapshots_whole
-from lightning_hsdp.engine.whole.gradient_access import lead_gradients_to_shards
-from lightning_hsdp.engine.whole.loading import accept_any_layout
-from lightning_hsdp.engine.whole.sources import source_of
-from lightning_hsdp.engine.whole.tracing import allow_tracing
-from lightning_hsdp.mesh.host import HostGroup
+from lightning_hsdp.engine.unit_hooks import EngineHooks
 from lightning_hsdp.mesh.placement import own_box, whole
 from lightning_hsdp.mesh.topology import Topology
+from lightning_hsdp.optim.contents import move_to_host, parameters, show_shards, warn_of_half_weights
+from lightning_hsdp.optim.shards import ELEMENTWISE, adopt_state
+from lightning_hsdp.parallel.tensor.checks import SameBatchChecks
 from lightning_hsdp.replica_sync.all_reduce import ReplicaSync
 from lightning_hsdp.replica_sync.exact import average_what_differs
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.replica_sync.modes import build_sync
-from lightning_hsdp.sharding import hooks, huggingface
+from lightning_hsdp.sharding import hooks
 from lightning_hsdp.sharding.apply import shard_model
-from lightning_hsdp.sharding.former import successor
-from lightning_hsdp.sharding.init.sources import InitSources
-from lightning_hsdp.sharding.slots import MODEL, Slot, plain_name, slots_of
 from lightning_hsdp.sharding.undo import make_whole, plain_parameter, release
-from lightning_hsdp.sharding.units import select
+from lightning_hsdp.sharding.units import UnitPlan, select
 from lightning_hsdp.support.messages import rank_zero_warn
 from lightning_hsdp.support.patches import Patches, suspended, temporarily
+from lightning_hsdp.weights import huggingface
+from lightning_hsdp.weights.former import successor
+from lightning_hsdp.weights.init.sources import InitSources
+from lightning_hsdp.weights.slots import MODEL, Slot, plain_name, slots_of
 
 
 class ShardedModel:
     """Shards a module in place, and ties together the parts that run it. `step.py` has the order in which they do."""
 
-    def __init__(self, module: nn.Module, link: Link, options: ShardingOptions, sources: InitSources) -> None:
-        self.module, self.link, self.topology, self.options = module, link, link.topology, options
+    # Those of the job that runs it, which sets them.
+    barriers: Barriers
+
+    def __init__(
+        self, module: nn.Module, link: Link, tracker: ShardTracker, options: ShardingOptions, sources: InitSources
+    ) -> None:
+        self.module = module
+        self.link = link
+        self.topology = link.topology
+        self.tracker = tracker
+        self.coordinator = tracker.coordinator
+        self.options = options
+        self.has_warned_of_pinning = False
+        self.is_stepping = False
+        # While user code is to start the strategy's backward: the thread on which it will.
+        self.awaits_backward_on: int | None = None
+        # While the weights are not fit to resume from, the reason. No checkpoint is saved on an exception then.
+        self.unsafe_to_save_because: str | None = None
+        self._hidden: list[nn.Module] = []
+        # Everything that is undone when the module is no longer sharded.
+        self._patches = Patches()
+        subclass_tables.keep_for(self._patches).add(ShardedTensor, is_traceable=False)
+
         policy = options.checkpointing_policy
         named = [] if policy == "auto" else select("activation_checkpointing_policy", policy, module)
-        layout, self.split = shard_model(module, self.topology, options, sources)
-
-        self._patches = Patches()
-        found = units_in(module, self._patches)
-        self.units = [unit for unit in found if unit.params or unit.module is module]
-        for unit in found:
-            unit.take_over_backward_hooks()
-        self.units[0].take_over_root_hooks()
+        plan, self.split = shard_model(module, self.topology, options, sources)
+        self.checkpointed = plan.blocks if policy == "auto" else named
+        if policy == "auto" and not self.checkpointed:
+            rank_zero_warn("`activation_checkpointing_policy='auto'` has no effect, since the model is a single unit.")
+        self.joined = plan.joined
         self._slots = [slot for slot in slots_of(module) if slot.is_parameter]
         self.params: dict[str, Any] = {plain_name(slot.name): slot.tensor for slot in self._slots}
         self.names = {id(param): name for name, param in self.params.items()}
-        if options.dtypes.param is not None:
-            hooks.keep_dtypes(module, self._slots, self.units, self._patches)
 
-        self.sync = build_sync(link, self.params)
-        self.schedule = GatherSchedule(self.units, link, self.names, options)
-        route_copies(self.schedule.parameters, layout, options, self.split, self._patches)
-        self.expects_unused = hooks.keep_layer_drop(module) or options.find_unused_parameters
-        in_effect = replace(options, find_unused_parameters=self.expects_unused)
-        self.gradients = Gradients(self.schedule, self.params, link, self.sync, in_effect)
-        self.buffers, self._devices_at_first = Buffers(module, link, options.buffer_sync), self._devices()
-        self.has_warned_of_holding = self.is_stepping = False
-        self._hidden: list[nn.Module] = []
-        # The ranks' meetings before a training call, and before a backward. The model's job sets them.
-        self.meet: Callable[[str], object] = lambda place: None
-        self.meet_before_backward: Callable[[int, bool, bool], tuple[HostGroup, bool]]
-        # While the weights are not fit to resume from, the reason. No checkpoint is saved on an exception then.
-        self.unsafe_to_save_because: str | None = None
-
-        self.checkpointed = layout.blocks if policy == "auto" else named
-        if policy == "auto" and not self.checkpointed:
-            rank_zero_warn("`activation_checkpointing_policy='auto'` has no effect, since the model is a single unit.")
-        self.joined = layout.joined
-        self._install_hooks(layout.above_root_parameters() | {module})
+        self._take_over_units()
+        self._patch_torch()
+        self._build_engine(plan)
+        self._install_hooks(plan.above_root_parameters() | {module})
         self._set_prefetch()
-        sharded = [slot for slot in self._slots if isinstance(slot.tensor, DTensor)]
-        holders = {module for slot in sharded for path in slot.paths for module in path} | {module}
-        allow_copies(module, holders, self.schedule.group, self._patches)
-        allow_tracing(holders, self._lent_whole, self._patches)
-        watch_assignments()
-        lead_gradients_to_shards()
-        backward.serve(self)
+        self._devices_at_first = self._devices()
+        self.router.add(self)
         vars(module)[MODEL] = self
+
+    def _take_over_units(self) -> None:
+        self.units = [unit for unit in units_in(self.module) if unit.params or unit.module is self.module]
+        self.root = self.units[0]
+        self.root.take_over_root_hooks()
+        for unit in self.units:
+            unit.number = next(Coordinators.current().unit_numbers)
+            self.coordinator.units[unit.number] = unit
+        if self.options.dtypes.param is not None:
+            hooks.keep_dtypes(self.module, self._slots, self.units)
+
+    def _patch_torch(self) -> None:
+        """These are for the whole process, and last while any model is sharded."""
+        self.router = backward_router.keep_for(self._patches)
+        data_access.keep_for(self._patches).units.update(self.units)
+        gradients_of_shards.keep_for(self._patches)
+        intercepted_collectives.keep_for(self._patches)
+        refused_partial_items.keep_for(self._patches)
+
+    def _build_engine(self, plan: UnitPlan) -> None:
+        self.expects_unused = hooks.keep_layer_drop(self.module) or self.options.find_unused_parameters
+        options = replace(self.options, find_unused_parameters=self.expects_unused)
+        self.sync = build_sync(self.link, self.params)
+        self.same_batch = SameBatchChecks(self.module, self.split, self.topology, self.coordinator, self.names)
+        self.schedule = GatherSchedule(
+            self.units, self.link, self.tracker, self.same_batch, self.names, options, self._patches
+        )
+        route_copies(self.schedule.parameters, plan, options, self.split, self._patches)
+        self.gradients = Gradients(self.schedule, self.params, self.link, self.sync, self.same_batch, options)
+        self.buffers = Buffers(self.module, self.link, self.coordinator, options.buffer_sync)
+        for unit in self.units:
+            unit.attach(EngineHooks(unit, self.schedule, self.gradients))
+            self._patches.callback(unit.detach)
 
     @staticmethod
     def of(module: nn.Module | None) -> "ShardedModel | None":
@@ -117,10 +152,10 @@ class ShardedModel:
         self.reshard()
         self.schedule.parameters.refuse_different_edits()
         self.unsafe_to_save_because = None
-        old, new = ([*each.mesh.get_all_groups(), each.shard_peers] for each in (self.topology, topology))
+        old, new = ([*each.mesh.get_all_groups(), each.replica.host] for each in (self.topology, topology))
         # A parameter may have been replaced or moved, as by `model.cpu()`, and on only some ranks.
         fits = old == new and options == self.options and self._devices() == self._devices_at_first
-        if topology.world.maximum([not fits]) == [0]:
+        if agreements.on_every_rank(topology.world, fits):
             for parameter in self.schedule.parameters.all:
                 parameter.link()
             self._return_to_device()
@@ -142,7 +177,7 @@ class ShardedModel:
     def make_whole(self, optimizers: Sequence[Optimizer]) -> "FormerModel":
         """On all ranks: leave the plain module on the host. The optimizers keep their state, still in shards, there."""
         self.reshard()
-        with self.schedule.group.in_step(), torch.inference_mode(False):
+        with self.coordinator.spmd_region(), torch.inference_mode(False):
             self._take_apart()
             params = dict(self.params)
             # `replica_sync` lays its state out like these. They stay shards, while the parameters turn whole.
@@ -151,8 +186,8 @@ class ShardedModel:
             self.module.cpu()
         for optimizer in optimizers:
             move_to_host(optimizer)
-        with self.schedule.group.in_step(), torch.inference_mode(False):
-            make_snapshots_whole(self.schedule.group, self.topology.shard_peers)
+        with self.coordinator.spmd_region(), torch.inference_mode(False):
+            make_snapshots_whole(self.coordinator, self.topology.replica.host)
         params = {name: successor(param) for name, param in params.items()}
         sync = self.sync if self.sync.saved_as else ReplicaSync(self.link, {})
         names = {id(param): name for name, param in params.items()}
@@ -161,7 +196,7 @@ class ShardedModel:
     def _devices(self) -> dict[int, Any]:
         """Each parameter's identity, and where it lies and what it is if it is a shard."""
         return {
-            id(p): (local(p).device, p.dtype, source_of(p)) if isinstance(p, DTensor) else None
+            id(p): (local(p).device, p.dtype, record_of(p)) if isinstance(p, DTensor) else None
             for p in self.module.parameters()
         }
 
@@ -182,10 +217,9 @@ class ShardedModel:
             hooks.checkpoint_activations(module, self.topology.device, self._patches, is_repeatable)
         units = {module for module in self.module.modules() if state_of(module) is not None}
         handles = self.schedule.install(above_root_params | units, self.joined)
-        self.tensor = TensorChecks(self.split, self.schedule, self.gradients.lockstep)
         for module in self.module.modules():
             if (own_parameters(module) or own_buffers(module)) and not is_scripted(module):
-                handles.append(accept_any_layout(module, self.schedule.group))
+                handles.append(accept_any_layout(module, self.coordinator))
             if (held := self.schedule.parameters.held_by(module)) or module in units:
                 follow_conversions(module, held, unit_around[module] if module in units else None, self._patches)
             if isinstance(module, nn.RNNBase) and any(isinstance(p, DTensor) for p in module.parameters()):
@@ -197,6 +231,11 @@ class ShardedModel:
             self._patches.enter_context(handle)
         for region in self.split.regions:
             region.note_own_changes()
+        sharded = [slot for slot in self._slots if isinstance(slot.tensor, DTensor)]
+        holders = {module for slot in sharded for path in slot.paths for module in path} | {self.module}
+        allow_copies(self.module, holders, self.coordinator, self._patches)
+        allow_tracing(holders, self._lent_whole, self._patches)
+        refuse_replacements(holders, self._patches)
 
     def _is_repeatable(self, unit: Unit) -> bool:
         """Outside its unit's call, as in ``block.forward(x)``, a module has stored weights, and in backward rounded ones."""
@@ -205,7 +244,7 @@ class ShardedModel:
     def _set_prefetch(self) -> None:
         for unit, following in zip(self.units, [*self.units[1:], None], strict=True):
             # Not from the root, which is gathered before `training_step` has had its chance to edit weights.
-            if self.options.forward_prefetch and following is not None and unit is not self.units[0]:
+            if self.options.forward_prefetch and following is not None and unit is not self.root:
                 unit.methods.set_modules_to_forward_prefetch([following.methods])
             # An empty list means the default, so name the unit itself, which is already gathered.
             if not self.options.backward_prefetch:
@@ -269,7 +308,7 @@ class ShardedModel:
         has_calls = any(visit.is_call for visit in self.schedule.visits)
         counted = {id(p) for group in optimizer.param_groups if not group.get("fused") for p in group["params"]}
         with without_overrides():
-            for parameter in self.schedule.parameters.all if has_calls else self.schedule.parameters.of[self.units[0]]:
+            for parameter in self.schedule.parameters.all if has_calls else self.schedule.parameters.of[self.root]:
                 is_updated = id(parameter.shard) in counted and own_grad(parameter.shard) is not None
                 if is_updated and not parameter.is_rounded_for_autocast:
                     parameter.outdate_graphs()
@@ -277,9 +316,9 @@ class ShardedModel:
     def finish_reductions(self) -> None:
         """Make each parameter's ``grad`` the gradient that the optimizer is to use."""
         if self.gradients.in_window:
-            backward.reduce_what_is_left(self)
+            reduce_what_is_left(self)
         self.reshard()
-        self.schedule.parameters.gather_unrounded(self._patches)
+        self.schedule.parameters.gather_unrounded()
 
     def advance_round(self) -> None:
         with self.gradients.peer_wait.running(), self.gradients.replica_wait.running():
@@ -287,21 +326,32 @@ class ShardedModel:
 
     def refresh_views(self) -> None:
         """Views of the weights that user code has kept must show the new values."""
-        for parameter in self.schedule.parameters.all if self.schedule.group.write_backs else ():
+        for parameter in self.schedule.parameters.all if self.tracker.full_copies else ():
             parameter.refresh_loans()
 
     @property
     def is_in_use(self) -> bool:
         """Whether a backward might pass through it."""
-        schedule = self.schedule
-        is_open = schedule.root.in_forward or schedule.group.reads_in_backward or any(schedule.visits)
-        return is_open and ShardedModel.of(self.module) is self
+        is_open = self.root.in_forward or self.tracker.reads_in_backward or any(self.schedule.visits)
+        return is_open and self.phase is not Phase.UNSHARDED and ShardedModel.of(self.module) is self
+
+    @property
+    def is_in_training_batch(self) -> bool:
+        return self.phase in (Phase.FORWARD, Phase.BACKWARD, Phase.UPDATE)
+
+    @property
+    def is_warming_up(self) -> bool:
+        return self.sync.is_warming_up
+
+    def finish_device_checks(self) -> None:
+        self.schedule.untraced.finish()
+        self.same_batch.finish()
 
     @property
     def has_unshared_edits(self) -> bool:
         """Whether user code may have changed weights in this replica in another way than in the others."""
         is_between_steps = self.phase in (Phase.IDLE, Phase.UPDATE)
-        return is_between_steps and self.schedule.parameters.has_suspects
+        return is_between_steps and self.schedule.parameters.may_differ_across_replicas
 
     def share_edits(self) -> None:
         if self.schedule.parameters.follow_first_replica():
@@ -317,13 +367,13 @@ class ShardedModel:
 
     def finish_round(self, applies_round: bool = False) -> bool:
         """On all ranks: leave replicas that train alone with the same weights and buffers. Returns whether any differed."""
-        if not self.link.replicas_train_alone:
+        if not self.link.local_sgd:
             return False
         self.reshard()
         if applies_round:
             self.sync.apply_round()
         differed = [self.sync.finish_round(), self._average_late_parameters()]
-        (have_changed,) = self.topology.world.anywhere([any(differed)])
+        have_changed = agreements.on_any_rank(self.topology.world, any(differed))
         self.buffers.share_across_replicas()
         self.refresh_views()
         return have_changed
@@ -332,7 +382,7 @@ class ShardedModel:
         """Those that have joined the module since it was sharded, such as a teacher's, if all ranks have them."""
         late = [param for param in self.module.parameters() if id(param) not in self.names]
         kinds = [(param.shape, param.dtype) for param in late]
-        is_alike = self.topology.world.all_equal(zlib.crc32(repr(kinds).encode()))
+        is_alike = agreements.same_late_parameters(self.topology.world, zlib.crc32(repr(kinds).encode()))
         return is_alike and average_what_differs(list(map(local, late)), self.link)
 
     def reset(self) -> None:
@@ -345,12 +395,12 @@ class ShardedModel:
     def time_waits(self, enabled: bool) -> None:
         self.gradients.replica_wait.enabled = self.gradients.peer_wait.enabled = enabled
         for unit in self.units:
-            unit.time_waits(self.gradients.peer_wait, self.gradients.replica_wait)
+            unit.time_all_reduce(self.gradients.replica_wait)
 
     def take_waits(self) -> tuple[float, float]:
         """Seconds since the last call that this rank waited on replicas, and on anyone."""
         waited = self.gradients.peer_wait.take()
-        for ranks in (self.topology.world, self.topology.shard_peers):
+        for ranks in (self.topology.world, self.topology.replica.host):
             waited, ranks.waited = waited + ranks.waited, 0.0
         return self.gradients.replica_wait.take(), waited
 
@@ -374,7 +424,7 @@ class ShardedModel:
                 for slot, shard in shards.items():
                     local(shard).copy_(slot.tensor[own_box(shard)])
             for parameter in self.schedule.parameters.all:
-                parameter.is_suspect = True
+                parameter.may_differ_across_replicas = True
         if self.phase in (Phase.FORWARD, Phase.EVALUATION):
             self.schedule.enter()
 
@@ -383,8 +433,8 @@ class ShardedModel:
         """Like `unsharded`, for code that only reads ``part``. One rank may enter it alone."""
         inside = set(map(id, part.modules()))
         slots = [slot for slot in self._slots if any(id(module) in inside for module, _ in slot.holders)]
-        sources = {slot: source_of(slot.tensor) for slot in slots}
-        with self._as_plain_module({slot: source.fetch() for slot, source in sources.items() if source}):
+        records = {slot: record_of(slot.tensor) for slot in slots}
+        with self._as_plain_module({slot: record.fetch() for slot, record in records.items() if record}):
             yield
 
     @contextmanager
@@ -395,12 +445,12 @@ class ShardedModel:
             for module in self.module.modules():
                 undo.enter_context(suspended(module, ("forward", "__prepare_scriptable__")))
             undo.callback(self._put, held)
-            shards = {slot: getattr(source_of(tensor), "shard", tensor) for slot, tensor in held.items()}
+            shards = {slot: getattr(record_of(tensor), "shard", tensor) for slot, tensor in held.items()}
             self._put({slot: plain_parameter(shards[slot], value) for slot, value in values.items()})
             yield
 
     def _put(self, tensors: Mapping[Slot, Tensor]) -> None:
-        with self.schedule.group.in_step():
+        with self.coordinator.spmd_region():
             for slot, tensor in tensors.items():
                 slot.put(tensor)
 
@@ -416,6 +466,7 @@ class FormerModel:
     keeps_own_buffers: bool
     phase = Phase.IDLE
     is_accumulating = False
+    is_in_training_batch = False
     unsafe_to_save_because = None
 
     def pass_state_on(self, model: ShardedModel) -> None:

@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.tensors import foreach_norm
-from lightning_hsdp.engine.optimizers.contents import gradients
 from lightning_hsdp.mesh.placement import counts_once
 from lightning_hsdp.mesh.topology import Topology
+from lightning_hsdp.optim.contents import gradients
 
 
 class Norm(NamedTuple):
@@ -31,7 +31,7 @@ def gradient_norm(optimizer: Optimizer, topology: Topology, order: float) -> Nor
     copies: dict[Any, list[Tensor]] = {}
     for grad in (grads := gradients(optimizer)):
         if (part := local(grad)).numel():
-            kind = whole if part is grad else shards if not topology.tensor or counts_once(grad) else copies
+            kind = whole if part is grad else shards if not topology.shares_batches or counts_once(grad) else copies
             kind.setdefault((part.is_cpu, part.dtype), []).append(part)
     is_max = order == math.inf
 
@@ -44,9 +44,9 @@ def gradient_norm(optimizer: Optimizer, topology: Topology, order: float) -> Nor
 
     total = add(torch.zeros((), dtype=torch.float64, device=topology.device), shards.values())
     topology.world.count_collective()
-    if topology.shards > 1:
+    if topology.replica.size > 1:
         total = total.nan_to_num(math.inf, math.inf) if is_max else total  # A backend's maximum may drop a NaN.
-        dist.all_reduce(total, dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM, topology.shard_group)
+        dist.all_reduce(total, dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM, topology.replica.group)
     norm = add(total, whole.values()).pow(1 if is_max else 1 / order)
     wide = any(grad.dtype is torch.float64 for grad in grads)
     return Norm(norm if wide else norm.float(), [*shards.values(), *whole.values(), *copies.values()])

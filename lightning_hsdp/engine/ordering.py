@@ -8,40 +8,60 @@ off until something reaches for the memory of a sharded tensor, which in an ordi
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from weakref import WeakMethod
 
 import torch
 
+from lightning_hsdp import runtime
 from lightning_hsdp._torch.dtensor import local, watch_parts
 from lightning_hsdp._torch.fsdp2.unit import Unit
-
-# An ordered set. It is for the whole process, because a tensor does not know which model it belongs to.
-_due: dict[Callable[[], None], None] = {}
+from lightning_hsdp.support.patches import Patches
 
 
-def _run_due() -> None:
-    while _due:
-        _due.popitem()[0]()
+class PendingWaits:
+    """What must run before a sharded tensor is next used. It is for the process, since a tensor does not know its model."""
+
+    def __init__(self) -> None:
+        # An ordered set.
+        self.due: dict[Callable[[], None], None] = {}
+
+    def run(self) -> None:
+        while self.due:
+            callback, _ = self.due.popitem()
+            callback()
+
+
+@runtime.shared
+def pending_waits(patches: Patches) -> PendingWaits:
+    waits = PendingWaits()
+    watch_parts(waits.run, patches)
+    return waits
 
 
 def before_next_use(callback: Callable[[], None]) -> None:
     """Call ``callback`` once, before any code other than a gather next reads or writes a sharded tensor."""
-    watch_parts(_run_due)
-    _due[callback] = None
+    if pending_waits.current is None:  # No model is sharded on an accelerator, so nothing would notice a use.
+        callback()
+    else:
+        pending_waits.current.due[callback] = None
 
 
 class Ordering:
     """Orders other code with one model's gathers and reductions. On CPU, only a prefetch needs that."""
 
-    def __init__(self, units: list[Unit], device: torch.device, forward_prefetch: bool) -> None:
-        self._root, self._device = units[0], device
-        self._active = device.type != "cpu" or forward_prefetch
+    def __init__(self, units: list[Unit], device: torch.device, forward_prefetch: bool, patches: Patches) -> None:
+        self._root = units[0]
+        self._device = device
+        self._is_active = device.type != "cpu" or forward_prefetch
+        self._waits = pending_waits.keep_for(patches) if self._is_active else PendingWaits()
         self._prefetched = units if forward_prefetch else []
         self.offloaded = {u for u in units if device.type != "cpu" and u.params and local(u.params[0].shard).is_cpu}
         # Units whose gather had already begun when some shard was used, and so may have missed an edit.
         self.maybe_stale: set[Unit] = set()
         self._used_since_gather = False
-        for unit in units if self._active else ():
-            unit.around_gather(self._gather)
+        # The process-wide list must not keep a model alive that the user has dropped.
+        self._on_next_use = partial(_call_if_alive, WeakMethod(self._on_use))
 
     def _on_use(self) -> None:
         self._used_since_gather = True
@@ -49,32 +69,43 @@ class Ordering:
         if self.offloaded:
             torch.get_device_module(self._device).synchronize(self._device)
 
-    def _gather(self, gather: Callable[[], None]) -> None:
+    def gathering(self) -> AbstractContextManager[None]:
+        """Around an all-gather, which only reads the shards, and so may run beside any other copy."""
+        return self._gathering() if self._is_active else nullcontext()
+
+    @contextmanager
+    def _gathering(self) -> Iterator[None]:
         if self._used_since_gather:
             self._used_since_gather = False
             self._root.gather_after_current_stream()
-        waiting = dict(_due)  # A gather only reads, and so may run beside any other copy.
-        _due.clear()
+        due = self._waits.due
+        put_off = dict(due)
+        due.clear()
         try:
-            gather()
+            yield
         finally:
-            _due.update(waiting)
-            before_next_use(self._on_use)
+            due.update(put_off)
+            due[self._on_next_use] = None
 
     def reducing(self, unit: Unit) -> AbstractContextManager[None]:
         """Around a unit's reduction, which orders its own use of the gradients by streams."""
-        return self._reducing(unit) if self._active else nullcontext()
+        return self._reducing(unit) if self._is_active else nullcontext()
 
     @contextmanager
     def _reducing(self, unit: Unit) -> Iterator[None]:
-        _due.pop(self._on_use, None)
+        self._waits.due.pop(self._on_next_use, None)
         try:
             yield
         finally:
             if unit in self.offloaded:  # One wait in `_on_use` takes the place of one for each parameter.
                 unit.drop_download_waits()
-            before_next_use(self._on_use)
+            self._waits.due[self._on_next_use] = None
 
     def finish(self) -> None:
-        """At the end of a run, so that nothing here keeps the model alive."""
-        _run_due()
+        """At the end of a run."""
+        self._waits.run()
+
+
+def _call_if_alive(method: WeakMethod[Callable[[], None]]) -> None:
+    if (bound := method()) is not None:
+        bound()

@@ -14,9 +14,9 @@ from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.scaler import ShardedScaler, is_unscaled
 from lightning_hsdp._torch.tensors import foreach_mul
 from lightning_hsdp.config.options import HALF, Dtypes, dtypes_for
-from lightning_hsdp.engine.gathering import shard_group
 from lightning_hsdp.engine.norm import Norm, gradient_norm
-from lightning_hsdp.engine.optimizers.contents import gradients
+from lightning_hsdp.engine.protocol.gathers import GatherCoordinator
+from lightning_hsdp.optim.contents import gradients
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.support.messages import RIGHT_IMPORTS
 from lightning_hsdp.support.patches import Patches, temporarily
@@ -46,10 +46,16 @@ class ShardedPrecision:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is attached to no job."""
-        return {name: value for name, value in vars(self).items() if name not in ("_link", "group")} | {"_fresh": None}
+        return {name: value for name, value in vars(self).items() if name not in ("_link", "_coordinator")} | {
+            "_fresh": None
+        }
 
-    def attach(self, link: Link, mixed_precision: Dtypes | None, patches: Patches) -> None:
-        self._link, self._device, self.group = link, link.topology.device, shard_group(link.topology.shard_peers)
+    def attach(
+        self, link: Link, coordinator: GatherCoordinator, mixed_precision: Dtypes | None, patches: Patches
+    ) -> None:
+        self._link = link
+        self._coordinator = coordinator
+        self._device = link.topology.device
         self.dtypes = dtypes_for(self.precision, mixed_precision)
         if self.precision == "16-mixed":
             self.scaler = self.scaler or GradScaler(self._device.type)
@@ -95,7 +101,7 @@ class ShardedPrecision:
         norm = gradient_norm(optimizer, self._link.topology, order)
         if (scale := self._pending_scale(optimizer)) is not None:
             norm.value.div_(scale)
-        if not self._link.replicas_train_alone or self._link.replicas_run_apart:
+        if not self._link.local_sgd or self._link.async_rounds:
             self.grad_norm = norm.value
         elif not self._link.repeats_closure:
             self.grad_norm = norm.value.clone()
@@ -113,7 +119,7 @@ class ShardedPrecision:
         optimizer = getattr(optimizer, "optimizer", optimizer)
         self._clipped.add(id(optimizer))
         if self._fresh is None:
-            self.group.settle()
+            self._coordinator.serve_until_all_arrive()
         norm = self._fresh or self.measure(optimizer, order)
         factor = (clip_val / (norm.value + 1e-6)).clamp(max=1.0)
         for grads in norm.parts:
@@ -123,7 +129,7 @@ class ShardedPrecision:
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
         optimizer = getattr(optimizer, "optimizer", optimizer)
         scale = self._pending_scale(optimizer)
-        self.group.settle()
+        self._coordinator.serve_until_all_arrive()
         for grad in map(local, gradients(optimizer)):
             if scale is None:
                 grad.clamp_(-clip_val, clip_val)

@@ -17,18 +17,19 @@ from torch.utils.hooks import RemovableHandle
 from lightning_hsdp._torch.autograd import in_backward, in_custom_function, in_transform, next_number, skip_number
 from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp.config.settings import ShardingOptions
-from lightning_hsdp.engine.gathering import shard_group
+from lightning_hsdp.engine.backward.streams import current_stream
 from lightning_hsdp.engine.ordering import Ordering
-from lightning_hsdp.engine.streams import current_stream
+from lightning_hsdp.engine.proxy.model_parameters import ModelParameters
+from lightning_hsdp.engine.proxy.origins import check_data_origins
+from lightning_hsdp.engine.proxy.parameters import ParameterRecord
+from lightning_hsdp.engine.proxy.swapping import make_plain, make_stand_ins
+from lightning_hsdp.engine.proxy.tracing import refuse_tracing
+from lightning_hsdp.engine.proxy.tracker import ShardTracker
+from lightning_hsdp.engine.proxy.untraced import UntracedEdits, differ_from_shards
 from lightning_hsdp.engine.visits import Visits
-from lightning_hsdp.engine.whole.model import Parameters
-from lightning_hsdp.engine.whole.origins import check_data_origins
-from lightning_hsdp.engine.whole.parameters import Parameter
-from lightning_hsdp.engine.whole.showing import make_plain, make_stand_ins
-from lightning_hsdp.engine.whole.tracing import refuse_tracing
-from lightning_hsdp.engine.whole.untraced import UntracedEdits, differ_from_shards
+from lightning_hsdp.parallel.tensor.checks import SameBatchChecks
 from lightning_hsdp.replica_sync.link import Link
-from lightning_hsdp.support.patches import temporarily
+from lightning_hsdp.support.patches import Patches, temporarily
 
 
 class Phase(Enum):
@@ -45,29 +46,37 @@ class Phase(Enum):
 class GatherSchedule:
     """Knows a model's phase, gathers and frees the root accordingly, and notes the calls of the other units."""
 
-    def __init__(self, units: list[Unit], link: Link, names: dict[int, str], options: ShardingOptions) -> None:
-        self.units, self.root, self.phase = units, units[0], Phase.IDLE
-        self.ordering = Ordering(units, link.topology.device, options.forward_prefetch)
-        self.group, self.visits = shard_group(link.topology.shard_peers), Visits()
-        self.group.add(units, lambda: self.phase is Phase.FORWARD)
-        self.parameters = Parameters(units, names, link, self.group, self.visits)
-        self.showing = self.parameters.showing
+    def __init__(
+        self,
+        units: list[Unit],
+        link: Link,
+        tracker: ShardTracker,
+        same_batch: SameBatchChecks,
+        names: dict[int, str],
+        options: ShardingOptions,
+        patches: Patches,
+    ) -> None:
+        self.units = units
+        self.root = units[0]
+        self.phase = Phase.IDLE
+        self.tracker = tracker
+        self.coordinator = tracker.coordinator
+        self.ordering = Ordering(units, link.topology.device, options.forward_prefetch, patches)
+        self.visits = Visits()
+        self.parameters = ModelParameters(units, names, link, tracker, self.visits, patches)
+        self.swapper = self.parameters.swapper
         self.autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
-        self.before_outer_call: Callable[[], None] = lambda: None
         self.untraced = UntracedEdits(link.topology.device)
+        self._same_batch = same_batch
         self._world = link.topology.world
         self._root_is_open = False
         self._unit_modules = {unit.module: unit for unit in units[1:]}
         self._device = link.topology.device
-        self._has_tensor_axis = link.topology.tensor is not None
+        self._shares_batches = link.topology.shares_batches
         # The outermost module that is being called outside a step, as by a callback, and what ends that call.
         self._outer_call: tuple[nn.Module, ExitStack] | None = None
         # For each unit that is being called, autograd's first number in it.
         self._calls: dict[Unit, int] = {}
-        for unit in units:
-            unit.leave_inference_mode_to_gather()
-        for unit in units[1:]:
-            unit.around_forward(partial(self._start_call, unit), partial(self._end_call, unit))
 
     def install(self, holders: set[nn.Module], joined: list[nn.Module]) -> list[RemovableHandle]:
         """Gather the root whenever one of ``holders`` is called: the units, and the modules above its parameters."""
@@ -82,17 +91,17 @@ class GatherSchedule:
             handles.append(module.register_forward_hook(after, always_call=True))
         return handles
 
-    def _before_call(self, own: list[Parameter], module: nn.Module, args: Any) -> None:
-        if self.group.is_other_thread:
-            self.group.refuse_other_threads(f"calls a module of the class {type(module).__name__}")
-        self.group.open_calls += 1
+    def _before_call(self, own: list[ParameterRecord], module: nn.Module, args: Any) -> None:
+        if self.coordinator.is_other_thread:
+            self.coordinator.refuse_other_threads(f"calls a module of the class {type(module).__name__}")
+        self.tracker.open_calls += 1
         if self.phase in (Phase.UNSHARDED, Phase.BACKWARD):
             return
         refuse_tracing()
-        self.group.write_back()
+        self.tracker.write_back()
         if self.phase in (Phase.IDLE, Phase.UPDATE) and self._outer_call is None:
-            check_data_origins(self.group)
-            self.before_outer_call()
+            check_data_origins(self.tracker)
+            self._same_batch.before_call_outside_step()
             self._outer_call = module, ExitStack()
             self._outer_call[1].enter_context(self.visiting_root())
             self._outer_call[1].enter_context(self.autocast())
@@ -101,15 +110,15 @@ class GatherSchedule:
         if not self._is_entered:  # Hiding `enter` from the compiler takes longer than this.
             self.enter()
         make_plain(own)
-        if self._has_tensor_axis:  # A gather brings the ranks of a tensor group together too.
+        if self._shares_batches:  # A gather brings the ranks of a tensor group together too.
             unit = self._unit_modules.get(module)
             if (unit.is_gathered or unit.is_prefetched) if unit else any(parameter.is_split for parameter in own):
-                self.group.pass_together(f"calls a {type(module).__name__}")
+                self.coordinator.request_batch_collective(f"calls a {type(module).__name__}")
 
-    def _after_call(self, own: list[Parameter], module: nn.Module, args: Any, output: Any) -> None:
-        if self.group.is_other_thread:
+    def _after_call(self, own: list[ParameterRecord], module: nn.Module, args: Any, output: Any) -> None:
+        if self.coordinator.is_other_thread:
             return
-        self.group.open_calls -= 1
+        self.tracker.open_calls -= 1
         if (unit := self._unit_modules.get(module)) in self._calls and not in_backward():
             unit.leave()  # Its forward has raised, so FSDP2's own hook has not run. The caller may well go on.
         if self.phase not in (Phase.UNSHARDED, Phase.BACKWARD):
@@ -118,8 +127,8 @@ class GatherSchedule:
             (_, ending), self._outer_call = self._outer_call, None
             ending.close()
 
-    def _start_call(self, unit: Unit) -> None:
-        self.showing.show_copies(unit)
+    def start_call(self, unit: Unit) -> None:
+        self.swapper.show_copies(unit)
         self._calls[unit] = self.visits.start() if self._has_graph() else -1
 
     def _has_graph(self) -> bool:
@@ -127,11 +136,11 @@ class GatherSchedule:
             return False
         return torch.is_grad_enabled() or (self.phase is Phase.FORWARD and in_custom_function())
 
-    def _end_call(self, unit: Unit) -> None:
+    def end_call(self, unit: Unit) -> None:
         start = self._calls.pop(unit, -1)
         if in_backward():
             return
-        self.group.write_back()
+        self.tracker.write_back()
         self._check_for_untraced_edits(unit)
         if in_transform():  # Its backward comes at once, and we do not see it.
             self.visits.add_use(unit, max(start, 0))
@@ -141,7 +150,7 @@ class GatherSchedule:
         if unit.stays_gathered:
             make_stand_ins(self.parameters.of[unit])
         else:
-            self.showing.put_away(unit)
+            self.swapper.put_away(unit)
 
     @contextmanager
     def visiting_root(self) -> Iterator[None]:
@@ -163,7 +172,7 @@ class GatherSchedule:
 
     @property
     def _is_entered(self) -> bool:
-        return self._root_is_open and self.root in self.showing.units and self.root.in_forward
+        return self._root_is_open and self.root in self.swapper.units and self.root.in_forward
 
     @torch.compiler.disable
     def enter(self) -> None:
@@ -172,14 +181,14 @@ class GatherSchedule:
                 skip_number()
             self.root.enter()
             self._root_is_open = True
-            self.showing.show_copies(self.root)
+            self.swapper.show_copies(self.root)
             make_stand_ins(self.parameters.of[self.root])
 
     def _leave(self) -> None:
         was_open, self._root_is_open = self._root_is_open, False
         if was_open:
             self.root.leave()
-            self.showing.put_away(self.root)
+            self.swapper.put_away(self.root)
 
     @torch.compiler.disable
     def _check_for_untraced_edits(self, unit: Unit) -> None:
@@ -207,21 +216,21 @@ class GatherSchedule:
     @contextmanager
     def forward(self, training: bool) -> Iterator[None]:
         """After a training forward, the root waits gathered for its backward."""
-        check_data_origins(self.group)
+        check_data_origins(self.tracker)
         if self.phase in (Phase.UNSHARDED, Phase.BACKWARD):
             yield
         elif not training:
-            as_a_call = temporarily(self.group, "open_calls", self.group.open_calls + 1)
+            as_a_call = temporarily(self.tracker, "open_calls", self.tracker.open_calls + 1)
             with temporarily(self, "phase", Phase.EVALUATION), as_a_call, self.visiting_root():
                 yield
         else:
             start = next_number()
-            self.group.forget_own_values()
+            self.tracker.forget_own_values()
             with temporarily(self, "phase", Phase.FORWARD):
                 self.enter()
                 yield
                 self.note_root_visit(start)
-                self.group.write_back()
+                self.tracker.write_back()
                 self._check_for_untraced_edits(self.root)
                 self.untraced.after_step()
 
@@ -231,22 +240,22 @@ class GatherSchedule:
         try:
             with self.updating(), temporarily(self, "phase", Phase.BACKWARD):
                 self._leave()
-                self.group.forget_own_values()
+                self.tracker.forget_own_values()
                 for unit in self.units:
                     unit.stays_gathered = False
                     if unit.is_gathered:
-                        self.showing.show_copies(unit)
+                        self.swapper.show_copies(unit)
                 yield
         finally:
             self.ordering.maybe_stale.clear()
             for unit in self.units:
                 if unit.is_gathered:
-                    self.showing.put_away(unit)
+                    self.swapper.put_away(unit)
 
     @torch.compiler.disable
     def reshard(self) -> None:
         """Put the shards back in the modules, so that ``parameters()`` gives what the optimizer holds."""
-        self.group.write_back()
+        self.tracker.write_back()
         self._leave()
         for unit in self.units:
             unit.reshard()
@@ -256,7 +265,7 @@ class GatherSchedule:
         self._root_is_open, self._outer_call = False, None
         self._calls.clear()
         self.untraced.reset()
-        self.group.open_calls = 0
+        self.tracker.open_calls = 0
         self.visits.clear()
         for parameter in self.parameters.all:
             parameter.end_loans()

@@ -1,5 +1,6 @@
 """A training step, from top to bottom. ``models`` are those that take part: one under a Trainer, any under Fabric."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -8,13 +9,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_hsdp._torch.autograd import BackwardCall
 from lightning_hsdp._torch.fsdp2.unit import without_profiler_labels
-from lightning_hsdp.engine.backward import through
+from lightning_hsdp.engine.backward.run import run_backward
 from lightning_hsdp.engine.model import ShardedModel
-from lightning_hsdp.engine.optimizers.contents import parameters, show_shards
-from lightning_hsdp.engine.optimizers.runner import Runner
 from lightning_hsdp.engine.precision import ShardedPrecision
-from lightning_hsdp.engine.whole.origins import check_origins_before_update
+from lightning_hsdp.engine.proxy.origins import check_origins_before_update
+from lightning_hsdp.engine.schedule import Phase
+from lightning_hsdp.optim.contents import parameters, show_shards
+from lightning_hsdp.optim.runner import Runner
 from lightning_hsdp.support.patches import temporarily
 
 _HALF_UPDATED = "the exception came in the middle of an optimizer step, which left some weights updated"
@@ -31,7 +34,9 @@ def optimizer_step(
     ends_batch: bool = True,
 ) -> Any:
     """Forward, backward, reduce, clip and update. ``update`` takes the first four as the optimizer's closure."""
-    group, optimizer = precision.group, runner.optimizer
+    optimizer = runner.optimizer
+    tracker = runner.tracker
+    coordinator = tracker.coordinator
 
     def closure() -> Any:
         _mark_unsafe(models, None)
@@ -43,16 +48,16 @@ def optimizer_step(
     def reduce_and_clip() -> None:
         for model in models:
             model.before_update(optimizer)
-        group.settle()
+        coordinator.serve_until_all_arrive()
         for model in models:
             model.finish_reductions()
             model.sync.before_step(optimizer)
         precision.unscale_gradients(optimizer)
         precision.measure_and_clip(optimizer, clip, clip_may_edit)
         if clip_may_edit:
-            group.settle()
-        group.forget_own_values()
-        check_origins_before_update(group, parameters(optimizer))
+            coordinator.serve_until_all_arrive()
+        tracker.forget_own_values()
+        check_origins_before_update(tracker, parameters(optimizer))
         _mark_unsafe(models, _HALF_UPDATED)
 
     with ExitStack() as step:
@@ -60,7 +65,7 @@ def optimizer_step(
             step.enter_context(model.updating())
             step.enter_context(temporarily(model, "is_stepping", True))
         result = runner.run(closure, update)
-    group.optimizer_steps += 1
+    coordinator.optimizer_steps += 1
     for model in models:
         model.reshard()  # A hook may have run a forward, and its gathered weights are now out of date.
         model.after_update(optimizer)
@@ -81,7 +86,7 @@ def direct_step(model: ShardedModel, optimizer: Optimizer) -> Iterator[None]:
     with temporarily(model, "is_stepping", True):
         yield
     if not model.is_stepping:
-        model.schedule.group.optimizer_steps += 1
+        model.schedule.coordinator.optimizer_steps += 1
         model.sync.after_step()
 
 
@@ -99,20 +104,34 @@ def between_batches(model: ShardedModel) -> None:
 @contextmanager
 def forward(model: ShardedModel, training: bool, batch: Any) -> Iterator[None]:
     """Around the user's code for one batch."""
-    model.tensor.before_batch(batch)
+    if model.phase not in (Phase.UNSHARDED, Phase.BACKWARD):
+        model.same_batch.before_batch(batch)
     with without_profiler_labels(), model.schedule.forward(training):
         yield
 
 
 def backward(
-    models: Sequence[ShardedModel], precision: ShardedPrecision, scaled_loss: Tensor, run: Callable[[Tensor], object]
+    models: Sequence[ShardedModel],
+    precision: ShardedPrecision,
+    scaled_loss: Tensor,
+    run_hooks: Callable[[Tensor], object],
+    has_hooks: bool,
 ) -> None:
-    """``run`` starts autograd. Each unit's gradients are reduced as soon as they are complete."""
+    """Each unit's gradients are reduced as soon as they are complete.
+
+    ``run_hooks`` is the adapter's way to ``loss.backward()``. It is needed only if it ``has_hooks`` of the user's, or
+    passes arguments on, and the `BackwardRouter` then catches the backward that it starts.
+    """
     for model in models:
-        model.tensor.before_backward(scaled_loss)
+        model.same_batch.before_backward(scaled_loss)
         model.sync.before_backward(precision.loss_scale)
-    with through(models):
-        run(scaled_loss)
+    if models and not has_hooks and BackwardCall.is_plain_loss(scaled_loss):
+        run_backward(BackwardCall.from_loss(scaled_loss), models, others=models[0].router.models)
+        return
+    with ExitStack() as awaiting:
+        for model in models:
+            awaiting.enter_context(temporarily(model, "awaits_backward_on", threading.get_ident()))
+        run_hooks(scaled_loss)
 
 
 def _mark_unsafe(models: Sequence[ShardedModel], reason: str | None) -> None:

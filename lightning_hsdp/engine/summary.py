@@ -25,7 +25,7 @@ def describe(model: ShardedModel) -> str:
         f"  Units: {', '.join([*units, f'the root ({in_root})'])}",
         f"  Parameters per rank: {held:,} of {total:,}",
     ]
-    if topology.tensor:
+    if topology.splits_layers:
         split = sum(p.spec.shape.numel() for p in model.schedule.parameters.all if p.is_split)
         layers = sum(bool(layer.slices) for layer in model.split.layers)
         lines.append(f"  Tensor parallel: {layers} layers, with {split / max(total, 1):.0%} of the parameters")

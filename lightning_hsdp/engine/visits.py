@@ -9,16 +9,13 @@ import bisect
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_hsdp._torch.autograd import in_custom_function, next_number, skip_number, walk
 from lightning_hsdp._torch.fsdp2.unit import Unit
-
-if TYPE_CHECKING:
-    from lightning_hsdp.engine.whole.parameters import Parameter
 
 # Optimizer steps for which a graph that no backward has used may still get one.
 _LIFETIME = 16
@@ -34,8 +31,8 @@ class Visit:
     step: int
     # A call has its place in the order. For any other use, the unit is held from the start of backward to its end.
     is_call: bool = True
-    # A parameter whose shard gets a gradient from a backward inside these nodes, as under reentrant checkpointing.
-    borrowed: "Parameter | None" = None
+    # A shard that gets a gradient from a backward inside these nodes, as under reentrant checkpointing.
+    shard_in_graph: Tensor | None = None
     # For a call on an accelerator, the stream on which it ran, and on which its backward will.
     stream: torch.Stream | None = None
 
@@ -74,8 +71,8 @@ class Visits:
             self._skipped = end if in_custom_function() else -1
             self._add(Visit(unit, start, end, self._step, stream=stream))
 
-    def add_use(self, unit: Unit, start: int, borrowed: "Parameter | None" = None) -> None:
-        self._add(Visit(unit, start, next_number(), self._step, False, borrowed))
+    def add_use(self, unit: Unit, start: int, shard_in_graph: Tensor | None = None) -> None:
+        self._add(Visit(unit, start, next_number(), self._step, False, shard_in_graph))
 
     def _add(self, visit: Visit) -> None:
         self._thread = threading.get_ident()

@@ -21,9 +21,9 @@ from lightning_hsdp.job import Job
 from lightning_hsdp.mesh.axes import ranks_text
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.placement import whole
-from lightning_hsdp.sharding import huggingface
 from lightning_hsdp.sharding.apply import parameter_mesh
 from lightning_hsdp.support.messages import listed, rank_zero_warn
+from lightning_hsdp.weights import huggingface
 
 Filters = Mapping[str, Callable[[str, Any], bool]]
 

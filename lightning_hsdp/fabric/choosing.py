@@ -8,12 +8,12 @@ from torch import nn
 
 from lightning_hsdp.config.options import Policy, TensorPlan
 from lightning_hsdp.config.settings import ShardingOptions
-from lightning_hsdp.sharding import huggingface
-from lightning_hsdp.sharding.init.pretrained import pretrained_target
-from lightning_hsdp.sharding.slots import slots_of
-from lightning_hsdp.sharding.tensor.by_hand import has_splits
-from lightning_hsdp.sharding.tensor.plan import check_plan
+from lightning_hsdp.parallel.tensor.by_hand import has_splits
+from lightning_hsdp.parallel.tensor.plan import check_plan
 from lightning_hsdp.sharding.units import ignored_slots, select
+from lightning_hsdp.weights import huggingface
+from lightning_hsdp.weights.init.pretrained import pretrained_target
+from lightning_hsdp.weights.slots import slots_of
 
 
 class Choices:

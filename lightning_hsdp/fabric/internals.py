@@ -44,7 +44,7 @@ class Launcher(_MultiProcessingLauncher):
 def _run_rank(strategy: Any, path: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     try:
         result = function(*args, **kwargs)
-        strategy.job.group.serve_until_all_have_ended()
+        strategy.job.coordinator.serve_until_all_have_ended()
         strategy.job.leave()
     except BaseException as error:
         strategy.on_exception(error)

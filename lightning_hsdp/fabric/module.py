@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_hsdp._torch.autograd import next_number
 from lightning_hsdp.engine import step
-from lightning_hsdp.engine.backward import reached_by
+from lightning_hsdp.engine.backward.run import reached_by
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.engine.schedule import Phase
 from lightning_hsdp.job import Job
@@ -39,9 +39,9 @@ class SteppedModule(nn.Module):
         self._before_forward()
         training = torch.is_grad_enabled() and (self.module.training or self.trains_in_eval)
         if training and self.model.phase in (Phase.IDLE, Phase.UPDATE):
-            meetings, name = self._job.meetings, f"a training forward of model {self.number}"
-            meetings.meet_to_train(name, _SAME_CALLS, starts_step=not self.model.is_accumulating)
-            if meetings.buffers_differ and not self.model.is_accumulating:
+            barriers, name = self._job.barriers, f"a training forward of model {self.number}"
+            barriers.before_training_call(name, _SAME_CALLS, starts_step=not self.model.is_accumulating)
+            if barriers.buffers_differ and not self.model.is_accumulating:
                 self.model.buffers.share()
         # In generation, the later arguments may hold keys and values for this rank's heads alone.
         running.enter_context(step.forward(self.model, training, inputs if training else inputs[:1]))
@@ -67,5 +67,5 @@ def behind(loss: Tensor, modules: list[SteppedModule], job: Job) -> list[Stepped
     """The models that a backward from ``loss`` runs through: those whose forwards or parameters are in its graph."""
     reached = reached_by(loss, [module.model for module in modules])
     found = sorted(module.number for module in modules if module.model in reached)
-    job.meetings.meet_to_train(f"a backward through models {found}", _SAME_CALLS)
+    job.barriers.before_training_call(f"a backward through models {found}", _SAME_CALLS)
     return [module for module in modules if module.number in found]

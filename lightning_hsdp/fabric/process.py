@@ -13,7 +13,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lightning_hsdp.engine.gathering import ShardGroup
+from lightning_hsdp.engine.protocol.gathers import GatherCoordinator
 from lightning_hsdp.fabric import internals
 from lightning_hsdp.health import lifeline
 from lightning_hsdp.support.patches import PERMANENT
@@ -21,13 +21,13 @@ from lightning_hsdp.support.patches import PERMANENT
 # The strategies whose ranks have connected.
 _running: WeakSet[Any] = WeakSet()
 # Its one member is the shard group of the latest. A rank can wait in only one, which must be the same on all.
-_latest_group: list[ShardGroup] = []
+_latest_group: list[GatherCoordinator] = []
 
 
 def watch(strategy: Any) -> None:
     _install()
     _running.add(strategy)
-    _latest_group[:] = [strategy.job.group]
+    _latest_group[:] = [strategy.job.coordinator]
     weakref.finalize(strategy, strategy.job.patches.close)
 
 

@@ -35,8 +35,7 @@ from lightning_hsdp.config.options import DEFAULT_TIMEOUT, Policy, TensorPlan
 from lightning_hsdp.config.settings import GroupPair, Settings
 from lightning_hsdp.engine import step
 from lightning_hsdp.engine.model import ShardedModel
-from lightning_hsdp.engine.optimizers.contents import parameters
-from lightning_hsdp.engine.optimizers.runner import Runner
+from lightning_hsdp.engine.protocol.labels import LOADING
 from lightning_hsdp.engine.schedule import Phase
 from lightning_hsdp.engine.summary import describe
 from lightning_hsdp.fabric import checkpoints, internals, process
@@ -44,15 +43,16 @@ from lightning_hsdp.fabric.checkpoints import full_tensors
 from lightning_hsdp.fabric.choosing import Choices
 from lightning_hsdp.fabric.module import SteppedModule, behind
 from lightning_hsdp.fabric.precision import HSDPPrecision
-from lightning_hsdp.health.places import LOADING
 from lightning_hsdp.job import BaseStrategy, Job
+from lightning_hsdp.optim.contents import parameters
+from lightning_hsdp.optim.runner import Runner
 from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.replica_sync.modes import parse_mode
-from lightning_hsdp.sharding.former import Former
-from lightning_hsdp.sharding.init.sources import InitSources, empty_init_if
-from lightning_hsdp.sharding.slots import plain_name
 from lightning_hsdp.support.messages import listed, rank_zero_info, rank_zero_warn
 from lightning_hsdp.support.patches import Patches, temporarily
+from lightning_hsdp.weights.former import Former
+from lightning_hsdp.weights.init.sources import InitSources, empty_init_if
+from lightning_hsdp.weights.slots import plain_name
 
 _Path = str | os.PathLike[str]
 
@@ -204,7 +204,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
     def process_dataloader(self, dataloader: DataLoader) -> DataLoader:
         """Fabric has seeded its workers by the global rank."""
         if getattr(dataloader.worker_init_fn, "func", None) is pl_worker_init_function:
-            dataloader.worker_init_fn = partial(pl_worker_init_function, rank=self.topology.data_rank)
+            dataloader.worker_init_fn = partial(pl_worker_init_function, rank=self.topology.data_parallel.rank)
         return dataloader
 
     def _models(self, optimizer: Optimizer | None = None) -> list[ShardedModel]:
@@ -215,7 +215,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
     @override
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         for model in self._models():
-            model.schedule.showing.show_all_shards()
+            model.schedule.swapper.show_all_shards()
         by_copy = {key: shard for model in self._models() for key, shard in model.shards_by_copy().items()}
         new = [model for model in self._models() if optimizer not in self._optimizers.get(model, ())]
         put_shards_in(optimizer, by_copy, {key for model in new for key in model.names})
@@ -245,9 +245,9 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
             each.trains_in_eval = not each.module.training
         models = list(dict.fromkeys(each.model for each in modules))
         run = super().backward
-        step.backward(
-            models, self.precision, self.precision.scale(tensor), lambda end: run(end, module, *args, **kwargs)
-        )
+        has_hooks = bool(args or kwargs) or type(self.precision) is not HSDPPrecision
+        loss = self.precision.scale(tensor)
+        step.backward(models, self.precision, loss, lambda loss: run(loss, module, *args, **kwargs), has_hooks)
 
     def _is_outdated(self, optimizer: Optimizer) -> bool:
         """Whether it was set up before its model, or has been given more parameters since."""
@@ -255,7 +255,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         return is_new or any(isinstance(param, Former) for param in parameters(optimizer))
 
     def _trained_by(self, optimizer: Optimizer) -> list[ShardedModel]:
-        self.job.meetings.finish_pending_gathers()
+        self.job.coordinator.serve_until_all_arrive()
         if self._is_outdated(optimizer):
             self.setup_optimizer(optimizer)
         return self._models(optimizer)
@@ -353,7 +353,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         self, path: _Path, state: dict[str, Any], storage_options: Any = None, filter: Any = None
     ) -> None:
         plugin = self._plugin(storage_options)
-        self.job.meetings.meet_to_save(self._models())
+        self.job.barriers.before_save(any(model.is_in_training_batch for model in self._models()))
         self._put_shards_back()
         checkpoints.save(self.job, os.fspath(path), state, filter or {}, plugin)
 

@@ -7,25 +7,15 @@ from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.engine.model import ShardedModel
+from lightning_hsdp.engine.protocol import agreements
 from lightning_hsdp.mesh.axes import AXES, REPLICATE, TENSOR, groups_along
 from lightning_hsdp.mesh.flat import checksum
 from lightning_hsdp.mesh.placement import is_copied
-from lightning_hsdp.mesh.topology import Topology
 from lightning_hsdp.support.messages import listed, name_ranks
 
 
 def _digest(sums: list[int]) -> int:
     return int.from_bytes(hashlib.blake2b(str(sums).encode(), digest_size=7).digest(), "little")
-
-
-def _all_agree(topology: Topology, in_column: int, in_copies: int, everywhere: int) -> bool:
-    """Whether one digest is the same in each column of the mesh, one also in its tensor groups, and one on all ranks."""
-    # Numbers are equal if their maximum is their minimum. Each rank leaves the other columns' places far below both.
-    values, peer = [-(2**62)] * (4 * topology.shards) + [everywhere, -everywhere], topology.shard_peers.rank
-    for place, digest in ((peer, in_column), (topology.shards + peer // topology.tensor_size, in_copies)):
-        values[2 * place : 2 * place + 2] = digest, -digest
-    highest = topology.world.maximum(values)
-    return all(high + negated_low <= 0 for high, negated_low in zip(highest[::2], highest[1::2], strict=True))
 
 
 def check_replicas(model: ShardedModel) -> None:
@@ -36,9 +26,14 @@ def check_replicas(model: ShardedModel) -> None:
     # For each parameter, the axes along which the ranks hold the same values.
     kinds = (REPLICATE,), (REPLICATE, TENSOR), AXES
     alike = [kinds[2 if not isinstance(param, DTensor) else is_copied(param)] for param in model.params.values()]
-    if _all_agree(topology, *(_digest([s for s, axes in zip(sums, alike, strict=True) if axes == k]) for k in kinds)):
+    if agreements.same_checksums(
+        topology, *(_digest([s for s, axes in zip(sums, alike, strict=True) if axes == k]) for k in kinds)
+    ):
         return
-    by_rank, groups = topology.world.gather(sums), {k: groups_along(k, topology.mesh.mesh.tolist()) for k in kinds}
+    by_rank, groups = (
+        agreements.reports(topology.world, sums),
+        {k: groups_along(k, topology.mesh.mesh.tolist()) for k in kinds},
+    )
     for index, (name, axes) in enumerate(zip(model.params, alike, strict=True)):
         for first, *others in groups[axes]:
             if differing := [rank for rank in others if by_rank[rank][index] != by_rank[first][index]]:

@@ -1,8 +1,5 @@
 """Adding the cause and the cure to errors that torch words in its own terms."""
 
-from torch.distributed.tensor import DTensor
-
-from lightning_hsdp.mesh.placement import awaits_sum
 from lightning_hsdp.support.messages import WHOLE_MODEL
 
 _HINTS = {
@@ -65,12 +62,3 @@ def add_hint(error: BaseException, has_tensor_axis: bool = False) -> None:
         if len(error.args) == 1 and isinstance(text := error.args[0], str) and any(sign in text for sign in signs):
             error.args = (f"{text}\n{hint}",)
             return
-
-
-def refuse_partial_item(tensor: DTensor) -> None:
-    """Finishing the sum instead would hang a ``print`` on rank 0."""
-    if awaits_sum(tensor):
-        raise RuntimeError(
-            "`item()` on a sum or norm of a plain DTensor, as inside an optimizer's step, would give only this rank's share."
-            " Call `.full_tensor().item()` on every rank."
-        )

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
+from lightning_hsdp.engine.protocol.barriers import Waiting
 from lightning_hsdp.health.lifeline import Lifeline
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.store import FROZEN, Server
@@ -39,16 +40,6 @@ class Beat(NamedTuple):
     has_failed: bool
     # Whether the rank is waiting for a collective or a message.
     is_blocked: bool
-
-
-class Waiting(NamedTuple):
-    """A meeting of all ranks that this one is in."""
-
-    number: int
-    # How often its replica has met alone since the meeting before.
-    alone: int
-    name: str
-    advice: str
 
 
 class Watchdog:
@@ -121,12 +112,12 @@ class Watchdog:
         """
         meetings, alone, _ = position
         if mine := self.waiting:
-            if self.is_first_at(f"meeting {mine.number} after {mine.alone}"):
+            if self.is_first_at(f"meeting {mine.number} after {mine.replica_barriers}"):
                 line = json.dumps([self._world.rank, mine]) + "\n"
                 self._store.append(f"meeting {mine.number}", line)  # type: ignore[attr-defined]
         elif alone and self._store.check([key := f"meeting {meetings + 1}"]):
             for rank, fields in map(json.loads, self._store.get(key).splitlines()):
-                if (theirs := Waiting(*fields)).alone < alone:
+                if (theirs := Waiting(*fields)).replica_barriers < alone:
                     return f"The ranks are at different points (rank {rank}: {theirs.name}; rank {self._world.rank} has gone past that). {theirs.advice}"
         return None
 

@@ -1,5 +1,6 @@
 """Arithmetic over the named axes of the mesh. Nothing here needs a process group."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -74,5 +75,5 @@ def groups_along(axes: str | Sequence[str], grid: Grid) -> Grid:
     """The ranks that differ only on these axes. Along "replicate", the grid above has ``[0, 4]``, ``[1, 5]`` and so on."""
     ranks, names = np.array(grid), [axes] if isinstance(axes, str) else axes
     moved = [index for index, name in enumerate(AXES[: ranks.ndim]) if name in names]
-    size = np.prod([ranks.shape[index] for index in moved])
+    size = math.prod(ranks.shape[index] for index in moved)
     return np.moveaxis(ranks, moved, range(-len(moved), 0)).reshape(-1, size).tolist()

@@ -17,7 +17,8 @@ from lightning_hsdp.mesh.axes import AXES, REPLICATE, SHARD, TENSOR, Grid, adjac
 from lightning_hsdp.mesh.groups import host_group, own_group, wait_for_all_links, with_host
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.network import choose_gloo_interface
-from lightning_hsdp.mesh.topology import TensorAxis, Topology
+from lightning_hsdp.mesh.roles import MessagingGroup, RankGroup, Role
+from lightning_hsdp.mesh.topology import Topology
 from lightning_hsdp.support.messages import name_ranks, rank_zero_warn, who_says_what
 
 
@@ -28,13 +29,22 @@ def build_mesh(grid: Grid, device_type: str, timeout: timedelta | None) -> Devic
     return DeviceMesh.from_group(groups, device_type, grid, mesh_dim_names=axes)
 
 
-def _tensor_axis(grid: Grid, device_type: str, timeout: timedelta | None) -> TensorAxis:
-    backend = with_host(dist.get_backend(), device_type)
-    return TensorAxis(
-        host_group("tensor control", timeout, groups_along(TENSOR, grid)),
-        own_group("replica", groups_along((SHARD, TENSOR), grid), timeout, backend),
-        own_group("data", groups_along((REPLICATE, SHARD), grid), timeout),
-    )
+def _group_for(role: Role, mesh: DeviceMesh, timeout: timedelta | None) -> RankGroup:
+    """On all ranks. Only a role that spans some of the mesh's axes, and not one or all, needs a new process group."""
+    axes = [axis for axis in mesh.mesh_dim_names or () if axis in role.value]
+    if not axes:
+        return RankGroup.of(None)
+    if len(axes) == 1:
+        return RankGroup.of(mesh.get_group(axes[0]))
+    if len(axes) == mesh.ndim:
+        return RankGroup.of(dist.group.WORLD)
+    backend = None if REPLICATE in axes else with_host(dist.get_backend(), mesh.device_type)
+    return RankGroup.of(own_group(role.name, groups_along(axes, mesh.mesh.tolist()), timeout, backend))
+
+
+def _messaging_group_for(role: Role, mesh: DeviceMesh, timeout: timedelta | None) -> MessagingGroup:
+    host = host_group(f"{role.name} control", timeout, groups_along(role.value, mesh.mesh.tolist()))
+    return _group_for(role, mesh, timeout).with_host(host)
 
 
 def create_device_mesh(
@@ -102,14 +112,21 @@ def build_topology(settings: Settings, device: torch.device, per_node: int, node
             f" If the model fits, use a `shard_size` that divides the processes per node ({per_node})"
             f"{' when multiplied by `tensor_parallel_size`' * (request.tensor_size > 1)}."
         )
-    tensor = _tensor_axis(grid, device.type, timeout) if request.tensor_size > 1 else None
-    if tensor and (row := spanning(TENSOR)):
+    if row := spanning(TENSOR):
         rank_zero_warn(
             f"The tensor group of {name_ranks(row)} spans hosts, so activations cross the network in every layer."
             f" Use a `tensor_parallel_size` that divides the processes per node ({per_node})."
         )
-    peers = host_group("shard control", timeout, groups_along((SHARD, TENSOR), grid))
-    return Topology(mesh, device, world, peers, timeout, tensor)
+    return Topology(
+        mesh,
+        device,
+        timeout,
+        world,
+        replica=_messaging_group_for(Role.REPLICA, mesh, timeout),
+        same_batch=_messaging_group_for(Role.SAME_BATCH, mesh, timeout),
+        data_parallel=_group_for(Role.DATA_PARALLEL, mesh, timeout),
+        same_shard=_group_for(Role.SAME_SHARD, mesh, timeout),
+    )
 
 
 def _users_mesh(request: MeshRequest, world: HostGroup, device_type: str) -> tuple[MeshRequest, DeviceMesh | None]:

@@ -41,6 +41,13 @@ def mean_over(group: dist.ProcessGroup | None, tensors: list[Tensor], device: to
         for_each_dtype(tensors, device, lambda flat: dist.all_reduce(flat.div_(size), group=group))
 
 
+def bounds_over(group: dist.ProcessGroup | None, values: Tensor) -> tuple[Tensor, Tensor]:
+    """The elementwise minimum and maximum over the group, in one all-reduce on the device."""
+    both = torch.stack([-values, values])
+    dist.all_reduce(both, dist.ReduceOp.MAX, group)
+    return -both[0], both[1]
+
+
 def is_packed(value: object) -> bool:
     """Whether it is a tensor that keeps its values in others, as a quantized one does."""
     return isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__") and not isinstance(value, DTensor)

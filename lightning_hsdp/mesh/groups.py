@@ -8,9 +8,10 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -18,14 +19,24 @@ import torch.distributed as dist
 from lightning_hsdp.config.options import DEFAULT_TIMEOUT
 from lightning_hsdp.mesh.axes import Grid
 from lightning_hsdp.mesh.host import ALONE, HostGroup
+from lightning_hsdp.runtime import for_this_world
 from lightning_hsdp.support.background import in_background
 from lightning_hsdp.support.messages import name_ranks
 
 _LAZY = "TORCH_GLOO_LAZY_INIT"
 
-# Groups are never freed, so each Trainer in a process reuses those of the one before.
-_groups: WeakKeyDictionary[Any, dict[Any, HostGroup]] = WeakKeyDictionary()
-_linked: WeakSet[dist.ProcessGroup] = WeakSet()
+
+@dataclass
+class _OwnGroups:
+    """Torch never frees a group, so each Trainer in a process reuses those of the one before."""
+
+    by_purpose: dict[tuple[str, str], HostGroup] = field(default_factory=dict)
+    # The lazy groups whose neighbors are connected. The default group may be one.
+    linked: WeakSet[dist.ProcessGroup] = field(default_factory=WeakSet)
+
+
+def _own_groups() -> _OwnGroups:
+    return for_this_world(_OwnGroups)
 
 
 def with_host(backend: str, device_type: str) -> str:
@@ -65,7 +76,7 @@ def link(group: dist.ProcessGroup, timeout: timedelta | None) -> None:
             " Check that all ranks are running, and that `GLOO_SOCKET_IFNAME` names a network that joins all nodes."
         )
     linking.result()
-    _linked.add(group)
+    _own_groups().linked.add(group)
 
 
 @contextmanager
@@ -88,7 +99,7 @@ def _new_group(rows: Grid, timeout: timedelta | None, backend: str | None) -> An
 
 
 def _host_side(purpose: str, rows: Grid, timeout: timedelta | None, backend: str | None) -> HostGroup:
-    known = _groups.setdefault(dist.group.WORLD, {})
+    known = _own_groups().by_purpose
     key = (purpose, str(rows))
     if key not in known:
         group = _new_group(rows, timeout, backend)
@@ -111,19 +122,19 @@ def host_group(purpose: str, timeout: timedelta | None, rows: Grid | None = None
 
 
 def is_own_group(group: dist.ProcessGroup) -> bool:
-    return any(group is each.group for each in _groups.get(dist.group.WORLD, {}).values())
+    return any(group is each.group for each in _own_groups().by_purpose.values())
 
 
 def wait_for_all_links() -> None:
     """Ranks connect through the store, which may end with rank 0. So that must not leave before all have connected."""
-    if _linked:
+    if _own_groups().linked:
         host_group("control", None).barrier()
 
 
 def disconnect_all() -> None:
     """Release the ranks that wait for this one over gloo, in the default group or one of ours."""
-    groups: list[Any] = [dist.group.WORLD, *(each.group for each in _groups.get(dist.group.WORLD, {}).values())]
+    groups: list[Any] = [dist.group.WORLD, *(each.group for each in _own_groups().by_purpose.values())]
     for group in filter(_has_gloo, groups):
         ranks = HostGroup(group)
         # In a lazy group, turning to any other rank would wait for it to connect.
-        ranks.disconnect(ranks.neighbors if group in _linked else set(range(ranks.size)) - {ranks.rank})
+        ranks.disconnect(ranks.neighbors if group in _own_groups().linked else set(range(ranks.size)) - {ranks.rank})

@@ -6,10 +6,10 @@ Every message goes to a rank that is a power of two away, counting round the end
 
 import pickle
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,10 +20,25 @@ T = TypeVar("T")
 # Gloo aborts the process if a message has another length than expected, so each kind has a tag of its own. Tag 0 is the
 # caller's, and `maximum` adds the number of its bytes to the last.
 _NEVER_SENT, _BARRIER, _LENGTH, _OBJECT, _MAXIMUM = range(1, 6)
+_BELOW_ALL = -(2**63)
+
+
+class Bounds(NamedTuple):
+    """The lowest and the highest of the numbers that the ranks have given."""
+
+    lowest: int
+    highest: int
+
+    @property
+    def is_equal(self) -> bool:
+        return self.lowest == self.highest
 
 
 class HostGroup:
-    """Sends Python values and small host tensors over a gloo group. With no group, it is one process on its own."""
+    """Sends Python values and small host tensors over a gloo group. With no group, it is one process on its own.
+
+    Everything travels by `send`, `receive` and `wait`, so a subclass that replaces those has another transport.
+    """
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         self.group = group
@@ -128,9 +143,19 @@ class HostGroup:
         """For each flag, whether any rank has set it."""
         return list(map(bool, self.maximum(list(flags), torch.uint8)))
 
-    def all_equal(self, value: int) -> bool:
-        highest, negated_lowest = self.maximum([value, -value])
-        return highest == -negated_lowest
+    def bounds(self, values: Sequence[int | None]) -> list[Bounds]:
+        """For each place in the list, in one message.
+
+        A rank that gives None for a place does not count there. If all do, its lowest is above any number.
+        """
+        highs = [_BELOW_ALL if value is None else value for value in values]
+        negated_lows = [_BELOW_ALL if value is None else -value for value in values]
+        found = self.maximum(highs + negated_lows)
+        return [Bounds(-found[len(values) + place], found[place]) for place in range(len(values))]
+
+    def all_equal(self, *values: int | None) -> bool:
+        """Whether the ranks have the same number in every place."""
+        return all(each.is_equal for each in self.bounds(values))
 
     def _spread(self, mine: Tensor, tag: int, hops: list[tuple[int, int]]) -> None:
         """Turn ``mine`` into the maximum over all ranks."""
@@ -159,7 +184,7 @@ class HostGroup:
             result = work()
         except Exception as caught:
             error = caught
-        lowest = -self.maximum([-self.size if error is None else -self.rank])[0]
+        lowest = self.bounds([self.size if error is None else self.rank])[0].lowest
         if lowest == self.size:
             return result  # type: ignore[return-value]
         failure = self._broadcast(_portable(error) if error is not None else None, lowest)
@@ -171,6 +196,21 @@ class HostGroup:
     def on_first(self, work: Callable[[], T]) -> T:
         """Run ``work`` on the first rank, and give every rank its result or its failure."""
         return self.first(self.together(lambda: work() if self.rank == 0 else None))  # type: ignore[return-value]
+
+
+class Channel(HostGroup):
+    """The same ranks with tags of its own, for one of several users of a group that each have a thread."""
+
+    def __init__(self, ranks: HostGroup, number: int) -> None:
+        super().__init__(ranks.group)
+        self.timeout = ranks.timeout
+        self._first_tag = (number + 1) % 2**20 * 2**10
+
+    def send(self, tensor: Tensor, rank: int, tag: int = 0) -> Any:
+        return super().send(tensor, rank, self._first_tag + tag)
+
+    def receive(self, tensor: Tensor, rank: int, tag: int = 0) -> Any:
+        return super().receive(tensor, rank, self._first_tag + tag)
 
 
 ALONE = HostGroup()

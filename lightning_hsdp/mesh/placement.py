@@ -22,7 +22,7 @@ from lightning_hsdp.mesh.flat import as_bytes, unpacked
 Box = tuple[slice, ...]
 # How a tensor lies in a replica: along a dimension over the shard axis, on each rank, or as in `{"owner": 2}` on one.
 # A list has the dimensions for the tensor axis and for the shard axis.
-Split = int | None | dict[str, int] | list[int | None]
+SplitDims = int | None | dict[str, int] | list[int | None]
 ONE_RANKS_PART = (
     "These weights are one rank's shards, as `torch.save` on a sharded model's `state_dict()` writes them, and the rest is missing."
     " Save with `trainer.save_checkpoint` or `fabric.save`, on every rank."
@@ -144,7 +144,7 @@ def counts_once(tensor: Any) -> bool:
     return not is_copied(tensor) or place_in(tensor.device_mesh)[0][-2][1] == 0
 
 
-def placements_for(mesh: DeviceMesh, split: Split) -> list[Placement]:
+def placements_for(mesh: DeviceMesh, split: SplitDims) -> list[Placement]:
     """A split may come from a checkpoint, whose mesh had more ranks or other axes."""
     sizes, inner = _inner_sizes(mesh), list[Placement]()
     if isinstance(split, dict):
@@ -155,12 +155,12 @@ def placements_for(mesh: DeviceMesh, split: Split) -> list[Placement]:
     return [*[Replicate()] * (mesh.ndim - len(inner)), *inner]
 
 
-def box_along(mesh: DeviceMesh, dim: Split, shape: Sequence[int]) -> Box:
+def box_along(mesh: DeviceMesh, dim: SplitDims, shape: Sequence[int]) -> Box:
     """This rank's part of a tensor that is split like this in each replica."""
     return box_of(shape, mesh, placements_for(mesh, dim))
 
 
-def sharded_along(mesh: DeviceMesh, dim: Split, shape: Sequence[int], part: Tensor) -> DTensor:
+def sharded_along(mesh: DeviceMesh, dim: SplitDims, shape: Sequence[int], part: Tensor) -> DTensor:
     """The tensor of which ``part`` fills `box_along`."""
     return distributed(part, mesh, placements_for(mesh, dim), shape)
 
@@ -214,6 +214,14 @@ def whole(tensor: Tensor) -> Tensor:
     return part
 
 
+def first_peers_value(value: Tensor, mesh: DeviceMesh) -> Tensor:
+    """On all ranks of a replica: the value that its first rank has."""
+    first = value.detach().to(mesh.device_type, copy=True, memory_format=torch.contiguous_format)
+    for axis in range(mesh.ndim - len(_inner_sizes(mesh)), mesh.ndim):
+        dist.broadcast(as_bytes(first), group=mesh.get_group(axis), group_src=0)
+    return first
+
+
 def _joined(part: Tensor, dim: int, length: int, group: dist.ProcessGroup) -> Tensor:
     """The group's chunks of ``dim`` in one tensor. ``full_tensor`` uses a coalesced gather, which gloo lacks on CUDA."""
     rows = part.movedim(dim, 0)
@@ -262,7 +270,7 @@ def is_split(tensor: object) -> bool:
     return isinstance(tensor, DTensor) and bool(_split(tensor))
 
 
-def split_of(tensor: DTensor) -> Split:
+def split_of(tensor: DTensor) -> SplitDims:
     if (owner := owner_of(tensor)) is not None:
         return {"owner": owner}
     dims = [placement.dim if isinstance(placement, Shard) else None for placement in tensor.placements]

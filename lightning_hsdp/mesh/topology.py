@@ -8,75 +8,55 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from lightning_hsdp.mesh.axes import REPLICATE, SHARD, TENSOR
+from lightning_hsdp.mesh.axes import REPLICATE, SHARD, TENSOR, Grid, groups_along
 from lightning_hsdp.mesh.host import HostGroup
-
-
-@dataclass(frozen=True)
-class TensorAxis:
-    """The groups that a tensor axis adds."""
-
-    # This rank's tensor group, on the host.
-    peers: HostGroup
-    replica_group: dist.ProcessGroup
-    # One rank of each tensor group, so that each batch is counted once.
-    data_group: dist.ProcessGroup
+from lightning_hsdp.mesh.roles import MessagingGroup, RankGroup, Role
 
 
 @dataclass(frozen=True)
 class Topology:
-    """The mesh, with the host-side groups that go with it.
-
-    The shard group is all ranks that hold one copy of the model between them. With a tensor axis, it spans two axes.
-    """
+    """The mesh, and this rank's group in each `Role`."""
 
     mesh: DeviceMesh
     device: torch.device
-    world: HostGroup
-    shard_peers: HostGroup
     timeout: timedelta | None
-    tensor: TensorAxis | None = None
+    # All ranks, on the host.
+    world: HostGroup
+    replica: MessagingGroup
+    same_batch: MessagingGroup
+    data_parallel: RankGroup
+    same_shard: RankGroup
 
-    @cached_property
+    @property
     def replicas(self) -> int:
-        return self.replicate_group.size()
+        return self.same_shard.size
 
-    @cached_property
-    def shards(self) -> int:
-        return self.shard_group.size()
+    @property
+    def shares_batches(self) -> bool:
+        return self.same_batch.size > 1
 
-    @cached_property
-    def tensor_size(self) -> int:
-        return self.tensor.peers.size if self.tensor else 1
+    @property
+    def splits_layers(self) -> bool:
+        return TENSOR in (self.mesh.mesh_dim_names or ())
 
-    @cached_property
-    def data_rank(self) -> int:
-        """Among the ranks that get different batches."""
-        return self.world.rank // self.tensor_size
-
-    @cached_property
-    def replicate_group(self) -> dist.ProcessGroup:
-        return self.mesh.get_group(REPLICATE)
-
-    @cached_property
-    def shard_group(self) -> dist.ProcessGroup:
-        return self.tensor.replica_group if self.tensor else self.mesh.get_group(SHARD)
-
-    @cached_property
-    def replica_ranks(self) -> list[int]:
-        """The global ranks of the shard group."""
-        return dist.get_process_group_ranks(self.shard_group)
+    def rows(self, role: Role) -> Grid:
+        """Every group in that role, as its global ranks."""
+        return groups_along(role.value, self.mesh.mesh.tolist())
 
     @cached_property
     def groups(self) -> dict[str, dist.ProcessGroup]:
-        """All that carry tensors on the device, by role."""
-        added = {"replica": self.shard_group, "data": self.tensor.data_group} if self.tensor else {}
-        axes = {axis: self.mesh.get_group(axis) for axis in self.mesh.mesh_dim_names or ()}
-        return {"world": dist.group.WORLD, **axes, **added}  # type: ignore[dict-item]
+        """All that carry tensors on the device, each once and by a name that its members share."""
+        assert dist.group.WORLD is not None
+        found = {"world": dist.group.WORLD}
+        found |= {axis: self.mesh.get_group(axis) for axis in self.mesh.mesh_dim_names or ()}
+        for name, ranks in (("replica", self.replica), ("batch", self.same_batch), ("data", self.data_parallel)):
+            if ranks.process_group is not None and all(ranks.group is not each for each in found.values()):
+                found[name] = ranks.group
+        return found
 
     def submesh(self, with_replicas: bool, with_tensor: bool) -> DeviceMesh:
         """The tensor axis comes before the shard axis, so that a shard is a part of a tensor rank's slice."""
-        if not self.tensor:
+        if not self.splits_layers:
             return self.mesh if with_replicas else self.mesh[SHARD]
         if not with_tensor:
             return self.mesh[REPLICATE, SHARD] if with_replicas else self.mesh[SHARD]
@@ -87,13 +67,13 @@ class Topology:
         grid, names = self.mesh.mesh.transpose(1, 2), (REPLICATE, TENSOR, SHARD)
         return [
             DeviceMesh.from_group([self.groups[a] for a in axes], self.device.type, ranks.tolist(), mesh_dim_names=axes)
-            for ranks, axes in ((grid[self.replicate_group.rank()], names[1:]), (grid, names))
+            for ranks, axes in ((grid[self.same_shard.rank], names[1:]), (grid, names))
         ]
 
     @property
     def gathers_on_host(self) -> bool:
         """Whether the shard group takes host tensors. One that the user made may not."""
-        return "cpu:" in dist.get_backend_config(self.shard_group)
+        return "cpu:" in dist.get_backend_config(self.replica.group)
 
     def touch_groups(self) -> None:
         """So that a network fault shows in set-up. NCCL still connects each further algorithm at its first use."""

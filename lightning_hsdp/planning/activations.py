@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from lightning_hsdp._torch.modules import RunningStatsNorm
 from lightning_hsdp._torch.tensors import TorchDispatchMode, fake_tensors, storage_id, tree_leaves
 from lightning_hsdp.config.options import HALF, Dtypes
-from lightning_hsdp.sharding import huggingface
+from lightning_hsdp.parallel.tensor.activations import SplitTensor
+from lightning_hsdp.parallel.tensor.axis import Axis
+from lightning_hsdp.parallel.tensor.split import ParallelLayers
 from lightning_hsdp.sharding.hooks import checkpoint_activations
-from lightning_hsdp.sharding.slots import slots_of
-from lightning_hsdp.sharding.tensor.activations import SplitTensor
-from lightning_hsdp.sharding.tensor.axis import Axis
-from lightning_hsdp.sharding.tensor.split import Split
 from lightning_hsdp.support.patches import Patches
+from lightning_hsdp.weights import huggingface
+from lightning_hsdp.weights.slots import slots_of
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def measure(
     in_half: set[str],
     checkpointed: list[nn.Module],
     gpu: bool,
-    split: Split,
+    split: ParallelLayers,
 ) -> Activations:
     """This uses the model up: its tensors are replaced by fake ones, in the dtype that a step would gather."""
     with fake_tensors(), _quietly(), Patches() as patches:

@@ -10,10 +10,10 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_hsdp._torch.tensors import tree_leaves
-from lightning_hsdp.engine.optimizers.contents import innermost, parameters
-from lightning_hsdp.engine.optimizers.costs import Cost, Costs, bytes_in, deal
-from lightning_hsdp.engine.optimizers.known import layout_for, look_up
-from lightning_hsdp.engine.optimizers.owners import BUCKET
+from lightning_hsdp.optim.contents import innermost, parameters
+from lightning_hsdp.optim.costs import Cost, Costs, bytes_in, deal
+from lightning_hsdp.optim.known import layout_for, look_up
+from lightning_hsdp.optim.owners import BUCKET
 from lightning_hsdp.planning.weights import Weight
 
 OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {

@@ -11,6 +11,7 @@ from torch import nn
 from lightning_hsdp.config.options import count, dtypes_for
 from lightning_hsdp.config.settings import MeshRequest, Settings, ShardingOptions
 from lightning_hsdp.mesh.axes import divisors, mesh_shape
+from lightning_hsdp.parallel.tensor.split import ParallelLayers
 from lightning_hsdp.planning.activations import Activations, CountingAxis, measure
 from lightning_hsdp.planning.estimate import Estimate
 from lightning_hsdp.planning.link import advise
@@ -19,8 +20,7 @@ from lightning_hsdp.planning.weights import weights_by_unit
 from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.replica_sync.modes import parse_mode
 from lightning_hsdp.sharding.half import gathered_in_half
-from lightning_hsdp.sharding.tensor.split import Split
-from lightning_hsdp.sharding.units import Layout, plan_layout, select
+from lightning_hsdp.sharding.units import UnitPlan, plan_units, select
 from lightning_hsdp.support.messages import size_text
 
 _SHORT_PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
@@ -65,7 +65,7 @@ class Request:
 def make_plan(source: Source, request: Request) -> dict[str, Any]:
     trainer = _trainer(source, request)
     sharding = _sharding(source, request, trainer["precision"])
-    layout, parameters = plan_layout(source.model, sharding), sum(param.numel() for param in source.model.parameters())
+    layout, parameters = plan_units(source.model, sharding), sum(param.numel() for param in source.model.parameters())
     nodes, devices, micro_batches = trainer["num_nodes"], trainer["devices"], trainer["accumulate_grad_batches"]
     wanted = source.settings.mesh.tensor_size
     wanted = (
@@ -129,18 +129,18 @@ def make_plan(source: Source, request: Request) -> dict[str, Any]:
     }
 
 
-def _splits(source: Source, wanted: int, nodes: int, devices: int) -> dict[int, Split]:
+def _splits(source: Source, wanted: int, nodes: int, devices: int) -> dict[int, ParallelLayers]:
     """For size 1, and for the size that is ``wanted`` or else each inside a node that the model's plan allows."""
     mesh_shape(MeshRequest(None, None, tensor_size=wanted), nodes * devices, devices)
     plan, found = (
         source.settings.sharding.tensor_plan or "auto",
-        {1: Split(source.model, None, CountingAxis(None, 1, 0), None)},
+        {1: ParallelLayers(source.model, None, CountingAxis(None, 1, 0), None)},
     )
     if isinstance(plan, dict) and not all(isinstance(style, str) for style in plan.values()):
         raise ValueError("`plan` can count only the styles that have names, but `tensor_parallel_plan` has torch's.")
     for size in [wanted] if wanted > 1 else divisors(devices)[1:]:
         with nullcontext() if wanted > 1 else suppress(ValueError):
-            found[size] = Split(source.model, plan, CountingAxis(None, size, 0), None)
+            found[size] = ParallelLayers(source.model, plan, CountingAxis(None, size, 0), None)
     return found
 
 
@@ -188,7 +188,12 @@ def _sharding(source: Source, request: Request, precision: str) -> ShardingOptio
 
 
 def _activations(
-    model: nn.Module, layout: Layout, sharding: ShardingOptions, shape: tuple[int, ...] | None, gpu: bool, split: Split
+    model: nn.Module,
+    layout: UnitPlan,
+    sharding: ShardingOptions,
+    shape: tuple[int, ...] | None,
+    gpu: bool,
+    split: ParallelLayers,
 ) -> tuple[Activations, str]:
     if shape is None:
         return Activations(), "Activations are LEFT OUT. Give --batch-shape to include them."

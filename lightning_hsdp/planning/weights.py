@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import torch
 
 from lightning_hsdp.config.settings import ShardingOptions
+from lightning_hsdp.parallel.tensor.split import ParallelLayers
 from lightning_hsdp.sharding.half import gathered_in_half
-from lightning_hsdp.sharding.slots import Slot
-from lightning_hsdp.sharding.tensor.split import Split
-from lightning_hsdp.sharding.units import Layout
+from lightning_hsdp.sharding.units import UnitPlan
+from lightning_hsdp.weights.slots import Slot
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Weight:
         return math.ceil(shape[0] / shards) * math.prod(shape[1:]) if self.sharded else math.prod(shape)
 
 
-def weights_by_unit(layout: Layout, options: ShardingOptions, split: Split) -> list[list[Weight]]:
+def weights_by_unit(layout: UnitPlan, options: ShardingOptions, split: ParallelLayers) -> list[list[Weight]]:
     """The root comes last."""
     half = gathered_in_half(layout, options, split.layers)
 

@@ -1,12 +1,12 @@
 """The strategy, its precision plugin and its callbacks, for scripts that ``import pytorch_lightning``.
 
-Nothing here is loaded until ``pytorch_lightning`` itself is. `twins.py` says where the classes come from.
+Nothing here is loaded until ``pytorch_lightning`` itself is. `importer.py` says where the classes come from.
 """
 
 import importlib
 from typing import Any
 
-from lightning_hsdp.pytorch_lightning import twins
+from lightning_hsdp.pytorch_lightning import importer
 
 _HOMES = {
     "HSDPStrategy": f"{__name__}.strategy",
@@ -25,4 +25,4 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(_HOMES[name]), name)
 
 
-twins.install()
+importer.install()

@@ -164,7 +164,7 @@ class DelayedRounds(Rounds):
         self._outer, self._flight = outer, None
         if flight.started is not None and self._steps:
             self.delay_needed = math.ceil(self._steps * (arrived - flight.started) / (due - flight.started))
-        if averaged and not self._has_warned and self._link.topology.replicate_group.rank() == 0:
+        if averaged and not self._has_warned and self._link.topology.same_shard.rank == 0:
             self._has_warned = True
             warnings.warn(
                 f"The replicas began a round with different values of {listed([f'`{name}`' for name in averaged], 3)}, so those were averaged in float32."

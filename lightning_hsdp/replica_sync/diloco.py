@@ -39,7 +39,7 @@ class DiLoCo:
     wire: str = "fp32"
     delay: int = 0
     warmup: int = field(default=0, kw_only=True)
-    trains_alone = True
+    is_local_sgd = True
 
     def __post_init__(self) -> None:
         options.count("every", self.every)
@@ -74,7 +74,7 @@ class Rounds(ReplicaSync):
 
     def _build_outer(self) -> OuterOptimizer:
         topology = self._link.topology
-        return OuterOptimizer(self._params, self._settings.wire, topology.replicate_group, topology.device)
+        return OuterOptimizer(self._params, self._settings.wire, topology.same_shard.group, topology.device)
 
     def _home(self, name: str) -> torch.device:
         """Where the outer optimizer's state for a parameter lies."""

@@ -21,12 +21,6 @@ def checksums(parts: Sequence[Tensor], device: torch.device) -> Tensor:
     return torch.stack(sums) if sums else torch.zeros(0, dtype=torch.long, device=device)
 
 
-def differing(sums: Tensor, group: dist.ProcessGroup) -> list[bool]:
-    bounds = torch.stack([sums, -sums])
-    dist.all_reduce(bounds, dist.ReduceOp.MAX, group)
-    return bounds.sum(0).bool().tolist()
-
-
 def can_average(part: Tensor) -> bool:
     return part.is_floating_point() or part.is_complex()
 
@@ -36,9 +30,9 @@ def average_what_differs(parts: Sequence[Tensor], link: Link) -> bool:
     """Weights that are alike, such as frozen ones, cost a checksum each. Returns whether there were others."""
     if not parts:
         return False
-    flags = differing(checksums(parts, link.topology.device), link.topology.replicate_group)
+    flags = link.differ_across_replicas(checksums(parts, link.topology.device))
     chosen = [part for part, flag in zip(parts, flags, strict=True) if flag]
-    link.copy_from_first([part for part in chosen if not can_average(part)], link.topology.replicate_group)
+    link.copy_from_first([part for part in chosen if not can_average(part)], link.topology.same_shard.group)
     _average(list(filter(can_average, chosen)), link)
     return bool(chosen)
 
@@ -47,7 +41,7 @@ def average_what_differs(parts: Sequence[Tensor], link: Link) -> bool:
 def average_gradients(params: Sequence[Tensor], link: Link) -> None:
     """A replica that has not used a parameter counts with zeros."""
     is_used = torch.tensor([own_grad(param) is not None for param in params], device=link.topology.device).int()
-    dist.all_reduce(is_used, dist.ReduceOp.MAX, link.topology.replicate_group)
+    dist.all_reduce(is_used, dist.ReduceOp.MAX, link.topology.same_shard.group)
     used = [param for param, flag in zip(params, is_used.tolist(), strict=True) if flag]
     for param in used:
         if own_grad(param) is None:

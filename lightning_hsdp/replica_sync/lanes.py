@@ -1,7 +1,6 @@
 """Where exchanges run while training goes on. Models share a lane, so that all ranks launch them in one order."""
 
 import atexit
-import functools
 import queue
 import threading
 from collections.abc import Callable
@@ -81,7 +80,3 @@ class HostLane:
         if self._queue.unfinished_tasks:
             self._ranks.disconnect(self._ranks.neighbors)
             self.join()
-
-
-# A group outlives a run, and so may an exchange that an exception has left on it.
-host_lane = functools.cache(HostLane)

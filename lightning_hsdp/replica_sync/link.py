@@ -3,15 +3,17 @@
 from functools import cached_property
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_hsdp.mesh.axes import REPLICATE, groups_along
-from lightning_hsdp.mesh.flat import as_bytes, for_each_dtype, mean_over
+from lightning_hsdp.mesh.flat import as_bytes, bounds_over, for_each_dtype, mean_over
 from lightning_hsdp.mesh.groups import host_group
 from lightning_hsdp.mesh.host import HostGroup
+from lightning_hsdp.mesh.roles import Role
 from lightning_hsdp.mesh.topology import Topology
-from lightning_hsdp.replica_sync.lanes import StreamLane, ThreadLane, host_lane
+from lightning_hsdp.replica_sync.lanes import HostLane, StreamLane, ThreadLane
+from lightning_hsdp.runtime import for_this_world
 
 
 class Link:
@@ -21,22 +23,23 @@ class Link:
         self.topology = topology
         self.mode: Any = mode if topology.replicas > 1 else None
         # Whether weights differ between the replicas from one step to the next.
-        self.replicas_train_alone: bool = getattr(self.mode, "trains_alone", False)
+        self.local_sgd: bool = getattr(self.mode, "is_local_sgd", False)
         # Whether, besides, nothing at all crosses between them in a step, so that one may be steps ahead of another.
-        self.replicas_run_apart = bool(getattr(self.mode, "delay", 0))
+        self.async_rounds = bool(getattr(self.mode, "delay", 0))
         # The ranks that average each step's gradients, on the host and on the device.
-        self.peers = topology.shard_peers if self.replicas_train_alone else topology.world
-        self.peer_group = topology.shard_group if self.replicas_train_alone else None
+        self.peers = topology.replica.host if self.local_sgd else topology.world
+        self.peer_group = topology.replica.group if self.local_sgd else None
         # Whether this step averages the gradients of replicas that otherwise train alone.
         self.is_warm_up_step = False
         # Whether an optimizer runs its closure again in one step. A line search does so as often as its replica needs.
         self.repeats_closure = False
-        if self.replicas_run_apart:
-            self.host_lane = host_lane(self.on_host("rounds"))
+        if self.async_rounds:
+            # A group outlives a run, and so may an exchange that an exception has left on it.
+            self.host_lane = for_this_world(HostLane, self.on_host("rounds"))
 
     def on_host(self, purpose: str) -> HostGroup:
         """On all ranks: this one and those in the same place in the other replicas."""
-        return host_group(purpose, self.topology.timeout, groups_along(REPLICATE, self.topology.mesh.mesh.tolist()))
+        return host_group(purpose, self.topology.timeout, self.topology.rows(Role.SAME_SHARD))
 
     @cached_property
     def lane(self) -> ThreadLane | StreamLane:
@@ -44,14 +47,34 @@ class Link:
         return ThreadLane() if self.topology.device.type == "cpu" else StreamLane(self.topology.device)
 
     def share_overflow(self, flag: Tensor) -> None:
-        dist.all_reduce(flag, dist.ReduceOp.MAX, self.peer_group if self.replicas_run_apart else None)
+        dist.all_reduce(flag, dist.ReduceOp.MAX, self.peer_group if self.async_rounds else None)
 
     def average_over_peers(self, tensors: list[Tensor]) -> None:
         """For the gradients of parameters that are whole on every rank."""
         mean_over(self.peer_group, tensors, self.topology.device)
 
     def average_over_replicas(self, tensors: list[Tensor]) -> None:
-        mean_over(self.topology.replicate_group, tensors, self.topology.device)
+        mean_over(self.topology.same_shard.group, tensors, self.topology.device)
 
     def copy_from_first(self, buffers: list[Tensor], group: dist.ProcessGroup | None) -> None:
         for_each_dtype(buffers, self.topology.device, lambda t: dist.broadcast(as_bytes(t), group=group, group_src=0))
+
+    def copy_from_first_replica(self, parts: list[Tensor]) -> None:
+        """One at a time, since together they may be a whole shard of the model."""
+        for part in parts:
+            self.copy_from_first([part], self.topology.same_shard.group)
+
+    def differ_across_replicas(self, checksums: Tensor) -> list[bool]:
+        """For each checksum, whether the ranks that hold the same shard have different ones."""
+        lowest, highest = bounds_over(self.topology.same_shard.group, checksums)
+        return lowest.ne(highest).tolist()
+
+    def merge_edits(self, edited: Tensor, stored: Tensor) -> Tensor:
+        """Each element as the lowest of the `peers` that has changed it has it, and otherwise as it is ``stored``."""
+        rank = self.peers.rank
+        nobody = self.peers.size
+        editor = torch.where(edited != stored.to(edited.dtype), rank, nobody).int()
+        dist.all_reduce(editor, dist.ReduceOp.MIN, self.peer_group)
+        edits = torch.where(editor == rank, edited.to(stored.dtype), 0)
+        dist.all_reduce(edits, group=self.peer_group)
+        return torch.where(editor < nobody, edits, stored)

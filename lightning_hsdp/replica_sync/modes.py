@@ -20,7 +20,7 @@ def parse_mode(value: object) -> str | DiLoCo | None:
 
 
 def build_sync(link: Link, params: dict[str, Any]) -> ReplicaSync:
-    if link.replicas_run_apart:
+    if link.async_rounds:
         return DelayedRounds(link, params)
     mode = AllReduce if link.mode is None else Rounds if isinstance(link.mode, DiLoCo) else Overlapped
     return mode(link, params)

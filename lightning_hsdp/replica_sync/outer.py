@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from typing_extensions import Self
 
-from lightning_hsdp.mesh.flat import checksum
+from lightning_hsdp.mesh.flat import bounds_over, checksum
 from lightning_hsdp.mesh.placement import is_copied
-from lightning_hsdp.replica_sync.exact import BUCKET, differing
+from lightning_hsdp.replica_sync.exact import BUCKET
 from lightning_hsdp.replica_sync.wire import WIRES, Averager
 from lightning_hsdp.support.messages import listed
 
@@ -103,7 +103,8 @@ class HostOuterOptimizer(OuterOptimizer):
 
     def average_others(self, sums: Tensor, sent: dict[str, Tensor]) -> tuple[list[str], dict[str, Tensor]]:
         """For the weights that no optimizer has trained: the names of those whose ``sums`` differ, and the means of ``sent``."""
-        names = [name for name, flag in zip(self._names, differing(sums, self._group), strict=True) if flag]
+        lowest, highest = bounds_over(self._group, sums)
+        names = [name for name, differs in zip(self._names, lowest.ne(highest).tolist(), strict=True) if differs]
         means = {
             name: part.to(torch.promote_types(part.dtype, torch.float32), copy=True) for name, part in sent.items()
         }

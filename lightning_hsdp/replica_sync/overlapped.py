@@ -20,7 +20,7 @@ class Overlapped(ReplicaSync):
     def __init__(self, link: Link, params: dict[str, Any]) -> None:
         super().__init__(link, params)
         topology, self._scale = link.topology, None
-        self._averager = Averager(WIRES[link.mode], topology.replicate_group, topology.device, non_blocking=True)
+        self._averager = Averager(WIRES[link.mode], topology.same_shard.group, topology.device, non_blocking=True)
         self._copied = {name for name, p in params.items() if is_copied(p) and WIRES[link.mode].feeds_error_back}
         # Gradients and the scale belong to other streams' pools, so they are held until those wait for ours.
         # Temporaries are made and freed on our stream alone, which needs no such care.

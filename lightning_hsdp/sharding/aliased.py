@@ -15,8 +15,8 @@ from lightning_hsdp._torch.autograd import has_kept_accumulator
 from lightning_hsdp._torch.modules import is_scripted
 from lightning_hsdp._torch.tensors import any_is_held_by_torch, has_one_user, storage_id
 from lightning_hsdp.mesh.topology import Topology
-from lightning_hsdp.sharding.slots import Slot, slots_of
 from lightning_hsdp.support.messages import listed, rank_zero_warn
+from lightning_hsdp.weights.slots import Slot, slots_of
 
 # What a subclass of `nn.Parameter` may define and still be sharded: those that any class has, and three more.
 _HARMLESS = {*vars(type("Empty", (), {})), "__annotations__", "__firstlineno__", "__static_attributes__"}

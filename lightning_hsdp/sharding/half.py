@@ -10,20 +10,18 @@ import functools
 import inspect
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from types import CodeType, FunctionType, MethodType
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from lightning_hsdp._torch.autograd import in_transform
 from lightning_hsdp.config.settings import ShardingOptions
-from lightning_hsdp.sharding.slots import Slot
-from lightning_hsdp.sharding.units import Layout
+from lightning_hsdp.sharding.units import UnitPlan
+from lightning_hsdp.weights.slots import Slot
 
 if TYPE_CHECKING:
-    from lightning_hsdp.sharding.tensor.layers import Layer
+    from lightning_hsdp.parallel.tensor.layers import Layer
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 # GPT-2's linear layer.
@@ -31,36 +29,7 @@ _CONV1D = "transformers.pytorch_utils", "Conv1D"
 _PARAMETERS = ("weight", "bias")
 
 
-@dataclass(eq=False, kw_only=True)
-class LayerCopy:
-    """A gathered copy that only its layer's ``forward`` sees."""
-
-    # Set once the model is sharded: the parameter's shard, and its gathered copy while the unit is gathered.
-    shard: Tensor | None = None
-    gathered: Tensor | None = None
-    # The dtype of the autocast that would round the weight in the same way, if the copy is only fit for that.
-    rounded_for: torch.dtype | None = None
-
-    def standing_for(self, held: Tensor) -> Tensor | None:
-        """None outside the unit's forward, and if the module has ``held`` from ``functional_call``."""
-        gathered = self.gathered
-        if held is not self.shard or gathered is None or hasattr(type(gathered), "STANDS_IN"):
-            return None
-        if not torch.compiler.is_compiling() and gathered.requires_grad != held.requires_grad:
-            gathered.requires_grad_(held.requires_grad)
-        return gathered
-
-    def is_too_coarse(self, gathered: Tensor) -> bool:
-        """Whether the layer runs with autocast turned off, or set to another dtype, or may be split into other operators."""
-        if self.rounded_for is None:
-            return False
-        if not torch.compiler.is_compiling() and in_transform():
-            return True
-        device = gathered.device.type
-        return not torch.is_autocast_enabled(device) or torch.get_autocast_dtype(device) != self.rounded_for
-
-
-def gathered_in_half(layout: Layout, options: ShardingOptions, split: Sequence["Layer"] = ()) -> set[Slot]:
+def gathered_in_half(layout: UnitPlan, options: ShardingOptions, split: Sequence["Layer"] = ()) -> set[Slot]:
     """None of the root's, which any code in a step may use, and none with offload, whose shards are on the host."""
     if options.dtypes.autocast is None or options.dtypes.param is not None or options.cpu_offload:
         return set()

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,9 +12,9 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_hsdp._torch.fsdp2.modules import hide_from_transformers
 from lightning_hsdp._torch.fsdp2.unit import Unit
-from lightning_hsdp.sharding import huggingface
-from lightning_hsdp.sharding.slots import Slot
 from lightning_hsdp.support.patches import Patches
+from lightning_hsdp.weights import huggingface
+from lightning_hsdp.weights.slots import Slot
 
 
 def checkpoint_activations(
@@ -46,20 +46,7 @@ def keep_weights_apart(module: nn.RNNBase, patches: Patches) -> None:
     patches.replace(module, "RNNBase.flatten_parameters", lambda: None)
 
 
-def tensors_within(value: Any, seen: set[int]) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif id(value) not in seen and not isinstance(value, nn.Module | type):
-        seen.add(id(value))
-        members = list(getattr(value, "__dict__", {}).values())
-        members += [getattr(value, name, None) for name in getattr(type(value), "__slots__", ())]
-        if isinstance(value, Mapping | list | tuple | set):
-            members += value.values() if isinstance(value, Mapping) else value
-        for member in members:
-            yield from tensors_within(member, seen)
-
-
-def keep_dtypes(root: nn.Module, slots: list[Slot], units: list[Unit], patches: Patches) -> None:
+def keep_dtypes(root: nn.Module, slots: list[Slot], units: list[Unit]) -> None:
     """With a ``param_dtype``, do not cast what the model has marked to stay in float32, or what is stored in a byte."""
     marks = {id(module): huggingface.float32_patterns(module) for module in root.modules()}
 
@@ -71,7 +58,7 @@ def keep_dtypes(root: nn.Module, slots: list[Slot], units: list[Unit], patches: 
     kept = {id(s.tensor) for s in slots if is_marked(s) or s.tensor.itemsize == 1 or not s.tensor.is_floating_point()}
     for unit in units:
         for param in (param for param in unit.params if id(param.shard) in kept):
-            param.gather_in(None, patches)
+            param.gather_in(None)
             unit.has_mixed_dtypes = True
 
 

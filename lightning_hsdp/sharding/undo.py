@@ -11,12 +11,12 @@ from lightning_hsdp._torch.dtensor import PART, SPEC
 from lightning_hsdp._torch.fsdp2.modules import remove_fsdp
 from lightning_hsdp._torch.identity import become, unprofiled
 from lightning_hsdp.mesh.placement import whole
-from lightning_hsdp.sharding.former import pass_on
-from lightning_hsdp.sharding.slots import CLASS, HOOKS, REPLACED, SOURCE, Slot, slots_of
+from lightning_hsdp.weights.former import pass_on
+from lightning_hsdp.weights.slots import CLASS, HOOKS, RECORD, REPLACED, Slot, slots_of
 
 # Set on a shard that no unit manages any more.
 _LEFT_OVER = "_hsdp_left_over"
-_NOT_THE_USERS = {SOURCE, HOOKS, CLASS, REPLACED, PART, SPEC, _LEFT_OVER, "_is_param"}
+_NOT_THE_USERS = {RECORD, HOOKS, CLASS, REPLACED, PART, SPEC, _LEFT_OVER, "_is_param"}
 
 
 def release(root: nn.Module) -> None:

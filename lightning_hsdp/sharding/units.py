@@ -15,9 +15,9 @@ from torchmetrics import Metric
 from lightning_hsdp._torch.modules import RunningStatsNorm, is_scripted, plain_class, run_policy_object
 from lightning_hsdp.config.options import Policy
 from lightning_hsdp.config.settings import ShardingOptions
-from lightning_hsdp.sharding import huggingface
-from lightning_hsdp.sharding.slots import Slot, slots_of
 from lightning_hsdp.support.messages import listed, rank_zero_warn
+from lightning_hsdp.weights import huggingface
+from lightning_hsdp.weights.slots import Slot, children_first, slots_of
 
 # A list with such a name holds alternatives, which ranks may choose between, and every rank must call every unit.
 _ROUTED = re.compile("expert|head|branch|adapter|task|route|lora", re.IGNORECASE)
@@ -27,7 +27,7 @@ SMALL_BLOCK, _MOST_JOINED = 2**20, 2**23
 
 
 @dataclass
-class Layout:
+class UnitPlan:
     """Who holds what. ``units`` lists children before their parents, and the root last."""
 
     units: dict[nn.Module, list[Slot]]
@@ -192,9 +192,9 @@ def ignored_slots(ignored: Any, root: nn.Module, slots: list[Slot]) -> set[Slot]
     return found
 
 
-def plan_layout(
+def plan_units(
     root: nn.Module, options: ShardingOptions, marked: Iterable[nn.Module] = (), kept_whole: Collection[str] = ()
-) -> Layout:
+) -> UnitPlan:
     """``marked`` are modules that the user made units by hand. They take the place of the automatic choice."""
     chosen, joined = set(marked), []
     if not (chosen and options.wrap_policy == "auto"):
@@ -239,17 +239,4 @@ def plan_layout(
     units: dict[nn.Module, list[Slot]] = {module: [] for module in children_first(root) if module in chosen}
     for slot in slots:
         units[owner(slot)].append(slot)
-    return Layout(units, replicated, [block for block in joined if block not in units])
-
-
-def children_first(root: nn.Module) -> list[nn.Module]:
-    order: dict[nn.Module, None] = {}
-
-    def visit(module: nn.Module) -> None:
-        for child in module.children():
-            if child not in order:
-                visit(child)
-        order[module] = None
-
-    visit(root)
-    return list(order)
+    return UnitPlan(units, replicated, [block for block in joined if block not in units])

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from lightning_hsdp.engine import step
 from lightning_hsdp.engine.model import ShardedModel
+from lightning_hsdp.engine.protocol import agreements
+from lightning_hsdp.engine.protocol.labels import EPOCH_END, EVALUATING, TRAINED
 from lightning_hsdp.engine.schedule import Phase
-from lightning_hsdp.health.places import EPOCH_END, EVALUATING, TRAINED
 from lightning_hsdp.job import Job
 from lightning_hsdp.replica_sync.exact import average_what_differs
 from lightning_hsdp.trainer import internals
@@ -35,7 +36,7 @@ class LastRound:
         self._steps_before_batch = 0
 
     def before_batch(self) -> None:
-        self._steps_before_batch = self._job.group.optimizer_steps
+        self._steps_before_batch = self._job.coordinator.optimizer_steps
         if model := ShardedModel.of(self._trainer.lightning_module):
             ends_epoch = internals.epoch_data_is_used_up(self._trainer)
             model.sync.is_last_batch = internals.has_reached_a_limit(self._trainer, ends_epoch, more_steps=1)
@@ -45,25 +46,25 @@ class LastRound:
 
         Replicas may not meet here, so only a limit counts, of which all ranks know.
         """
-        has_stepped = self._job.group.optimizer_steps > self._steps_before_batch
+        has_stepped = self._job.coordinator.optimizer_steps > self._steps_before_batch
         ends_epoch = internals.epoch_data_is_used_up(self._trainer)
         if has_stepped and self._is_between_steps and internals.has_reached_a_limit(self._trainer, ends_epoch):
             self.finish()
 
     def before_validation(self) -> None:
         if self._is_between_steps:
-            self._job.meetings.meet(EVALUATING)
+            self._job.barriers.wait_for_all(EVALUATING)
             self._finish_if_all_stop(ends_epoch=internals.epoch_data_is_used_up(self._trainer))
 
     def before_epoch_end(self) -> None:
         if self._is_between_steps:
-            self._job.meetings.meet(EPOCH_END)
+            self._job.barriers.wait_for_all(EPOCH_END)
             self._finish_if_all_stop(ends_epoch=True)
 
     def before_save(self) -> None:
         """A callback, such as ``EarlyStopping``, may just have stopped the run."""
         if self._is_between_steps:
-            self._job.meetings.meet_to_save([])
+            self._job.barriers.before_save(is_in_training_batch=False)
             self._finish_if_all_stop(ends_epoch=False)
 
     def before_train_end(self) -> None:
@@ -86,19 +87,18 @@ class LastRound:
         trainer = self._trainer
         stops_early = trainer.should_stop and internals.may_stop_early(trainer, ends_epoch)
         stops = stops_early or internals.has_reached_a_limit(trainer, ends_epoch)
-        (goes_on,) = self._job.topology.world.anywhere([not stops])
-        if not goes_on:
+        if agreements.on_every_rank(self._job.topology.world, stops):
             self.finish()
 
     def finish(self, applies_round: bool = False) -> None:
         model = ShardedModel.of(self._trainer.lightning_module)
         assert model is not None
-        self._job.meetings.meet(TRAINED)
+        self._job.barriers.wait_for_all(TRAINED)
         step.between_batches(model)
         have_changed = model.finish_round(applies_round)
         averages = internals.averaged_weights(self._trainer)
         for callback in self._trainer.callbacks:  # type: ignore[attr-defined]
             averages += callback.parts(model.module) if isinstance(callback, ShardedAverage) else []
         differed = average_what_differs(averages, self._job.link)
-        if self._job.topology.world.anywhere([have_changed or differed])[0]:
+        if agreements.on_any_rank(self._job.topology.world, have_changed or differed):
             self._saving.outdate_this_steps_saves()

@@ -16,9 +16,9 @@ from typing_extensions import override
 
 from lightning_hsdp.checkpoint.modules import fill_module
 from lightning_hsdp.mesh.placement import whole
-from lightning_hsdp.sharding import huggingface
 from lightning_hsdp.support.messages import listed, rank_zero_warn
 from lightning_hsdp.trainer import internals
+from lightning_hsdp.weights import huggingface
 
 
 class Launcher(_MultiProcessingLauncher):

@@ -11,10 +11,10 @@ from lightning_hsdp.checkpoint.format.layout import SECTION
 from lightning_hsdp.checkpoint.modules import fill_module
 from lightning_hsdp.checkpoint.reading import lightning_only, opened, verify
 from lightning_hsdp.mesh.host import HostGroup
-from lightning_hsdp.sharding.init.recording import Recording
-from lightning_hsdp.sharding.init.sources import with_memory
 from lightning_hsdp.support.messages import RIGHT_IMPORTS
 from lightning_hsdp.trainer import internals
+from lightning_hsdp.weights.init.recording import Recording
+from lightning_hsdp.weights.init.sources import with_memory
 
 ModuleT = TypeVar("ModuleT", bound=LightningModule)
 

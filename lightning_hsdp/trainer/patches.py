@@ -17,7 +17,6 @@ from torch import nn
 
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.job import BaseStrategy
-from lightning_hsdp.sharding.init.sources import with_memory
 from lightning_hsdp.support.messages import RIGHT_IMPORTS
 from lightning_hsdp.support.patches import PERMANENT, Patches
 from lightning_hsdp.trainer import last
@@ -25,6 +24,7 @@ from lightning_hsdp.trainer.last_round import LastRound
 from lightning_hsdp.trainer.precision import HSDPPrecision
 from lightning_hsdp.trainer.preemption import STOP, note_signal
 from lightning_hsdp.trainer.run import Run
+from lightning_hsdp.weights.init.sources import with_memory
 
 
 def install(trainer: Trainer, run: Run) -> None:
@@ -49,9 +49,9 @@ def install(trainer: Trainer, run: Run) -> None:
     for callback in trainer.callbacks if run.repeats_another_rank else ():  # type: ignore[attr-defined]
         if isinstance(callback, BasePredictionWriter):
             patches.replace(callback, "BasePredictionWriter.on_predict_batch_end", lambda *_, **__: None)
-    for target in ("_DataFetcher.__iter__", "_DataFetcher.__next__") if run.topology.tensor else ():
+    for target in ("_DataFetcher.__iter__", "_DataFetcher.__next__") if run.topology.shares_batches else ():
         patches.wrap(_DataFetcher, target, partial(_fetch_alike, trainer, run))
-    if run.link.replicas_train_alone:
+    if run.link.local_sgd:
         _finish_last_round_in_time(trainer, run.last_round, patches)
     patches.replace(trainer._signal_connector, "_SignalConnector._sigterm_notifier_fn", partial(note_signal, STOP))
     patches.after(trainer._signal_connector, "_SignalConnector.teardown", patches.close)

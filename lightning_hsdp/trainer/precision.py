@@ -34,6 +34,10 @@ class HSDPPrecision(ShardedPrecision, Precision):
         """The closure already ends with Lightning's hooks and clipping."""
         return self.update(optimizer, closure, **kwargs)
 
+    def has_backward_hook(self, model: LightningModule) -> bool:
+        is_overridden = getattr(model.backward, "__func__", None) is not LightningModule.backward
+        return is_overridden or type(self) is not HSDPPrecision
+
     def has_hooks_before_clipping(self, model: LightningModule) -> bool:
         hooks = [
             (model.clip_gradients, LightningModule.clip_gradients),

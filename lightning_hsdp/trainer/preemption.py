@@ -15,8 +15,8 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_hsdp.health.meetings import Meetings
 from lightning_hsdp.job import Job
+from lightning_hsdp.runtime import pending_signals
 from lightning_hsdp.support.patches import Patches
 from lightning_hsdp.trainer import internals, last
 
@@ -25,7 +25,7 @@ STOP, REQUEUE = 1, 2
 
 
 def note_signal(wish: int, *_: object) -> None:
-    Meetings.signalled |= wish
+    pending_signals.bits |= wish
 
 
 def listen_for_requeue(trainer: Trainer, patches: Patches) -> None:
@@ -38,22 +38,22 @@ def listen_for_requeue(trainer: Trainer, patches: Patches) -> None:
 
 def stop_if_agreed(trainer: Trainer, job: Job) -> None:
     """On all ranks at once."""
-    if not job.meetings.agreed:
+    if not job.barriers.agreed_signals:
         return
-    job.meetings.meet("stopping for a signal")
+    job.barriers.wait_for_all("stopping for a signal")
     rank_zero_info(f"A rank was signalled, so all ranks stop after step {trainer.global_step}.")
-    if job.meetings.agreed & REQUEUE:
+    if job.barriers.agreed_signals & REQUEUE:
         path = job.topology.world.on_first(lambda: last.reserve_requeue(trainer))
         trainer.save_checkpoint(path, weights_only=False)
         job.checkpoints.saver.wait()
         job.topology.world.on_first(lambda: last.note_requeue(trainer, path))
         job.topology.world.on_first(_requeue)
-    job.meetings.failures.expect()
+    job.supervisor.failures.expect()
     stop(trainer, job)
 
 
 def stop(trainer: Trainer, job: Job) -> NoReturn:
-    Meetings.signalled = job.meetings.agreed = 0
+    pending_signals.bits = job.barriers.agreed_signals = 0
     internals.mark_sigterm(trainer)
     raise SIGTERMException
 

@@ -8,9 +8,9 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_hsdp.engine.model import ShardedModel
-from lightning_hsdp.health.meetings import Meetings
-from lightning_hsdp.health.places import ENDING, EPOCH_END, EVALUATED, EVALUATING
+from lightning_hsdp.engine.protocol.labels import ENDING, EPOCH_END, EVALUATED, EVALUATING
 from lightning_hsdp.job import Job
+from lightning_hsdp.runtime import pending_signals
 from lightning_hsdp.trainer import internals
 from lightning_hsdp.trainer.last_round import LastRound
 from lightning_hsdp.trainer.preemption import STOP, listen_for_requeue, stop, stop_if_agreed
@@ -31,7 +31,7 @@ class Run(Job):
         self.resume = Resume(trainer, self.topology.device, self.patches)
         self.saving = Saving(trainer, self, self.resume, self.settings)
         self.last_round = LastRound(trainer, self, self.saving)
-        self.workers = Workers(self.topology.data_rank)
+        self.workers = Workers(self.topology.data_parallel.rank)
         listen_for_requeue(trainer, self.patches)
 
     def start_batch(self, model: ShardedModel, index: int) -> None:
@@ -47,7 +47,7 @@ class Run(Job):
         if starts_step and not last and trainer.num_training_batches < index + trainer.accumulate_grad_batches:
             # Before a window that ends early, replicas must agree on that.
             name += f" of {trainer.num_training_batches}"
-        self.meetings.meet_to_train(name, starts_step=starts_step)
+        self.barriers.before_training_call(name, starts_step=starts_step)
 
     def end_batch(self) -> None:
         trainer = self._trainer
@@ -56,13 +56,13 @@ class Run(Job):
             stop_if_agreed(trainer, self)
 
     def end_epoch(self, original: Callable[[], None]) -> None:
-        self.meetings.meet(EPOCH_END)
+        self.barriers.wait_for_all(EPOCH_END)
         original()
         if not self._trainer.fit_loop.done:
             stop_if_agreed(self._trainer, self)
 
     def start_evaluation(self, model: ShardedModel) -> None:
-        self.meetings.meet(EVALUATING)
+        self.barriers.wait_for_all(EVALUATING)
         self.resume.on_validation()
         model.reshard()
 
@@ -73,12 +73,12 @@ class Run(Job):
 
     def start_evaluation_batch(self) -> None:
         """Outside ``fit`` nothing is there to save, and ranks do not meet between batches, so each stops by itself."""
-        if Meetings.signalled & STOP and self._trainer.state.fn != TrainerFn.FITTING:
+        if pending_signals.bits & STOP and self._trainer.state.fn != TrainerFn.FITTING:
             stop(self._trainer, self)
 
     def end_evaluation(self) -> None:
         """Epoch-end hooks reduce metrics, which would block a rank that another still needs for its batches."""
-        self.meetings.meet(EVALUATED)
+        self.barriers.wait_for_all(EVALUATED)
 
     def end_prediction(self) -> None:
         """The other ranks of a tensor group have the same predictions, so they look like ranks without a batch."""
@@ -93,14 +93,14 @@ class Run(Job):
     def finish(self) -> None:
         self.saving.is_over, model = True, ShardedModel.of(self._trainer.lightning_module)
         if not self._trainer.interrupted:
-            self.meetings.meet(ENDING)
+            self.barriers.wait_for_all(ENDING)
             # Lightning skips `on_train_end` if the checkpoint that it has resumed leaves no step to take.
             is_skipped = self._trainer.state.fn == TrainerFn.FITTING and not self.saving.has_trained
-            if is_skipped and model and self.link.replicas_train_alone:
+            if is_skipped and model and self.link.local_sgd:
                 self.last_round.finish(applies_round=True)
             self.checkpoints.saver.wait()
         self.workers.close()
-        self.group.end_run(is_in_order=not self._trainer.interrupted)
+        self.end_run(is_in_order=not self._trainer.interrupted)
         if model:
             model.reset()
             if not self._trainer.interrupted and self._unshards(model):

@@ -15,11 +15,11 @@ from lightning_hsdp.config.settings import Settings
 from lightning_hsdp.engine.model import FormerModel, ShardedModel
 from lightning_hsdp.job import Job
 from lightning_hsdp.mesh.host import HostGroup
-from lightning_hsdp.sharding import huggingface
 from lightning_hsdp.sharding.apply import parameter_mesh
 from lightning_hsdp.support.messages import listed, rank_zero_warn
 from lightning_hsdp.trainer import internals
 from lightning_hsdp.trainer.resume import Resume
+from lightning_hsdp.weights import huggingface
 
 
 class Saving:
@@ -43,7 +43,7 @@ class Saving:
         return not self.is_over and self._trainer.state.status == TrainerStatus.RUNNING
 
     def _objection(self, model: ShardedModel | FormerModel | None) -> str | None:
-        if not self._job.meetings.meet_to_save([model] if model else []):
+        if not self._job.barriers.before_save(model is not None and model.is_in_training_batch):
             return "a checkpoint takes every rank, and only some have stopped here"
         if self._trainer.interrupted and not (self.has_trained or self.has_failed):
             # From an `on_exception` hook. The Trainer's step and optimizers may not belong to these weights.
@@ -114,7 +114,7 @@ def save_without_run(
     checkpoint = {**checkpoint, SECTION: section}
     if (model := ShardedModel.of(module)) is not None:
         world = model.topology.world
-        saver = Saver(world, world, model.topology.device, model.schedule.group.serving)
+        saver = Saver(world, world, model.topology.device, model.coordinator.serving)
         saver.save(checkpoint, world.first(path), sharded, background=False, plugin=plugin)
     elif is_first:
         Saver(HostGroup(), HostGroup()).save(checkpoint, path, sharded, background=False, plugin=plugin)

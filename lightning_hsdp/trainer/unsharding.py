@@ -10,9 +10,10 @@ from torch.optim import Optimizer
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.tensors import tree_map_only
 from lightning_hsdp.engine.model import FormerModel, ShardedModel
-from lightning_hsdp.engine.optimizers.contents import innermost, leaves
+from lightning_hsdp.engine.protocol import agreements
 from lightning_hsdp.health.memory import free_host_memory
 from lightning_hsdp.mesh.placement import with_part
+from lightning_hsdp.optim.contents import innermost, leaves
 from lightning_hsdp.replica_sync.all_reduce import ReplicaSync
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.support.messages import rank_zero_info, size_text
@@ -24,8 +25,7 @@ _LARGEST_SHARE = 0.5
 def fits_on_host(model: ShardedModel, optimizers: Sequence[Optimizer], local_ranks: int) -> bool:
     """On all ranks, which get one answer. None of them takes any memory before all have measured."""
     needed = local_ranks * _bytes_per_rank(model, optimizers)
-    needed, negated_free = model.topology.world.maximum([needed, -free_host_memory()])
-    free = -negated_free
+    needed, free = agreements.worst_host_memory(model.topology.world, needed, free_host_memory())
     if needed <= _LARGEST_SHARE * free:
         return True
     rank_zero_info(

@@ -16,8 +16,8 @@ from safetensors.torch import load_file
 
 from lightning_hsdp.cli.main import main
 from lightning_hsdp.mesh.host import HostGroup
-from lightning_hsdp.sharding import huggingface
-from lightning_hsdp.sharding.init.pretrained import Pretrained
+from lightning_hsdp.weights import huggingface
+from lightning_hsdp.weights.init.pretrained import Pretrained
 from tests.ranks import run
 from tests.sharding.test_transformers import Wrapper, build, data, logits, on_meta
 from tests.support import assert_close, assert_equal, hsdp, weights

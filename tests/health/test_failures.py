@@ -12,7 +12,6 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 from lightning_hsdp import read_checkpoint
-from lightning_hsdp.engine import schedule
 from lightning_hsdp.engine.model import ShardedModel
 from tests.health.patience import impatient
 from tests.ranks import launch, run_fresh
@@ -103,7 +102,6 @@ def test_ranks_that_fail_in_different_layers_save_nothing():
         model = Net()
         model.blocks[rank()].up.register_forward_hook(lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
-            schedule._CAREFUL_STEPS = 0
             fit(hsdp("cpu", 1, callbacks=[OnExceptionCheckpoint(".")]), model)
 
     run_fresh(body, 2, deadline=60)

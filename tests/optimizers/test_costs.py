@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from lightning_hsdp._torch.dtensor import local
-from lightning_hsdp.engine.optimizers import owners
-from lightning_hsdp.engine.optimizers.costs import Cost, deal
+from lightning_hsdp.optim import owners
+from lightning_hsdp.optim.costs import Cost, deal
 from tests.optimizers.support import Tuned, assert_matches, in_one_process, matrices
 from tests.ranks import run
 from tests.support import Block, fit, hsdp, traffic_of_steps, weights

@@ -11,8 +11,8 @@ from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from lightning_hsdp import DiLoCo, HSDPStrategy
-from lightning_hsdp.engine.optimizers import known, owners
-from lightning_hsdp.engine.optimizers.costs import Costs
+from lightning_hsdp.optim import known, owners
+from lightning_hsdp.optim.costs import Costs
 from tests.optimizers.support import STEPS, ByRows, Tuned, across_meshes, assert_matches, in_one_process, layouts_in
 from tests.ranks import launch, run
 from tests.support import fit, hsdp, logged, rank

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torchmetrics import MeanMetric
 
-from lightning_hsdp.sharding.init.recording import Recording
+from lightning_hsdp.weights.init.recording import Recording
 from tests.ranks import run
 from tests.support import Block, Net, alone, assert_close, assert_equal, batches, fit, hsdp, loader, rank, weights
 

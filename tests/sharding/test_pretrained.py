@@ -17,8 +17,8 @@ from safetensors.torch import load_file, save_file
 from lightning_hsdp import load_from_checkpoint
 from lightning_hsdp.cli.main import main
 from lightning_hsdp.mesh.host import HostGroup
-from lightning_hsdp.sharding.init.on_demand import OnDemand
-from lightning_hsdp.sharding.init.pretrained import Pretrained
+from lightning_hsdp.weights.init.on_demand import OnDemand
+from lightning_hsdp.weights.init.pretrained import Pretrained
 from tests.ranks import run, run_fresh
 from tests.sharding.test_transformers import Wrapper, build, data, logits, on_meta
 from tests.support import assert_close, assert_equal, hsdp, rank, single, weights

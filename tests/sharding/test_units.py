@@ -13,7 +13,7 @@ from torch.distributed.fsdp.wrap import (
 
 from lightning_hsdp.config import options
 from lightning_hsdp.config.settings import ShardingOptions
-from lightning_hsdp.sharding.units import plan_layout
+from lightning_hsdp.sharding.units import plan_units
 from tests.support import Block, Net
 
 BLOCKS = ["blocks.0", "blocks.1", "blocks.2"]
@@ -21,7 +21,7 @@ BLOCKS = ["blocks.0", "blocks.1", "blocks.2"]
 
 def units(model, policy):
     names = {module: name for name, module in model.named_modules()}
-    layout = plan_layout(model, ShardingOptions(wrap_policy=options.policy("auto_wrap_policy", policy)))
+    layout = plan_units(model, ShardingOptions(wrap_policy=options.policy("auto_wrap_policy", policy)))
     return [names[module] for module in layout.units][:-1]
 
 
@@ -71,7 +71,7 @@ def test_each_weight_belongs_to_the_lowest_unit_around_all_its_uses(seed):
     leaves = [module for module in root.modules() if isinstance(module, nn.Linear)]
     for _ in range(3):
         generator.choice(leaves).weight = generator.choice(leaves).weight
-    layout = plan_layout(root, ShardingOptions(wrap_policy=[nn.Linear, nn.Sequential]))
+    layout = plan_units(root, ShardingOptions(wrap_policy=[nn.Linear, nn.Sequential]))
     assert sorted(id(slot.tensor) for slots in layout.units.values() for slot in slots) == sorted(
         map(id, root.parameters())
     )
@@ -87,4 +87,4 @@ def test_a_rarer_dtype_leaves_its_unit():
     model.blocks[0].norm.double()
     model.extra = nn.Parameter(torch.ones(2, dtype=torch.float64))
     assert units(model, "auto") == ["blocks.0.norm", *BLOCKS]
-    assert [slot.name for slot in plan_layout(model, ShardingOptions()).replicated] == ["extra"]
+    assert [slot.name for slot in plan_units(model, ShardingOptions()).replicated] == ["extra"]

@@ -17,10 +17,10 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from lightning_hsdp import read_checkpoint
-from lightning_hsdp.sharding.tensor import rules
-from lightning_hsdp.sharding.tensor.activations import as_split, own_slice
-from lightning_hsdp.sharding.tensor.axis import Axis, Cut, gathered
-from lightning_hsdp.sharding.tensor.parts import Part
+from lightning_hsdp.parallel.tensor import rules
+from lightning_hsdp.parallel.tensor.activations import as_split, own_slice
+from lightning_hsdp.parallel.tensor.axis import Axis, Cut, gathered
+from lightning_hsdp.parallel.tensor.parts import Part
 from tests.ranks import launch, run
 from tests.support import assert_close, loader, rank, single
 from tests.tensor.support import PLAN, Block, Transformer, alone, fit, split

@@ -1,0 +1,223 @@
+"""Running a backward through sharded models.
+
+Ranks first agree on the order in which it enters and leaves units. A unit that they use differently, or whose weights
+are used outside its forward, has no place in that order. It is *pinned*, like the root: unsharded before the backward
+starts, and reduced when that ends.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lightning_hsdp._torch.autograd import Actions, BackwardCall, GradTuple, Leaf, has_kept_accumulator, next_number
+from lightning_hsdp._torch.fsdp2.unit import Unit, without_profiler_labels
+from lightning_hsdp._torch.tensors import any_is_held_by_torch
+from lightning_hsdp.engine.backward.leaves import (
+    both_leaves,
+    dispatching_shards,
+    moving_gradient_to_copy,
+    parameters_among,
+    through_both_leaves,
+)
+from lightning_hsdp.engine.backward.planning import BackwardPlan, plan_backward
+from lightning_hsdp.engine.backward.streams import joining_forward_streams
+from lightning_hsdp.engine.visits import Visit, events_of, search
+from lightning_hsdp.support.messages import listed
+from lightning_hsdp.support.patches import temporarily
+
+if TYPE_CHECKING:
+    from lightning_hsdp.engine.model import ShardedModel
+
+
+@torch.compiler.disable
+def run_backward(call: BackwardCall, trained: Sequence["ShardedModel"], others: Sequence["ShardedModel"]) -> GradTuple:
+    """The ``trained`` models' gradients are reduced on all ranks, whether this rank's graph reaches them or not.
+
+    They are the ones that the strategy runs this backward for. The ``others`` take part if the graph reaches them.
+    """
+    models, visits, leaves = _search_graph(call, trained, others)
+    if not models:
+        return call.run()
+    if not call.retain_graph:
+        for model in models:
+            model.schedule.visits.remove(visits)
+    with without_profiler_labels():
+        if not trained:
+            if not (call.fills_grads and _fills_parameters(call, models, visits, leaves)):
+                return _differentiate(call, models, visits)
+            models[0].barriers.before_training_call("a backward that the strategy has not started")
+        _train(call, models, visits, leaves)
+    return ()
+
+
+def _train(call: BackwardCall, models: Sequence["ShardedModel"], visits: list[Visit], leaves: list[Tensor]) -> None:
+    coordinator = models[0].coordinator
+    owners = {unit: model for model in models for unit in model.units}
+    events = events_of([visit for visit in visits if visit.is_call])
+    if call.create_graph and events:
+        raise RuntimeError(
+            f"`backward(create_graph=True)` cannot pass through the unit `{events[0].unit.name}`, since sharded gradients keep no graph."
+            " Use `torch.autograd.grad(..., create_graph=True)`."
+        )
+    shards = parameters_among(leaf for leaf in leaves if isinstance(leaf, DTensor))
+    shards += parameters_among(visit.shard_in_graph for visit in visits if visit.shard_in_graph is not None)
+
+    for model in models:
+        model.schedule.enter()
+    coordinator.serve_until_all_arrive()
+    plan = plan_backward(models, call, events, visits, [each for each in shards if each.unit in owners])
+
+    with ExitStack() as running:
+        reduced = {*plan.reduced_last, *(event.unit for event in plan.events)}
+        for model in models:
+            due = {model.root, *reduced.intersection(model.units)}
+            running.enter_context(model.gradients.backward(due, plan))
+        call.inputs = tuple(leaf for given in call.inputs for leaf in both_leaves(given))
+        for parameter in plan.shards_in_graph:
+            running.enter_context(moving_gradient_to_copy(call, parameter))
+        call.add_actions(joining_forward_streams(_training_actions(models, plan), visits, models[0].topology.device))
+        with coordinator.running_backward(plan.may_gather_in_backward), dispatching_shards(plan.may_gather_in_backward):
+            call.run_in_order()
+            if plan.may_gather_in_backward:
+                coordinator.serve_until_all_arrive()
+
+    for model in models:
+        if model.gradients.has_late_gradients:  # A nested backward has added to a unit after it was reduced.
+            with model.gradients.expecting_unused():
+                reduce_what_is_left(model)
+
+
+def _training_actions(models: Sequence["ShardedModel"], plan: BackwardPlan) -> Actions:
+    """Unshard each unit where the backward enters it, and reduce it where the backward leaves it for the last time."""
+    roots = [model.root for model in models]
+    actions: Actions = [(next_number(), root.begin_backward) for root in roots]
+    if plan.events:
+        actions += [(plan.events[0].number, model.gradients.early.reduce) for model in models]
+    last_event = {event.unit: event for event in plan.events}
+    depth = Counter[Unit]()
+    for event in plan.events:
+        unit = event.unit
+        depth[unit] += 1 if event.enters else -1
+        if event.enters:
+            if plan.may_gather_in_backward:
+                actions.append((event.number, models[0].coordinator.serve_until_all_arrive))
+            actions.append((event.number, unit.begin_backward))
+        elif depth[unit] == 0:
+            actions.append((event.number, partial(unit.end_backward, reduce=event is last_event[unit])))
+    for unit in [*reversed([event.unit for event in plan.events if event.enters]), *roots]:
+        unit.expect_backward()
+    return actions
+
+
+def reduce_what_is_left(model: "ShardedModel") -> None:
+    """On all ranks: end an accumulation window with a backward that computes nothing."""
+    nothing = torch.zeros((), device=model.topology.device, requires_grad=True)
+    with temporarily(model.gradients, "deferred", False):
+        run_backward(BackwardCall.from_loss(nothing), [model], others=[])
+
+
+def _differentiate(call: BackwardCall, models: Sequence["ShardedModel"], visits: list[Visit]) -> GradTuple:
+    """A backward that leaves the parameters' ``grad`` alone, as for a gradient penalty. One rank may run it alone."""
+    start = next_number()
+    sharded = {unit for model in models for unit in model.units[1:] if not unit.is_gathered}
+    pinned = {visit.unit for visit in visits if not visit.is_call}
+    actions: Actions = []
+    depth = Counter[Unit]()
+    for event in events_of([visit for visit in visits if visit.is_call and visit.unit not in pinned]):
+        depth[event.unit] += 1 if event.enters else -1
+        if event.enters:
+            actions.append((event.number, event.unit.gather))
+        elif event.unit in sharded and depth[event.unit] == 0:
+            actions.append((event.number, event.unit.reshard))
+
+    def run(widened: BackwardCall) -> GradTuple:
+        widened.add_actions(joining_forward_streams(actions, visits, models[0].topology.device))
+        return widened.run_in_order()
+
+    with ExitStack() as running:
+        for model in models:
+            running.enter_context(model.schedule.visiting_root())
+            for unit in model.units:
+                if unit in pinned:
+                    unit.gather()
+        running.enter_context(dispatching_shards(models[0].tracker.reads_in_backward))
+        grads = through_both_leaves(call, run)
+        visited = {visit.unit for visit in visits}
+        for model in models:
+            for unit in model.units:
+                if unit in sharded:
+                    unit.reshard()
+                if call.create_graph and unit in visited:  # The new graph reads its weights too.
+                    model.schedule.visits.add_use(unit, start)
+    return grads
+
+
+@torch.compiler.disable
+def run_nested_backward(call: BackwardCall, models: Sequence["ShardedModel"]) -> GradTuple:
+    """As from an adjoint solver, which calls a module again, or from a hook that differentiates a graph on the side."""
+    if visits := [visit for model in models for visit in model.schedule.visits if not visit.unit.is_gathered]:
+        reached, _ = search(call.roots, visits, everything=False)
+        for visit in reached:
+            visit.unit.gather()
+    return through_both_leaves(call, BackwardCall.run) if parameters_among(call.inputs) else call.run()
+
+
+# Searching the graph
+
+
+def reached_by(loss: Tensor, models: Sequence["ShardedModel"]) -> list["ShardedModel"]:
+    visits, leaves = search([loss], [visit for model in models for visit in model.schedule.visits], everything=True)
+    return _reached(models, visits, leaves)
+
+
+def _search_graph(
+    call: BackwardCall, trained: Sequence["ShardedModel"], others: Sequence["ShardedModel"]
+) -> tuple[list["ShardedModel"], list[Visit], list[Tensor]]:
+    """The models that take part, their visits that the graph reaches, and its leaves if those matter."""
+    others = [model for model in others if model not in trained and model.is_in_use]
+    if not (trained or others):
+        return [], [], []
+    visits = [visit for model in (*trained, *others) for visit in model.schedule.visits]
+    if not others:  # A trained model's root is unsharded in any case.
+        roots = {model.root for model in trained}
+        visits = [visit for visit in visits if visit.unit not in roots or visit.shard_in_graph is not None]
+    with_shards_in_graphs = [model for model in trained if any_is_held_by_torch(model.schedule.parameters.shards)]
+    needs_leaves = not trained or bool(with_shards_in_graphs) or trained[0].tracker.reads_in_backward
+    visits, leaves = search(call.roots, visits, everything=needs_leaves)
+    if with_shards_in_graphs:
+        _refuse_hooks_on_nodes(with_shards_in_graphs, leaves)
+    return [*trained, *_reached(others, visits, leaves)], visits, leaves
+
+
+def _reached(models: Sequence["ShardedModel"], visits: Sequence[Visit], leaves: Sequence[Leaf]) -> list["ShardedModel"]:
+    if not models:
+        return []
+    units = {visit.unit for visit in visits} | {parameter.unit for parameter in parameters_among(leaves)}
+    ids = set(map(id, leaves))
+    return [model for model in models if not (units.isdisjoint(model.units) and ids.isdisjoint(model.names))]
+
+
+def _fills_parameters(
+    call: BackwardCall, models: Sequence["ShardedModel"], visits: list[Visit], leaves: list[Tensor]
+) -> bool:
+    if call.inputs:
+        return bool(_reached(models, [], call.inputs))
+    # Under reentrant checkpointing, the graph does not show the parameters.
+    hidden = [visit.unit for visit in visits if visit.is_call or visit.shard_in_graph is not None]
+    return bool(_reached(models, [], leaves)) or any(p.shard.requires_grad for unit in hidden for p in unit.params)
+
+
+def _refuse_hooks_on_nodes(models: Sequence["ShardedModel"], leaves: list[Tensor]) -> None:
+    reached = set(map(id, leaves))
+    parameters = [p for model in models for p in model.schedule.parameters.all if id(p.shard) not in reached]
+    if hooked := [parameter.label for parameter in parameters if has_kept_accumulator(parameter.shard)]:
+        raise RuntimeError(
+            f"A hook on a parameter's node in autograd, such as `register_multi_grad_hook` makes, would never run for {listed(hooked, 3)}, since the gradient reaches a gathered copy."
+            " Use `register_post_accumulate_grad_hook`, or register it before the run, which keeps the parameter whole."
+        )

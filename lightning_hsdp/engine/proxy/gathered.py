@@ -1,0 +1,117 @@
+"""The class that a gathered copy has outside its module's own forward."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from lightning_hsdp._torch.autograd import in_backward, in_custom_function
+from lightning_hsdp._torch.tensors import (
+    compiled_only_inline,
+    tree_leaves,
+    tree_map_only,
+    without_overrides,
+)
+from lightning_hsdp.engine.proxy.full_tensor import call_natively, classes_in, is_in_place, is_lookup
+from lightning_hsdp.engine.proxy.records import record_of
+from lightning_hsdp.weights.former import Former
+
+if TYPE_CHECKING:
+    from lightning_hsdp.engine.proxy.parameters import ParameterRecord
+
+_WITHOUT_VALUES = {"__set__", "numel", "nelement", "size", "dim", "element_size"}
+
+
+def _parameter(copy: Tensor) -> "ParameterRecord":
+    return record_of(copy)  # type: ignore[return-value]
+
+
+class GatheredParameter(nn.Parameter):
+    """A gathered copy, outside its module's own forward. What the copy cannot do right, it leaves to the shard."""
+
+    STANDS_IN = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.requires_grad_(value) if name == "requires_grad" else super().__setattr__(name, value)
+
+    def __hash__(self) -> int:
+        """In a dict or a set it is the same key as its parameter, even while it is another object."""
+        return id(_parameter(self).public)
+
+    def requires_grad_(self, mode: bool = True) -> "GatheredParameter":
+        _parameter(self).shard.requires_grad_(mode)
+        with without_overrides():
+            return super().requires_grad_(mode)  # type: ignore[return-value]
+
+    def full_tensor(self, **_: Any) -> Tensor:
+        """For code that has kept the parameter, and takes it for a shard."""
+        return _parameter(self).shard.full_tensor()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return _parameter(self).shard.__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _parameter(self).shard.__reduce_ex__(protocol)
+
+    @classmethod
+    @compiled_only_inline
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            with without_overrides():
+                return func(*args, **(kwargs or {}))
+        return _call(func, types, args, kwargs or {})
+
+
+@functools.cache
+def stand_in_class_for(whole: type[nn.Parameter]) -> type[GatheredParameter]:
+    """A subclass of ``nn.Parameter`` is still one."""
+    return GatheredParameter if whole is nn.Parameter else type(whole.__name__, (GatheredParameter, whole), {})
+
+
+@torch.compiler.disable
+def _call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if any(issubclass(cls, Former) for cls in classes_in(types, args)):
+        return Former.__torch_function__(function, types, args, kwargs)
+    if is_lookup(function) or (name := getattr(function, "__name__", "")) in _WITHOUT_VALUES:
+        return call_natively(function, (), args, kwargs)
+    copies = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, GatheredParameter)]
+    for copy in copies[:1]:
+        _parameter(copy).coordinator.refuse_other_threads(f"uses {_parameter(copy).label}")
+        _parameter(copy).tracker.write_back()
+    if name in ("__eq__", "eq") and any(_parameter(copy).shard is other for copy in copies for other in args):
+        return torch.tensor(True)
+    if function is Tensor.detach:  # It must have the stored values.
+        return _parameter(args[0]).lend_data()
+    targets = tree_leaves(kwargs.get("out", (*args, *kwargs.values())[0] if is_in_place(function) else ()))
+    if any(isinstance(each, GatheredParameter) for each in targets) or any(map(_needs_shard, copies)):
+        args, kwargs = tree_map_only(GatheredParameter, lambda copy: _parameter(copy).shard, (args, kwargs))
+    elif any(map(_would_round, copies)):
+        args, kwargs = tree_map_only(GatheredParameter, _stored_weights, (args, kwargs))
+    else:
+        return call_natively(function, types, args, kwargs)
+    is_method = bool(args) and isinstance(args[0], DTensor) and getattr(Tensor, name, None) is function
+    result = (getattr(type(args[0]), name) if is_method else function)(*args, **kwargs)  # It overrides some.
+    return targets[0] if targets and isinstance(result, Tensor) else result
+
+
+def _needs_shard(copy: GatheredParameter) -> bool:
+    """Backward would not know that a graph reads a unit's copy outside the unit's own forward."""
+    parameter = _parameter(copy)
+    is_covered = parameter.unit.in_forward or parameter.coordinator.in_backward or not torch.is_grad_enabled()
+    return not (parameter.has_values and is_covered)
+
+
+def _would_round(copy: GatheredParameter) -> bool:
+    """Code that reads a weight outside any module and any graph may write it back, or keep an average of it."""
+    parameter = _parameter(copy)
+    if torch.is_grad_enabled() or parameter.tracker.open_calls or in_custom_function() or in_backward():
+        return False
+    return parameter.gathered_values().dtype != parameter.part.dtype
+
+
+def _stored_weights(copy: GatheredParameter) -> Tensor:
+    """On the copy's device, which an offloaded shard is not."""
+    parameter = _parameter(copy)
+    return parameter.shard if parameter.gathered_values().device == parameter.part.device else parameter.lend_data()

@@ -1,0 +1,66 @@
+"""Leading a gathered copy's ``grad`` and hooks to its shard.
+
+In its module's forward, a copy must have the very class ``nn.Parameter``, for the compiler and for other libraries. So this
+is done on that class. Any other parameter, and the compiler, get what they would get without it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_hsdp import runtime
+from lightning_hsdp._torch.optim import is_for_the_compiler
+from lightning_hsdp._torch.tensors import compiled_only_inline
+from lightning_hsdp.parallel.tensor.axis import gathered
+from lightning_hsdp.support.patches import Patches
+from lightning_hsdp.weights.slots import RECORD
+
+
+@compiled_only_inline
+def _shard_behind(param: Tensor) -> Tensor | None:
+    if torch.compiler.is_compiling():
+        return None
+    parameter = vars(param).get(RECORD)
+    if parameter is None or param is not parameter.gathered:
+        return None
+    if (
+        parameter.coordinator.in_backward and not parameter.has_traded
+    ):  # FSDP2 is about to reduce the copy's own gradient.
+        return None
+    return _shard_unless_compiling(parameter)
+
+
+@torch.compiler.disable
+def _shard_unless_compiling(parameter: Any) -> Tensor | None:
+    return None if is_for_the_compiler() else parameter.shard
+
+
+@compiled_only_inline
+def _get_grad(param: Any) -> Tensor | None:
+    return super(nn.Parameter, param).grad if (shard := _shard_behind(param)) is None else shard.grad
+
+
+@compiled_only_inline
+def _set_grad(param: Any, value: Tensor | None = None) -> None:
+    if (shard := _shard_behind(param)) is None:
+        super(nn.Parameter, type(param)).grad.__set__(param, value if value is None else gathered(value))
+    else:
+        shard.grad = value
+
+
+def _leading(name: str) -> Callable[..., Any]:
+    @torch.compiler.disable
+    def register(param: Any, hook: Callable[..., Any]) -> Any:
+        shard = _shard_behind(param)
+        return getattr(super(nn.Parameter, param) if shard is None else shard, name)(hook)
+
+    return register
+
+
+@runtime.shared
+def gradients_of_shards(patches: Patches) -> None:
+    patches.replace(nn.Parameter, "Parameter.grad", property(_get_grad, _set_grad, _set_grad))
+    for target in ("Parameter.register_hook", "Parameter.register_post_accumulate_grad_hook"):
+        patches.replace(nn.Parameter, target, _leading(target.partition(".")[2]))

@@ -1,0 +1,232 @@
+"""All of a model's sharded parameters: what becomes of their gathered copies, and what becomes of edits."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from lightning_hsdp._torch.aliases import alias_watch
+from lightning_hsdp._torch.autograd import in_backward
+from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp._torch.fsdp2.unit import Unit
+from lightning_hsdp._torch.modules import own_parameters
+from lightning_hsdp._torch.tensors import (
+    own_version,
+    set_type,
+    versions,
+    without_overrides,
+)
+from lightning_hsdp.engine.protocol import agreements
+from lightning_hsdp.engine.proxy.parameters import ParameterRecord
+from lightning_hsdp.engine.proxy.swapping import ParameterSwapper
+from lightning_hsdp.engine.proxy.tracker import ShardTracker
+from lightning_hsdp.engine.visits import Visits
+from lightning_hsdp.mesh.flat import checksum
+from lightning_hsdp.mesh.placement import own_box, whole
+from lightning_hsdp.replica_sync.link import Link
+from lightning_hsdp.support.messages import listed, rank_zero_warn
+from lightning_hsdp.support.patches import Patches
+
+
+class ModelParameters:
+    """Watches the parameters of one model's units."""
+
+    def __init__(
+        self,
+        units: list[Unit],
+        names: dict[int, str],
+        link: Link,
+        tracker: ShardTracker,
+        visits: Visits,
+        patches: Patches,
+    ) -> None:
+        self._link = link
+        self._tracker = tracker
+        self._root = units[0]
+        self._aliases = alias_watch.keep_for(patches)
+        self.of = {
+            unit: [
+                ParameterRecord(
+                    each,
+                    unit,
+                    names[id(each.shard)],
+                    tracker,
+                    self._aliases,
+                    visits,
+                    self._note_copy,
+                    self._note_data_read,
+                )
+                for each in unit.params
+            ]
+            for unit in units
+        }
+        self.all = [parameter for parameters in self.of.values() for parameter in parameters]
+        self.swapper = ParameterSwapper(self.of, tracker.coordinator, patches)
+        self._by_shard = {id(parameter.shard): parameter for parameter in self.all}
+        # Parameters whose `.data` has taken an all-gather of its own: on this rank, and as all ranks have heard.
+        self.data_read_here: set[ParameterRecord] = set()
+        self.data_read_anywhere: set[ParameterRecord] = set()
+        self._not_copied, self._has_warned = set(self.all), False
+        self._until_half = sum(parameter.spec.shape.numel() for parameter in self.all) // 2
+
+    @property
+    def shards(self) -> list[torch.Tensor]:
+        return [parameter.shard for parameter in self.all]
+
+    def find(self, tensor: object) -> ParameterRecord | None:
+        """The parameter that user code knows as this object."""
+        return self._by_shard.get(id(tensor))
+
+    def held_by(self, module: nn.Module) -> list[ParameterRecord]:
+        """While it is sharded."""
+        return [found for param in own_parameters(module).values() if (found := self.find(param))]
+
+    def after_all_gather(self, unit: Unit) -> None:
+        if self.of[unit][0].gathered is None:
+            for parameter in self.of[unit]:
+                parameter.link()
+        for parameter in self.of[unit]:
+            parameter.has_unrounded = parameter.gathers_unrounded
+            if parameter.left_memory:  # Those views count their edits together with the copy.
+                (parameter.version,) = versions([parameter.gathered])  # type: ignore[list-item]
+        self.swapper.show_copies(unit)
+
+    def before_reshard(self, unit: Unit) -> None:
+        for parameter in self.edited_in(unit):
+            parameter.before_use()
+            if not in_backward():
+                rank_zero_warn(
+                    "A forward that has no backward, as in an evaluation, has edited a weight, and each rank keeps only its own rows of its edit."
+                    " That is right if all ranks make the same edit, or if it is made again at each use, as with `max_norm`."
+                )
+        with without_overrides():
+            viewed = [parameter for parameter in self.shown[unit] if parameter.has_views()]
+        if viewed:
+            self._leave_memory(unit, viewed)
+        self.swapper.put_away(unit)
+        unit.stays_gathered = False
+
+    def _leave_memory(self, unit: Unit, viewed: list[ParameterRecord]) -> None:
+        """Autograd's views get their memory back with the unit's next gather. Those that user code holds must keep it."""
+        held = self._aliases.is_held(
+            [each.rows[0] for each in viewed], [each.data for each in viewed if each.data is not None]
+        )
+        for parameter, is_held in zip(viewed, held, strict=True):
+            # Backward does not gather the root again, and memory that numpy has seen cannot be freed in place.
+            if is_held or unit is self._root or not parameter.rows[0].untyped_storage().resizable():
+                parameter.leave_memory(follows=is_held or unit is self._root)
+            parameter.data = None
+
+    @functools.cached_property
+    def shown(self) -> dict[Unit, list[ParameterRecord]]:
+        """Those whose gathered copies user code can see."""
+        return {unit: [each for each in own if not each.is_rounded_for_autocast] for unit, own in self.of.items()}
+
+    @contextmanager
+    def keeping_edits(self, unit: Unit) -> Iterator[None]:
+        """They wait in the gathered copies to be merged. Writing them back now would keep only this rank's rows."""
+        is_shown = unit in self.swapper.units
+        classes = {each: type(each.gathered) for each in self.of[unit] if is_shown}
+        kept = {each: (each.version, each.gathered_values().clone()) for each in self.edited_in(unit)}
+        for parameter in kept:
+            (parameter.version,) = versions([parameter.gathered])  # type: ignore[list-item]
+        yield
+        for parameter, (version, values) in kept.items():
+            parameter.gathered_values().copy_(values)
+            parameter.version = version
+        for parameter, cls in classes.items():
+            set_type(parameter.gathered, cls)
+        if not is_shown:
+            self.swapper.put_away(unit)
+
+    def edited_in(self, unit: Unit) -> list[ParameterRecord]:
+        if not (parameters := self.of[unit]) or not parameters[0].has_values:
+            return []
+        for parameter in parameters:
+            if parameter.data is not None:
+                parameter.count_data_edits()
+        with without_overrides():
+            return [each for each in parameters if own_version(each.gathered) != each.version]
+
+    @torch.no_grad()
+    def merge_edits(self, edited: list[ParameterRecord]) -> None:
+        """On all ranks, after a forward that has edited these copies. Each element takes the lowest rank's edit of it.
+
+        So ``max_norm``, which rescales the rows that a rank has looked up, does what it does in one process.
+        """
+        for parameter in edited:
+            if parameter.is_split:
+                raise RuntimeError(
+                    f"{parameter.label} is split, so its own layer cannot change it in a forward. Leave it out of `tensor_parallel_plan`."
+                )
+            copy, shard = parameter.gathered_values(), parameter.shard
+            if agreements.same_forward_edit(self._link.peers, int(checksum(copy))):
+                parameter.before_use()
+                continue
+            (parameter.version,), stored = versions([parameter.gathered]), whole(shard)  # type: ignore[list-item]
+            parameter.has_unrounded = False
+            merged = self._link.merge_edits(copy, stored)
+            local(shard).copy_(merged[own_box(shard)])
+            copy.copy_(merged)
+
+    def refuse_different_edits(self) -> None:
+        """On all ranks, before a run. Each has kept only its rows of what it wrote, so the first's value is gone."""
+        flags = agreements.differently_edited(self._link.topology, [each.edits_alone for each in self.all])
+        if labels := [parameter.label for parameter, flag in zip(self.all, flags, strict=True) if flag]:
+            raise RuntimeError(
+                f"The ranks have made different edits to {listed(labels, 3)} since the last run, and each holds only its rows."
+                " Load or assign the same values on every rank, or pass `unshard_after_run=True`."
+            )
+
+    @property
+    def may_differ_across_replicas(self) -> bool:
+        link = self._link
+        return link.topology.replicas > 1 and not link.local_sgd and any(p.may_differ_across_replicas for p in self.all)
+
+    @torch.no_grad()
+    def follow_first_replica(self) -> bool:
+        """On all ranks: compare what random or plain values have gone into. Returns whether any of it was replaced."""
+        topology = self._link.topology
+        flags = agreements.edited_on_any_rank(topology.world, [each.may_differ_across_replicas for each in self.all])
+        if not (suspects := [parameter for parameter, flag in zip(self.all, flags, strict=True) if flag]):
+            return False
+        sums = torch.stack([checksum(local(each.shard)).to(topology.device) for each in suspects]).long()
+        anywhere = agreements.edited_on_any_rank(topology.world, self._link.differ_across_replicas(sums))
+        differing = [parameter for parameter, gap in zip(suspects, anywhere, strict=True) if gap]
+        for parameter in suspects:
+            parameter.may_differ_across_replicas = False
+        self._link.copy_from_first_replica([local(parameter.shard).detach() for parameter in differing])
+        if differing and not self._has_warned:
+            self._has_warned = True
+            rank_zero_warn(
+                f"An edit gave the replicas different values of {listed([each.label for each in differing], 3)}, so all take the first replica's."
+                " Under DDP they would go on differing. To spare the traffic, draw the same random numbers on every rank."
+            )
+        return bool(differing)
+
+    def _note_data_read(self, parameter: ParameterRecord) -> None:
+        if parameter.gathers_unrounded:  # It is edited as well, and a recomputation would read it again.
+            self._tracker.reads_in_backward = True
+        else:
+            self.data_read_here.add(parameter)
+
+    def gather_unrounded(self) -> None:
+        """On all ranks, with every unit sharded: let a unit's own all-gather bring what `.data` will need again."""
+        for parameter in (each for each in self.data_read_anywhere if each.gathered is not None):
+            parameter.inner.round_after_gather()
+            parameter.gathers_unrounded = True
+            self.data_read_here.discard(parameter)
+        self.data_read_anywhere.clear()
+
+    def _note_copy(self, parameter: ParameterRecord) -> None:
+        if parameter in self._not_copied:
+            self._not_copied.remove(parameter)
+            self._until_half -= parameter.spec.shape.numel()
+            if self._until_half < 0:
+                self._not_copied.clear()
+                rank_zero_warn(
+                    "Your code keeps a plain copy of most of the weights, which takes the memory of a whole model on each rank."
+                    " For an average of the weights, `lightning_hsdp.callbacks.EMA` keeps only each rank's shards."
+                )

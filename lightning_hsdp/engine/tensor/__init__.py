@@ -1,1 +1,0 @@
-"""Keeping the ranks of a tensor group on one computation."""

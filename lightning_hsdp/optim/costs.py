@@ -1,0 +1,130 @@
+"""What an optimizer needs for a parameter, found by stepping a copy of it on a meta tensor of that shape."""
+
+import warnings
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_hsdp._torch.optim import without_step_hooks
+from lightning_hsdp._torch.tensors import TorchDispatchMode, operator_name, refuse_pointers, storage_id, tree_leaves
+from lightning_hsdp.optim.contents import SCALARS, leaves, mapped, settings_of
+from lightning_hsdp.optim.draws import Draws
+
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
+_FACTORIZATIONS = ("eig", "svd", "qr", "inv", "cholesky", "solve", "_lu")
+# Without values, a loop that runs until it converges may never end.
+_MOST_OPERATORS = 5000
+
+
+class Cost(NamedTuple):
+    """Bytes of state, and floating-point operations in a step."""
+
+    state: int
+    work: int
+    is_measured: bool = True
+
+
+class _Counting(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.work = self._operators = 0
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, self._operators = operator_name(operator), self._operators + 1
+        if self._operators > _MOST_OPERATORS:
+            raise RuntimeError("The optimizer's step does not end on tensors without values.")
+        if name in ("_local_scalar_dense", "equal") and args[0].is_meta:
+            return 1.0 if name != "equal" and args[0].is_floating_point() else int(name != "equal")
+        result = operator(*args, **(kwargs or {}))
+        for leaf in tree_leaves(result):
+            if isinstance(leaf, Tensor) and leaf.is_meta:
+                refuse_pointers(leaf)
+        given = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
+        if name in _PRODUCTS:
+            self.work += 2 * result.numel() * given[-1].shape[-2]
+        elif "linalg" in name and any(kind in name for kind in _FACTORIZATIONS):
+            self.work += 10 * given[0].numel() * min(given[0].shape[-2:])
+        elif not operator.is_view:
+            self.work += max((tensor.numel() for tensor in given), default=0)
+        return result
+
+
+def like_adam(param: Tensor) -> Cost:
+    return Cost(2 * param.numel() * param.itemsize, 10 * param.numel(), False)
+
+
+class Costs:
+    """Parameters of one shape, in groups with the same switches, are measured once."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._groups = {id(param): group for group in optimizer.param_groups for param in group["params"]}
+        self._known: dict[Any, Cost] = {}
+
+    def of(self, param: Tensor) -> Cost:
+        settings = settings_of(self._groups[id(param)])
+        # Of a rate, it counts only whether it is 0. A group may also have a name or a number of its own.
+        switches = tuple(bool(value) for value in settings.values() if isinstance(value, SCALARS))
+        if (key := (tuple(settings), switches, param.shape, param.dtype)) not in self._known:
+            self._known[key] = like_adam(param)
+            with suppress(Exception):
+                self._known[key] = self._measure(param, settings)
+        return self._known[key]
+
+    def _measure(self, param: Tensor, settings: dict[str, Any]) -> Cost:
+        """Of the second step, since the first may only set up."""
+        with torch.inference_mode(False), torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            value = torch.empty(param.shape, dtype=param.dtype, device="meta", requires_grad=True)
+            refuse_pointers(value)
+            twin = self._copy_for(value, settings)
+            with without_step_hooks(twin), Draws(0, torch.device("cpu")).seeded():
+                for _ in range(2):
+                    value.grad = torch.empty_like(value)
+                    refuse_pointers(value.grad)
+                    with _Counting() as counted:
+                        type(twin).step(twin, closure=lambda: torch.ones(()))
+        return Cost(bytes_in(twin.state.get(value)), counted.work)
+
+    def _copy_for(self, value: Tensor, settings: dict[str, Any]) -> Any:
+        def cloned(_: Any, leaf: Any) -> Any:
+            return leaf.clone() if type(leaf) is Tensor else leaf
+
+        attributes = {**vars(self._optimizer), "state": defaultdict(dict), "param_groups": [settings]}
+        twin = object.__new__(type(self._optimizer))
+        vars(twin).update(mapped(attributes, cloned))
+        group = twin.param_groups[0]
+        group["params"] = [value]
+        if group.get("fused"):
+            group["fused"] = False  # Those kernels refuse the meta device.
+        return twin
+
+
+def bytes_in(state: Any) -> int:
+    """Also inside helper objects, such as a preconditioner. Counters are left out."""
+    sizes, waiting, seen = {}, [state], set()
+    while waiting:
+        for leaf in leaves(waiting.pop()).values():
+            if isinstance(leaf, Tensor):
+                sizes[storage_id(leaf)] = leaf.numel() * leaf.itemsize * bool(leaf.ndim)
+            elif hasattr(leaf, "__dict__") and not callable(leaf) and id(leaf) not in seen:
+                seen.add(id(leaf))
+                waiting.append(vars(leaf))
+    return sum(sizes.values())
+
+
+def deal(costs: list[Cost], loads: list[Cost]) -> list[int]:
+    """An owner for each cost, beside what the ranks already have. ``loads`` is brought up to date.
+
+    The most work goes first, to the rank with the least among those that hold at most 1.25 of an even share of the state.
+    """
+    limit, owners = 1.25 * sum(cost.state for cost in (*costs, *loads)) / len(loads), [0] * len(costs)
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index].work):
+        with_room = (rank for rank, load in enumerate(loads) if load.state <= limit)
+        owners[index] = owner = min(with_room, key=lambda rank: (loads[rank].work, loads[rank].state))
+        loads[owner] = Cost(loads[owner].state + costs[index].state, loads[owner].work + costs[index].work)
+    return owners

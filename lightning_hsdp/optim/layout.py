@@ -1,0 +1,61 @@
+"""What the ways of running an optimizer have in common."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_hsdp.engine.proxy.tracker import ShardTracker
+from lightning_hsdp.optim.contents import mapped, parameters, replace_state
+from lightning_hsdp.replica_sync.link import Link
+
+
+class OptimizerLayout:
+    """How one optimizer runs. Every rank makes each call, in the order in which they stand here."""
+
+    name = ""
+
+    def __init__(self, optimizer: Optimizer, link: Link, tracker: ShardTracker) -> None:
+        self.optimizer, self.link, self.topology = optimizer, link, link.topology
+        self.tracker = tracker
+        self.coordinator = tracker.coordinator
+
+    def describe(self) -> str:
+        """For the start-up summary."""
+        raise NotImplementedError
+
+    def placed(self, param: Tensor, state: Any) -> Any:
+        """A parameter's state, from wherever its tensors lie, as this layout keeps it between steps."""
+        return state
+
+    def loaded(self, param: Tensor, state: Any) -> Any:
+        """The same for state from a checkpoint, whose plain tensors may be mapped from the file."""
+        return self.placed(param, mapped(state, lambda _, each: each.clone() if type(each) is Tensor else each))
+
+    def place_state(self) -> None:
+        # Looking a parameter up would compare it with a key that is its `id`.
+        states = {id(key): state for key, state in self.optimizer.state.items()}
+        for param in parameters(self.optimizer):
+            if state := states.get(id(param)):
+                replace_state(self.optimizer, param, self.placed(param, state))
+
+    def stepping(self) -> AbstractContextManager[object]:
+        """Around the whole step."""
+        return nullcontext()
+
+    def step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs)
+
+    def evaluate(self, closure: Callable[[], Any]) -> Any:
+        """Forward and backward. Returns the loss that the optimizer is to see."""
+        return closure()
+
+    def returned(self, result: Any) -> Any:
+        """What the caller of the step gets."""
+        return result
+
+    def updating(self) -> AbstractContextManager[object]:
+        """From the end of each closure to the next one, or to the end of the step."""
+        return nullcontext()

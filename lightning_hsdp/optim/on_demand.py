@@ -1,0 +1,258 @@
+"""The layout for an optimizer that `known.py` lacks: its tensors act as whole ones, and are gathered when they must be.
+
+Elementwise work, and the state that comes of it, stay sharded. An optimizer that asks for a tensor's memory, or for its
+own rank, goes on from that very call in the layout "whole".
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp._torch.tensors import own_grad, set_own_grad, tree_map_only
+from lightning_hsdp.engine.protocol import agreements
+from lightning_hsdp.engine.protocol.gathers import UNNAMED
+from lightning_hsdp.engine.proxy.full_tensor import is_lookup
+from lightning_hsdp.engine.proxy.records import ShardRecord, record_of
+from lightning_hsdp.engine.proxy.sharded import number_gradients
+from lightning_hsdp.engine.proxy.tracker import ShardTracker
+from lightning_hsdp.mesh.placement import conform, laid_out_alike, whole, with_part
+from lightning_hsdp.optim.contents import leaves, mapped, parameters, settings_of
+from lightning_hsdp.optim.disguise import Disguise
+from lightning_hsdp.optim.draws import Draws
+from lightning_hsdp.optim.layout import OptimizerLayout
+from lightning_hsdp.optim.shards import adopt_state
+from lightning_hsdp.optim.whole import Replicated, mean_loss, trained_shards
+from lightning_hsdp.replica_sync.link import Link
+from lightning_hsdp.support.patches import Patches, temporarily
+from lightning_hsdp.weights.former import pass_on, successor
+
+
+class _Disguising(OptimizerLayout):
+    """For code of which nothing is known. Its tensors look plain, and the ranks compare what it does with them."""
+
+    def __init__(self, optimizer: Optimizer, link: Link, tracker: ShardTracker) -> None:
+        super().__init__(optimizer, link, tracker)
+        self._disguise = Disguise(self.tracker)
+        self.is_stepping = False
+
+    def stepping(self) -> ExitStack:
+        stack = ExitStack()
+        stack.enter_context(temporarily(self, "is_stepping", True))
+        return stack
+
+    def evaluate(self, closure: Callable[[], Any]) -> Any:
+        with temporarily(self, "is_stepping", False):
+            loss = closure()
+        if not isinstance(loss, Tensor):
+            return mean_loss(loss, self)
+        if isinstance(loss, _Loss):
+            return loss
+        lazy = loss.detach().as_subclass(_Loss)
+        vars(lazy).update(own=loss, layout=self)
+        return lazy
+
+    def returned(self, result: Any) -> Any:
+        is_own = isinstance(result, _Loss) and vars(result)["layout"] is self
+        return result.value() if is_own else result
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        optimizer, params = self.optimizer, parameters(self.optimizer)
+        number_gradients(params)
+        adopt_state(optimizer)
+        tensors = _tensors_of(optimizer)
+        with Patches() as step:
+            step.enter_context(torch.compiler.set_stance("force_eager"))
+            step.enter_context(self.coordinator.spmd_region())
+            step.enter_context(_keeping_suspects(params))
+            followed = self._follow_views_alike(tensors) if self.coordinator.any_rank_has_full_copies else []
+            step.callback(followed.clear)
+            step.enter_context(temporarily(self.coordinator, "compares_reads", True))
+            step.enter_context(temporarily(self.coordinator, "edits_digest", 0))
+            on_memory_use = partial(self._on_memory_use, step)
+            step.enter_context(temporarily(self.tracker, "before_memory_use", on_memory_use))
+            step.before(dist, "distributed.get_rank", partial(on_memory_use, "asks for its rank"))
+            step.callback(adopt_state, optimizer)
+            step.callback(self._disguise.take_off)
+            self._disguise.put_on(tensors)
+            del tensors  # The step may replace its state, and free the old.
+            yield
+            _average_kept_losses(optimizer)
+
+    def _on_memory_use(self, step: ExitStack, cause: str = "needs its tensors' own memory") -> None:
+        raise NotImplementedError
+
+    def _follow_views_alike(self, tensors: list[Any]) -> list[Tensor]:
+        """Each write refreshes a tensor's views, which takes all ranks. So for this step, all hold what any holds."""
+        records = [record_of(each) for each in tensors if isinstance(each, DTensor)]
+        named = {record.number: record for record in records if record and record.number != UNNAMED}
+        mine = [number for number, record in named.items() if record.has_loans]
+        anywhere = agreements.numbers_on_any_rank(self.topology.replica.host, mine)
+        return [named[number].memory_of_views() for number in anywhere]
+
+
+class Wrapping(_Disguising):
+    """For a wrapper, such as Lookahead. Each optimizer inside it has a layout of its own."""
+
+    def place_state(self) -> None:
+        adopt_state(self.optimizer)
+
+    def around_inner(self, inner: Optimizer) -> ExitStack:
+        stack = ExitStack()
+        if self.coordinator.compares_reads:
+            stack.enter_context(torch.compiler.set_stance("default"))
+            stack.enter_context(temporarily(self.coordinator, "compares_reads", False))
+            stack.enter_context(temporarily(self.tracker, "before_memory_use", lambda: None))
+            stack.enter_context(self._disguise.lifted(_tensors_of(inner)))
+        return stack
+
+    def _on_memory_use(self, step: ExitStack, cause: str = "") -> None:
+        """It cannot turn whole around the others' layouts, so its tensors go on as they are between steps."""
+        if not self._disguise.is_in_call and self.coordinator.compares_reads:
+            self._disguise.take_off()
+
+
+class OnDemand(_Disguising):
+    """``take`` makes another layout the optimizer's, for a cause."""
+
+    name = "on demand"
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        link: Link,
+        tracker: ShardTracker,
+        draws: Draws,
+        take: Callable[[OptimizerLayout, str], None],
+    ) -> None:
+        super().__init__(optimizer, link, tracker)
+        self._draws = draws
+        self._take = take
+
+    def describe(self) -> str:
+        return (
+            "on demand: elementwise work stays on shards, and any other gathers."
+            " If it treats each parameter by itself but needs whole ones, `optimizer_layout='owners'` is faster."
+        )
+
+    def placed(self, param: Tensor, state: Any) -> Any:
+        def place(_: Any, value: Any) -> Any:
+            if not isinstance(value, DTensor) or _is_sharded_like(value, param):
+                return value
+            value = conform(value, param) if value.shape == param.shape else whole(value).to(local(value).device)
+            return with_part(value, local(value).to(param.device if value.ndim else value.device, copy=True))
+
+        return mapped(state, place)
+
+    def stepping(self) -> ExitStack:
+        stack = super().stepping()
+        stack.enter_context(self._draws.stepping())
+        return stack
+
+    def evaluate(self, closure: Callable[[], Any]) -> Any:
+        with self._draws.paused():
+            return super().evaluate(closure)
+
+    def _on_memory_use(self, step: ExitStack, cause: str = "needs its tensors' own memory") -> None:
+        """In the middle of a step, whose variables may hold any of the tensors."""
+        if self._disguise.is_in_call or not self.coordinator.compares_reads:
+            return
+        tensors = self._disguise.take_off()
+        self.coordinator.request_read(len(tensors), f"runs an optimizer that {cause}", [])
+        self.coordinator.compares_reads = False
+        params = parameters(self.optimizer)
+        trained = trained_shards(self.optimizer)
+        frozen = {record_of(param) for param in params} - {record_of(param) for param in trained}
+        values: dict[Any, Tensor] = {}
+        for record in dict.fromkeys(map(record_of, [*trained, *tensors])):
+            if record is not None and record not in frozen:
+                values[record] = record.take_whole()
+        memory = {id(param): values[record_of(param)] for param in trained}
+        for param in trained:
+            grad = own_grad(param)
+            memory[id(param)].grad = None if grad is None else values[record_of(grad)]
+            # The object that the optimizer has seen is about to turn whole.
+            set_own_grad(param, None if grad is None else with_part(param, local(grad)))
+        for tensor in tensors:
+            if not isinstance(tensor, torch.nn.Parameter) and (value := values.get(record_of(tensor))) is not None:
+                pass_on(tensor, value.detach())
+        _replace_in_place(self.optimizer.state)
+        layout = Replicated(self.optimizer, self.link, self.tracker, self._draws, keeps_memory=True)
+        self._take(layout, f", since it {cause}")
+        step.enter_context(layout.opened(trained, memory))
+
+
+class _Loss(Tensor):
+    """What a closure has returned. An optimizer that uses it must see the same on all ranks, and so gets their mean."""
+
+    STANDS_IN = True
+
+    def value(self) -> Tensor:
+        held = vars(self)
+        if "mean" not in held and held["layout"].is_stepping:
+            held["layout"].coordinator.work_digest += 1  # If only some ranks read it, all hear of that first.
+            held["mean"] = mean_loss(held["own"], held["layout"])
+        return held.get("mean", held["own"])
+
+    @property
+    def data(self) -> Tensor:  # type: ignore[override]
+        return self.value().data
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_lookup(func):
+            return func(vars(args[0])["own"])
+        return cls.__torch_dispatch__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Some functions, such as ``torch.tensor``, do not ask ``__torch_function__``."""
+        args, kwargs = tree_map_only(_Loss, _Loss.value, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _average_kept_losses(optimizer: Optimizer) -> None:
+    """A checkpoint is saved between steps, and must have the value that the next step would read."""
+    state = list(getattr(optimizer, "state", {}).values())
+    settings = list(map(settings_of, optimizer.param_groups))
+    for value in (*leaves([state, settings]).values(), *vars(optimizer).values()):
+        if type(value) is _Loss:
+            value.value()
+
+
+def _tensors_of(optimizer: Optimizer) -> list[Any]:
+    params = parameters(optimizer)
+    state = getattr(optimizer, "state", {})
+    return [*params, *map(own_grad, params), *leaves(list(state.values())).values()]
+
+
+def _is_sharded_like(value: DTensor, param: Tensor) -> bool:
+    is_on_mesh = value.device_mesh is getattr(param, "device_mesh", None)
+    return is_on_mesh and value.shape == param.shape and laid_out_alike(value, param)
+
+
+def _replace_in_place(state: Any) -> None:
+    """The step may be holding these dicts and lists."""
+    for key in state if isinstance(state, dict) else range(len(state)) if isinstance(state, list) else ():
+        state[key] = successor(state[key])
+        _replace_in_place(state[key])
+
+
+@contextmanager
+def _keeping_suspects(params: list[Tensor]) -> Iterator[None]:
+    """An update from whole tensors is no edit by hand, which the replicas would have to compare."""
+    before: dict[ShardRecord, bool] = {
+        record: record.may_differ_across_replicas for record in filter(None, map(record_of, params))
+    }
+    yield
+    for record, may_differ_across_replicas in before.items():
+        record.may_differ_across_replicas = may_differ_across_replicas

@@ -1,0 +1,1 @@
+"""Splitting a layer, and its activations, between the ranks that share a batch."""

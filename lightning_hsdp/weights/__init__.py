@@ -1,0 +1,1 @@
+"""A model's tensors and their first values: initialization, pretrained files and Hugging Face's models."""
