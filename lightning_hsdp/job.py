@@ -1,27 +1,21 @@
-"""One rank's part in a running job, and what the strategies for the Trainer and for Fabric have in common."""
+"""One rank's part in a running job."""
 
-import copy
 import itertools
 import os
-import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch import nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
-from typing_extensions import Self
 
 from lightning_hsdp import runtime
 from lightning_hsdp.checkpoint.manager import Checkpoints
 from lightning_hsdp.checkpoint.plugin import Plugin
-from lightning_hsdp.config.accelerate import accelerate_arguments
 from lightning_hsdp.config.options import DEFAULT_TIMEOUT
 from lightning_hsdp.config.settings import Settings, ShardingOptions
 from lightning_hsdp.engine.model import ShardedModel
@@ -29,7 +23,6 @@ from lightning_hsdp.engine.precision import ShardedPrecision
 from lightning_hsdp.engine.protocol import agreements
 from lightning_hsdp.engine.protocol.barriers import Barriers
 from lightning_hsdp.engine.protocol.heartbeat import Heartbeat
-from lightning_hsdp.engine.protocol.labels import BARRIER, BROADCASTING, GATHERING, REDUCING
 from lightning_hsdp.engine.protocol.user_collectives import Coordinators
 from lightning_hsdp.engine.proxy.records import record_of
 from lightning_hsdp.engine.proxy.tracker import ShardTracker
@@ -40,22 +33,17 @@ from lightning_hsdp.mesh.axes import mesh_shape
 from lightning_hsdp.mesh.building import build_topology
 from lightning_hsdp.mesh.connection import connect, store_server
 from lightning_hsdp.mesh.host import Channel
-from lightning_hsdp.mesh.roles import ranks_per_batch
-from lightning_hsdp.mesh.topology import Topology
 from lightning_hsdp.optim.runner import Runner
-from lightning_hsdp.parallel.tensor.axis import Axis
 from lightning_hsdp.parallel.tensor.by_hand import watch_for_splits
 from lightning_hsdp.parallel.tensor.inputs import Inputs
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.sharding.undo import is_managed
-from lightning_hsdp.support.messages import RIGHT_IMPORTS, listed
+from lightning_hsdp.support.messages import listed
 from lightning_hsdp.support.patches import Patches
 from lightning_hsdp.weights.former import successor
 from lightning_hsdp.weights.init.pretrained import warn_if_other_source
 from lightning_hsdp.weights.init.sources import InitSources
 from lightning_hsdp.weights.init.watching import unwatched
-
-T = TypeVar("T")
 
 
 class Job:
@@ -195,129 +183,3 @@ def _sync_metric(
     **kwargs: Any,
 ) -> None:
     sync(metric, dist_sync_fn, process_group or metric.process_group or group, *args, **kwargs)
-
-
-class BaseStrategy:
-    """Comes before Lightning's class among the bases of each ``HSDPStrategy``."""
-
-    settings: Settings
-    root_device: Any
-    checkpoint_io: Any
-    _job: Job | None = None
-    # The attributes that a copy leaves behind.
-    _OF_THE_JOB: tuple[str, ...]
-
-    @classmethod
-    def from_accelerate(cls, path: str | os.PathLike[str] | None = None, **overrides: Any) -> Self:
-        """The strategy that an Accelerate config file describes, or with no path Accelerate's environment variables."""
-        return cls(**accelerate_arguments(path, overrides))
-
-    @classmethod
-    def register_strategies(cls, strategy_registry: Any) -> None:
-        description = "Hybrid sharded data parallel training"
-        if "hsdp" not in strategy_registry:
-            strategy_registry.register("hsdp", cls, description=description)
-            for flag in (True, False):
-                strategy_registry.register(
-                    f"hsdp_find_unused_parameters_{str(flag).lower()}",
-                    cls,
-                    description=f"{description} with `find_unused_parameters={flag}`",
-                    find_unused_parameters=flag,
-                )
-
-    def __repr__(self) -> str:
-        """Lightning shows this when it is given the strategy of another of its packages."""
-        return f"<{type(self).__module__}.{type(self).__name__}. {RIGHT_IMPORTS}>"
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy has the options and the plugins, but no part in the job, whose groups and processes stay here."""
-        state = {name: value for name, value in vars(self).items() if name not in self._OF_THE_JOB}
-        launcher: Any = state.get("_launcher")
-        if getattr(launcher, "procs", None):
-            state["_launcher"] = launcher = copy.copy(launcher)
-            launcher.procs = []
-        return state
-
-    @property
-    def job(self) -> Job:
-        if self._job is None:
-            raise RuntimeError(
-                "The mesh exists once the ranks run. Use it in `setup` or `configure_model`, or after `fabric.launch()`."
-            )
-        return self._job
-
-    @property
-    def topology(self) -> Topology:
-        return self.job.topology
-
-    @property
-    def device_mesh(self) -> DeviceMesh:
-        """From ``setup_environment`` on. Its axes are "replicate", "shard" and, if there is one, "tensor"."""
-        return self.topology.mesh
-
-    @property
-    def grad_norm(self) -> Tensor | None:
-        """The global gradient norm at the latest optimizer step, before clipping. The same on all ranks.
-
-        Under DiLoCo it is the mean of the replicas' norms, or with a delay this replica's.
-        """
-        return self._job.precision.grad_norm if self._job else None
-
-    @property
-    def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        """How the data is to be split. The ranks of a tensor group count as one."""
-        found, size = super().distributed_sampler_kwargs, ranks_per_batch(self.settings.mesh)  # type: ignore[misc]
-        seed = {"seed": self._job.sampler_seed} if size > 1 and self._job is not None else {}
-        return {**{key: value // size for key, value in found.items()}, **seed}
-
-    def _plugin(self, storage_options: Any = None) -> Plugin:
-        return Plugin.of(self.checkpoint_io, self.settings.state_dict_type, storage_options)
-
-    def _check_start_method(self) -> None:
-        if self.settings.start_method != "fork" and (hasattr(sys, "ps1") or sys.flags.interactive):
-            raise RuntimeError(
-                f"`start_method` must be 'fork' in a notebook, but is {self.settings.start_method!r}."
-                " Use `strategy=HSDPStrategy(start_method='fork')`."
-            )
-
-    def on_exception(self, exception: BaseException) -> None:
-        """Tell the other ranks, which would otherwise wait for this one."""
-        if self._job is not None:
-            self._job.fail(exception)
-
-    # Before each collective the ranks meet, since one may still need the others for a forward.
-
-    def _meet(self, place: str) -> bool:
-        return self._job is None or self._job.barriers.wait_for_all(place)
-
-    def _may_reduce(self, value: object, group: Any, place: str = REDUCING) -> bool:
-        return group not in (None, dist.group.WORLD) or not isinstance(value, Tensor) or self._meet(place)
-
-    def _over(self, group: Any) -> Any:
-        """A reduction over all ranks takes one rank of each tensor group, so that it counts each batch once."""
-        shares_batches = self._job is not None and self.topology.shares_batches
-        return self.topology.data_parallel.group if shares_batches and group in (None, dist.group.WORLD) else group
-
-    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        if self._job is None or not self.topology.shares_batches:
-            return super().reduce_boolean_decision(decision, all)  # type: ignore[misc]
-        if not self._meet(REDUCING):
-            return bool(decision)
-        agree = agreements.on_every_rank if all else agreements.on_any_rank
-        return agree(self.topology.world, bool(decision))
-
-    def barrier(self, name: str | None = None) -> None:
-        # After a save, only the hosts need to have arrived, and the device may go on copying.
-        on_device = self.root_device.type != "cpu" and name != "Trainer.save_checkpoint"
-        if self._meet(BARRIER) and dist.is_initialized() and on_device:
-            dist.barrier(device_ids=[self.root_device.index] if dist.get_backend() != "gloo" else None)
-
-    def broadcast(self, obj: T, src: int = 0) -> T:
-        return super().broadcast(obj, src) if self._meet(BROADCASTING) else obj  # type: ignore[misc]
-
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        self._may_reduce(tensor, group, GATHERING)
-        if sync_grads and (ours := self._over(group)) is not group:  # Torch's backward on gloo takes only all ranks.
-            axis = Axis(ours, ours.size(), ours.rank())
-            return axis.spread(axis.join(tensor[None], 0, axis.size))
-        return super().all_gather(tensor, self._over(group), sync_grads)  # type: ignore[misc]

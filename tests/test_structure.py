@@ -42,6 +42,7 @@ CORE = [
     "health",
     "planning",
     "job",
+    "base_strategy",
 ]
 LAYERS = [*CORE, "trainer", "strategy", "callbacks", "fabric", "pytorch_lightning", "cli", "__init__", "__main__"]
 LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric"}

@@ -11,8 +11,8 @@ import yaml
 from jsonargparse import ArgumentParser
 from torch import nn
 
+from lightning_hsdp.base_strategy import BaseStrategy
 from lightning_hsdp.config.yaml_limits import check_limits
-from lightning_hsdp.job import BaseStrategy
 from lightning_hsdp.planning.plan import Source
 from lightning_hsdp.strategy import HSDPStrategy
 from lightning_hsdp.support.extras import require

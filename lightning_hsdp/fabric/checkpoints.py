@@ -16,7 +16,7 @@ from lightning_hsdp.checkpoint.plain_state import checksum
 from lightning_hsdp.checkpoint.plugin import Plugin
 from lightning_hsdp.checkpoint.reading import read_alone
 from lightning_hsdp.engine.model import ShardedModel
-from lightning_hsdp.fabric.module import SteppedModule
+from lightning_hsdp.fabric.module import ShardedModuleWrapper
 from lightning_hsdp.job import Job
 from lightning_hsdp.mesh.axes import ranks_text
 from lightning_hsdp.mesh.host import HostGroup
@@ -29,7 +29,7 @@ Filters = Mapping[str, Callable[[str, Any], bool]]
 
 
 def _plain(value: Any) -> Any:
-    return value.module if isinstance(value, SteppedModule) else value
+    return value.module if isinstance(value, ShardedModuleWrapper) else value
 
 
 def _of_type(state: Mapping[str, Any], kind: type) -> dict[str, Any]:

@@ -24,13 +24,13 @@ from lightning_hsdp.support.patches import PERMANENT
 before_threads_end = threading._register_atexit  # type: ignore[attr-defined]
 
 
-class Accumulation(_BackwardSyncControl):
+class AccumulationControl(_BackwardSyncControl):
     @override
     def no_backward_sync(self, module: Any, enabled: bool) -> AbstractContextManager[None]:
         return module.model.accumulating(enabled)
 
 
-class Launcher(_MultiProcessingLauncher):
+class FabricLauncher(_MultiProcessingLauncher):
     """Fabric's would report no exception to the other ranks, not wait for saves, and lose tensors in the result."""
 
     @override

@@ -17,7 +17,7 @@ from lightning_hsdp.job import Job
 _SAME_CALLS = "Every rank must run the same training forwards and backwards, so even out the data. Evaluation may be uneven under `torch.no_grad()`."
 
 
-class SteppedModule(nn.Module):
+class ShardedModuleWrapper(nn.Module):
     """Wraps a sharded module, as ``DistributedDataParallel`` wraps a plain one. ``number`` counts the job's models."""
 
     def __init__(self, model: ShardedModel, number: int, job: Job, before_forward: Callable[[], None]) -> None:
@@ -63,7 +63,7 @@ class SteppedModule(nn.Module):
         )
 
 
-def behind(loss: Tensor, modules: list[SteppedModule], job: Job) -> list[SteppedModule]:
+def modules_reached_by(loss: Tensor, modules: list[ShardedModuleWrapper], job: Job) -> list[ShardedModuleWrapper]:
     """The models that a backward from ``loss`` runs through: those whose forwards or parameters are in its graph."""
     reached = reached_by(loss, [module.model for module in modules])
     found = sorted(module.number for module in modules if module.model in reached)

@@ -29,6 +29,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from typing_extensions import Unpack, override
 
+from lightning_hsdp.base_strategy import BaseStrategy
 from lightning_hsdp.checkpoint.optimizers import accept_whole_state, put_shards_in
 from lightning_hsdp.config.ddp import DDPArguments
 from lightning_hsdp.config.options import DEFAULT_TIMEOUT, Policy, TensorPlan
@@ -40,10 +41,10 @@ from lightning_hsdp.engine.schedule import Phase
 from lightning_hsdp.engine.summary import describe
 from lightning_hsdp.fabric import checkpoints, internals, process
 from lightning_hsdp.fabric.checkpoints import full_tensors
-from lightning_hsdp.fabric.choosing import Choices
-from lightning_hsdp.fabric.module import SteppedModule, behind
+from lightning_hsdp.fabric.matching import OptionMatcher
+from lightning_hsdp.fabric.module import ShardedModuleWrapper, modules_reached_by
 from lightning_hsdp.fabric.precision import HSDPPrecision
-from lightning_hsdp.job import BaseStrategy, Job
+from lightning_hsdp.job import Job
 from lightning_hsdp.optim.contents import parameters
 from lightning_hsdp.optim.runner import Runner
 from lightning_hsdp.replica_sync.diloco import DiLoCo
@@ -63,7 +64,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
     The arguments are those of ``lightning_hsdp.HSDPStrategy``.
     """
 
-    _OF_THE_JOB = ("_job", "_choices", "_modules", "_optimizers")
+    _NOT_COPIED = ("_job", "_matcher", "_modules", "_optimizers")
 
     def __init__(
         self,
@@ -123,7 +124,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
             rank_zero_warn(
                 "`unshard_after_run=True` has no effect under Fabric, whose run has no end. Use `full_state_dict`."
             )
-        self._backward_sync_control = internals.Accumulation()
+        self._backward_sync_control = internals.AccumulationControl()
         self._sources = InitSources(self.settings.param_init_fn, None)
         # Whether we are in an optimizer step, or loading an optimizer's state.
         self._owns_optimizer = False
@@ -147,7 +148,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
     def _configure_launcher(self) -> None:
         super()._configure_launcher()
         if self.settings.start_method != "popen":
-            self._launcher = internals.Launcher(self, self.settings.start_method)  # type: ignore[arg-type]
+            self._launcher = internals.FabricLauncher(self, self.settings.start_method)  # type: ignore[arg-type]
         self._check_start_method()
 
     @override
@@ -158,9 +159,9 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         self._set_world_ranks()
         self._process_group_backend = self._get_process_group_backend()
         self._job = Job(self, self.precision, interrupted=lambda: False)
-        self._choices = Choices()
+        self._matcher = OptionMatcher()
         # Weakly, so that a model which the script has dropped is freed.
-        self._modules: WeakValueDictionary[int, SteppedModule] = WeakValueDictionary()
+        self._modules: WeakValueDictionary[int, ShardedModuleWrapper] = WeakValueDictionary()
         self._optimizers: WeakKeyDictionary[ShardedModel, WeakSet[Optimizer]] = WeakKeyDictionary()
         self._count = 0
         process.watch(self)
@@ -182,9 +183,9 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
             super().module_to_device(module)
 
     @override
-    def setup_module(self, module: nn.Module) -> SteppedModule:  # type: ignore[override]
+    def setup_module(self, module: nn.Module) -> ShardedModuleWrapper:  # type: ignore[override]
         self.precision.setting_up = None
-        self._meet("`fabric.setup`")
+        self._wait_for_all_ranks("`fabric.setup`")
         known = {key for model in self._models() if model.module is not module for key in model.names}
         if shared := [name for name, p in module.named_parameters() if id(p) in known or isinstance(p, Former)]:
             raise ValueError(
@@ -192,12 +193,12 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
                 " Put models that share weights into one `nn.Module`, and set that up."
             )
         self._count += 1
-        pretrained = self._choices.pretrained_for(module, self.settings.pretrained, is_first=self._count == 1)
+        pretrained = self._matcher.pretrained_for(module, self.settings.pretrained, is_first=self._count == 1)
         sources = replace(self._sources, pretrained=self.topology.world.first(pretrained))
-        model = self.job.shard(module, self._choices.options_for(module, self.job.options), sources)
+        model = self.job.shard(module, self._matcher.options_for(module, self.job.options), sources)
         rank_zero_info(describe(model))
         internals.set_device_mesh(module, self.device_mesh)
-        self._modules[self._count] = stepped = SteppedModule(model, self._count, self.job, self._choices.check)
+        self._modules[self._count] = stepped = ShardedModuleWrapper(model, self._count, self.job, self._matcher.check)
         return stepped
 
     @override
@@ -240,7 +241,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
     @override
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
         modules = list(self._modules.values())
-        modules = behind(tensor, modules, self.job) if self._count > 1 else modules
+        modules = modules_reached_by(tensor, modules, self.job) if self._count > 1 else modules
         for each in modules:
             each.trains_in_eval = not each.module.training
         models = list(dict.fromkeys(each.model for each in modules))
@@ -316,14 +317,14 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
 
     def finish_round(self) -> None:
         """Under DiLoCo, average the replicas now, as at the end of training. Every rank must call it."""
-        self._meet("`finish_round()`")
+        self._wait_for_all_ranks("`finish_round()`")
         for model in self._models():
             model.finish_round(applies_round=True)
 
     @contextmanager
     def unsharded(self) -> Iterator[None]:
         """Whole weights in all models, in their stored dtype. Every rank must enter; edits are kept."""
-        self._meet("`unsharded()`")
+        self._wait_for_all_ranks("`unsharded()`")
         with ExitStack() as stack:
             for model in self._models():
                 stack.enter_context(model.unsharded())
@@ -332,7 +333,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
     @override
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         self._may_reduce(tensor, group)
-        return super().all_reduce(tensor, self._over(group), reduce_op)
+        return super().all_reduce(tensor, self._reduction_group(group), reduce_op)
 
     # Saving and loading
 
@@ -344,7 +345,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
 
     def full_state_dict(self, module: nn.Module) -> dict[str, Any]:
         """A model's whole weights on the host of every rank. Every rank must call it."""
-        self._meet("`full_state_dict()`")
+        self._wait_for_all_ranks("`full_state_dict()`")
         self._put_shards_back()
         return {plain_name(key): value for key, value in copy.deepcopy(full_tensors(module.state_dict())).items()}
 
@@ -363,7 +364,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
     ) -> dict[str, Any]:
         if self._job is None:
             return checkpoints.load_without_ranks(os.fspath(path), state, weights_only, self._plugin())
-        self._meet(LOADING)
+        self._wait_for_all_ranks(LOADING)
         self._put_shards_back()
         with temporarily(self, "_owns_optimizer", not isinstance(state, Optimizer)):
             return checkpoints.load(self.job, os.fspath(path), state, strict, weights_only, self._plugin())

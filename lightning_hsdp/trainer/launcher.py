@@ -21,7 +21,7 @@ from lightning_hsdp.trainer import internals
 from lightning_hsdp.weights import huggingface
 
 
-class Launcher(_MultiProcessingLauncher):
+class TrainerLauncher(_MultiProcessingLauncher):
     """Lightning's would hand back shards, skip the children's ``on_exception`` hooks, and fill no meta model."""
 
     in_child = False

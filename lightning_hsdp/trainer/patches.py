@@ -15,19 +15,19 @@ from lightning.pytorch.trainer.connectors.callback_connector import _CallbackCon
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from torch import nn
 
+from lightning_hsdp.base_strategy import BaseStrategy
 from lightning_hsdp.engine.model import ShardedModel
-from lightning_hsdp.job import BaseStrategy
 from lightning_hsdp.support.messages import RIGHT_IMPORTS
 from lightning_hsdp.support.patches import PERMANENT, Patches
 from lightning_hsdp.trainer import last
+from lightning_hsdp.trainer.job import TrainerJob
 from lightning_hsdp.trainer.last_round import LastRound
 from lightning_hsdp.trainer.precision import HSDPPrecision
 from lightning_hsdp.trainer.preemption import STOP, note_signal
-from lightning_hsdp.trainer.run import Run
 from lightning_hsdp.weights.init.sources import with_memory
 
 
-def install(trainer: Trainer, run: Run) -> None:
+def install(trainer: Trainer, run: TrainerJob) -> None:
     """For one run. The last act of the Trainer's teardown undoes them."""
     patches, resume, fit, epoch = run.patches, run.resume, trainer.fit_loop, trainer.fit_loop.epoch_loop
     patches.wrap(throughput_monitor, "throughput_monitor._plugin_to_compute_dtype", _compute_dtype)
@@ -69,7 +69,7 @@ def _finish_last_round_in_time(trainer: Trainer, last_round: LastRound, patches:
     patches.before(fit, "_FitLoop.on_run_end", last_round.before_train_end)
 
 
-def _fetch_alike(trainer: Trainer, run: Run, original: Callable[[Any], Any], fetcher: _DataFetcher) -> Any:
+def _fetch_alike(trainer: Trainer, run: TrainerJob, original: Callable[[Any], Any], fetcher: _DataFetcher) -> Any:
     """Another Trainer may be running in a callback, on one rank."""
     fit = trainer.fit_loop
     loops = fit, fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop
@@ -79,7 +79,9 @@ def _fetch_alike(trainer: Trainer, run: Run, original: Callable[[Any], Any], fet
     return original(fetcher)
 
 
-def _interrupt(own: Trainer, run: Run, original: Callable[..., None], trainer: Trainer, error: BaseException) -> None:
+def _interrupt(
+    own: Trainer, run: TrainerJob, original: Callable[..., None], trainer: Trainer, error: BaseException
+) -> None:
     try:
         original(trainer, error)
     except BaseException:

@@ -28,7 +28,7 @@ def note_signal(wish: int, *_: object) -> None:
     pending_signals.bits |= wish
 
 
-def listen_for_requeue(trainer: Trainer, patches: Patches) -> None:
+def handle_requeue_signal(trainer: Trainer, patches: Patches) -> None:
     """Lightning leaves a signal alone that has a handler. Its own would come after set-up, and save at any point."""
     environment = getattr(trainer.strategy, "cluster_environment", None)
     number = environment.requeue_signal if isinstance(environment, SLURMEnvironment) and environment.auto_requeue else 0

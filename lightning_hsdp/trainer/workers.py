@@ -35,7 +35,7 @@ class _Start:
             os._exit(0)
 
 
-class Workers:
+class WorkerShield:
     """Gives a run's loaders such a function, and takes it away again."""
 
     def __init__(self, rank: int) -> None:

@@ -13,14 +13,14 @@ from lightning_hsdp.job import Job
 from lightning_hsdp.runtime import pending_signals
 from lightning_hsdp.trainer import internals
 from lightning_hsdp.trainer.last_round import LastRound
-from lightning_hsdp.trainer.preemption import STOP, listen_for_requeue, stop, stop_if_agreed
+from lightning_hsdp.trainer.preemption import STOP, handle_requeue_signal, stop, stop_if_agreed
 from lightning_hsdp.trainer.resume import Resume
 from lightning_hsdp.trainer.saving import Saving
 from lightning_hsdp.trainer.unsharding import fits_on_host, unshard
-from lightning_hsdp.trainer.workers import Workers
+from lightning_hsdp.trainer.workers import WorkerShield
 
 
-class Run(Job):
+class TrainerJob(Job):
     """A job that a Trainer drives."""
 
     def __init__(self, trainer: Trainer, strategy: Any) -> None:
@@ -31,8 +31,8 @@ class Run(Job):
         self.resume = Resume(trainer, self.topology.device, self.patches)
         self.saving = Saving(trainer, self, self.resume, self.settings)
         self.last_round = LastRound(trainer, self, self.saving)
-        self.workers = Workers(self.topology.data_parallel.rank)
-        listen_for_requeue(trainer, self.patches)
+        self.workers = WorkerShield(self.topology.data_parallel.rank)
+        handle_requeue_signal(trainer, self.patches)
 
     def start_batch(self, model: ShardedModel, index: int) -> None:
         """A last batch ends a window and an epoch, so ranks must find out before it that they disagree."""

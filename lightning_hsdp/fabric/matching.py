@@ -16,7 +16,7 @@ from lightning_hsdp.weights.init.pretrained import pretrained_target
 from lightning_hsdp.weights.slots import slots_of
 
 
-class Choices:
+class OptionMatcher:
     """A class, pattern or submodule need be in only one of the models. One that is in none is refused in `check`."""
 
     def __init__(self) -> None:
