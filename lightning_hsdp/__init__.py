@@ -9,5 +9,6 @@ from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.strategy import HSDPStrategy
 from lightning_hsdp.trainer.loading import load_from_checkpoint
 from lightning_hsdp.trainer.precision import HSDPPrecision
+from lightning_hsdp.version import __version__ as __version__
 
 __all__ = ["DiLoCo", "HSDPPrecision", "HSDPStrategy", "create_device_mesh", "load_from_checkpoint", "read_checkpoint"]

@@ -1,7 +1,6 @@
-"""What the commands share: sizes, progress bars and opening a checkpoint."""
+"""What the commands share: safe text, progress bars and opening a checkpoint."""
 
 import argparse
-import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
@@ -17,24 +16,10 @@ def plain(text: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
-def parse_size(text: str) -> int:
-    found = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?))?(b?)", text.strip().lower())
-    if not found or not (found[2] or found[4]) or not float(found[1]):
-        raise argparse.ArgumentTypeError(f"must be a size with a unit, such as 80GB or 500MiB, but is {text!r}")
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
-
-
 @contextmanager
 def progress_bar(title: str, total: int) -> Iterator[Progress]:
     with tqdm(desc=title, total=total, unit="B", unit_scale=True, delay=1, leave=False) as bar:
         yield bar.update
-
-
-def add_checkpoint(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", help="a file, a folder or a URL")
-    parser.add_argument(
-        "--trust", action="store_true", help="load with weights_only=False, which lets the checkpoint run code"
-    )
 
 
 def open_checkpoint(arguments: argparse.Namespace) -> AbstractContextManager[reading.Stored]:

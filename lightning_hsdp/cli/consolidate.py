@@ -7,13 +7,8 @@ from lightning_hsdp.checkpoint.format import full
 from lightning_hsdp.checkpoint.reading import lightning_only
 from lightning_hsdp.checkpoint.storage import commit
 from lightning_hsdp.checkpoint.storage.location import Location
-from lightning_hsdp.cli.common import add_checkpoint, open_checkpoint, plain, progress_bar, verify_with_bar
+from lightning_hsdp.cli.common import open_checkpoint, plain, progress_bar, verify_with_bar
 from lightning_hsdp.support.messages import size_text
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_checkpoint(parser)
-    parser.add_argument("output", help="the file to write")
 
 
 def _output(text: str) -> Location:

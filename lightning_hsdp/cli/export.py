@@ -11,16 +11,6 @@ from lightning_hsdp.config import options
 from lightning_hsdp.support.messages import size_text
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    common.add_checkpoint(parser)
-    parser.add_argument("output", help="the local folder to write")
-    parser.add_argument(
-        "--prefix", help="export only keys that begin with this, without it (default: the Hugging Face model inside)"
-    )
-    parser.add_argument("--dtype", help="convert floating-point tensors: bfloat16, float16, float32 or float64")
-    parser.add_argument("--max-shard-size", type=common.parse_size, default="5GB", help="of each file (default: 5GB)")
-
-
 def run(arguments: argparse.Namespace) -> None:
     if "://" in arguments.output:
         raise ValueError(f"The output must be a local folder, but is {arguments.output}. Upload it afterwards.")

@@ -11,14 +11,9 @@ from lightning_hsdp.checkpoint.format.folder import Folder
 from lightning_hsdp.checkpoint.format.layout import SECTION
 from lightning_hsdp.checkpoint.reading import lightning_only
 from lightning_hsdp.checkpoint.storage.integrity import check_files
-from lightning_hsdp.cli.common import add_checkpoint, open_checkpoint, plain
+from lightning_hsdp.cli.common import open_checkpoint, plain
 from lightning_hsdp.mesh.axes import AXES, shape_text
 from lightning_hsdp.support.messages import size_text
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_checkpoint(parser)
-    parser.add_argument("--json", action="store_true", help="print JSON, with every tensor of the model")
 
 
 def _bytes(tree: Any) -> int:

@@ -1,4 +1,4 @@
-"""The entry point."""
+"""Running a command. The module `lightning_hsdp_cli`, beside the package, defines the arguments."""
 
 import argparse
 import sys
@@ -6,22 +6,28 @@ from collections.abc import Sequence
 
 from lightning_hsdp.cli import consolidate, export, inspect, plan, verify
 from lightning_hsdp.cli.common import plain
+from lightning_hsdp_cli import parse_arguments
+
+_COMMANDS = {
+    "inspect": inspect.run,
+    "verify": verify.run,
+    "consolidate": consolidate.run,
+    "export": export.run,
+    "plan": plan.run,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        "lightning-hsdp", description="Work with checkpoints and plan runs, without a GPU."
-    )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (inspect, verify, consolidate, export, plan):
-        name = module.__name__.rpartition(".")[2]
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
-    arguments = parser.parse_args(argv)
+    """Runs `lightning-hsdp` in this process with ``argv``, or else with `sys.argv`, and returns its exit status."""
+    return run(parse_arguments(argv))
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Runs the parsed command and returns its exit status. A failure is printed without a traceback."""
     try:
-        arguments.run(arguments)
+        _COMMANDS[arguments.command](arguments)
     except Exception as error:
-        print("\n".join(map(plain, f"error: {error or type(error).__name__}".split("\n"))), file=sys.stderr)
+        for line in f"error: {error or type(error).__name__}".split("\n"):
+            print(plain(line), file=sys.stderr)
         return 1
     return 0

@@ -2,86 +2,18 @@
 
 import argparse
 import json
-import re
 import shlex
-from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
 import yaml
 
-from lightning_hsdp.cli.common import parse_size, plain
+from lightning_hsdp.cli.common import plain
 from lightning_hsdp.cli.models import load_source
-from lightning_hsdp.planning.optimizers import OPTIMIZERS
 from lightning_hsdp.planning.plan import Request, make_plan
-from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.support.messages import size_text
 
 _COLUMNS = "params grads optimizer gathered activations peak fits inside between"
-
-
-def _speed(text: str) -> float:
-    found = re.fullmatch(r"(\d+\.?\d*) *([kKmMgGtT])(bit|bit/s|bps|b/s|B/s|Bps)", text.strip())
-    if not found or not float(found[1]):
-        raise argparse.ArgumentTypeError(f"must be a speed with a unit, such as 25Gbit or 3GB/s, but is {text!r}")
-    return float(found[1]) * 1000 ** " kmgt".index(found[2].lower()) / (1 if "B" in found[3] else 8)
-
-
-def _shape(text: str) -> tuple[int, ...]:
-    if not re.fullmatch(r"[1-9]\d*( *[,x] *[1-9]\d*)*", text.strip()):
-        raise argparse.ArgumentTypeError(f"must be sizes such as 4,2048, but is {text!r}")
-    return tuple(map(int, re.findall(r"\d+", text)))
-
-
-def _mapping(text: str) -> dict[str, Any]:
-    with suppress(yaml.YAMLError):
-        if isinstance(value := yaml.safe_load(text), dict):
-            return value
-    raise argparse.ArgumentTypeError(f"must be a YAML mapping, such as '{{width: 512}}', but is {text!r}")
-
-
-def _mode(text: str) -> str | dict[str, Any]:
-    if ":" not in text:
-        return text
-    if unknown := (given := _mapping(text)).keys() - {field.name for field in fields(DiLoCo)}:
-        raise argparse.ArgumentTypeError(f"must have only DiLoCo's arguments, but has {unknown.pop()!r}")
-    return given
-
-
-def _seconds(text: str) -> float:
-    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(m?s)?", text.strip())
-    if not found or not float(found[1]):
-        raise argparse.ArgumentTypeError(f"must be a time above 0, such as 1.5s or 300ms, but is {text!r}")
-    return float(found[1]) / (1000 if found[2] == "ms" else 1)
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", help="a LightningCLI config, an import path (package.module.Class), or a Hugging Face name or config")
-    add("--nodes", type=int, help="default: the config's, or 1")
-    add("--devices", type=int, help="for each node (default: the config's)")
-    add("--memory", type=parse_size, required=True, help="of one device, such as 80GB")
-    add("--link", type=_speed, help="between nodes, such as 25Gbit")
-    add(
-        "--step-time",
-        type=_seconds,
-        help="of an optimizer step on one node, such as 1.5s; with it and --link, a replica_sync is recommended",
-    )
-    add("--batch-shape", type=_shape, help="of one rank's input, such as 4,2048; without it, activations are left out")
-    add("--precision", help="default: the config's, or 32-true")
-    add("--accumulate", type=int, help="micro-batches in an optimizer step (default: the config's, or 1)")
-    add(
-        "--optimizer",
-        help=f"{', '.join(OPTIMIZERS)} or an import path (default: the config's or the module's, or adam)",
-    )
-    add("--zero2", action="store_true", help="keep weights gathered from forward to backward")
-    add("--activation-checkpointing", action="store_true", help="recompute each unit")
-    add("--replica-sync", type=_mode, help="fp32, bf16, int8, int4, diloco, or such as '{every: 50, delay: 5}'")
-    add("--tensor-parallel-size", type=int, help="default: the config's, or the smallest that fits")
-    add("--backend", choices=["nccl", "gloo"], help="default: nccl, or gloo if the config trains on CPU")
-    add("--model-class", help="for a config that does not name it")
-    add("--init-args", type=_mapping, default={}, help="the model's arguments, such as '{width: 512}'")
-    add("--json", action="store_true", help="print JSON, in bytes and seconds")
 
 
 def _print_table(rows: list[dict[str, Any]], sizes: list[str]) -> None:

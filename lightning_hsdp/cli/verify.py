@@ -3,10 +3,8 @@
 import argparse
 
 from lightning_hsdp.checkpoint.reading import lightning_only
-from lightning_hsdp.cli.common import add_checkpoint, open_checkpoint, plain, verify_with_bar
+from lightning_hsdp.cli.common import open_checkpoint, plain, verify_with_bar
 from lightning_hsdp.support.messages import size_text
-
-add_arguments = add_checkpoint
 
 
 def run(arguments: argparse.Namespace) -> None:
