@@ -33,7 +33,7 @@ from lightning_hsdp.mesh.axes import mesh_shape
 from lightning_hsdp.mesh.building import build_topology
 from lightning_hsdp.mesh.connection import connect, store_server
 from lightning_hsdp.mesh.host import Channel
-from lightning_hsdp.optim.runner import Runner
+from lightning_hsdp.optim.runner import OptimizerRunner
 from lightning_hsdp.parallel.tensor.by_hand import watch_for_splits
 from lightning_hsdp.parallel.tensor.inputs import Inputs
 from lightning_hsdp.replica_sync.link import Link
@@ -121,12 +121,12 @@ class Job:
         self.barriers.add_model(model)
         return model
 
-    def runner_for(self, optimizer: Optimizer, patches: Patches) -> Runner:
+    def runner_for(self, optimizer: Optimizer, patches: Patches) -> OptimizerRunner:
         """On all ranks. The first time in a run, this chooses the optimizer's layout."""
-        runner = Runner.of(optimizer)
+        runner = OptimizerRunner.of(optimizer)
         if runner is not None and runner.link is self.link:
             return runner
-        return Runner(optimizer, self.link, self.tracker, self.settings.optimizer_layout, patches)
+        return OptimizerRunner(optimizer, self.link, self.tracker, self.settings.optimizer_layout, patches)
 
     def end_run(self, is_in_order: bool) -> None:
         """From here on, the other ranks may have left. ``is_in_order`` is whether all ranks get here."""

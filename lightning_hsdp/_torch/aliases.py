@@ -26,7 +26,7 @@ _IS_ORDERED = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 @dataclass
-class _Watched:
+class _WatchedStorage:
     """The tensors over one storage, by their identities: those of its owner, and those that have been made since."""
 
     own: set[int]
@@ -37,14 +37,14 @@ class AliasWatch:
     """Follows the tensors that are made over some storages."""
 
     def __init__(self) -> None:
-        self._watched: dict[int, _Watched] = {}
+        self._watched: dict[int, _WatchedStorage] = {}
         # An object that was made at the last search, so that the next can stop there.
         self._bookmark: list[None] = []
 
     def watch(self, own: list[Tensor]) -> None:
         """``own`` are all the tensors that a storage has now. They must last as long as it is watched."""
         address = storage_address(own[0])
-        self._watched[address] = _Watched(set(map(id, own)))
+        self._watched[address] = _WatchedStorage(set(map(id, own)))
         weakref.finalize(own[0].untyped_storage(), self._watched.pop, address, None).atexit = False
 
     def is_held(self, tensors: list[Tensor], known: Collection[Tensor]) -> list[bool]:
@@ -79,7 +79,7 @@ def alias_watch(patches: Patches) -> AliasWatch:
     return watch
 
 
-def held_anywhere(storages: Container[int], known: Collection[Tensor]) -> set[int]:
+def referenced_anywhere(storages: Container[int], known: Collection[Tensor]) -> set[int]:
     """The same for storages that are not watched. It searches the whole process."""
     gc.unfreeze()  # Or it would not list what the script has frozen.
     gc.collect()

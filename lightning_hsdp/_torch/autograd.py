@@ -15,7 +15,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 from torch.overrides import has_torch_function_unary
 
-from lightning_hsdp._torch.tensors import any_is_held_by_torch
+from lightning_hsdp._torch.tensors import any_is_referenced_by_torch
 from lightning_hsdp.support.patches import Patches
 
 # What to call when a backward has come down to a number.
@@ -70,7 +70,7 @@ def in_transform() -> bool:
 
 def has_kept_accumulator(leaf: Tensor) -> bool:
     """Whether Python code holds the node that fills its ``grad``, as it must for a hook on that node to last."""
-    if not (any_is_held_by_torch([leaf]) and leaf.requires_grad):
+    if not (any_is_referenced_by_torch([leaf]) and leaf.requires_grad):
         return False
     return _references_to_accumulator(leaf) > _references_to_accumulator(_EMPTY.detach().requires_grad_())
 

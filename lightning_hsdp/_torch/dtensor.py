@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 _part_slot: Any = vars(DTensor)["_local_tensor"]
 # The keys of a `Slotless` tensor's ``__dict__``. Its gathered copy shares that dict, and must not look like a DTensor.
-PART, SPEC = "_hsdp_part", "_hsdp_spec"
+LOCAL_SHARD, SPEC = "_hsdp_part", "_hsdp_spec"
 
 
 def _stored_as(key: str) -> property:
@@ -37,11 +37,11 @@ def _stored_as(key: str) -> property:
 class Slotless(Tensor):
     """The base of the classes in `identity.py`."""
 
-    _local_tensor = _stored_as(PART)
+    _local_tensor = _stored_as(LOCAL_SHARD)
     _spec = _stored_as(SPEC)
 
 
-def hide_parts(cls: type[T]) -> type[T]:
+def hide_dtensor_slots(cls: type[T]) -> type[T]:
     """For a class that has ``DTensor``'s slots, but must not look like one."""
 
     def refuse(_: Tensor) -> NoReturn:
@@ -57,13 +57,13 @@ def local(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def layout_of(tensor: DTensor) -> tuple[Tensor, Any]:
-    """Its part and its description, for `rebuilt`. This does not count as a use of the part."""
-    part = vars(tensor)[PART] if issubclass(type(tensor), Slotless) else _part_slot.__get__(tensor)
+def local_and_spec(tensor: DTensor) -> tuple[Tensor, Any]:
+    """Its part and its description, for `from_local_and_spec`. This does not count as a use of the part."""
+    part = vars(tensor)[LOCAL_SHARD] if issubclass(type(tensor), Slotless) else _part_slot.__get__(tensor)
     return part, tensor._spec
 
 
-def rebuilt(part: Tensor, spec: Any, cls: type[DTensor] = DTensor) -> Any:
+def from_local_and_spec(part: Tensor, spec: Any, cls: type[DTensor] = DTensor) -> Any:
     """A tensor with the description of another, apart from its dtype."""
     if part.dtype != spec.tensor_meta.dtype:
         spec = DTensorSpec(spec.mesh, spec.placements, tensor_meta=spec.tensor_meta._replace(dtype=part.dtype))
@@ -78,7 +78,7 @@ def by_dtensors_rules(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     given = {}
 
     def unwrap(tensor: DTensor) -> DTensor:
-        plain = rebuilt(local(tensor), tensor._spec)
+        plain = from_local_and_spec(local(tensor), tensor._spec)
         given[id(plain)] = tensor
         return plain
 
@@ -87,7 +87,7 @@ def by_dtensors_rules(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return given.get(id(result), result)
 
 
-def set_part(tensor: DTensor, part: Tensor) -> None:
+def set_local_shard(tensor: DTensor, part: Tensor) -> None:
     tensor._local_tensor = part
 
 
@@ -130,7 +130,7 @@ class SubclassDispatch(TorchDispatchMode):
         return own.__torch_dispatch__(operator, types, args, kwargs) if own else operator(*args, **(kwargs or {}))
 
 
-def watch_parts(callback: Callable[[], None], patches: Patches) -> None:
+def watch_local_shards(callback: Callable[[], None], patches: Patches) -> None:
     """Call ``callback`` before any ``DTensor`` gives up its part, as it does for every operation.
 
     Version counters would not do: they miss edits through ``.data`` and by foreach operators.

@@ -18,12 +18,12 @@ from torch.autograd import profiler
 from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.dtensor import (
-    PART,
+    LOCAL_SHARD,
     SPEC,
     Slotless,
     by_dtensors_rules,
-    layout_of,
-    rebuilt,
+    from_local_and_spec,
+    local_and_spec,
     subclass_tables,
 )
 from lightning_hsdp._torch.tensors import set_type, without_overrides
@@ -53,14 +53,14 @@ class _Plain(DTensor):
         tensor = Tensor._make_wrapper_subclass(
             cls, like.shape, like.stride(), dtype=like.dtype, device=like.device, requires_grad=like.requires_grad
         )
-        vars(tensor)[PART], vars(tensor)[SPEC] = layout_of(like)
+        vars(tensor)[LOCAL_SHARD], vars(tensor)[SPEC] = local_and_spec(like)
         return tensor
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return copy.deepcopy(self.detach(), memo).requires_grad_(self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return rebuilt(*layout_of(self)).__reduce_ex__(protocol)
+        return from_local_and_spec(*local_and_spec(self)).__reduce_ex__(protocol)
 
 
 def _slotless(cls: type, parameter_class: type) -> type:
@@ -104,12 +104,12 @@ def become(old: Tensor, new: Tensor, parameter_class: type) -> bool:
     is_plain_parameter = issubclass(type(old), nn.Parameter) and not getattr(type(old), "__slots__", ())
     if not (issubclass(type(old), Slotless) or is_plain_parameter):
         return False
-    if not _swap_contents(old, new):
+    if not _swap_impls(old, new):
         warn_of_profiler()
         return False
     attributes = dict(vars(new))
     if isinstance(new, DTensor):
-        attributes[PART], attributes[SPEC] = layout_of(new)
+        attributes[LOCAL_SHARD], attributes[SPEC] = local_and_spec(new)
     set_type(old, _slotless(type(new), parameter_class) if isinstance(new, DTensor) else parameter_class)
     old.__dict__ = attributes
     old._backward_hooks = new._backward_hooks
@@ -117,7 +117,7 @@ def become(old: Tensor, new: Tensor, parameter_class: type) -> bool:
     return True
 
 
-def trade(one: Tensor, other: Tensor) -> bool:
+def swap_contents(one: Tensor, other: Tensor) -> bool:
     """Exchange the contents, classes and hooks of two tensors with one ``__dict__``. Returns whether that was possible.
 
     Both then have the ``requires_grad`` of ``one``.
@@ -127,7 +127,7 @@ def trade(one: Tensor, other: Tensor) -> bool:
             Tensor.requires_grad_(other, one.requires_grad)
         before = one._backward_hooks, other._backward_hooks
         after = one._post_accumulate_grad_hooks, other._post_accumulate_grad_hooks
-        if not _swap_contents(one, other):
+        if not _swap_impls(one, other):
             return False
         classes = type(one), type(other)
         set_type(one, classes[1])
@@ -141,7 +141,7 @@ def trade(one: Tensor, other: Tensor) -> bool:
     return True
 
 
-def _swap_contents(one: Tensor, other: Tensor) -> bool:
+def _swap_impls(one: Tensor, other: Tensor) -> bool:
     """Torch refuses while anything has a weak reference to either: the profiler, or autocast's cache."""
     try:
         torch._C._swap_tensor_impl(one, other)
@@ -186,4 +186,4 @@ def _is_referred_to_after_a_call() -> bool:
     """A profiler that is already running does not tell its options."""
     probe = nn.PReLU(device="cpu")
     probe(probe.weight)
-    return not _swap_contents(probe.weight, torch.empty(0))
+    return not _swap_impls(probe.weight, torch.empty(0))

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils._mode_utils import no_dispatch
 
-from lightning_hsdp._torch.dtensor import hide_parts, subclass_tables
+from lightning_hsdp._torch.dtensor import hide_dtensor_slots, subclass_tables
 from lightning_hsdp._torch.tensors import own_data, own_grad, set_own_data, set_own_grad, without_overrides
 from lightning_hsdp.support.patches import Patches
 
@@ -102,7 +102,7 @@ class _Open:
         return func(*_closed(args), **_closed(kwargs or {}))
 
 
-@hide_parts
+@hide_dtensor_slots
 class _OpenShard(_Open, Tensor):  # type: ignore[misc]
     # Python changes an object's class only to one with the same slots.
     __slots__ = DTensor.__slots__

@@ -62,7 +62,7 @@ def set_geometry(tensor: Tensor, like: Tensor) -> None:
         tensor.as_strided_(like.shape, like.stride(), like.storage_offset())
 
 
-def give_whole_tensors_to_flex_attention(cls: type, whole: Callable[[Any], Tensor], patches: Patches) -> None:
+def give_full_tensors_to_flex_attention(cls: type, whole: Callable[[Any], Tensor], patches: Patches) -> None:
     """It is no ordinary operator, and needs a rule for each subclass."""
 
     def run(operator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -165,7 +165,7 @@ def storage_users(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
-def any_is_held_by_torch(tensors: Iterable[Tensor]) -> bool:
+def any_is_referenced_by_torch(tensors: Iterable[Tensor]) -> bool:
     """A graph holds each of its leaves, also one that no operator has seen."""
     with without_overrides():
         return any(use_count(tensor) > 1 for tensor in tensors)

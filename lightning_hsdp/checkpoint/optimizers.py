@@ -14,14 +14,14 @@ from lightning_hsdp._torch.tensors import tree_leaves
 from lightning_hsdp.checkpoint.format.layout import SECTION, rewrite
 from lightning_hsdp.checkpoint.plain_state import UNQUANTIZED, plain_keys
 from lightning_hsdp.engine.protocol.gathers import GatherCoordinator
-from lightning_hsdp.engine.proxy.records import is_lent
+from lightning_hsdp.engine.proxy.records import is_view_of_full_copy
 from lightning_hsdp.mesh.flat import is_packed
 from lightning_hsdp.mesh.placement import conform, owner_of, whole, with_part
 from lightning_hsdp.mesh.topology import Topology
-from lightning_hsdp.optim.contents import Path, leaves, mapped, parameters, replace_state, wrapped_by
 from lightning_hsdp.optim.layout import OptimizerLayout
-from lightning_hsdp.optim.owned import Elsewhere, with_all_objects
-from lightning_hsdp.optim.runner import Runner
+from lightning_hsdp.optim.owners_state import OwnerOnly, with_all_objects
+from lightning_hsdp.optim.runner import OptimizerRunner
+from lightning_hsdp.optim.state import Path, leaves, mapped, parameters, replace_state, wrapped_by
 from lightning_hsdp.support.messages import listed, rank_zero_warn
 from lightning_hsdp.weights.former import successor
 from lightning_hsdp.weights.slots import REPLACED, plain_name
@@ -35,9 +35,9 @@ def parameter_names(optimizer: Optimizer, names: dict[int, str]) -> list[str]:
     ]
 
 
-def _runners(optimizer: Optimizer) -> list[Runner]:
+def _runners(optimizer: Optimizer) -> list[OptimizerRunner]:
     """Of the optimizers that do the updating, which are those inside it if it is a wrapper."""
-    return runner.leaves if (runner := Runner.of(optimizer)) else []
+    return runner.leaves if (runner := OptimizerRunner.of(optimizer)) else []
 
 
 def _other_layouts(optimizer: Optimizer) -> dict[int, OptimizerLayout]:
@@ -59,14 +59,14 @@ def add_what_owners_have(
             states = mapped(checkpoint["optimizer_states"], _with_whole_tensors)
         checkpoint["optimizer_states"] = with_all_objects(states, topology, torch.device("cpu"))
         checkpoint[SECTION]["optimizer_draws"] = {
-            number: [runner.draws and [runner.draws.seed, runner.draws.steps] for runner in _runners(optimizer)]
+            number: [runner.seeds and [runner.seeds.seed, runner.seeds.steps] for runner in _runners(optimizer)]
             for number, optimizer in enumerate(live)
         }
 
 
 def _with_whole_tensors(_: Path, value: Any) -> Any:
     """An object in the state, such as a preconditioner, may hold sharded tensors, which are gathered to be pickled."""
-    return value if isinstance(value, Tensor | Elsewhere) else _copy_of(value, None)
+    return value if isinstance(value, Tensor | OwnerOnly) else _copy_of(value, None)
 
 
 def _copy_of(value: Any, device: torch.device | None) -> Any:
@@ -87,8 +87,8 @@ def whole_entries(optimizer: Optimizer, names: dict[int, str]) -> dict[str, list
 
 def restore_draws(optimizer: Optimizer, saved: list[list[int] | None]) -> None:
     for runner, numbers in zip(_runners(optimizer), saved, strict=False):
-        if runner.draws and numbers:
-            runner.draws.seed, runner.draws.steps = numbers
+        if runner.seeds and numbers:
+            runner.seeds.seed, runner.seeds.steps = numbers
 
 
 def plain_entries(
@@ -153,7 +153,7 @@ def _move_the_rest(optimizer: Optimizer, on_host: set[Any], with_objects: bool) 
         return value.to(device) if is_stray else value
 
     def move_object(_: Path, value: Any) -> Any:
-        return value if isinstance(value, Tensor | Elsewhere) else _copy_of(value, device)
+        return value if isinstance(value, Tensor | OwnerOnly) else _copy_of(value, device)
 
     for group in optimizer.param_groups:
         group.update(mapped(_settings(group), move_tensor))
@@ -166,7 +166,7 @@ def _move_the_rest(optimizer: Optimizer, on_host: set[Any], with_objects: bool) 
 
 def _has_packed(state: Any) -> bool:
     """Or might have, on the owner of an object."""
-    return any(isinstance(leaf, Elsewhere) or is_packed(local(leaf)) for leaf in leaves(state).values())
+    return any(isinstance(leaf, OwnerOnly) or is_packed(local(leaf)) for leaf in leaves(state).values())
 
 
 def _copied(_: Any, value: Any) -> Any:
@@ -241,7 +241,9 @@ def _is_misplaced(state: Tensor, param: Tensor) -> bool:
     def place(tensor: Tensor) -> tuple[Any, torch.device]:
         return getattr(tensor, "device_mesh", None), local(tensor).device
 
-    is_view = not isinstance(state, DTensor) and is_lent(state)  # Of a sharded tensor, which it has to follow.
+    is_view = not isinstance(state, DTensor) and is_view_of_full_copy(
+        state
+    )  # Of a sharded tensor, which it has to follow.
     is_like_param = state.shape == param.shape and state.ndim > 0 and not is_view
     return (is_like_param or isinstance(state, DTensor)) and place(state) != place(param)
 

@@ -12,7 +12,7 @@ from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.checkpoint.format.layout import SECTION, Path, key_of, rewrite
 from lightning_hsdp.engine.model import FormerModel, ShardedModel
 from lightning_hsdp.mesh.placement import own_box, sharded_along, split_of, with_part
-from lightning_hsdp.optim.contents import leaves, mapped, parameters
+from lightning_hsdp.optim.state import leaves, mapped, parameters
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.support.messages import rank_zero_warn
 from lightning_hsdp.weights.slots import plain_name

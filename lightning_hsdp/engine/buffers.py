@@ -11,11 +11,11 @@ from lightning_hsdp.config.ddp import BufferSync
 from lightning_hsdp.engine.contents import Contents
 from lightning_hsdp.engine.protocol import agreements
 from lightning_hsdp.engine.protocol.gathers import GatherCoordinator
-from lightning_hsdp.engine.proxy.assignments import Watch
+from lightning_hsdp.engine.proxy.assignments import EditWatch
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.replica_sync.link import Link
 
-Watched = tuple[nn.Module, list[Watch]]
+Watched = tuple[nn.Module, list[EditWatch]]
 
 
 def _of(module: nn.Module) -> list[Tensor]:
@@ -45,7 +45,7 @@ class Buffers:
         self._coordinator = coordinator
         self._is_on = sync is BufferSync.ALWAYS
         holders = [module for module in root.modules() if own_buffers(module) and self._is_on]
-        self._watches = [(module, list(map(Watch, _of(module)))) for module in holders]
+        self._watches = [(module, list(map(EditWatch, _of(module)))) for module in holders]
         # Modules whose buffers a training step has changed. They are sent after every step, and the others are compared.
         self._moving: set[nn.Module] = set()
         # Those whose buffers have changed without a trace since they were last shared.
@@ -70,7 +70,7 @@ class Buffers:
         return [
             module in self._untraced
             or len(buffers := _of(module)) != len(watches)
-            or any(map(Watch.is_outdated, watches, buffers))
+            or any(map(EditWatch.is_outdated, watches, buffers))
             for module, watches in self._watches
         ]
 
@@ -78,9 +78,9 @@ class Buffers:
         self._untraced.update(self._contents.changed())
         return self._changed()
 
-    def _note_shared(self, module: nn.Module, watches: list[Watch]) -> None:
+    def _note_shared(self, module: nn.Module, watches: list[EditWatch]) -> None:
         buffers = _of(module)
-        watches[:] = map(Watch, buffers)
+        watches[:] = map(EditWatch, buffers)
         if module in self._untraced:
             self._untraced.remove(module)
             self._moving.add(module)

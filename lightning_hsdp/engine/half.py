@@ -41,12 +41,12 @@ def route_copies(
     for unit in {parameter.unit for parameter in parameters.all if parameter.is_rounded_for_autocast}:
         unit.keep_gradient_dtypes()
     for parameter in parameters.all:
-        parameter.inner.after_conversion = parameter.link
+        parameter.fsdp_param.after_conversion = parameter.link
         if copy := copies.get(id(parameter.shard)):
-            parameter.inner.receive_copy = functools.partial(setattr, copy, "gathered")
+            parameter.fsdp_param.receive_copy = functools.partial(setattr, copy, "gathered")
             parameter.is_for_its_layer = True
         else:  # `ParameterSwapper` gives the modules the copy, in the object that they already have.
-            parameter.inner.receive_copy = lambda _: None
+            parameter.fsdp_param.receive_copy = lambda _: None
 
 
 def _give_copies(module: nn.Module, copies: dict[str, LayerCopy], patches: Patches) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_hsdp._torch.dtensor import layout_of, local, rebuilt, subclass_tables
+from lightning_hsdp._torch.dtensor import from_local_and_spec, local, local_and_spec, subclass_tables
 from lightning_hsdp._torch.fsdp2.modules import (
     hide_from_transformers,
     show_to_transformers,
@@ -32,7 +32,7 @@ from lightning_hsdp.engine.protocol import agreements
 from lightning_hsdp.engine.protocol.barriers import Barriers
 from lightning_hsdp.engine.protocol.user_collectives import Coordinators, intercepted_collectives
 from lightning_hsdp.engine.proxy.assignments import data_access, follow_conversions, refuse_replacements
-from lightning_hsdp.engine.proxy.copies import allow_copies, make_snapshots_whole
+from lightning_hsdp.engine.proxy.copies import allow_copies, unshard_snapshots
 from lightning_hsdp.engine.proxy.gradient_access import gradients_of_shards
 from lightning_hsdp.engine.proxy.loading import accept_any_layout
 from lightning_hsdp.engine.proxy.records import record_of
@@ -43,8 +43,8 @@ from lightning_hsdp.engine.schedule import GatherSchedule, Phase
 from lightning_hsdp.engine.unit_hooks import EngineHooks
 from lightning_hsdp.mesh.placement import own_box, whole
 from lightning_hsdp.mesh.topology import Topology
-from lightning_hsdp.optim.contents import move_to_host, parameters, show_shards, warn_of_half_weights
 from lightning_hsdp.optim.shards import ELEMENTWISE, adopt_state
+from lightning_hsdp.optim.state import move_to_host, parameters, swap_in_shards, warn_of_half_weights
 from lightning_hsdp.parallel.tensor.checks import SameBatchChecks
 from lightning_hsdp.replica_sync.all_reduce import ReplicaSync
 from lightning_hsdp.replica_sync.exact import average_what_differs
@@ -181,13 +181,15 @@ class ShardedModel:
             self._take_apart()
             params = dict(self.params)
             # `replica_sync` lays its state out like these. They stay shards, while the parameters turn whole.
-            self.params |= {name: rebuilt(*layout_of(p)) for name, p in params.items() if isinstance(p, DTensor)}
+            self.params |= {
+                name: from_local_and_spec(*local_and_spec(p)) for name, p in params.items() if isinstance(p, DTensor)
+            }
             make_whole(self.module)
             self.module.cpu()
         for optimizer in optimizers:
             move_to_host(optimizer)
         with self.coordinator.spmd_region(), torch.inference_mode(False):
-            make_snapshots_whole(self.coordinator, self.topology.replica.host)
+            unshard_snapshots(self.coordinator, self.topology.replica.host)
         params = {name: successor(param) for name, param in params.items()}
         sync = self.sync if self.sync.saved_as else ReplicaSync(self.link, {})
         names = {id(param): name for name, param in params.items()}
@@ -220,7 +222,7 @@ class ShardedModel:
         for module in self.module.modules():
             if (own_parameters(module) or own_buffers(module)) and not is_scripted(module):
                 handles.append(accept_any_layout(module, self.coordinator))
-            if (held := self.schedule.parameters.held_by(module)) or module in units:
+            if (held := self.schedule.parameters.of_module(module)) or module in units:
                 follow_conversions(module, held, unit_around[module] if module in units else None, self._patches)
             if isinstance(module, nn.RNNBase) and any(isinstance(p, DTensor) for p in module.parameters()):
                 hooks.keep_weights_apart(module, self._patches)
@@ -291,8 +293,8 @@ class ShardedModel:
         warn_of_half_weights(optimizer, self.names, self.options.dtypes)
         with suppress(AttributeError):  # A wrapper around another optimizer may have no hooks.
             patches.enter_context(optimizer.register_load_state_dict_post_hook(adopt_state))
-            patches.enter_context(optimizer.register_load_state_dict_pre_hook(show_shards))
-            patches.enter_context(optimizer.register_step_pre_hook(show_shards))
+            patches.enter_context(optimizer.register_load_state_dict_pre_hook(swap_in_shards))
+            patches.enter_context(optimizer.register_step_pre_hook(swap_in_shards))
         if self.options.accumulate_unsharded:
             patches.before(optimizer, "Optimizer.zero_grad", lambda: self.gradients.discard(parameters(optimizer)))
 
@@ -327,7 +329,7 @@ class ShardedModel:
     def refresh_views(self) -> None:
         """Views of the weights that user code has kept must show the new values."""
         for parameter in self.schedule.parameters.all if self.tracker.full_copies else ():
-            parameter.refresh_loans()
+            parameter.refresh_full_copies()
 
     @property
     def is_in_use(self) -> bool:

@@ -13,7 +13,7 @@ from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.tensors import foreach_norm
 from lightning_hsdp.mesh.placement import counts_once
 from lightning_hsdp.mesh.topology import Topology
-from lightning_hsdp.optim.contents import gradients
+from lightning_hsdp.optim.state import gradients
 
 
 class Norm(NamedTuple):

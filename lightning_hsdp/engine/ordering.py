@@ -14,7 +14,7 @@ from weakref import WeakMethod
 import torch
 
 from lightning_hsdp import runtime
-from lightning_hsdp._torch.dtensor import local, watch_parts
+from lightning_hsdp._torch.dtensor import local, watch_local_shards
 from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp.support.patches import Patches
 
@@ -35,7 +35,7 @@ class PendingWaits:
 @runtime.shared
 def pending_waits(patches: Patches) -> PendingWaits:
     waits = PendingWaits()
-    watch_parts(waits.run, patches)
+    watch_local_shards(waits.run, patches)
     return waits
 
 

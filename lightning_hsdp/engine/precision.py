@@ -16,7 +16,7 @@ from lightning_hsdp._torch.tensors import foreach_mul
 from lightning_hsdp.config.options import HALF, Dtypes, dtypes_for
 from lightning_hsdp.engine.norm import Norm, gradient_norm
 from lightning_hsdp.engine.protocol.gathers import GatherCoordinator
-from lightning_hsdp.optim.contents import gradients
+from lightning_hsdp.optim.state import gradients
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.support.messages import RIGHT_IMPORTS
 from lightning_hsdp.support.patches import Patches, temporarily

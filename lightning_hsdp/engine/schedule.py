@@ -22,7 +22,7 @@ from lightning_hsdp.engine.ordering import Ordering
 from lightning_hsdp.engine.proxy.model_parameters import ModelParameters
 from lightning_hsdp.engine.proxy.origins import check_data_origins
 from lightning_hsdp.engine.proxy.parameters import ParameterRecord
-from lightning_hsdp.engine.proxy.swapping import make_plain, make_stand_ins
+from lightning_hsdp.engine.proxy.swapping import make_plain, make_proxies
 from lightning_hsdp.engine.proxy.tracing import refuse_tracing
 from lightning_hsdp.engine.proxy.tracker import ShardTracker
 from lightning_hsdp.engine.proxy.untraced import UntracedEdits, differ_from_shards
@@ -82,7 +82,7 @@ class GatherSchedule:
         """Gather the root whenever one of ``holders`` is called: the units, and the modules above its parameters."""
         handles, inside = [], {block: list(block.modules()) for block in joined}
         for module in holders:
-            held = [parameter for each in inside.get(module, [module]) for parameter in self.parameters.held_by(each)]
+            held = [parameter for each in inside.get(module, [module]) for parameter in self.parameters.of_module(each)]
             own = [parameter for parameter in held if parameter.unit is self.root]
             own = [] if module is self.root.module else own  # Its `forward` may hold any code of the step.
             before = torch.compiler.disable(partial(self._before_call, own))
@@ -122,13 +122,13 @@ class GatherSchedule:
         if (unit := self._unit_modules.get(module)) in self._calls and not in_backward():
             unit.leave()  # Its forward has raised, so FSDP2's own hook has not run. The caller may well go on.
         if self.phase not in (Phase.UNSHARDED, Phase.BACKWARD):
-            make_stand_ins(own)
+            make_proxies(own)
         if self._outer_call is not None and self._outer_call[0] is module:
             (_, ending), self._outer_call = self._outer_call, None
             ending.close()
 
     def start_call(self, unit: Unit) -> None:
-        self.swapper.show_copies(unit)
+        self.swapper.swap_in_gathered(unit)
         self._calls[unit] = self.visits.start() if self._has_graph() else -1
 
     def _has_graph(self) -> bool:
@@ -148,9 +148,9 @@ class GatherSchedule:
             self.visits.add_call(unit, start, current_stream(self._device))
         unit.stays_gathered |= in_transform() or (self.phase is Phase.FORWARD and bool(self.parameters.edited_in(unit)))
         if unit.stays_gathered:
-            make_stand_ins(self.parameters.of[unit])
+            make_proxies(self.parameters.of[unit])
         else:
-            self.swapper.put_away(unit)
+            self.swapper.end_use(unit)
 
     @contextmanager
     def visiting_root(self) -> Iterator[None]:
@@ -181,21 +181,21 @@ class GatherSchedule:
                 skip_number()
             self.root.enter()
             self._root_is_open = True
-            self.swapper.show_copies(self.root)
-            make_stand_ins(self.parameters.of[self.root])
+            self.swapper.swap_in_gathered(self.root)
+            make_proxies(self.parameters.of[self.root])
 
     def _leave(self) -> None:
         was_open, self._root_is_open = self._root_is_open, False
         if was_open:
             self.root.leave()
-            self.swapper.put_away(self.root)
+            self.swapper.end_use(self.root)
 
     @torch.compiler.disable
     def _check_for_untraced_edits(self, unit: Unit) -> None:
         if in_transform() or not unit.is_gathered:
             return
-        shown = self.parameters.shown[unit]
-        self.untraced.count_what_shows(shown)
+        shown = self.parameters.visible[unit]
+        self.untraced.mark_detectable_edits(shown)
         if unit in self.ordering.maybe_stale:
             self.ordering.maybe_stale.remove(unit)
             unedited = [each for each in self.parameters.of[unit] if not each.is_edited]
@@ -244,13 +244,13 @@ class GatherSchedule:
                 for unit in self.units:
                     unit.stays_gathered = False
                     if unit.is_gathered:
-                        self.swapper.show_copies(unit)
+                        self.swapper.swap_in_gathered(unit)
                 yield
         finally:
             self.ordering.maybe_stale.clear()
             for unit in self.units:
                 if unit.is_gathered:
-                    self.swapper.put_away(unit)
+                    self.swapper.end_use(unit)
 
     @torch.compiler.disable
     def reshard(self) -> None:
@@ -268,6 +268,6 @@ class GatherSchedule:
         self.tracker.open_calls = 0
         self.visits.clear()
         for parameter in self.parameters.all:
-            parameter.end_loans()
+            parameter.drop_full_copies()
         self.root.forget_pass()
         self.ordering.finish()

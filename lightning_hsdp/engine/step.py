@@ -16,8 +16,8 @@ from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.engine.precision import ShardedPrecision
 from lightning_hsdp.engine.proxy.origins import check_origins_before_update
 from lightning_hsdp.engine.schedule import Phase
-from lightning_hsdp.optim.contents import parameters, show_shards
-from lightning_hsdp.optim.runner import Runner
+from lightning_hsdp.optim.runner import OptimizerRunner
+from lightning_hsdp.optim.state import parameters, swap_in_shards
 from lightning_hsdp.support.patches import temporarily
 
 _HALF_UPDATED = "the exception came in the middle of an optimizer step, which left some weights updated"
@@ -26,7 +26,7 @@ _HALF_UPDATED = "the exception came in the middle of an optimizer step, which le
 def optimizer_step(
     models: Sequence[ShardedModel],
     precision: ShardedPrecision,
-    runner: Runner,
+    runner: OptimizerRunner,
     forward_and_backward: Callable[[], Any],
     update: Callable[[Callable[[], Any]], Any],
     clip: Callable[[], object] = lambda: None,
@@ -81,7 +81,7 @@ def optimizer_step(
 @contextmanager
 def direct_step(model: ShardedModel, optimizer: Optimizer) -> Iterator[None]:
     """Around a step that the user's code or a wrapper calls. One inside another step is a part of that."""
-    show_shards(optimizer)
+    swap_in_shards(optimizer)
     model.sync.before_step(optimizer)
     with temporarily(model, "is_stepping", True):
         yield

@@ -45,8 +45,8 @@ from lightning_hsdp.fabric.matching import OptionMatcher
 from lightning_hsdp.fabric.module import ShardedModuleWrapper, modules_reached_by
 from lightning_hsdp.fabric.precision import HSDPPrecision
 from lightning_hsdp.job import Job
-from lightning_hsdp.optim.contents import parameters
-from lightning_hsdp.optim.runner import Runner
+from lightning_hsdp.optim.runner import OptimizerRunner
+from lightning_hsdp.optim.state import parameters
 from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.replica_sync.modes import parse_mode
 from lightning_hsdp.support.messages import listed, rank_zero_info, rank_zero_warn
@@ -216,7 +216,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
     @override
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         for model in self._models():
-            model.schedule.swapper.show_all_shards()
+            model.schedule.swapper.swap_in_all_shards()
         by_copy = {key: shard for model in self._models() for key, shard in model.shards_by_copy().items()}
         new = [model for model in self._models() if optimizer not in self._optimizers.get(model, ())]
         put_shards_in(optimizer, by_copy, {key for model in new for key in model.names})
@@ -229,7 +229,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
             optimizer.register_load_state_dict_pre_hook(self._lay_out_state)
         return optimizer
 
-    def _runner_for(self, optimizer: Optimizer) -> Runner:
+    def _runner_for(self, optimizer: Optimizer) -> OptimizerRunner:
         """Its patch is never undone, since the job would then keep an optimizer alive that the script has dropped."""
         return self.job.runner_for(optimizer, Patches())
 

@@ -16,7 +16,7 @@ _HINTS = {
         " If this is an optimizer's kernel, pass `optimizer_layout='whole'`, or 'owners' if it treats each parameter by itself."
         " If it is given a split activation, use the styles 'colwise_gather_output' and 'rowwise_split_input' around it."
     ),
-    ("'Disguised' object has no attribute",): (
+    ("'FacadeTensor' object has no attribute",): (
         "With HSDPStrategy, an optimizer's tensors look plain during its step, unless it is a known one."
         " If it is built for DTensors, pass `optimizer_layout='shards'`."
     ),

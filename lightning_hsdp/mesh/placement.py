@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from lightning_hsdp._torch.dtensor import distributed, layout_of, local
+from lightning_hsdp._torch.dtensor import distributed, local, local_and_spec
 from lightning_hsdp.mesh.axes import TENSOR
 from lightning_hsdp.mesh.flat import as_bytes, unpacked
 
@@ -106,7 +106,7 @@ def own_box(tensor: Tensor) -> Box:
 
 def peers_boxes(tensor: DTensor) -> list[Box]:
     """The part of each rank in this rank's shard group."""
-    return _peers_boxes(layout_of(tensor)[1])
+    return _peers_boxes(local_and_spec(tensor)[1])
 
 
 @functools.lru_cache(1024)
@@ -131,7 +131,7 @@ def box_in_slice(tensor: DTensor) -> Box:
 
 def is_copied(tensor: Tensor) -> bool:
     """Whether it has a tensor axis, and every rank of that holds the same part."""
-    return isinstance(tensor, DTensor) and _is_copied(layout_of(tensor)[1])
+    return isinstance(tensor, DTensor) and _is_copied(local_and_spec(tensor)[1])
 
 
 @functools.lru_cache(1024)

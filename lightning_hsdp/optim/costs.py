@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from lightning_hsdp._torch.optim import without_step_hooks
 from lightning_hsdp._torch.tensors import TorchDispatchMode, operator_name, refuse_pointers, storage_id, tree_leaves
-from lightning_hsdp.optim.contents import SCALARS, leaves, mapped, settings_of
-from lightning_hsdp.optim.draws import Draws
+from lightning_hsdp.optim.seeds import OptimizerSeeds
+from lightning_hsdp.optim.state import SCALARS, leaves, mapped, settings_of
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
 _FACTORIZATIONS = ("eig", "svd", "qr", "inv", "cholesky", "solve", "_lu")
@@ -82,7 +82,7 @@ class Costs:
             value = torch.empty(param.shape, dtype=param.dtype, device="meta", requires_grad=True)
             refuse_pointers(value)
             twin = self._copy_for(value, settings)
-            with without_step_hooks(twin), Draws(0, torch.device("cpu")).seeded():
+            with without_step_hooks(twin), OptimizerSeeds(0, torch.device("cpu")).seeded():
                 for _ in range(2):
                     value.grad = torch.empty_like(value)
                     refuse_pointers(value.grad)
@@ -117,7 +117,7 @@ def bytes_in(state: Any) -> int:
     return sum(sizes.values())
 
 
-def deal(costs: list[Cost], loads: list[Cost]) -> list[int]:
+def assign_owners(costs: list[Cost], loads: list[Cost]) -> list[int]:
     """An owner for each cost, beside what the ranks already have. ``loads`` is brought up to date.
 
     The most work goes first, to the rank with the least among those that hold at most 1.25 of an even share of the state.

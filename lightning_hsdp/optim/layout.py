@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_hsdp.engine.proxy.tracker import ShardTracker
-from lightning_hsdp.optim.contents import mapped, parameters, replace_state
+from lightning_hsdp.optim.state import mapped, parameters, replace_state
 from lightning_hsdp.replica_sync.link import Link
 
 

@@ -24,12 +24,12 @@ from lightning_hsdp.engine.proxy.records import ShardRecord, record_of
 from lightning_hsdp.engine.proxy.sharded import number_gradients
 from lightning_hsdp.engine.proxy.tracker import ShardTracker
 from lightning_hsdp.mesh.placement import conform, laid_out_alike, whole, with_part
-from lightning_hsdp.optim.contents import leaves, mapped, parameters, settings_of
-from lightning_hsdp.optim.disguise import Disguise
-from lightning_hsdp.optim.draws import Draws
+from lightning_hsdp.optim.facade import Facade
 from lightning_hsdp.optim.layout import OptimizerLayout
+from lightning_hsdp.optim.seeds import OptimizerSeeds
 from lightning_hsdp.optim.shards import adopt_state
-from lightning_hsdp.optim.whole import Replicated, mean_loss, trained_shards
+from lightning_hsdp.optim.state import leaves, mapped, parameters, settings_of
+from lightning_hsdp.optim.whole import WholeLayout, mean_loss, trained_shards
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.support.patches import Patches, temporarily
 from lightning_hsdp.weights.former import pass_on, successor
@@ -40,7 +40,7 @@ class _Disguising(OptimizerLayout):
 
     def __init__(self, optimizer: Optimizer, link: Link, tracker: ShardTracker) -> None:
         super().__init__(optimizer, link, tracker)
-        self._disguise = Disguise(self.tracker)
+        self._facade = Facade(self.tracker)
         self.is_stepping = False
 
     def stepping(self) -> ExitStack:
@@ -81,8 +81,8 @@ class _Disguising(OptimizerLayout):
             step.enter_context(temporarily(self.tracker, "before_memory_use", on_memory_use))
             step.before(dist, "distributed.get_rank", partial(on_memory_use, "asks for its rank"))
             step.callback(adopt_state, optimizer)
-            step.callback(self._disguise.take_off)
-            self._disguise.put_on(tensors)
+            step.callback(self._facade.remove)
+            self._facade.apply(tensors)
             del tensors  # The step may replace its state, and free the old.
             yield
             _average_kept_losses(optimizer)
@@ -94,12 +94,12 @@ class _Disguising(OptimizerLayout):
         """Each write refreshes a tensor's views, which takes all ranks. So for this step, all hold what any holds."""
         records = [record_of(each) for each in tensors if isinstance(each, DTensor)]
         named = {record.number: record for record in records if record and record.number != UNNAMED}
-        mine = [number for number, record in named.items() if record.has_loans]
+        mine = [number for number, record in named.items() if record.has_full_copies]
         anywhere = agreements.numbers_on_any_rank(self.topology.replica.host, mine)
         return [named[number].memory_of_views() for number in anywhere]
 
 
-class Wrapping(_Disguising):
+class WrapperLayout(_Disguising):
     """For a wrapper, such as Lookahead. Each optimizer inside it has a layout of its own."""
 
     def place_state(self) -> None:
@@ -111,16 +111,16 @@ class Wrapping(_Disguising):
             stack.enter_context(torch.compiler.set_stance("default"))
             stack.enter_context(temporarily(self.coordinator, "compares_reads", False))
             stack.enter_context(temporarily(self.tracker, "before_memory_use", lambda: None))
-            stack.enter_context(self._disguise.lifted(_tensors_of(inner)))
+            stack.enter_context(self._facade.lifted(_tensors_of(inner)))
         return stack
 
     def _on_memory_use(self, step: ExitStack, cause: str = "") -> None:
         """It cannot turn whole around the others' layouts, so its tensors go on as they are between steps."""
-        if not self._disguise.is_in_call and self.coordinator.compares_reads:
-            self._disguise.take_off()
+        if not self._facade.is_in_call and self.coordinator.compares_reads:
+            self._facade.remove()
 
 
-class OnDemand(_Disguising):
+class OnDemandLayout(_Disguising):
     """``take`` makes another layout the optimizer's, for a cause."""
 
     name = "on demand"
@@ -130,7 +130,7 @@ class OnDemand(_Disguising):
         optimizer: Optimizer,
         link: Link,
         tracker: ShardTracker,
-        draws: Draws,
+        draws: OptimizerSeeds,
         take: Callable[[OptimizerLayout, str], None],
     ) -> None:
         super().__init__(optimizer, link, tracker)
@@ -163,9 +163,9 @@ class OnDemand(_Disguising):
 
     def _on_memory_use(self, step: ExitStack, cause: str = "needs its tensors' own memory") -> None:
         """In the middle of a step, whose variables may hold any of the tensors."""
-        if self._disguise.is_in_call or not self.coordinator.compares_reads:
+        if self._facade.is_in_call or not self.coordinator.compares_reads:
             return
-        tensors = self._disguise.take_off()
+        tensors = self._facade.remove()
         self.coordinator.request_read(len(tensors), f"runs an optimizer that {cause}", [])
         self.coordinator.compares_reads = False
         params = parameters(self.optimizer)
@@ -174,7 +174,7 @@ class OnDemand(_Disguising):
         values: dict[Any, Tensor] = {}
         for record in dict.fromkeys(map(record_of, [*trained, *tensors])):
             if record is not None and record not in frozen:
-                values[record] = record.take_whole()
+                values[record] = record.take_full_tensor()
         memory = {id(param): values[record_of(param)] for param in trained}
         for param in trained:
             grad = own_grad(param)
@@ -185,7 +185,7 @@ class OnDemand(_Disguising):
             if not isinstance(tensor, torch.nn.Parameter) and (value := values.get(record_of(tensor))) is not None:
                 pass_on(tensor, value.detach())
         _replace_in_place(self.optimizer.state)
-        layout = Replicated(self.optimizer, self.link, self.tracker, self._draws, keeps_memory=True)
+        layout = WholeLayout(self.optimizer, self.link, self.tracker, self._draws, keeps_memory=True)
         self._take(layout, f", since it {cause}")
         step.enter_context(layout.opened(trained, memory))
 
@@ -193,7 +193,7 @@ class OnDemand(_Disguising):
 class _Loss(Tensor):
     """What a closure has returned. An optimizer that uses it must see the same on all ranks, and so gets their mean."""
 
-    STANDS_IN = True
+    IS_PROXY = True
 
     def value(self) -> Tensor:
         held = vars(self)

@@ -18,13 +18,13 @@ from lightning_hsdp._torch.optim import opened, with_step_hooks, without_step_ho
 from lightning_hsdp._torch.tensors import own_grad, set_own_grad
 from lightning_hsdp.engine.protocol import agreements
 from lightning_hsdp.engine.proxy.tracker import ShardTracker
-from lightning_hsdp.optim import exchange
-from lightning_hsdp.optim.contents import LISTS, parameters, replace_state
-from lightning_hsdp.optim.costs import Cost, Costs, deal, like_adam
-from lightning_hsdp.optim.draws import Draws
+from lightning_hsdp.optim import owners_exchange as exchange
+from lightning_hsdp.optim.costs import Cost, Costs, assign_owners, like_adam
 from lightning_hsdp.optim.known import Known
 from lightning_hsdp.optim.layout import OptimizerLayout
-from lightning_hsdp.optim.owned import Holder
+from lightning_hsdp.optim.owners_state import OwnedState
+from lightning_hsdp.optim.seeds import OptimizerSeeds
+from lightning_hsdp.optim.state import LISTS, parameters, replace_state
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.support.messages import size_text
 
@@ -40,20 +40,20 @@ class _Outcome(NamedTuple):
     cleared: set[int]
 
 
-class Owners(OptimizerLayout):
+class OwnersLayout(OptimizerLayout):
     """It is right only for an optimizer that treats each parameter by itself."""
 
     name = "owners"
 
     def __init__(
-        self, optimizer: Optimizer, link: Link, tracker: ShardTracker, draws: Draws, known: Known | None
+        self, optimizer: Optimizer, link: Link, tracker: ShardTracker, draws: OptimizerSeeds, known: Known | None
     ) -> None:
         super().__init__(optimizer, link, tracker)
         self._known = known
         self._draws = draws
         self._rank = link.topology.replica.host.rank
         # By each parameter's identity. A parameter keeps its owner, so that state never has to move during a run.
-        self._holders: dict[int, Holder] = {}
+        self._holders: dict[int, OwnedState] = {}
         self._work: dict[int, int] = {}
         self._loads = [Cost(0, 0)] * self.topology.replica.size
         self._give_owners(self._trained())
@@ -69,8 +69,11 @@ class Owners(OptimizerLayout):
     def _give_owners(self, params: list[DTensor]) -> None:
         if new := [param for param in params if id(param) not in self._holders]:
             costs = list(map(Costs(self.optimizer).of if self._known else like_adam, new))
-            for param, cost, owner in zip(new, costs, deal(costs, self._loads), strict=True):
-                self._holders[id(param)], self._work[id(param)] = Holder(param, owner, self.topology.device), cost.work
+            for param, cost, owner in zip(new, costs, assign_owners(costs, self._loads), strict=True):
+                self._holders[id(param)], self._work[id(param)] = (
+                    OwnedState(param, owner, self.topology.device),
+                    cost.work,
+                )
 
     def placed(self, param: Tensor, state: Any) -> Any:
         if not isinstance(param, DTensor):
@@ -140,7 +143,7 @@ class Owners(OptimizerLayout):
         values = {id(param): wholes[id(param)] for param in mine}
         shards = [param for param in parameters(optimizer) if isinstance(param, DTensor)]
         states: dict[Tensor, Any] = {
-            param: Holder.opened(optimizer.state[param]) for param in mine if param in optimizer.state
+            param: OwnedState.opened(optimizer.state[param]) for param in mine if param in optimizer.state
         }
         with _narrowed(optimizer, {*values, *map(id, plain)}, shards), opened(shards, values):
             optimizer.state.update(states)

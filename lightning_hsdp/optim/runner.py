@@ -18,26 +18,26 @@ from lightning_hsdp.engine.protocol.gathers import Mode
 from lightning_hsdp.engine.proxy.records import record_of
 from lightning_hsdp.engine.proxy.tracker import ShardTracker
 from lightning_hsdp.mesh.host import HostGroup
-from lightning_hsdp.optim.contents import innermost, parameters, replace_state
-from lightning_hsdp.optim.draws import Draws
 from lightning_hsdp.optim.known import is_lbfgs, layout_for, look_up
 from lightning_hsdp.optim.layout import OptimizerLayout
-from lightning_hsdp.optim.on_demand import OnDemand, Wrapping
-from lightning_hsdp.optim.owned import with_all_objects
-from lightning_hsdp.optim.owners import Owners
-from lightning_hsdp.optim.shards import Shards
-from lightning_hsdp.optim.whole import Replicated
+from lightning_hsdp.optim.on_demand import OnDemandLayout, WrapperLayout
+from lightning_hsdp.optim.owners import OwnersLayout
+from lightning_hsdp.optim.owners_state import with_all_objects
+from lightning_hsdp.optim.seeds import OptimizerSeeds
+from lightning_hsdp.optim.shards import ShardsLayout
+from lightning_hsdp.optim.state import innermost, parameters, replace_state
+from lightning_hsdp.optim.whole import WholeLayout
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.support.messages import rank_zero_info, rank_zero_warn
 from lightning_hsdp.support.patches import Patches, temporarily
 
-# The attribute under which an optimizer holds its `Runner`.
+# The attribute under which an optimizer holds its `OptimizerRunner`.
 RUNNER = "_hsdp_runner"
 # From the fastest to the safest.
 _ORDER = ("shards", "owners", "on demand", "whole")
 
 
-class Runner:
+class OptimizerRunner:
     """Runs one optimizer. It stays with the optimizer, and each optimizer inside a wrapper has one of its own."""
 
     layout: OptimizerLayout
@@ -62,12 +62,12 @@ class Runner:
         self._is_stepping = self._is_patched = False
         self._around_direct_step: Callable[[Optimizer], AbstractContextManager[object]] = nullcontext
         self._known = look_up(optimizer)
-        self.draws = getattr(Runner.of(optimizer), "draws", None)
+        self.seeds = getattr(OptimizerRunner.of(optimizer), "seeds", None)
         vars(optimizer)[RUNNER] = self
         inner = [each for each in innermost(optimizer) if each is not optimizer]
-        self.leaves = [Runner(each, link, tracker, wanted, patches, optimizer) for each in inner] or [self]
+        self.leaves = [OptimizerRunner(each, link, tracker, wanted, patches, optimizer) for each in inner] or [self]
         if inner:
-            self.layout = Wrapping(optimizer, link, tracker)
+            self.layout = WrapperLayout(optimizer, link, tracker)
             self.layout.place_state()
         else:
             self._choose(link.topology.world)
@@ -77,7 +77,7 @@ class Runner:
         return type(None), ()
 
     @staticmethod
-    def of(optimizer: Optimizer) -> "Runner | None":
+    def of(optimizer: Optimizer) -> "OptimizerRunner | None":
         return vars(optimizer).get(RUNNER)
 
     # Choosing
@@ -93,7 +93,7 @@ class Runner:
             name = self._agree(name, ranks)
             if name != "shards":
                 self._fetch_objects()
-                self.draws = self.draws or Draws(
+                self.seeds = self.seeds or OptimizerSeeds(
                     agreements.optimizer_seed(ranks, self._own_seed()), self.link.topology.device
                 )
             self._take(self._build(name))
@@ -124,13 +124,13 @@ class Runner:
 
     def _build(self, name: str) -> OptimizerLayout:
         if name == "shards":
-            return Shards(self.optimizer, self.link, self.tracker)
-        assert self.draws is not None
+            return ShardsLayout(self.optimizer, self.link, self.tracker)
+        assert self.seeds is not None
         if name == "owners":
-            return Owners(self.optimizer, self.link, self.tracker, self.draws, self._known)
+            return OwnersLayout(self.optimizer, self.link, self.tracker, self.seeds, self._known)
         if name == "whole":
-            return Replicated(self.optimizer, self.link, self.tracker, self.draws)
-        return OnDemand(self.optimizer, self.link, self.tracker, self.draws, self._take)
+            return WholeLayout(self.optimizer, self.link, self.tracker, self.seeds)
+        return OnDemandLayout(self.optimizer, self.link, self.tracker, self.seeds, self._take)
 
     def _take(self, layout: OptimizerLayout, cause: str = "") -> None:
         name = type(self.optimizer).__name__
@@ -188,9 +188,11 @@ class Runner:
         return layout.returned(result)
 
     def _inside_wrapper(self) -> AbstractContextManager[object]:
-        outer = Runner.of(self._wrapper) if self._wrapper else None
+        outer = OptimizerRunner.of(self._wrapper) if self._wrapper else None
         return (
-            outer.layout.around_inner(self.optimizer) if outer and isinstance(outer.layout, Wrapping) else nullcontext()
+            outer.layout.around_inner(self.optimizer)
+            if outer and isinstance(outer.layout, WrapperLayout)
+            else nullcontext()
         )
 
     def around_direct_steps(self, context: Callable[[Optimizer], AbstractContextManager[object]]) -> None:

@@ -19,8 +19,8 @@ from lightning_hsdp.engine.proxy.parameters import ParameterRecord
 from lightning_hsdp.engine.proxy.records import record_of
 from lightning_hsdp.engine.proxy.sharded import as_dtensors, refusing_edits
 from lightning_hsdp.mesh.placement import laid_out_alike, with_part
-from lightning_hsdp.optim.contents import leaves, parameters
 from lightning_hsdp.optim.layout import OptimizerLayout
+from lightning_hsdp.optim.state import leaves, parameters
 from lightning_hsdp.support.patches import Patches
 
 # Their `step` gathers lists of tensors in `_init_group`, and then only updates those, element by element.
@@ -31,7 +31,7 @@ _LISTING_OPTIMIZERS = {
 ELEMENTWISE = {*_LISTING_OPTIMIZERS, torch.optim.SGD}
 
 
-class Shards(OptimizerLayout):
+class ShardsLayout(OptimizerLayout):
     """The optimizer gets torch's own ``DTensor``s, whose rules hold for any operator that they know."""
 
     name = "shards"

@@ -12,24 +12,24 @@ from torch.optim import Optimizer
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.optim import opened
 from lightning_hsdp._torch.tensors import own_data, own_grad, set_own_grad, storage_users
-from lightning_hsdp.engine.proxy.records import Lent, record_of
+from lightning_hsdp.engine.proxy.records import CopyKind, record_of
 from lightning_hsdp.engine.proxy.tracker import ShardTracker
 from lightning_hsdp.mesh.placement import is_split, own_box, whole, with_part
-from lightning_hsdp.optim.contents import mapped, parameters
-from lightning_hsdp.optim.draws import Draws
 from lightning_hsdp.optim.layout import OptimizerLayout
+from lightning_hsdp.optim.seeds import OptimizerSeeds
+from lightning_hsdp.optim.state import mapped, parameters
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.support.messages import size_text
 from lightning_hsdp.support.patches import temporarily
 
 
-class Replicated(OptimizerLayout):
+class WholeLayout(OptimizerLayout):
     """It is right for any optimizer. Frozen parameters stay sharded, and act as whole ones if they are used."""
 
     name = "whole"
 
     def __init__(
-        self, optimizer: Optimizer, link: Link, tracker: ShardTracker, draws: Draws, keeps_memory: bool = False
+        self, optimizer: Optimizer, link: Link, tracker: ShardTracker, draws: OptimizerSeeds, keeps_memory: bool = False
     ) -> None:
         """With ``keeps_memory``, each weight's address stays the same from step to step, as under DDP."""
         super().__init__(optimizer, link, tracker)
@@ -40,7 +40,7 @@ class Replicated(OptimizerLayout):
 
     def describe(self) -> str:
         trained = [record for record in map(record_of, parameters(self.optimizer)) if record is not None]
-        size = 2 * sum(record.spec.shape.numel() * record.part.itemsize for record in trained)
+        size = 2 * sum(record.spec.shape.numel() * record.local_shard.itemsize for record in trained)
         return "on whole tensors" + f", with up to {size_text(size)} of weights and gradients" * (
             self.topology.replica.size > 1
         )
@@ -50,7 +50,9 @@ class Replicated(OptimizerLayout):
             if not isinstance(value, DTensor) or value is param:
                 return value
             record = record_of(value)
-            return record.take_whole() if record and record.is_snapshot and record.has_loans else _plain(value)
+            return (
+                record.take_full_tensor() if record and record.is_snapshot and record.has_full_copies else _plain(value)
+            )
 
         return mapped(state, place)
 
@@ -89,8 +91,8 @@ class Replicated(OptimizerLayout):
         record = record_of(param)
         if kept is not None:
             value = kept.copy_(value)
-        elif record is not None and record.has_loans and is_split(param):  # The optimizer may edit through views.
-            lent = own_data(record.lend(value, Lent.VIEWS).value)
+        elif record is not None and record.has_full_copies and is_split(param):  # The optimizer may edit through views.
+            lent = own_data(record.writable_copy(value, CopyKind.VIEWS).value)
             value = lent if lent.device == value.device else value
         value.grad = None if (grad := own_grad(param)) is None else _plain(grad)
         return value

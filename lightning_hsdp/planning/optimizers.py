@@ -10,10 +10,10 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_hsdp._torch.tensors import tree_leaves
-from lightning_hsdp.optim.contents import innermost, parameters
-from lightning_hsdp.optim.costs import Cost, Costs, bytes_in, deal
+from lightning_hsdp.optim.costs import Cost, Costs, assign_owners, bytes_in
 from lightning_hsdp.optim.known import layout_for, look_up
 from lightning_hsdp.optim.owners import BUCKET
+from lightning_hsdp.optim.state import innermost, parameters
 from lightning_hsdp.planning.weights import Weight
 
 OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
@@ -61,7 +61,7 @@ class Needs:
                 size = max(weight.tensor.numel(), 1)
                 share = size if self._is_whole else weight.share(shards)
                 state, work = state + cost.state * share / size, work + cost.work * share / size
-        deal(owned, loads := [Cost(0, 0)] * (self._ranks(shards) if owned else 1))
+        assign_owners(owned, loads := [Cost(0, 0)] * (self._ranks(shards) if owned else 1))
         return [Cost(load.state + round(state), load.work + round(work)) for load in loads]
 
     def state(self, shards: int) -> int:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lightning_hsdp._torch import aliases
 from lightning_hsdp._torch.autograd import has_kept_accumulator
 from lightning_hsdp._torch.modules import is_scripted
-from lightning_hsdp._torch.tensors import any_is_held_by_torch, has_one_user, storage_id
+from lightning_hsdp._torch.tensors import any_is_referenced_by_torch, has_one_user, storage_id
 from lightning_hsdp.mesh.topology import Topology
 from lightning_hsdp.support.messages import listed, rank_zero_warn
 from lightning_hsdp.weights.slots import Slot, slots_of
@@ -30,7 +30,7 @@ def find_aliased(root: nn.Module, topology: Topology) -> set[str]:
         if slot.is_parameter and _stays_in_place(slot.tensor, topology.device) and not has_one_user(slot.tensor):
             by_storage[storage_id(slot.tensor)].append(slot)
     own = [slot.tensor for slots in by_storage.values() for slot in slots]
-    held = aliases.held_anywhere(by_storage, own) if by_storage else set()
+    held = aliases.referenced_anywhere(by_storage, own) if by_storage else set()
     mine = {slot.name for storage, slots in by_storage.items() if storage in held or _overlap(slots) for slot in slots}
     names = sorted(set[str]().union(*topology.world.gather(mine)))
     if names:
@@ -44,7 +44,7 @@ def find_aliased(root: nn.Module, topology: Topology) -> set[str]:
 def find_pinned(root: nn.Module, topology: Topology) -> set[str]:
     """On all ranks: the names of those that any rank cannot shard for another reason than their memory."""
     slots = [slot for slot in slots_of(root) if slot.is_parameter and issubclass(slot.tensor.__class__, nn.Parameter)]
-    scripted = _held_by_torchscript(root) if any_is_held_by_torch(slot.tensor for slot in slots) else set()
+    scripted = _held_by_torchscript(root) if any_is_referenced_by_torch(slot.tensor for slot in slots) else set()
     reasons: dict[str, Callable[[Tensor], bool]] = {
         "belong to a traced or scripted module too. To have them sharded, trace a `copy.deepcopy`": (
             lambda param: id(param) in scripted

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.autograd import gradient_hooks, take_over_hooks
-from lightning_hsdp._torch.dtensor import PART, SPEC
+from lightning_hsdp._torch.dtensor import LOCAL_SHARD, SPEC
 from lightning_hsdp._torch.fsdp2.modules import remove_fsdp
 from lightning_hsdp._torch.identity import become, unprofiled
 from lightning_hsdp.mesh.placement import whole
@@ -16,7 +16,7 @@ from lightning_hsdp.weights.slots import CLASS, HOOKS, RECORD, REPLACED, Slot, s
 
 # Set on a shard that no unit manages any more.
 _LEFT_OVER = "_hsdp_left_over"
-_NOT_THE_USERS = {RECORD, HOOKS, CLASS, REPLACED, PART, SPEC, _LEFT_OVER, "_is_param"}
+_NOT_THE_USERS = {RECORD, HOOKS, CLASS, REPLACED, LOCAL_SHARD, SPEC, _LEFT_OVER, "_is_param"}
 
 
 def release(root: nn.Module) -> None:

@@ -13,7 +13,7 @@ from lightning_hsdp.engine.model import FormerModel, ShardedModel
 from lightning_hsdp.engine.protocol import agreements
 from lightning_hsdp.health.memory import free_host_memory
 from lightning_hsdp.mesh.placement import with_part
-from lightning_hsdp.optim.contents import innermost, leaves
+from lightning_hsdp.optim.state import innermost, leaves
 from lightning_hsdp.replica_sync.all_reduce import ReplicaSync
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.support.messages import rank_zero_info, size_text

@@ -21,7 +21,7 @@ class LayerCopy:
     def standing_for(self, held: Tensor) -> Tensor | None:
         """None outside the unit's forward, and if the module has ``held`` from ``functional_call``."""
         gathered = self.gathered
-        if held is not self.shard or gathered is None or hasattr(type(gathered), "STANDS_IN"):
+        if held is not self.shard or gathered is None or hasattr(type(gathered), "IS_PROXY"):
             return None
         if not torch.compiler.is_compiling() and gathered.requires_grad != held.requires_grad:
             gathered.requires_grad_(held.requires_grad)

@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.optim import owners
-from lightning_hsdp.optim.costs import Cost, deal
+from lightning_hsdp.optim.costs import Cost, assign_owners
 from tests.optimizers.support import Tuned, assert_matches, in_one_process, matrices
 from tests.ranks import run
 from tests.support import Block, fit, hsdp, traffic_of_steps, weights
@@ -59,6 +59,6 @@ def test_no_rank_gets_much_more_than_its_share_of_the_state(seed):
     draw = random.Random(seed)
     costs = [Cost(int(10 ** draw.uniform(0, 4)), int(10 ** draw.uniform(0, 6))) for _ in range(draw.randrange(1, 300))]
     loads = [Cost(0, 0)] * draw.choice([2, 3, 8])
-    dealt, states = deal(costs, loads), [cost.state for cost in costs]
+    dealt, states = assign_owners(costs, loads), [cost.state for cost in costs]
     held = [sum(state for state, owner in zip(states, dealt, strict=True) if owner == r) for r in range(len(loads))]
     assert held == [load.state for load in loads] and max(held) <= 1.25 * sum(states) / len(loads) + max(states)

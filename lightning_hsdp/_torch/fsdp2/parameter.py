@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from typing_extensions import override
 
-from lightning_hsdp._torch.dtensor import layout_of
+from lightning_hsdp._torch.dtensor import local_and_spec
 from lightning_hsdp._torch.fsdp2.modules import state_of
-from lightning_hsdp._torch.identity import trade
+from lightning_hsdp._torch.identity import swap_contents
 from lightning_hsdp._torch.tensors import own_data, own_grad, set_own_data, set_own_grad, without_overrides
 
 
@@ -102,9 +102,9 @@ class HSDPParam(FSDPParam):
             with torch.no_grad():
                 self.reset_sharded_param()
 
-    def trade_objects(self, public: Any) -> bool:
+    def swap_contents(self, public: Any) -> bool:
         """Let the shard and the gathered copy each go on in the other's object. Returns whether that was possible."""
-        if not trade(public, self._unsharded_param if public is self.sharded_param else self.sharded_param):
+        if not swap_contents(public, self._unsharded_param if public is self.sharded_param else self.sharded_param):
             return False
         self.sharded_param, self._unsharded_param = self._unsharded_param, self.sharded_param
         return True
@@ -124,7 +124,7 @@ class HSDPParam(FSDPParam):
     def describe_as(self, shard: Any) -> None:
         """Replace the shard by one with the same memory, which may belong to a larger tensor on more axes."""
         self.sharded_param = nn.Parameter(shard, self.sharded_param.requires_grad)
-        self._sharding_spec = layout_of(shard)[1]
+        self._sharding_spec = local_and_spec(shard)[1]
         self._setattr_on_modules(self.sharded_param)
 
     @property
@@ -133,7 +133,7 @@ class HSDPParam(FSDPParam):
         return self._unsharded_inner_tensors or self.all_gather_outputs
 
     def own_tensors(self) -> list[Tensor]:
-        """Those of FSDP2's that are over the gathered copy's memory, or will be after `trade_objects`."""
+        """Those of FSDP2's that are over the gathered copy's memory, or will be after `swap_contents`."""
         return [self._unsharded_param, self.sharded_param, *self._outputs]
 
     def return_to_own_memory(self) -> None:

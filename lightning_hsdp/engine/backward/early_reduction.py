@@ -35,7 +35,7 @@ class EarlyReduction:
     @contextmanager
     def expecting(self, ready: list[ParameterRecord]) -> Iterator[None]:
         """Around a backward. ``ready`` is the same on all ranks, and may have parameters of other models too."""
-        own = [each.inner for each in ready if each.unit is self._root and each.shard.requires_grad]
+        own = [each.fsdp_param for each in ready if each.unit is self._root and each.shard.requires_grad]
         total = sum(param.shard.numel() for param in self._root.params if param.shard.requires_grad) if own else 0
         if sum(param.shard.numel() for param in own) < _LEAST_SHARE * total:
             own = []

@@ -144,7 +144,7 @@ class Gradients:
         with self._schedule.backward():
             with self._forgetting_on_error(), self.early.expecting(plan.early if self._link.peers.size > 1 else []):
                 yield
-            self._schedule.swapper.show_all_shards()
+            self._schedule.swapper.swap_in_all_shards()
             self.in_window = True
             if not self.deferred:
                 self._finish(plan.fills_all_gradients)
@@ -165,7 +165,7 @@ class Gradients:
         ids = None if shards is None else set(map(id, shards))
         for parameter in self._schedule.parameters.all:
             if ids is None or id(parameter.shard) in ids:
-                parameter.inner.take_gathered_grad()
+                parameter.fsdp_param.take_gathered_grad()
 
     def reduce(self, unit: Unit) -> None:
         """Where FSDP2 would reduce a unit. The root may come twice: first for its early parameters, then for the rest."""
@@ -176,7 +176,7 @@ class Gradients:
             self._schedule.coordinator.serve_until_all_arrive()
         if not self.early.is_reducing:
             self._due.remove(unit)
-        self._schedule.swapper.show_shards(unit)
+        self._schedule.swapper.swap_in_shards(unit)
         with torch.no_grad(), self._schedule.ordering.reducing(unit):
             if unit is self._schedule.root and self.early.params:
                 self._reduce_part_of_root(unit)
@@ -192,7 +192,7 @@ class Gradients:
             if grad is not None:
                 param.put_gathered_grad(grad)
         if self.early.is_reducing:
-            self._schedule.swapper.show_copies(root)
+            self._schedule.swapper.swap_in_gathered(root)
 
     def _reduce(self, unit: Unit, params: list[HSDPParam]) -> None:
         trainable = [param.shard.requires_grad for param in params]

@@ -81,7 +81,7 @@ def through_both_leaves(call: BackwardCall, run: Callable[[BackwardCall], GradTu
 def _sum(grads: list[Tensor | None], leaf: Leaf) -> Tensor | None:
     terms = [grad for grad in grads if grad is not None]
     for parameter in parameters_among([leaf]):
-        terms = [parameter.joined(term).to(parameter.part.dtype) for term in terms]
+        terms = [parameter.full_gradient(term).to(parameter.local_shard.dtype) for term in terms]
     if not terms:
         return None
     return sum((term.to(terms[0].device) for term in terms[1:]), terms[0])

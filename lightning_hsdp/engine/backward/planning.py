@@ -110,7 +110,7 @@ def _needs(
         unsharded=tuple(unit.number for unit in unsharded),
         shards_in_graph=tuple(sorted({each.number for each in shards_in_graph})),
         edited=tuple(each.number for each in edited),
-        hooked=tuple(each.number for each in hooked if each.needs_whole_gradient),
+        hooked=tuple(each.number for each in hooked if each.needs_full_gradient),
         data_read=tuple(sorted(each.number for each in data_read)),
         may_gather_in_backward=bool(hooked or data_read or shards_in_graph) or may_read,
         forecast=_forecast(averaging, call, events, pinned) if averaging else GradientForecast(),
@@ -143,7 +143,7 @@ def _pin(units: list[Unit]) -> None:
 def _follow_other_ranks(model: "ShardedModel", agreed: BackwardAgreement, is_averaging: bool) -> None:
     """Prepare for what any rank needs, also if this one does not."""
     for parameter in _numbered(model, agreed.hooked):
-        parameter.serve_hooks()
+        parameter.hook_for_peers()
     model.schedule.parameters.data_read_anywhere.update(_numbered(model, agreed.data_read))
     model.schedule.parameters.merge_edits(_numbered(model, agreed.edited))
     if is_averaging and not agreed.is_unanimous:

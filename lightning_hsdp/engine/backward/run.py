@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.autograd import Actions, BackwardCall, GradTuple, Leaf, has_kept_accumulator, next_number
 from lightning_hsdp._torch.fsdp2.unit import Unit, without_profiler_labels
-from lightning_hsdp._torch.tensors import any_is_held_by_torch
+from lightning_hsdp._torch.tensors import any_is_referenced_by_torch
 from lightning_hsdp.engine.backward.leaves import (
     both_leaves,
     dispatching_shards,
@@ -187,7 +187,7 @@ def _search_graph(
     if not others:  # A trained model's root is unsharded in any case.
         roots = {model.root for model in trained}
         visits = [visit for visit in visits if visit.unit not in roots or visit.shard_in_graph is not None]
-    with_shards_in_graphs = [model for model in trained if any_is_held_by_torch(model.schedule.parameters.shards)]
+    with_shards_in_graphs = [model for model in trained if any_is_referenced_by_torch(model.schedule.parameters.shards)]
     needs_leaves = not trained or bool(with_shards_in_graphs) or trained[0].tracker.reads_in_backward
     visits, leaves = search(call.roots, visits, everything=needs_leaves)
     if with_shards_in_graphs:

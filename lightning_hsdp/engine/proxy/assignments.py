@@ -53,7 +53,7 @@ def data_access(patches: Patches) -> DataAccess:
     return access
 
 
-class Watch:
+class EditWatch:
     """Tells whether a plain tensor may have been edited since this was made."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -77,7 +77,7 @@ def _touch(tensor: Tensor) -> ParameterRecord | None:
 @torch.compiler.disable
 def _get_data(tensor: Tensor) -> Tensor:
     """The compiler's checks read it during an operator, and take only a plain tensor."""
-    return parameter.lend_data() if (parameter := _touch(tensor)) and not in_dispatch() else own_data(tensor)
+    return parameter.gathered_data() if (parameter := _touch(tensor)) and not in_dispatch() else own_data(tensor)
 
 
 @torch.compiler.disable
@@ -131,7 +131,7 @@ def _convert(
             parameter.coordinator.request_write(parameter.number, f"converts {parameter.label}")
     convert(module, converted, *args, **kwargs)
     for parameter in held:
-        parameter.inner.follow_shard()
+        parameter.fsdp_param.follow_shard()
     return module
 
 

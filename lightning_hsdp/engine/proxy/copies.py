@@ -70,7 +70,7 @@ def forget_sharding(module: nn.Module) -> None:
     vars(module).update({key: None for key, value in vars(module).items() if isinstance(value, DeviceMesh)})
 
 
-def make_snapshots_whole(coordinator: GatherCoordinator, peers: HostGroup) -> None:
+def unshard_snapshots(coordinator: GatherCoordinator, peers: HostGroup) -> None:
     """On all ranks, once a model is whole again: so is what user code has kept of it, such as its best weights."""
     gc.collect()
     found = [(each, record_of(each)) for each in gc.get_objects() if type(each) is ShardedTensor]

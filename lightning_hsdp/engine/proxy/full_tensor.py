@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.dtensor import Slotless, SubclassDispatch
 from lightning_hsdp._torch.tensors import compiled_only_inline, set_own_data, tree_leaves, without_overrides
-from lightning_hsdp.engine.proxy.records import lose_trace_of, write_back_loans
+from lightning_hsdp.engine.proxy.records import note_raw_access, write_back_everywhere
 from lightning_hsdp.weights.former import Former
 
 _COMPUTED = {"T", "mT", "H", "mH", "real", "imag"}
@@ -48,7 +48,7 @@ def call_natively(function: Callable[..., Any], types: Any, args: Any = (), kwar
 def call_last(function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """A tensor that stands in for another must first have its turn, to put that one in its place."""
     for cls in classes_in(types, args):
-        if issubclass(cls, Former) or hasattr(cls, "STANDS_IN"):
+        if issubclass(cls, Former) or hasattr(cls, "IS_PROXY"):
             return cls.__torch_function__(function, types, args, kwargs)
     return call_natively(function, types, args, kwargs)
 
@@ -86,11 +86,11 @@ class FullTensor(Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         array = self.full_tensor().numpy(force=force)
         if self.is_cpu:
-            lose_trace_of(self.full_tensor())
+            note_raw_access(self.full_tensor())
         return array
 
     def data_ptr(self) -> int:
-        lose_trace_of(self.full_tensor())
+        note_raw_access(self.full_tensor())
         return self.full_tensor().data_ptr()
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
@@ -112,7 +112,7 @@ class FullTensor(Tensor):
 @torch.compiler.disable
 def _call(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
     if is_in_place(function):  # So the ranks write edits back in the order of their making, whenever each looks.
-        write_back_loans()
+        write_back_everywhere()
     result = call_last(function, types, args, kwargs)
     return result if is_lookup(function) or any(map(is_plain, tree_leaves((args, kwargs)))) else as_full_tensor(result)
 

@@ -31,7 +31,7 @@ def _parameter(copy: Tensor) -> "ParameterRecord":
 class GatheredParameter(nn.Parameter):
     """A gathered copy, outside its module's own forward. What the copy cannot do right, it leaves to the shard."""
 
-    STANDS_IN = True
+    IS_PROXY = True
 
     def __setattr__(self, name: str, value: Any) -> None:
         self.requires_grad_(value) if name == "requires_grad" else super().__setattr__(name, value)
@@ -65,7 +65,7 @@ class GatheredParameter(nn.Parameter):
 
 
 @functools.cache
-def stand_in_class_for(whole: type[nn.Parameter]) -> type[GatheredParameter]:
+def proxy_class_for(whole: type[nn.Parameter]) -> type[GatheredParameter]:
     """A subclass of ``nn.Parameter`` is still one."""
     return GatheredParameter if whole is nn.Parameter else type(whole.__name__, (GatheredParameter, whole), {})
 
@@ -83,7 +83,7 @@ def _call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if name in ("__eq__", "eq") and any(_parameter(copy).shard is other for copy in copies for other in args):
         return torch.tensor(True)
     if function is Tensor.detach:  # It must have the stored values.
-        return _parameter(args[0]).lend_data()
+        return _parameter(args[0]).gathered_data()
     targets = tree_leaves(kwargs.get("out", (*args, *kwargs.values())[0] if is_in_place(function) else ()))
     if any(isinstance(each, GatheredParameter) for each in targets) or any(map(_needs_shard, copies)):
         args, kwargs = tree_map_only(GatheredParameter, lambda copy: _parameter(copy).shard, (args, kwargs))
@@ -108,10 +108,14 @@ def _would_round(copy: GatheredParameter) -> bool:
     parameter = _parameter(copy)
     if torch.is_grad_enabled() or parameter.tracker.open_calls or in_custom_function() or in_backward():
         return False
-    return parameter.gathered_values().dtype != parameter.part.dtype
+    return parameter.gathered_values().dtype != parameter.local_shard.dtype
 
 
 def _stored_weights(copy: GatheredParameter) -> Tensor:
     """On the copy's device, which an offloaded shard is not."""
     parameter = _parameter(copy)
-    return parameter.shard if parameter.gathered_values().device == parameter.part.device else parameter.lend_data()
+    return (
+        parameter.shard
+        if parameter.gathered_values().device == parameter.local_shard.device
+        else parameter.gathered_data()
+    )

@@ -26,7 +26,7 @@ def _shard_behind(param: Tensor) -> Tensor | None:
     if parameter is None or param is not parameter.gathered:
         return None
     if (
-        parameter.coordinator.in_backward and not parameter.has_traded
+        parameter.coordinator.in_backward and not parameter.has_swapped_contents
     ):  # FSDP2 is about to reduce the copy's own gradient.
         return None
     return _shard_unless_compiling(parameter)

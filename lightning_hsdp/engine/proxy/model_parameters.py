@@ -79,7 +79,7 @@ class ModelParameters:
         """The parameter that user code knows as this object."""
         return self._by_shard.get(id(tensor))
 
-    def held_by(self, module: nn.Module) -> list[ParameterRecord]:
+    def of_module(self, module: nn.Module) -> list[ParameterRecord]:
         """While it is sharded."""
         return [found for param in own_parameters(module).values() if (found := self.find(param))]
 
@@ -91,7 +91,7 @@ class ModelParameters:
             parameter.has_unrounded = parameter.gathers_unrounded
             if parameter.left_memory:  # Those views count their edits together with the copy.
                 (parameter.version,) = versions([parameter.gathered])  # type: ignore[list-item]
-        self.swapper.show_copies(unit)
+        self.swapper.swap_in_gathered(unit)
 
     def before_reshard(self, unit: Unit) -> None:
         for parameter in self.edited_in(unit):
@@ -102,10 +102,10 @@ class ModelParameters:
                     " That is right if all ranks make the same edit, or if it is made again at each use, as with `max_norm`."
                 )
         with without_overrides():
-            viewed = [parameter for parameter in self.shown[unit] if parameter.has_views()]
+            viewed = [parameter for parameter in self.visible[unit] if parameter.has_views()]
         if viewed:
             self._leave_memory(unit, viewed)
-        self.swapper.put_away(unit)
+        self.swapper.end_use(unit)
         unit.stays_gathered = False
 
     def _leave_memory(self, unit: Unit, viewed: list[ParameterRecord]) -> None:
@@ -120,7 +120,7 @@ class ModelParameters:
             parameter.data = None
 
     @functools.cached_property
-    def shown(self) -> dict[Unit, list[ParameterRecord]]:
+    def visible(self) -> dict[Unit, list[ParameterRecord]]:
         """Those whose gathered copies user code can see."""
         return {unit: [each for each in own if not each.is_rounded_for_autocast] for unit, own in self.of.items()}
 
@@ -139,7 +139,7 @@ class ModelParameters:
         for parameter, cls in classes.items():
             set_type(parameter.gathered, cls)
         if not is_shown:
-            self.swapper.put_away(unit)
+            self.swapper.end_use(unit)
 
     def edited_in(self, unit: Unit) -> list[ParameterRecord]:
         if not (parameters := self.of[unit]) or not parameters[0].has_values:
@@ -215,7 +215,7 @@ class ModelParameters:
     def gather_unrounded(self) -> None:
         """On all ranks, with every unit sharded: let a unit's own all-gather bring what `.data` will need again."""
         for parameter in (each for each in self.data_read_anywhere if each.gathered is not None):
-            parameter.inner.round_after_gather()
+            parameter.fsdp_param.round_after_gather()
             parameter.gathers_unrounded = True
             self.data_read_here.discard(parameter)
         self.data_read_anywhere.clear()

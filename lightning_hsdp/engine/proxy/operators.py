@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.autograd import in_backward, in_custom_function
-from lightning_hsdp._torch.dtensor import by_dtensors_rules, layout_of, local, rebuilt
+from lightning_hsdp._torch.dtensor import by_dtensors_rules, from_local_and_spec, local, local_and_spec
 from lightning_hsdp._torch.tensors import operator_name, tree_leaves, tree_map_only, written_arguments
 from lightning_hsdp.engine.protocol.gathers import UNNAMED, Mode
 from lightning_hsdp.engine.proxy.full_tensor import as_full_tensor, is_plain
-from lightning_hsdp.engine.proxy.records import Lent, ShardRecord, record_of
+from lightning_hsdp.engine.proxy.records import CopyKind, ShardRecord, record_of
 from lightning_hsdp.mesh.flat import fingerprint
 from lightning_hsdp.mesh.placement import (
     conform,
@@ -62,13 +62,13 @@ def run(operator: Any, args: Any, kwargs: dict[str, Any], adopt: Adopt) -> Any:
     """``adopt`` makes a sharded result one of ours."""
     name, first = operator_name(operator), args[0] if args else None
     if name in _WITHOUT_VALUES:
-        return as_full_tensor(operator(layout_of(first)[0], *args[1:], **kwargs))  # type: ignore[arg-type]
+        return as_full_tensor(operator(local_and_spec(first)[0], *args[1:], **kwargs))  # type: ignore[arg-type]
     if name in ("detach", "alias") and (record := record_of(first)):
         record.tracker.write_back()
         record.before_use()
         alias = record.alias()
-        return adopt(rebuilt(alias.part, alias.spec), alias)
-    return _Call(operator, args, kwargs, adopt).run()
+        return adopt(from_local_and_spec(alias.local_shard, alias.spec), alias)
+    return _OperatorCall(operator, args, kwargs, adopt).run()
 
 
 def _may_differ(tensor: Tensor) -> bool:
@@ -86,7 +86,7 @@ def _opened(tensor: Tensor) -> Tensor:
     return tensor if record is None or record.opened is None else record.opened
 
 
-class _Call:
+class _OperatorCall:
     """One operator with its arguments."""
 
     def __init__(self, operator: Any, args: Any, kwargs: dict[str, Any], adopt: Adopt) -> None:
@@ -142,7 +142,7 @@ class _Call:
             record.edits_alone = edit if self._name == "copy_" and plain else hash((record.edits_alone, edit))
 
     def _is_like_a_parameter(self, tensor: DTensor) -> bool:
-        part, first = layout_of(tensor)[0], self._records[0].spec
+        part, first = local_and_spec(tensor)[0], self._records[0].spec
         return type(part) is Tensor and (record_of(tensor) is not None or laid_out_alike(tensor, first))
 
     def _enter_graph(self) -> bool:
@@ -233,7 +233,7 @@ class _Call:
     def _sharded_like(self, like: DTensor | None, part: Tensor, index: int) -> Tensor:
         if like is None:
             return part
-        tensor = rebuilt(part, layout_of(like)[1])
+        tensor = from_local_and_spec(part, local_and_spec(like)[1])
         coordinator = self._coordinator
         number = hash((self._key, coordinator.agreements, index)) if coordinator.mode is Mode.RUNNING else UNNAMED
         label = self._label if self._label.startswith("a tensor") else f"a tensor made from {self._label}"
@@ -280,9 +280,9 @@ class _Call:
         wholes = {id(tensor): whole(tensor).to(device) for tensor in self._sharded}
         wholes |= {id(t): record.as_here(wholes[id(t)]) for t in self._sharded if (record := record_of(t))}
         if self._operator.is_view and (record := record_of(viewed := self._args[0])):
-            loan = record.lend(wholes[id(viewed)].clone(), Lent.VIEWS)
-            loan.watch(viewed)
-            wholes[id(viewed)] = loan.value
+            full_copy = record.writable_copy(wholes[id(viewed)].clone(), CopyKind.VIEWS)
+            full_copy.watch(viewed)
+            wholes[id(viewed)] = full_copy.value
         is_kept = not (torch.is_grad_enabled() and self._sharded[0].requires_grad) and not self._tracker.open_calls
         for record in self._records if is_kept and not self._changed else ():
             if any(tensor.shape == record.spec.shape for tensor in others):
@@ -314,6 +314,6 @@ def draw_whole(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = tree_map_only(DTensor, lambda tensor: whole(tensor).to(tensor.device), (args, kwargs))
     drawn = conform(operator(*args, **kwargs), like)
     if not written:
-        return rebuilt(local(drawn).clone(), layout_of(like)[1])
+        return from_local_and_spec(local(drawn).clone(), local_and_spec(like)[1])
     local(written[0]).copy_(local(drawn))
     return written[0]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lightning_hsdp._torch.dtensor import layout_of, rebuilt
+from lightning_hsdp._torch.dtensor import from_local_and_spec, local_and_spec
 from lightning_hsdp._torch.tensors import is_in_no_tensor, own_data, without_overrides
 from lightning_hsdp.engine.proxy.records import ShardRecord, record_of
 from lightning_hsdp.engine.proxy.tracker import ShardTracker
@@ -18,7 +18,7 @@ from lightning_hsdp.sharding.aliased import byte_span
 from lightning_hsdp.support.messages import rank_zero_warn
 
 
-class Origin:
+class AssignmentOrigin:
     """This rank's rows of a tensor that was assigned. They are kept until no other code holds their memory."""
 
     def __init__(self, rows: Tensor, value: Tensor, owner: ShardRecord | None, is_from_an_optimizer: bool) -> None:
@@ -64,12 +64,18 @@ def note_origin(record: ShardRecord, value: Tensor) -> None:
             _check(earlier)
     is_sharded = isinstance(value, DTensor)
     with without_overrides():
-        memory = layout_of(value)[0] if is_sharded else value  # type: ignore[arg-type]
+        memory = local_and_spec(value)[0] if is_sharded else value  # type: ignore[arg-type]
         if memory.layout == torch.strided:
-            rows = own_data(memory) if is_sharded else own_data(memory)[own_box(rebuilt(record.part, record.spec))]
-            if rows.shape == record.part.shape:
+            rows = (
+                own_data(memory)
+                if is_sharded
+                else own_data(memory)[own_box(from_local_and_spec(record.local_shard, record.spec))]
+            )
+            if rows.shape == record.local_shard.shape:
                 owner = record_of(value) if is_sharded else None
-                origins[record] = Origin(rows, memory, owner, is_from_an_optimizer=record.coordinator.compares_reads)
+                origins[record] = AssignmentOrigin(
+                    rows, memory, owner, is_from_an_optimizer=record.coordinator.compares_reads
+                )
 
 
 def check_data_origins(tracker: ShardTracker) -> None:
@@ -91,7 +97,7 @@ def check_origins_before_update(tracker: ShardTracker, trained: Sequence[Tensor]
     for record, origin in tracker.origins.items():
         if any(map(origin.overlaps, plain[id(origin.storage)])):
             raise _shared_memory_error(record)
-        if origin.differs_from(record.part):
+        if origin.differs_from(record.local_shard):
             if origin.is_from_an_optimizer:
                 raise RuntimeError(
                     f"An optimizer has assigned a tensor to {record.label} and has kept it. Under DDP that would follow the later changes, but a sharded tensor has only taken a copy of it."
@@ -105,7 +111,7 @@ def check_origins_before_update(tracker: ShardTracker, trained: Sequence[Tensor]
 
 def _check(record: ShardRecord) -> None:
     origin = record.tracker.origins[record]
-    if not origin.is_given_up and origin.has_left(record.part):
+    if not origin.is_given_up and origin.has_left(record.local_shard):
         raise _shared_memory_error(record)
     if origin.is_given_up or is_in_no_tensor(origin.storage):
         del record.tracker.origins[record]

@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_hsdp._torch.aliases import AliasWatch
 from lightning_hsdp._torch.autograd import gradient_hooks, in_backward, in_custom_function
-from lightning_hsdp._torch.dtensor import Slotless, layout_of, local, set_part
+from lightning_hsdp._torch.dtensor import Slotless, local, local_and_spec, set_local_shard
 from lightning_hsdp._torch.fsdp2.parameter import HSDPParam
 from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp._torch.identity import warn_of_profiler
@@ -27,9 +27,9 @@ from lightning_hsdp._torch.tensors import (
 )
 from lightning_hsdp.engine.protocol.gathers import Mode
 from lightning_hsdp.engine.proxy.full_tensor import as_full_tensor
-from lightning_hsdp.engine.proxy.gathered import stand_in_class_for
+from lightning_hsdp.engine.proxy.gathered import proxy_class_for
 from lightning_hsdp.engine.proxy.origins import note_origin
-from lightning_hsdp.engine.proxy.records import Lent, ShardRecord, record_of
+from lightning_hsdp.engine.proxy.records import CopyKind, ShardRecord, record_of
 from lightning_hsdp.engine.proxy.sharded import adopt, check_assignment
 from lightning_hsdp.engine.proxy.tracker import ShardTracker
 from lightning_hsdp.engine.visits import Visits
@@ -55,15 +55,15 @@ class ParameterRecord(ShardRecord):
         data_read: Callable[..., None],
     ) -> None:
         super().__init__(tracker, hash((unit.number, unit.params.index(inner))), inner.shard, f"`{name}`")
-        self.inner, self.unit, self.name, self._visits, self._copied = inner, unit, name, visits, copied
+        self.fsdp_param, self.unit, self.name, self._visits, self._copied = inner, unit, name, visits, copied
         self._data_read = data_read
         self._aliases = aliases
         self._gradients, self._gradient_label = itertools.count(), f"the gradient of `{name}`"
         # Its gathered copy once it has been linked, and that copy's version when its edits were last written back.
         self.gathered: nn.Parameter | None = None
         self.version = 0
-        self.whole_class = whole_class(inner.shard)
-        self.stand_in_class = stand_in_class_for(self.whole_class)
+        self.parameter_class = whole_class(inner.shard)
+        self.proxy_class = proxy_class_for(self.parameter_class)
         self._attributes, self._is_hooked = vars(inner.shard), False
         # Whether it has gradient hooks, which may read a sharded tensor in the middle of backward.
         self.has_hooks = bool(gradient_hooks(inner.shard)[1] or self._attributes.get(HOOKS))
@@ -75,7 +75,7 @@ class ParameterRecord(ShardRecord):
         # Whether only its layer's `forward` sees the gathered copy, and whether that is so because it is in half.
         self.is_for_its_layer = self.is_rounded_for_autocast = False
         # Whether the user's object can take the gathered copy's contents in this run, and whether it has them now.
-        self._can_trade = self.has_traded = False
+        self._can_trade = self.has_swapped_contents = False
         # Memory that its gathered copy has left to views. The latest is always here, also once it is freed.
         self.left_memory: list[StorageWeakRef] = []
         # What `.data` gives while the copy has its memory, and that tensor's version when its edits were last counted.
@@ -88,35 +88,35 @@ class ParameterRecord(ShardRecord):
 
     @property
     def shard(self) -> Any:
-        return self.inner.shard
+        return self.fsdp_param.shard
 
     @property
     def public(self) -> Any:
         """The object that user code and optimizers hold."""
-        return self.gathered if self.has_traded else self.shard
+        return self.gathered if self.has_swapped_contents else self.shard
 
     @property
     def counters(self) -> list[Tensor]:
         return [each for each in (self.shard, self.gathered) if each is not None]
 
-    def show_copy(self, may_trade: bool) -> None:
+    def swap_in_gathered(self, may_trade: bool) -> None:
         if self.is_for_its_layer:
             return
-        if self._can_trade and may_trade and self.inner.trade_objects(self.shard):
-            self.gathered, self.has_traded = self.inner.gathered, True
+        if self._can_trade and may_trade and self.fsdp_param.swap_contents(self.shard):
+            self.gathered, self.has_swapped_contents = self.fsdp_param.gathered, True
             return
         if self._can_trade:
             self._can_trade = False
             warn_of_profiler()
-        self.inner.replace_in_modules(self.shard, self.gathered)
+        self.fsdp_param.replace_in_modules(self.shard, self.gathered)
 
-    def show_shard(self) -> None:
+    def swap_in_shard(self) -> None:
         if self.is_for_its_layer:
             return
-        if not self.has_traded:
-            self.inner.replace_in_modules(self.gathered, self.shard)
-        elif self.inner.trade_objects(self.gathered):
-            self.gathered, self.has_traded = self.inner.gathered, False
+        if not self.has_swapped_contents:
+            self.fsdp_param.replace_in_modules(self.gathered, self.shard)
+        elif self.fsdp_param.swap_contents(self.gathered):
+            self.gathered, self.has_swapped_contents = self.fsdp_param.gathered, False
         else:
             raise RuntimeError(
                 f"A profiler that was started outside the training thread has recorded {self.label}, which now cannot turn back into a shard."
@@ -127,19 +127,19 @@ class ParameterRecord(ShardRecord):
         """Again after ``module.to()``, which gives the shard the insides of a new tensor."""
         shard = self.shard
         if record_of(shard) is self:
-            set_part(shard, self.part)
+            set_local_shard(shard, self.local_shard)
         else:
-            self.part, self.spec = layout_of(shard)
+            self.local_shard, self.spec = local_and_spec(shard)
         self._attributes.update(vars(shard))
         shard.__dict__ = self._attributes
         adopt(shard, self)
         self._can_trade = issubclass(type(shard), Slotless)
-        if self.gathered is None and self.inner.gathered is not None:
-            self.gathered = self.inner.gathered
+        if self.gathered is None and self.fsdp_param.gathered is not None:
+            self.gathered = self.fsdp_param.gathered
             self.gathered.__dict__, (self.version,) = self._attributes, versions([self.gathered])
             self._follow_memory()
             if self.is_rounded_for_autocast:  # As behind autocast's own cast, its uses add up in full precision.
-                self.gathered.grad_dtype = self.part.dtype
+                self.gathered.grad_dtype = self.local_shard.dtype
             self._hook_gathered()
         elif self.gathered is not None:
             self.rows = self.rows[0], self._flat_part()
@@ -150,15 +150,15 @@ class ParameterRecord(ShardRecord):
             self.rows = own_data(self.gathered_values()[box_in_slice(self.shard)].view(-1)), self._flat_part()
             self._users = storage_users(self.gathered)  # type: ignore[arg-type]
         if not self.is_rounded_for_autocast:
-            self._aliases.watch([self.rows[0], *self.inner.own_tensors()])
+            self._aliases.watch([self.rows[0], *self.fsdp_param.own_tensors()])
 
     def _flat_part(self) -> Tensor:
         with torch.inference_mode(False):
-            return own_data(self.part).view(-1)
+            return own_data(self.local_shard).view(-1)
 
     def round_for_autocast(self, dtype: torch.dtype | None) -> None:
         self.is_rounded_for_autocast = True
-        self.inner.gather_in(dtype)
+        self.fsdp_param.gather_in(dtype)
 
     def has_views(self) -> bool:
         """Whether anything else refers, or has referred, to the memory of its gathered copy. Call it without overrides."""
@@ -169,14 +169,14 @@ class ParameterRecord(ShardRecord):
         """Leave the gathered copy's memory to its views. If it ``follows``, they act as views of the parameter."""
         left = self.gathered_values()
         counters = [each for each in (self.gathered, self.data) if each is not None]
-        self.inner.leave_memory_to_views()
+        self.fsdp_param.leave_memory_to_views()
         self.data = None
         self.left_memory = [
             *(each for each in self.left_memory if not each.expired()),
             StorageWeakRef(left.untyped_storage()),
         ]
         self._follow_memory()
-        if follows and not self.is_split and left.dtype == self.part.dtype:
+        if follows and not self.is_split and left.dtype == self.local_shard.dtype:
             self.follow_in(left, counters)
 
     def detach_aliases(self) -> None:
@@ -218,10 +218,10 @@ class ParameterRecord(ShardRecord):
         return handle
 
     @property
-    def needs_whole_gradient(self) -> bool:
+    def needs_full_gradient(self) -> bool:
         return self.is_split and HOOKS in self._attributes
 
-    def serve_hooks(self) -> None:
+    def hook_for_peers(self) -> None:
         """Another rank of the tensor group has hooks, and needs this one's slice of the gradient for them."""
         self._attributes.setdefault(HOOKS, OrderedDict())
         self._hook_gathered()
@@ -234,7 +234,7 @@ class ParameterRecord(ShardRecord):
                 Tensor.register_hook(Tensor.requires_grad_(gathered), self._run_hooks)
                 Tensor.requires_grad_(gathered, required)
 
-    def joined(self, grad: Tensor) -> Tensor:
+    def full_gradient(self, grad: Tensor) -> Tensor:
         """On all ranks of the tensor group: the whole gradient, from one that may be the gathered copy's."""
         for dim, length in enumerate(self.spec.shape) if self.is_split else ():
             grad = grad if grad.shape[dim] == length else Axis.of(self.spec.mesh).join(grad, dim, length)
@@ -243,7 +243,7 @@ class ParameterRecord(ShardRecord):
     def _run_hooks(self, grad: Tensor | None) -> Tensor | None:
         if grad is None:
             return None
-        wide = self.joined(grad.to(self.part.dtype))
+        wide = self.full_gradient(grad.to(self.local_shard.dtype))
         for hook in list(self._attributes[HOOKS].values()):
             wide = wide if (changed := hook(wide)) is None else changed
         return wide[self.box].to(grad.dtype)
@@ -316,10 +316,10 @@ class ParameterRecord(ShardRecord):
         )
         self.unit.reshard()
         value = self.fetch() if value is None else value
-        self.inner.allocate()
+        self.fsdp_param.allocate()
         self.gathered_values().copy_(value[self.box])
         self.leave_memory(follows=False)
-        self.inner.free()
+        self.fsdp_param.free()
 
     def _outdate_compiled_graphs(self) -> None:
         """They save the copy itself and no view, so autograd must refuse them. Views that were left share its version."""
@@ -341,13 +341,13 @@ class ParameterRecord(ShardRecord):
             unit.reshard()
         super().after_write(may_differ_across_replicas, value)
 
-    def lend_data(self) -> Tensor:
+    def gathered_data(self) -> Tensor:
         """``.data`` of the gathered copy, in the stored dtype. A rounded copy follows its edits before it is next used."""
         self.coordinator.refuse_other_threads(f"reads {self.label}")
         if not self._is_in_use or self.is_split:
             return self.shard.data
         self.tracker.write_back()
-        if self.gathered_values().dtype == self.part.dtype:
+        if self.gathered_values().dtype == self.local_shard.dtype:
             if self.data is None:
                 with torch.inference_mode(False):
                     self.data = self.gathered_values()
@@ -355,26 +355,28 @@ class ParameterRecord(ShardRecord):
             return self.data.detach()
         self.before_use()
         if self.has_unrounded:
-            value = self.inner.unrounded().clone()
+            value = self.fsdp_param.unrounded().clone()
         else:
             self._data_read(self)
             value = self.fetch()
-        self.gathered.__class__ = self.stand_in_class
-        return as_full_tensor(self.lend(value, Lent.DATA).value.detach())
+        self.gathered.__class__ = self.proxy_class
+        return as_full_tensor(self.writable_copy(value, CopyKind.DATA).value.detach())
 
     def assign_data(self, value: Tensor) -> None:
-        check_assignment(self.label, self.shard, value.to(self.part.dtype) if value.is_floating_point() else value)
+        check_assignment(
+            self.label, self.shard, value.to(self.local_shard.dtype) if value.is_floating_point() else value
+        )
         if not self._is_in_use or isinstance(value, DTensor):
             self.shard.data = value
             return
         self.detach_aliases()
         note_origin(self, value)
-        if self.gathered_values().dtype == self.part.dtype:
+        if self.gathered_values().dtype == self.local_shard.dtype:
             self.gathered_values().copy_(value.detach())
             self.mark_edited()
             return
         with torch.no_grad():
-            lent = self.lend_data()
+            lent = self.gathered_data()
             # A value in the copy's dtype has come from the copy, and what it has not changed keeps its precision.
             lent.copy_(torch.where(value == lent.to(value), lent, value) if value.dtype != lent.dtype else value)
         self.tracker.write_back()

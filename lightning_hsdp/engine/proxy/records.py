@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_hsdp import runtime
-from lightning_hsdp._torch.dtensor import layout_of, local, rebuilt, subclass_tables
+from lightning_hsdp._torch.dtensor import from_local_and_spec, local, local_and_spec, subclass_tables
 from lightning_hsdp._torch.tensors import has_one_user, own_data, versions, without_overrides
 from lightning_hsdp.engine.protocol.gathers import UNNAMED, Mode
 from lightning_hsdp.engine.proxy.tracker import ShardTracker
@@ -21,14 +21,14 @@ from lightning_hsdp.weights.slots import RECORD
 
 
 class _Remains(NamedTuple):
-    part: Tensor
+    local_shard: Tensor
     spec: Any
 
     def join_all_gather(self) -> None:
-        whole(rebuilt(self.part, self.spec))
+        whole(from_local_and_spec(self.local_shard, self.spec))
 
 
-class Lent(Enum):
+class CopyKind(Enum):
     """What a whole copy stands behind. One that follows a view from a forward has a key of its own instead."""
 
     VIEWS = auto()  # Those of the sharded tensor, which every rank must edit alike.
@@ -47,7 +47,7 @@ class ShardRecord:
         self.coordinator = tracker.coordinator
         # A sharded tensor may outlive its model, as an optimizer's state does.
         self._leases = subclass_tables.lease(), _full_copies_by_address.lease()
-        self.part, self.spec = layout_of(tensor)
+        self.local_shard, self.spec = local_and_spec(tensor)
         # Whether it may differ between replicas, since random or plain values have gone into it.
         self.may_differ_across_replicas = False
         # For a gradient, a weak reference to its parameter's record. For an alias, such as `p.data`, the original's.
@@ -63,7 +63,7 @@ class ShardRecord:
         self.detached_by: int | None = None
         # How often it has been given other data.
         self.assignments = 0
-        self._loans: dict[Hashable, WritableFullCopy] = {}
+        self._full_copies: dict[Hashable, WritableFullCopy] = {}
         # The whole tensor that an optimizer is updating in its place, and that its aliases must reach.
         self.opened: Tensor | None = None
         # Whether user code has asked for its pointer, and got a number that only tells it from others.
@@ -76,8 +76,8 @@ class ShardRecord:
             self.coordinator.tensors[number] = self
 
     @property
-    def has_loans(self) -> bool:
-        return bool(self._loans)
+    def has_full_copies(self) -> bool:
+        return bool(self._full_copies)
 
     def __del__(self) -> None:
         coordinator = self.coordinator
@@ -86,7 +86,7 @@ class ShardRecord:
             and coordinator.mode is Mode.RUNNING
             and not (coordinator.in_backward and self.gradient_of)
         ):
-            coordinator.dropped[self.number] = _Remains(self.part, self.spec)
+            coordinator.dropped[self.number] = _Remains(self.local_shard, self.spec)
 
     @property
     def counters(self) -> list[Tensor]:
@@ -111,7 +111,7 @@ class ShardRecord:
 
     def to_gather(self) -> DTensor:
         self.before_use()
-        return rebuilt(self.part, self.spec)
+        return from_local_and_spec(self.local_shard, self.spec)
 
     def join_all_gather(self) -> None:
         whole(self.to_gather())
@@ -135,7 +135,7 @@ class ShardRecord:
         """
         if self.tracker.values_differ([value]):
             self.tracker.own_values[self] = value.detach().to("cpu", copy=True)
-            shard = rebuilt(self.part, self.spec)
+            shard = from_local_and_spec(self.local_shard, self.spec)
             first = first_peers_value(value, shard.device_mesh)
             local(shard).detach().copy_(first[own_box(shard)])
         else:
@@ -145,7 +145,9 @@ class ShardRecord:
         """One for all of its aliases, so that `detach_aliases` can give them other memory."""
         if (alias := self.live_alias()) is None:
             with torch.inference_mode(False):
-                alias = ShardRecord(self.tracker, UNNAMED, rebuilt(self.part.detach(), self.spec), self.label)
+                alias = ShardRecord(
+                    self.tracker, UNNAMED, from_local_and_spec(self.local_shard.detach(), self.spec), self.label
+                )
             alias.same_as, self.live_alias = self, ref(alias)
         return alias
 
@@ -155,62 +157,62 @@ class ShardRecord:
         self.tracker.origins.pop(self, None)
         self.assignments += 1
         if (alias := self.live_alias()) is not None:
-            alias.part.data = local(self.to_gather()).clone()
+            alias.local_shard.data = local(self.to_gather()).clone()
             alias.same_as, alias.detached_by, self.live_alias = None, self.number, _nothing
             alias.number = hash((self.number, self.coordinator.agreements))
             self.coordinator.tensors[alias.number] = alias
             self.hand_views_to(alias)
-        self.end_loans()
+        self.drop_full_copies()
 
     def take_back(self, assigned: "ShardRecord") -> None:
         """After ``p.data = old``, which makes the aliases and views that `detach_aliases` has left with ``old`` follow ``p`` again."""
         if assigned.detached_by == self.number and assigned.live_alias() is None and self.live_alias() is None:
-            assigned.part.data = self.part.detach()
+            assigned.local_shard.data = self.local_shard.detach()
             assigned.same_as, self.live_alias = self, ref(assigned)
             assigned.hand_views_to(self)
 
     def hand_views_to(self, other: "ShardRecord") -> None:
-        for key in [key for key in self._loans if key is not Lent.DATA]:
-            other.take_views(key, self._loans.pop(key))
+        for key in [key for key in self._full_copies if key is not CopyKind.DATA]:
+            other.take_views(key, self._full_copies.pop(key))
 
-    def take_views(self, key: Hashable, loan: "WritableFullCopy") -> None:
-        self._loans[key] = loan
-        loan.record = self
+    def take_views(self, key: Hashable, full_copy: "WritableFullCopy") -> None:
+        self._full_copies[key] = full_copy
+        full_copy.record = self
 
-    def lend(self, value: Tensor, key: Lent) -> "WritableFullCopy":
+    def writable_copy(self, value: Tensor, key: CopyKind) -> "WritableFullCopy":
         """A whole copy with this value, whose edits will be written back."""
-        if key in self._loans:
-            self._loans[key].refresh(value)
+        if key in self._full_copies:
+            self._full_copies[key].refresh(value)
         else:
             with torch.inference_mode(False):
-                self._loans[key] = WritableFullCopy(self, key, value.detach().clone(), value.detach())
-        return self._loans[key]
+                self._full_copies[key] = WritableFullCopy(self, key, value.detach().clone(), value.detach())
+        return self._full_copies[key]
 
     def memory_of_views(self) -> Tensor:
         """On all ranks: the whole copy behind the views that user code holds, which follows for as long as it is kept."""
-        return own_data(self.lend(whole(self.to_gather()).to(self.part.device), Lent.VIEWS).value)
+        return own_data(self.writable_copy(whole(self.to_gather()).to(self.local_shard.device), CopyKind.VIEWS).value)
 
-    def take_whole(self) -> Tensor:
+    def take_full_tensor(self) -> Tensor:
         """On all ranks: a whole copy, where the part lies. The views that user code holds become views of it."""
         value = self.memory_of_views()
-        self.end_loan(Lent.VIEWS)
+        self.drop_full_copy(CopyKind.VIEWS)
         return value
 
     def follow_in(self, memory: Tensor, counters: list[Tensor]) -> None:
         """Keep a whole copy current for as long as it has views. ``counters`` count their edits."""
         key = object()
         with torch.inference_mode(False):
-            self._loans[key] = WritableFullCopy(self, key, memory, memory.clone())
-        self._loans[key].is_untraced = not memory.untyped_storage().resizable()  # Numpy has seen it.
+            self._full_copies[key] = WritableFullCopy(self, key, memory, memory.clone())
+        self._full_copies[key].is_untraced = not memory.untyped_storage().resizable()  # Numpy has seen it.
         for counter in counters:
-            self._loans[key].watch(counter)
+            self._full_copies[key].watch(counter)
 
-    def end_loan(self, key: Hashable) -> None:
-        del self.tracker.full_copies[self._loans.pop(key)]
+    def drop_full_copy(self, key: Hashable) -> None:
+        del self.tracker.full_copies[self._full_copies.pop(key)]
 
-    def end_loans(self) -> None:
-        for key in list(self._loans):
-            self.end_loan(key)
+    def drop_full_copies(self) -> None:
+        for key in list(self._full_copies):
+            self.drop_full_copy(key)
 
     def after_write(self, may_differ_across_replicas: bool, value: Tensor | None = None) -> None:
         """Bring the whole copies up to date. ``value`` is the new whole tensor, if the caller has it."""
@@ -218,14 +220,14 @@ class ShardRecord:
         if parameter := self.gradient_of and self.gradient_of():
             parameter.may_differ_across_replicas |= may_differ_across_replicas
         if value is None and self.coordinator.mode is Mode.AFTER_RUN:
-            self.end_loans()
-        self.refresh_loans(value)
+            self.drop_full_copies()
+        self.refresh_full_copies(value)
 
-    def refresh_loans(self, value: Tensor | None = None) -> None:
-        if self._loans:
+    def refresh_full_copies(self, value: Tensor | None = None) -> None:
+        if self._full_copies:
             value = self.fetch() if value is None else value
-            for loan in self._loans.values():
-                loan.refresh(value)
+            for full_copy in self._full_copies.values():
+                full_copy.refresh(value)
 
 
 class WritableFullCopy:
@@ -235,7 +237,7 @@ class WritableFullCopy:
         self.record = record
         self._key = key
         self.value = value
-        self._as_lent = as_lent
+        self._baseline = as_lent
         # The tensors whose versions count edits of the views, and those versions when we last looked.
         self._counters = [self.value]
         self._seen = self._versions()
@@ -262,14 +264,14 @@ class WritableFullCopy:
         """Edits that have not been written back stay."""
         value = value.to(self.value.device, copy=True)
         if not self._is_unchanged():
-            own_data(self.value).copy_(torch.where(self.value != self._as_lent, self.value, value))
+            own_data(self.value).copy_(torch.where(self.value != self._baseline, self.value, value))
         else:
             own_data(self.value).copy_(value)
-        self._as_lent = value
+        self._baseline = value
 
     def _is_unchanged(self) -> bool:
         may_differ = self.is_untraced or self._versions() != self._seen
-        return not may_differ or as_bytes(self.value).equal(as_bytes(self._as_lent))
+        return not may_differ or as_bytes(self.value).equal(as_bytes(self._baseline))
 
     @torch.no_grad()
     def write_back(self) -> None:
@@ -277,19 +279,19 @@ class WritableFullCopy:
         is_over = has_one_user(self.value)
         if not is_unchanged:
             record.before_write()
-            if self._key is Lent.VIEWS:
+            if self._key is CopyKind.VIEWS:
                 record.coordinator.request_write(record.number, f"changes a slice of {record.label}")
                 record.note_written(self.value)
             if record.coordinator.compares_reads:
                 record.coordinator.edits_digest += fingerprint(self.value)
             shard = record.to_gather()
             part, box = local(shard), own_box(shard)
-            changed = (self.value[box] != self._as_lent[box]).to(part.device)
+            changed = (self.value[box] != self._baseline[box]).to(part.device)
             part.copy_(torch.where(changed, self.value[box].to(part.device), part))
-            self._as_lent = self.value.clone()
+            self._baseline = self.value.clone()
         self._seen = self._versions()
         if is_over:
-            record.end_loan(self._key)
+            record.drop_full_copy(self._key)
         if not is_unchanged:
             record.after_write(True, self.value)
 
@@ -305,19 +307,19 @@ def _by_address() -> MutableMapping[int, WritableFullCopy]:
     return {} if found is None else found
 
 
-def write_back_loans() -> None:
-    for tracker in {loan.record.tracker for loan in _by_address().values()}:
+def write_back_everywhere() -> None:
+    for tracker in {full_copy.record.tracker for full_copy in _by_address().values()}:
         tracker.write_back()
 
 
-def lose_trace_of(tensor: Tensor) -> None:
-    """If it is a view of a loan, that may from now on be edited without a trace."""
-    if loan := _by_address().get(tensor.untyped_storage().data_ptr()):
-        loan.is_untraced = True
-        loan.record.tracker.before_memory_use()
+def note_raw_access(tensor: Tensor) -> None:
+    """If it is a view of a full_copy, that may from now on be edited without a trace."""
+    if full_copy := _by_address().get(tensor.untyped_storage().data_ptr()):
+        full_copy.is_untraced = True
+        full_copy.record.tracker.before_memory_use()
 
 
-def is_lent(tensor: Tensor) -> bool:
+def is_view_of_full_copy(tensor: Tensor) -> bool:
     with without_overrides():
         return tensor.layout == torch.strided and tensor.untyped_storage().data_ptr() in _by_address()
 

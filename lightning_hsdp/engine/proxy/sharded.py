@@ -12,7 +12,13 @@ from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from lightning_hsdp import runtime
-from lightning_hsdp._torch.dtensor import SubclassDispatch, check_before_item, layout_of, local, rebuilt
+from lightning_hsdp._torch.dtensor import (
+    SubclassDispatch,
+    check_before_item,
+    from_local_and_spec,
+    local,
+    local_and_spec,
+)
 from lightning_hsdp._torch.tensors import (
     compiled_only_inline,
     own_grad,
@@ -35,7 +41,7 @@ from lightning_hsdp.support.patches import Patches
 from lightning_hsdp.weights.slots import RECORD
 
 # The attribute of a tensor that looks plain to an optimizer.
-DISGUISE = "_hsdp_disguise"
+FACADE = "_hsdp_disguise"
 
 
 class ShardedTensor(DTensor):
@@ -59,7 +65,7 @@ class ShardedTensor(DTensor):
         self._record.tracker.write_back()
         self._record.before_use()
         alias = self._record.alias()
-        return adopt(rebuilt(alias.part, alias.spec), alias)
+        return adopt(from_local_and_spec(alias.local_shard, alias.spec), alias)
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -219,7 +225,7 @@ class _CopiedSlice(DTensor):
                 "Inside an optimizer's `step`, rows that are taken from a sharded tensor are a copy, so this edit would be lost."
                 " Use a mask, or make the edit in a hook after the step."
             )
-        args, kwargs = tree_map_only(cls, lambda each: rebuilt(*layout_of(each)), (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, lambda each: from_local_and_spec(*local_and_spec(each)), (args, kwargs or {}))
         return func(*args, **kwargs)
 
     if SubclassDispatch.IS_NEEDED:
@@ -228,13 +234,13 @@ class _CopiedSlice(DTensor):
 
 def refusing_edits(viewed: DTensor, view: DTensor) -> DTensor:
     """For a view that torch's own class has made, which is a copy if it had to gather."""
-    return rebuilt(*layout_of(view), _CopiedSlice) if is_split(viewed) and not is_split(view) else view
+    return from_local_and_spec(*local_and_spec(view), _CopiedSlice) if is_split(viewed) and not is_split(view) else view
 
 
 def _to_assign(value: Tensor) -> Tensor:
-    """A plain tensor or a ``DTensor``, in place of a split activation or of a tensor in disguise."""
-    record = vars(value)[RECORD] if DISGUISE in vars(value) else None
-    return adopt(rebuilt(record.part, record.spec), record) if record else gathered(value)
+    """A plain tensor or a ``DTensor``, in place of a split activation or of a tensor in facade."""
+    record = vars(value)[RECORD] if FACADE in vars(value) else None
+    return adopt(from_local_and_spec(record.local_shard, record.spec), record) if record else gathered(value)
 
 
 def adopt(tensor: DTensor, record: ShardRecord) -> DTensor:

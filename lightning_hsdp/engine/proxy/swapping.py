@@ -2,7 +2,7 @@
 
 A module holds one object for each parameter. While the unit is in use, that object has the contents of the gathered copy,
 and a spare object has the shard's. Otherwise it is the other way round. So code that needs one of the two asks its
-`ParameterRecord` each time, or calls `show_shards_of` first. ParameterSwapper the shard is always right, and only slower.
+`ParameterRecord` each time, or calls `swap_in_shards_of` first. ParameterSwapper the shard is always right, and only slower.
 """
 
 from collections.abc import Iterable
@@ -33,66 +33,66 @@ class ParameterSwapper:
         swappers.all.add(self)
         self._profiler = swappers.profiler
 
-    def show_copies(self, unit: Unit) -> None:
+    def swap_in_gathered(self, unit: Unit) -> None:
         """Of a unit that is gathered."""
         if unit not in self.units:
             self.units.add(unit)
             may_trade = not self._profiler.is_recording
             for parameter in self._parameters[unit]:
-                parameter.show_copy(may_trade)
+                parameter.swap_in_gathered(may_trade)
         make_plain(self._parameters[unit])
 
-    def show_shards(self, unit: Unit) -> None:
+    def swap_in_shards(self, unit: Unit) -> None:
         if unit in self.units:
             self.units.remove(unit)
             for parameter in self._parameters[unit]:
-                parameter.show_shard()
+                parameter.swap_in_shard()
 
-    def put_away(self, unit: Unit) -> None:
+    def end_use(self, unit: Unit) -> None:
         """Once it is not in use. Whoever still holds a copy in the spare object then gets the shard's values."""
-        self.show_shards(unit)
-        make_stand_ins(self._parameters[unit])
+        self.swap_in_shards(unit)
+        make_proxies(self._parameters[unit])
 
-    def show_all_shards(self) -> None:
+    def swap_in_all_shards(self) -> None:
         for unit in list(self.units):
-            self.show_shards(unit)
+            self.swap_in_shards(unit)
 
-    def show_shards_of(self, ids: set[int]) -> None:
+    def swap_in_shards_of(self, ids: set[int]) -> None:
         if (
             self._coordinator.in_backward or self._coordinator.is_other_thread
         ):  # A unit shows its shards once it is reduced.
             return
         for unit in list(self.units):
             if any(id(parameter.public) in ids for parameter in self._parameters[unit]):
-                self.show_shards(unit)
+                self.swap_in_shards(unit)
 
     def stop_trading(self) -> None:
         """The modules go on swapper the copies, in the spare objects."""
         for unit in () if self._coordinator.is_other_thread else self.units:
             for parameter in self._parameters[unit]:
-                parameter.show_shard()
-                parameter.show_copy(may_trade=False)
+                parameter.swap_in_shard()
+                parameter.swap_in_gathered(may_trade=False)
 
 
 def make_plain(parameters: Iterable[ParameterRecord]) -> None:
     for parameter in parameters:
         if parameter.gathered is not None:
-            set_type(parameter.gathered, parameter.whole_class)
+            set_type(parameter.gathered, parameter.parameter_class)
 
 
-def make_stand_ins(parameters: Iterable[ParameterRecord]) -> None:
+def make_proxies(parameters: Iterable[ParameterRecord]) -> None:
     for parameter in parameters:
         if parameter.gathered is not None:
-            set_type(parameter.gathered, parameter.stand_in_class)
+            set_type(parameter.gathered, parameter.proxy_class)
 
 
-def show_shards_of(params: list[Tensor]) -> None:
+def swap_in_shards_of(params: list[Tensor]) -> None:
     """An optimizer holds the same objects as the modules, and may be used in the middle of a step."""
     if _swappers.current is None:
         return
     for swapper in _swappers.current.all:
         if swapper.units:
-            swapper.show_shards_of(set(map(id, params)))
+            swapper.swap_in_shards_of(set(map(id, params)))
 
 
 class _Swappers:

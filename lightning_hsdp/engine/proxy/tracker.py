@@ -12,7 +12,7 @@ from lightning_hsdp.support.messages import listed, rank_zero_warn
 from lightning_hsdp.support.patches import temporarily
 
 if TYPE_CHECKING:
-    from lightning_hsdp.engine.proxy.origins import Origin
+    from lightning_hsdp.engine.proxy.origins import AssignmentOrigin
     from lightning_hsdp.engine.proxy.records import ShardRecord, WritableFullCopy
 
 
@@ -30,7 +30,7 @@ class ShardTracker:
         # Full copies whose memory user code has asked for.
         self.with_memory: WeakKeyDictionary[ShardRecord, Tensor] = WeakKeyDictionary()
         # What has been assigned to a tensor's `data`, or as a gradient.
-        self.origins: WeakKeyDictionary[ShardRecord, Origin] = WeakKeyDictionary()
+        self.origins: WeakKeyDictionary[ShardRecord, AssignmentOrigin] = WeakKeyDictionary()
         # How many calls of modules and evaluation steps this rank is inside.
         self.open_calls = 0
         # Whether this rank has had code in this run that may read a sharded tensor in the middle of a backward.

@@ -42,12 +42,12 @@ class UntracedEdits:
         self._compared: list[tuple[Sequence[ParameterRecord], Tensor]] = []
 
     @staticmethod
-    def count_what_shows(parameters: Sequence[ParameterRecord]) -> None:
+    def mark_detectable_edits(parameters: Sequence[ParameterRecord]) -> None:
         """After any forward: two kinds of edit leave a trace on the memory, and so can be kept."""
         for parameter in parameters:
             own = parameter.rows[0]
             if storage_address(parameter.gathered) != storage_address(own):  # type: ignore[arg-type]
-                parameter.inner.return_to_own_memory()  # Compiled code has assigned to `.data`.
+                parameter.fsdp_param.return_to_own_memory()  # Compiled code has assigned to `.data`.
                 parameter.mark_edited()
             elif not own.untyped_storage().resizable() and differ_from_shards([parameter]):  # Numpy has seen it.
                 parameter.mark_edited()

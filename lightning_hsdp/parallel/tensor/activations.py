@@ -14,7 +14,7 @@ from lightning_hsdp import runtime
 from lightning_hsdp._torch.autograd import is_filling_a_grad
 from lightning_hsdp._torch.tensors import (
     decomposed,
-    give_whole_tensors_to_flex_attention,
+    give_full_tensors_to_flex_attention,
     no_torch_function,
     operator_name,
     own_data,
@@ -176,7 +176,7 @@ def _gathered_for_flex_attention(tensor: SplitTensor) -> Tensor:
 def split_activations(patches: Patches) -> None:
     """For as long as a model has split layers."""
     patches.replace(Tensor, "Tensor.__coerce_same_metadata_as_tangent__", _as_tangent)
-    give_whole_tensors_to_flex_attention(SplitTensor, _gathered_for_flex_attention, patches)
+    give_full_tensors_to_flex_attention(SplitTensor, _gathered_for_flex_attention, patches)
     # One rank alone may save or read a buffer.
     hook = register_module_buffer_registration_hook(lambda module, name, buffer: gathered(buffer))
     patches.undo_with("Module.register_buffer", hook.remove)

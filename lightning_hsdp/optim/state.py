@@ -15,7 +15,7 @@ from lightning_hsdp._torch.tensors import own_grad, tree_map_only
 from lightning_hsdp.config.options import HALF, Dtypes
 from lightning_hsdp.engine.proxy.records import ShardRecord, record_of
 from lightning_hsdp.engine.proxy.sharded import adopt
-from lightning_hsdp.engine.proxy.swapping import show_shards_of
+from lightning_hsdp.engine.proxy.swapping import swap_in_shards_of
 from lightning_hsdp.mesh.placement import with_part
 from lightning_hsdp.support.messages import listed, rank_zero_warn
 from lightning_hsdp.weights.former import successor
@@ -29,12 +29,12 @@ LISTS = ("params", "param_names")
 def parameters(optimizer: Optimizer) -> list[Tensor]:
     """As shards, also in the middle of a step."""
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    show_shards_of(params)
+    swap_in_shards_of(params)
     return params
 
 
 @torch.compiler.disable
-def show_shards(optimizer: Optimizer, *_: Any) -> None:
+def swap_in_shards(optimizer: Optimizer, *_: Any) -> None:
     """Its state must be made like the shards, also if the user's code calls it in the middle of a step."""
     parameters(optimizer)
 

@@ -16,7 +16,7 @@ import torch
 from lightning_hsdp.support.random_state import random_states, set_random_states
 
 
-class Draws:
+class OptimizerSeeds:
     """One optimizer's seeds. A checkpoint keeps `seed` and `steps`."""
 
     def __init__(self, seed: int, device: torch.device) -> None:

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lightning_hsdp._torch.dtensor import hide_parts, rebuilt, subclass_tables
+from lightning_hsdp._torch.dtensor import from_local_and_spec, hide_dtensor_slots, subclass_tables
 from lightning_hsdp._torch.tensors import own_grad, refuse_pointers, set_type, without_overrides
 from lightning_hsdp.engine.protocol.gathers import UNNAMED
 from lightning_hsdp.engine.proxy.full_tensor import FullTensor, is_lookup
-from lightning_hsdp.engine.proxy.records import ShardRecord, is_lent, record_of
-from lightning_hsdp.engine.proxy.sharded import DISGUISE, ShardedTensor
+from lightning_hsdp.engine.proxy.records import ShardRecord, is_view_of_full_copy, record_of
+from lightning_hsdp.engine.proxy.sharded import FACADE, ShardedTensor
 from lightning_hsdp.engine.proxy.tracker import ShardTracker
 from lightning_hsdp.weights.slots import RECORD
 
@@ -42,11 +42,11 @@ _FOR_MEMORY = {
 }
 
 
-@hide_parts
-class Disguised(Tensor):
+@hide_dtensor_slots
+class FacadeTensor(Tensor):
     # Python changes an object's class only to one with the same slots.
     __slots__ = DTensor.__slots__
-    STANDS_IN = True
+    IS_PROXY = True
 
     @property
     def grad(self) -> Tensor | None:
@@ -54,7 +54,7 @@ class Disguised(Tensor):
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
-        vars(self)[DISGUISE].call(_set_grad, (self, value), {})
+        vars(self)[FACADE].call(_set_grad, (self, value), {})
 
     @grad.deleter
     def grad(self) -> None:
@@ -62,27 +62,27 @@ class Disguised(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return vars(self)[DISGUISE].call(_get_data, (self,), {})
+        return vars(self)[FACADE].call(_get_data, (self,), {})
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        disguise = vars(self)[DISGUISE]
+        facade = vars(self)[FACADE]
         if (value.shape, value.dtype) == (self.shape, self.dtype):
-            disguise.call(_set_data, (self, value), {})
+            facade.call(_set_data, (self, value), {})
         else:
-            disguise.tracker.before_memory_use()
+            facade.tracker.before_memory_use()
             self.data = value
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
         """Torch does not ask ``__torch_function__`` about it."""
-        vars(self)[DISGUISE].tracker.before_memory_use()
+        vars(self)[FACADE].tracker.before_memory_use()
         return torch.ops.aten.set_(self, *args, **kwargs)
 
     @property
     def __cuda_array_interface__(self) -> Any:
         if not self.is_cuda:
             raise AttributeError("__cuda_array_interface__")
-        vars(self)[DISGUISE].tracker.before_memory_use()
+        vars(self)[FACADE].tracker.before_memory_use()
         return self.__cuda_array_interface__
 
     @classmethod
@@ -95,43 +95,43 @@ class Disguised(Tensor):
         if name in _DESCRIBING or is_lookup(func):
             with without_overrides():
                 return func(*args, **kwargs)
-        disguise = vars(_disguised_in([args, kwargs])[0])[DISGUISE]
+        facade = vars(_disguised_in([args, kwargs])[0])[FACADE]
         if name == "data_ptr" and getattr(record_of(args[0]), "has_false_pointer", False):
             raise RuntimeError(
                 "An optimizer takes a sharded parameter's `data_ptr()` in its step, and has or may have kept one from before, which is not the same."
                 " Tell parameters apart by `id`, and take pointers only in the step."
             )
         if name in _FOR_MEMORY or any(isinstance(each, Tensor) and each.is_sparse for each in args):
-            disguise.tracker.before_memory_use()
+            facade.tracker.before_memory_use()
             if not _disguised_in([args, kwargs]):
                 return _own_method(func, name, args)(*args, **kwargs)
-        return disguise.call(_own_method(func, name, args), args, kwargs)
+        return facade.call(_own_method(func, name, args), args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """For a call from C++."""
-        return vars(_disguised_in([args, kwargs])[0])[DISGUISE].call(func, args, kwargs or {})
+        return vars(_disguised_in([args, kwargs])[0])[FACADE].call(func, args, kwargs or {})
 
 
-class Disguise:
-    """The tensors that one optimizer holds or has made. They look plain from `put_on` to `take_off`."""
+class Facade:
+    """The tensors that one optimizer holds or has made. They look plain from `apply` to `remove`."""
 
     def __init__(self, tracker: ShardTracker) -> None:
         self.tracker = tracker
         self.coordinator = tracker.coordinator
         self._lease = subclass_tables.lease()
-        self._lease.state.add(Disguised, is_traceable=False)
+        self._lease.state.add(FacadeTensor, is_traceable=False)
         self._tensors: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         # Whether the package's own code is running, for a call of the optimizer's.
         self.is_in_call = False
 
-    def put_on(self, tensors: Iterable[object]) -> None:
+    def apply(self, tensors: Iterable[object]) -> None:
         for tensor in [*tensors, *self._tensors.values()]:
             if tensor.__class__ is ShardedTensor:
                 self._add(tensor)
 
-    def take_off(self) -> list[Tensor]:
-        tensors: list[Tensor] = [tensor for tensor in self._tensors.values() if tensor.__class__ is Disguised]
+    def remove(self) -> list[Tensor]:
+        tensors: list[Tensor] = [tensor for tensor in self._tensors.values() if tensor.__class__ is FacadeTensor]
         for tensor in tensors:
             self._reveal(tensor)
         # `Module.to` swaps these, which torch refuses while anything refers to them weakly.
@@ -142,7 +142,7 @@ class Disguise:
 
     @contextmanager
     def lifted(self, tensors: Iterable[object]) -> Iterator[None]:
-        hidden: list[Any] = list({id(each): each for each in tensors if each.__class__ is Disguised}.values())
+        hidden: list[Any] = list({id(each): each for each in tensors if each.__class__ is FacadeTensor}.values())
         for tensor in hidden:
             self._reveal(tensor)
         try:
@@ -153,13 +153,13 @@ class Disguise:
 
     def _add(self, tensor: Tensor) -> None:
         refuse_pointers(tensor)
-        tensor.__class__ = Disguised
-        vars(tensor)[DISGUISE] = self
+        tensor.__class__ = FacadeTensor
+        vars(tensor)[FACADE] = self
         self._tensors[id(tensor)] = tensor
 
     def _reveal(self, tensor: Tensor) -> None:
         tensor.__class__ = ShardedTensor
-        del vars(tensor)[DISGUISE]
+        del vars(tensor)[FACADE]
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         given = list({id(tensor): tensor for tensor in _disguised_in([args, kwargs])}.values())
@@ -176,7 +176,7 @@ class Disguise:
         for each in (*result,) if isinstance(result, list | tuple) else (result,):
             if each.__class__ is ShardedTensor:
                 self._add(each)
-            elif type(each) is FullTensor and not is_lent(each):
+            elif type(each) is FullTensor and not is_view_of_full_copy(each):
                 set_type(each, Tensor)
         if function is _set_grad and (grad := own_grad(args[0])).__class__ is ShardedTensor:
             self._add(grad)
@@ -188,7 +188,7 @@ class Disguise:
         self.coordinator.work_digest = (self.coordinator.work_digest + hash((_code_of(function), number))) % 2**61
 
     def sharded_like(self, record: ShardRecord, part: Tensor) -> Tensor:
-        tensor = rebuilt(part, record.spec)
+        tensor = from_local_and_spec(part, record.spec)
         vars(tensor)[RECORD] = ShardRecord(self.tracker, UNNAMED, tensor, "a tensor that the optimizer has made")
         self._add(tensor)
         return tensor
@@ -196,29 +196,29 @@ class Disguise:
 
 def _on_parts(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """Returns None unless all operands are numbers, or are sharded alike."""
-    if not args or args[0].__class__ is not Disguised or not kwargs.keys() <= _KEYWORDS:
+    if not args or args[0].__class__ is not FacadeTensor or not kwargs.keys() <= _KEYWORDS:
         return None
     first = args[0]
     like: Any = record_of(first)
     is_recorded = torch.is_grad_enabled()
     operands = []
     for value in (*args, *kwargs.values()):
-        if value.__class__ is Disguised:
+        if value.__class__ is FacadeTensor:
             record: Any = record_of(value)
             if not _are_alike(record.spec, like.spec) or (is_recorded and value.requires_grad):
                 return None
-            operands.append(record.part)
+            operands.append(record.local_shard)
         elif isinstance(value, Tensor) and (type(value) is not Tensor or value.ndim or value.requires_grad):
             return None
         else:
             operands.append(value)
-    disguise = vars(first)[DISGUISE]
-    disguise.tracker.write_back()
-    if like.has_loans:  # A view of a whole copy may have to follow.
+    facade = vars(first)[FACADE]
+    facade.tracker.write_back()
+    if like.has_full_copies:  # A view of a whole copy may have to follow.
         return None
-    disguise.note(function, first)
+    facade.note(function, first)
     result = function(*operands[: len(args)], **dict(zip(kwargs, operands[len(args) :], strict=True)))
-    return first if result is like.part else disguise.sharded_like(like, result)
+    return first if result is like.local_shard else facade.sharded_like(like, result)
 
 
 def _are_alike(one: Any, other: Any) -> bool:
@@ -228,13 +228,13 @@ def _are_alike(one: Any, other: Any) -> bool:
 def _disguised_in(value: Any) -> list[Tensor]:
     if isinstance(value, list | tuple | dict):
         return [t for each in (value.values() if isinstance(value, dict) else value) for t in _disguised_in(each)]
-    return [value] if value.__class__ is Disguised else []
+    return [value] if value.__class__ is FacadeTensor else []
 
 
 def _own_method(function: Callable[..., Any], name: str, args: Any) -> Callable[..., Any]:
     """`ShardedTensor` has some methods of its own, such as ``tolist``."""
     is_method = (
-        bool(args) and args[0].__class__ in (Disguised, ShardedTensor) and function is getattr(Tensor, name, None)
+        bool(args) and args[0].__class__ in (FacadeTensor, ShardedTensor) and function is getattr(Tensor, name, None)
     )
     return vars(ShardedTensor).get(name, function) if is_method else function
 

@@ -21,10 +21,10 @@ from lightning_hsdp.engine.proxy.records import record_of
 from lightning_hsdp.engine.proxy.sharded import ShardedTensor
 from lightning_hsdp.mesh.placement import on_owner, own_peer, owner_of, whole
 from lightning_hsdp.mesh.topology import Topology
-from lightning_hsdp.optim.contents import Path, leaves, mapped
+from lightning_hsdp.optim.state import Path, leaves, mapped
 
 
-class Elsewhere(NamedTuple):
+class OwnerOnly(NamedTuple):
     """In place of an object, such as a preconditioner, that only the owner has."""
 
     owner: int
@@ -46,7 +46,7 @@ def _is_common(value: object) -> bool:
     return isinstance(value, torch.dtype | torch.Size) or (type(value).__module__ == "numpy" and not value.shape)  # type: ignore[attr-defined]
 
 
-class Holder:
+class OwnedState:
     """Converts one parameter's state."""
 
     def __init__(self, param: DTensor, owner: int, device: torch.device) -> None:
@@ -59,7 +59,7 @@ class Holder:
 
     def _placed(self, path: Path, value: Any) -> Any:
         if not (isinstance(value, DTensor) or _is_dense(value)):
-            return value if self._is_mine or _is_common(value) else Elsewhere(self.owner)
+            return value if self._is_mine or _is_common(value) else OwnerOnly(self.owner)
         is_in_place = owner_of(value) == self.owner and value.device_mesh is self._param.device_mesh
         if is_in_place and type(value) is ShardedTensor and getattr(record_of(value), "number", UNNAMED) != UNNAMED:
             return value
@@ -89,7 +89,7 @@ class Holder:
 
         def describe(path: Path, value: Any) -> Any:
             if not _is_dense(value):
-                return value if _is_common(value) else Elsewhere(self.owner)
+                return value if _is_common(value) else OwnerOnly(self.owner)
             handle = before.get(path)
             is_kept = isinstance(handle, DTensor) and local(handle) is value
             is_kept = is_kept and (handle.shape, handle.dtype) == (value.shape, value.dtype)  # type: ignore[union-attr]
@@ -114,14 +114,14 @@ class Holder:
 
 
 def with_all_objects(states: Any, topology: Topology, device: torch.device) -> Any:
-    """On all ranks of a shard group: a copy in which every `Elsewhere` is the owner's object, with tensors on ``device``."""
+    """On all ranks of a shard group: a copy in which every `OwnerOnly` is the owner's object, with tensors on ``device``."""
     mine, peers, own_device = leaves(states), topology.replica.host, topology.device
     wanted = set().union(
-        *agreements.from_all_owners(peers, {path for path, leaf in mine.items() if isinstance(leaf, Elsewhere)})
+        *agreements.from_all_owners(peers, {path for path, leaf in mine.items() if isinstance(leaf, OwnerOnly)})
     )
     if not wanted:
         return states
-    torch.save({path: mine[path] for path in wanted if not isinstance(mine[path], Elsewhere)}, file := io.BytesIO())
+    torch.save({path: mine[path] for path in wanted if not isinstance(mine[path], OwnerOnly)}, file := io.BytesIO())
     found: dict[Path, Any] = {}
     for data, saved_on in agreements.from_all_owners(peers, (file.getvalue(), str(own_device))):
         found |= torch.load(
