@@ -3,7 +3,7 @@
 import lightning  # It tells our start-up checks which rank this is.
 
 from lightning_hsdp import fabric, pytorch_lightning  # Each makes `strategy="hsdp"` work there.
-from lightning_hsdp.checkpoint.reading import read_checkpoint
+from lightning_hsdp.checkpoint.opening import read_checkpoint
 from lightning_hsdp.mesh.building import create_device_mesh
 from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.strategy import HSDPStrategy

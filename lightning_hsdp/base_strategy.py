@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from typing_extensions import Self
 
-from lightning_hsdp.checkpoint.plugin import Plugin
+from lightning_hsdp.checkpoint.plugin import CheckpointPlugin
 from lightning_hsdp.config.accelerate import accelerate_arguments
 from lightning_hsdp.config.settings import Settings
 from lightning_hsdp.engine.protocol import agreements
@@ -97,8 +97,8 @@ class BaseStrategy:
         seed = {"seed": self._job.sampler_seed} if size > 1 and self._job is not None else {}
         return {**{key: value // size for key, value in found.items()}, **seed}
 
-    def _plugin(self, storage_options: Any = None) -> Plugin:
-        return Plugin.of(self.checkpoint_io, self.settings.state_dict_type, storage_options)
+    def _plugin(self, storage_options: Any = None) -> CheckpointPlugin:
+        return CheckpointPlugin.of(self.checkpoint_io, self.settings.state_dict_type, storage_options)
 
     def _check_start_method(self) -> None:
         if self.settings.start_method != "fork" and (hasattr(sys, "ps1") or sys.flags.interactive):

@@ -15,7 +15,7 @@ from torchmetrics import Metric
 
 from lightning_hsdp import runtime
 from lightning_hsdp.checkpoint.manager import Checkpoints
-from lightning_hsdp.checkpoint.plugin import Plugin
+from lightning_hsdp.checkpoint.plugin import CheckpointPlugin
 from lightning_hsdp.config.options import DEFAULT_TIMEOUT
 from lightning_hsdp.config.settings import Settings, ShardingOptions
 from lightning_hsdp.engine.model import ShardedModel
@@ -51,7 +51,7 @@ class Job:
 
     def __init__(self, strategy: Any, precision: ShardedPrecision, interrupted: Callable[[], bool]) -> None:
         settings, environment, device = strategy.settings, strategy.cluster_environment, strategy.root_device
-        if Plugin.of(strategy.checkpoint_io, settings.state_dict_type).is_async:
+        if CheckpointPlugin.of(strategy.checkpoint_io, settings.state_dict_type).is_async:
             settings = replace(settings, async_save=True)
         self.settings: Settings = settings
         mesh_shape(settings.mesh, strategy.world_size, strategy.num_processes)  # Fail before waiting for other nodes.

@@ -19,8 +19,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from benchmarks import fake_mesh, measure
-from lightning_hsdp.checkpoint import reading
-from lightning_hsdp.checkpoint.format import full, index
+from lightning_hsdp.checkpoint import opening
+from lightning_hsdp.checkpoint.format import full_writer, index
 from lightning_hsdp.checkpoint.format.layout import SECTION, key_of
 from lightning_hsdp.checkpoint.format.snapshot import to_bytes
 from lightning_hsdp.checkpoint.storage import commit, integrity
@@ -56,7 +56,7 @@ def write_folder(folder, ranks, tensors):
     part, own = to_bytes(torch.ones(2, 4)), to_bytes(own_state())
     items, contents = {}, defaultdict(list)
     for number in range(tensors):
-        items[path := ("model", f"layer{number}")] = index.Item((2 * SHARDS, 4), torch.float32)
+        items[path := ("model", f"layer{number}")] = index.IndexEntry((2 * SHARDS, 4), torch.float32)
         replica = zlib.crc32(key_of(path).encode()) % (ranks // SHARDS)
         for shard in range(SHARDS):
             contents[replica * SHARDS + shard].append((path, part, (slice(2 * shard, 2 * shard + 2), slice(0, 4))))
@@ -64,18 +64,18 @@ def write_folder(folder, ranks, tensors):
     folder.mkdir()
     digests = {}
     for rank in range(ranks):
-        items[path := ("hsdp_ranks", str(rank), "state")] = index.Item()
+        items[path := ("hsdp_ranks", str(rank), "state")] = index.IndexEntry()
         with open(folder / (name := f"__{rank}_0.distcp"), "wb") as file:
-            stream = integrity.Summing(file)
+            stream = integrity.ChecksumWriter(file)
             for key, data, box in [*contents[rank], (path, own, ())]:
                 items[key].pieces.append(index.Piece(name, stream.size, stream.write(data), box))
         digests[name] = stream.digest()
     with open(folder / commit.META, "wb") as file:
-        (stream := integrity.Summing(file)).save({SECTION: section})
+        (stream := integrity.ChecksumWriter(file)).save({SECTION: section})
     digests[commit.META] = stream.digest()
     with open(folder / commit.INDEX, "wb") as file:
-        (stream := integrity.Summing(file)).write(index.dump(items))
-        stream.seal(id="0", files=digests)
+        (stream := integrity.ChecksumWriter(file)).write(index.dump(items))
+        stream.write_footer(id="0", files=digests)
 
 
 def load(path, ranks):
@@ -83,8 +83,8 @@ def load(path, ranks):
     with fake_mesh.joined(ranks // SHARDS):
         mesh = DeviceMesh("cpu", torch.arange(ranks).view(-1, SHARDS), mesh_dim_names=("replicate", "shard"))
         world, started = HostGroup(dist.group.WORLD), time.perf_counter()
-        with reading.opened(path, None, world) as stored:
-            reading.verify(stored, world)
+        with opening.open_checkpoint(path, None, world) as stored:
+            opening.verify(stored, world)
             checkpoint = stored.load(mesh, 0, optimizers=True)
         assert list(checkpoint[SECTION]["ranks"]) == [0]
         return checkpoint, time.perf_counter() - started
@@ -104,7 +104,7 @@ def sharded_row(ranks, tensors):
 def full_row(ranks):
     with tempfile.TemporaryDirectory() as scratch:
         section = {"ranks": dict.fromkeys(range(ranks), own_state())}
-        full.write({"state_dict": {}, SECTION: section}, file := Location.of(f"{scratch}/saved"))
+        full_writer.write({"state_dict": {}, SECTION: section}, file := Location.of(f"{scratch}/saved"))
         return [f"{ranks:,}", f"{file.size() / 1e6:.0f}", f"{min(load(file.path, ranks)[1] for _ in range(3)):.3f}"]
 
 

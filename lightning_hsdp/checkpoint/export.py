@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from lightning_hsdp.checkpoint.format.layout import SECTION
-from lightning_hsdp.checkpoint.reading import Stored
-from lightning_hsdp.checkpoint.storage.integrity import Progress
+from lightning_hsdp.checkpoint.opening import CheckpointReader
+from lightning_hsdp.checkpoint.storage.integrity import ReportProgress
 from lightning_hsdp.checkpoint.storage.swapping import scratch_in, swap_files
 from lightning_hsdp.support.extras import require
 from lightning_hsdp.support.messages import listed
@@ -31,7 +31,7 @@ class Export:
 
     def __init__(
         self,
-        stored: Stored,
+        stored: CheckpointReader,
         checkpoint: dict[str, Any],
         prefix: str | None,
         dtype: torch.dtype | None,
@@ -63,7 +63,7 @@ class Export:
         tensors = [tensor for conversion in part.conversions for tensor in conversion.outputs.values()]
         return [tensor.numel() * self._dtype_of(tensor).itemsize for tensor in tensors]
 
-    def write(self, folder: Path, progress: Progress) -> None:
+    def write(self, folder: Path, progress: ReportProgress) -> None:
         """A model replaces a model, and an adapter an adapter. Whatever else is in the folder stays."""
         is_model = not self._parts[0].is_adapter
         with scratch_in(folder) as scratch:
@@ -87,7 +87,7 @@ class Export:
             return {ADAPTER if part.is_adapter else SINGLE: counts[0]}
         return {f"model-{n:05}-of-{len(counts):05}.safetensors": count for n, count in enumerate(counts, start=1)}
 
-    def _tensors(self, part: Contents, progress: Progress) -> Iterator[tuple[str, Tensor]]:
+    def _tensors(self, part: Contents, progress: ReportProgress) -> Iterator[tuple[str, Tensor]]:
         stored = self._stored.weights([self._prefix + name for each in part.conversions for name in each.inputs])
         for conversion in part.conversions:
             read = islice(stored, len(conversion.inputs))
@@ -97,7 +97,7 @@ class Export:
                 progress(tensor.numel() * self._dtype_of(tensor).itemsize)
                 yield name, tensor.detach().to(self._dtype_of(tensor))
 
-    def _write_part(self, part: Contents, folder: Path, progress: Progress) -> None:
+    def _write_part(self, part: Contents, folder: Path, progress: ReportProgress) -> None:
         save_file = require("safetensors.torch", "`export`").save_file
         folder.mkdir(exist_ok=True)
         tensors, files = self._tensors(part, progress), self._files(part)

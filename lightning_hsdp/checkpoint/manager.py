@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.modules import module_versions, with_module_versions
-from lightning_hsdp.checkpoint import buffers, optimizers, plain_state, reading, replicas
+from lightning_hsdp.checkpoint import buffers, opening, optimizers, plain_state, replicas
 from lightning_hsdp.checkpoint.format.layout import SECTION, rewrite
-from lightning_hsdp.checkpoint.plugin import Plugin
+from lightning_hsdp.checkpoint.plugin import CheckpointPlugin
 from lightning_hsdp.checkpoint.saver import Saver
 from lightning_hsdp.checkpoint.storage.integrity import FORMAT
 from lightning_hsdp.config.settings import Settings
@@ -80,7 +80,7 @@ class Checkpoints:
         models: Saved,
         live: Sequence[Optimizer],
         may_be_async: bool,
-        plugin: Plugin,
+        plugin: CheckpointPlugin,
     ) -> None:
         """The checkpoint's section holds what the adapter adds: ``own`` for this rank's state, and ``models``."""
         if self._topology.splits_layers:
@@ -107,14 +107,14 @@ class Checkpoints:
             self.saver.save(checkpoint, topology.world.first(path), is_sharded, background, plugin)
 
     def load(
-        self, path: str, weights_only: bool | None, mesh: DeviceMesh | None, resuming: bool, plugin: Plugin
+        self, path: str, weights_only: bool | None, mesh: DeviceMesh | None, resuming: bool, plugin: CheckpointPlugin
     ) -> dict[str, Any]:
         """Verify and read. No weight changes here. When ``resuming``, the section's ``own`` is this rank's, or None."""
         world = self._topology.world
         weights_only = self._settings.weights_only if weights_only is None else weights_only
         self.saver.wait()
-        with reading.opened(world.first(path), weights_only, world, plugin) as stored:
-            reading.verify(stored, world)
+        with opening.open_checkpoint(world.first(path), weights_only, world, plugin) as stored:
+            opening.verify(stored, world)
             checkpoint = world.together(lambda: stored.load(mesh, world.rank, resuming))
         section = checkpoint.get(SECTION, {})
         if resuming and "mesh" in section:

@@ -7,7 +7,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Plugin:
+class CheckpointPlugin:
     """A method is None where the plugin has ``TorchCheckpointIO``'s, since ours does the same with checksums."""
 
     name: str = "TorchCheckpointIO"
@@ -18,7 +18,7 @@ class Plugin:
     is_async: bool = False
 
     @classmethod
-    def of(cls, checkpoint_io: Any, state_dict_type: str, storage_options: Any = None) -> "Plugin":
+    def of(cls, checkpoint_io: Any, state_dict_type: str, storage_options: Any = None) -> "CheckpointPlugin":
         """``checkpoint_io`` is from any of Lightning's packages."""
         is_async = False
         while _is_lightnings(type(checkpoint_io), "async_plugin"):
@@ -45,7 +45,7 @@ class Plugin:
         return cls(name, save and partial(save, storage_options=storage_options), load, remove, is_async)
 
 
-NO_PLUGIN = Plugin()
+NO_PLUGIN = CheckpointPlugin()
 
 
 def _is_lightnings(definition: object, module: str) -> bool:

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import local
-from lightning_hsdp.checkpoint.format.layout import SECTION, Path, key_of, rewrite
+from lightning_hsdp.checkpoint.format.layout import SECTION, KeyPath, key_of, rewrite
 from lightning_hsdp.engine.model import FormerModel, ShardedModel
 from lightning_hsdp.mesh.placement import own_box, sharded_along, split_of, with_part
 from lightning_hsdp.optim.state import leaves, mapped, parameters
@@ -37,7 +37,7 @@ def add_state(
     if link.local_sgd and link.topology.same_shard.rank > 0:
         others: dict[str, Tensor] = {}
 
-        def note(path: Path, value: Any) -> Any:
+        def note(path: KeyPath, value: Any) -> Any:
             if isinstance(value, Tensor):
                 others[key_of(path)] = value
             return value
@@ -59,7 +59,7 @@ def with_own_tensors(checkpoint: dict[str, Any], own: dict[str, Any]) -> dict[st
         tensors |= {key_of(("state_dict", key)): value for key, value in replica["state_dict"].items()}
         entries["state_dict"] = checkpoint["state_dict"]
 
-    def substitute(path: Path, value: Any) -> Any:
+    def substitute(path: KeyPath, value: Any) -> Any:
         part = tensors.get(key_of(path)) if isinstance(value, Tensor) else None
         return with_part(value, part) if part is not None and part.shape == local(value).shape else value
 
@@ -107,7 +107,7 @@ def _load_own_replica(
                 local(tensor).detach().copy_(part[own_box(tensor)] if part.shape == tensor.shape else part)
 
     def as_saved(optimizer: Optimizer, saved: dict[str, Any], splits: dict[str, Any]) -> dict[str, Any]:
-        def lay_out(path: Path, value: Any) -> Any:
+        def lay_out(path: KeyPath, value: Any) -> Any:
             if (found := splits.get(key_of(path))) is None:
                 return value
             mesh = next(param.device_mesh for param in parameters(optimizer) if isinstance(param, DTensor))

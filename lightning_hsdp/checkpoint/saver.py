@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from lightning_hsdp.checkpoint.format import full, sharded
+from lightning_hsdp.checkpoint.format import full_writer, sharded_writer
 from lightning_hsdp.checkpoint.format.snapshot import Snapshot, take_snapshot
-from lightning_hsdp.checkpoint.plugin import NO_PLUGIN, Plugin
+from lightning_hsdp.checkpoint.plugin import NO_PLUGIN, CheckpointPlugin
 from lightning_hsdp.checkpoint.staging import HostBuffers
 from lightning_hsdp.checkpoint.storage import commit
 from lightning_hsdp.checkpoint.storage.location import Location
@@ -38,7 +38,12 @@ class Saver:
         self._latest_step: object = None
 
     def save(
-        self, checkpoint: dict[str, Any], path: str, is_sharded: bool, background: bool, plugin: Plugin = NO_PLUGIN
+        self,
+        checkpoint: dict[str, Any],
+        path: str,
+        is_sharded: bool,
+        background: bool,
+        plugin: CheckpointPlugin = NO_PLUGIN,
     ) -> None:
         target, step = Location.of(path), checkpoint.get("global_step")
 
@@ -57,9 +62,9 @@ class Saver:
                 self._writers.together(wait_for_copy)
             self._writers.on_first(lambda: commit.drop_unfinished_uploads(target))
             if is_sharded:
-                sharded.save(snapshot, target, self._writers)
+                sharded_writer.save(snapshot, target, self._writers)
             else:
-                full.save(snapshot, target, self._writers, plugin)
+                full_writer.save(snapshot, target, self._writers, plugin)
 
         self._latest, self._latest_step = target, step
         self._submit(write, target, background)
@@ -70,7 +75,7 @@ class Saver:
             lambda: self._writers.on_first(lambda: commit.link(Location.of(source), target)), target, background
         )
 
-    def remove(self, path: str, background: bool, plugin: Plugin = NO_PLUGIN) -> None:
+    def remove(self, path: str, background: bool, plugin: CheckpointPlugin = NO_PLUGIN) -> None:
         target, successor = Location.of(path), self._latest
 
         def remove() -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lightning_hsdp.checkpoint.format.layout import Path
+from lightning_hsdp.checkpoint.format.layout import KeyPath
 from lightning_hsdp.checkpoint.format.snapshot import Snapshot
 from lightning_hsdp.engine.ordering import before_next_use
 from lightning_hsdp.mesh.flat import as_words
@@ -20,7 +20,7 @@ class HostBuffers:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._buffers: dict[Path, Tensor] = {}
+        self._buffers: dict[KeyPath, Tensor] = {}
         self._stream = None if device.type == "cpu" else torch.Stream(device)
 
     def hold(self, snapshot: Snapshot, may_be_unchanged: bool, wait: Callable[[], None]) -> Callable[[], None]:
@@ -47,7 +47,7 @@ class HostBuffers:
             self._buffers[path].copy_(stale[path], non_blocking=True)
         return self._download(beside)
 
-    def _download(self, parts: dict[Path, Tensor]) -> Callable[[], None]:
+    def _download(self, parts: dict[KeyPath, Tensor]) -> Callable[[], None]:
         """Copy on a stream of our own, beside the next forward. Whatever next uses a shard waits for it first."""
         if self._stream is None:
             return lambda: None
@@ -70,15 +70,15 @@ class HostBuffers:
         before_next_use(hold_back_training)
         return wait
 
-    def _fits(self, path: Path, part: Tensor) -> bool:
+    def _fits(self, path: KeyPath, part: Tensor) -> bool:
         buffer = self._buffers.get(path)
         return buffer is not None and (buffer.shape, buffer.dtype) == (part.shape, part.dtype)
 
-    def _holds(self, path: Path, part: Tensor) -> bool:
+    def _holds(self, path: KeyPath, part: Tensor) -> bool:
         return self._fits(path, part) and as_words(self._buffers[path].to(part.device)).equal(as_words(part))
 
 
-def _allocate(parts: dict[Path, Tensor]) -> dict[Path, Tensor]:
+def _allocate(parts: dict[KeyPath, Tensor]) -> dict[KeyPath, Tensor]:
     buffers = {path: torch.empty(p.shape, dtype=p.dtype, device="cpu") for path, p in parts.items() if p.is_cpu}
     for size, offsets in pack({path: part.nbytes for path, part in parts.items() if not part.is_cpu}):
         slab = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).untyped_storage()
@@ -89,7 +89,7 @@ def _allocate(parts: dict[Path, Tensor]) -> dict[Path, Tensor]:
     return buffers
 
 
-def pack(sizes: dict[Path, int]) -> list[tuple[int, dict[Path, int]]]:
+def pack(sizes: dict[KeyPath, int]) -> list[tuple[int, dict[KeyPath, int]]]:
     """Slabs, each with its size and its tenants' offsets. Torch rounds pinned memory up to a power of two anyway."""
     left = {path: size + -size % _ALIGNMENT for path, size in sorted(sizes.items(), key=lambda item: -item[1])}
     slabs = []

@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, contextmanager
 
 from tqdm import tqdm
 
-from lightning_hsdp.checkpoint import reading
-from lightning_hsdp.checkpoint.storage.integrity import Progress
+from lightning_hsdp.checkpoint import opening
+from lightning_hsdp.checkpoint.storage.integrity import ReportProgress
 from lightning_hsdp.mesh.host import HostGroup
 
 
@@ -17,18 +17,18 @@ def plain(text: object) -> str:
 
 
 @contextmanager
-def progress_bar(title: str, total: int) -> Iterator[Progress]:
+def progress_bar(title: str, total: int) -> Iterator[ReportProgress]:
     with tqdm(desc=title, total=total, unit="B", unit_scale=True, delay=1, leave=False) as bar:
         yield bar.update
 
 
-def open_checkpoint(arguments: argparse.Namespace) -> AbstractContextManager[reading.Stored]:
-    return reading.opened(arguments.checkpoint, not arguments.trust, HostGroup())
+def open_from_arguments(arguments: argparse.Namespace) -> AbstractContextManager[opening.CheckpointReader]:
+    return opening.open_checkpoint(arguments.checkpoint, not arguments.trust, HostGroup())
 
 
-def verify_with_bar(stored: reading.Stored) -> int:
+def verify_with_bar(stored: opening.CheckpointReader) -> int:
     """Returns the bytes that had a checksum."""
     total = sum(block.size for block in stored.blocks())
     with progress_bar("Verifying", total) as progress:
-        reading.verify(stored, HostGroup(), progress)
+        opening.verify(stored, HostGroup(), progress)
     return total

@@ -3,11 +3,11 @@
 import argparse
 import posixpath
 
-from lightning_hsdp.checkpoint.format import full
-from lightning_hsdp.checkpoint.reading import lightning_only
+from lightning_hsdp.checkpoint.format import full_writer
+from lightning_hsdp.checkpoint.opening import require_lightning_checkpoint
 from lightning_hsdp.checkpoint.storage import commit
 from lightning_hsdp.checkpoint.storage.location import Location
-from lightning_hsdp.cli.common import open_checkpoint, plain, progress_bar, verify_with_bar
+from lightning_hsdp.cli.common import open_from_arguments, plain, progress_bar, verify_with_bar
 from lightning_hsdp.support.messages import size_text
 
 
@@ -25,10 +25,12 @@ def _output(text: str) -> Location:
 
 def run(arguments: argparse.Namespace) -> None:
     output = _output(arguments.output)
-    with open_checkpoint(arguments) as stored:
+    with open_from_arguments(arguments) as stored:
         verify_with_bar(stored)
         with progress_bar("Reading", stored.size) as progress:
-            checkpoint = lightning_only(stored.load(None, None, optimizers=True, progress=progress), stored.location)
+            checkpoint = require_lightning_checkpoint(
+                stored.load(None, None, optimizers=True, progress=progress), stored.location
+            )
         with progress_bar("Writing", stored.size) as progress:
-            full.write(checkpoint, output, progress)
+            full_writer.write(checkpoint, output, progress)
     print(f"Wrote {plain(output)} ({size_text(output.size())}).")

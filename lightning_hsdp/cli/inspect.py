@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from lightning_hsdp._torch.tensors import tree_leaves
-from lightning_hsdp.checkpoint.format.folder import Folder
 from lightning_hsdp.checkpoint.format.layout import SECTION
-from lightning_hsdp.checkpoint.reading import lightning_only
+from lightning_hsdp.checkpoint.format.sharded_reader import ShardedReader
+from lightning_hsdp.checkpoint.opening import require_lightning_checkpoint
 from lightning_hsdp.checkpoint.storage.integrity import check_files
-from lightning_hsdp.cli.common import open_checkpoint, plain
+from lightning_hsdp.cli.common import open_from_arguments, plain
 from lightning_hsdp.mesh.axes import AXES, shape_text
 from lightning_hsdp.support.messages import size_text
 
@@ -21,14 +21,14 @@ def _bytes(tree: Any) -> int:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with open_checkpoint(arguments) as stored:
+    with open_from_arguments(arguments) as stored:
         check_files(stored.blocks())
-        checkpoint = lightning_only(stored.outline(), stored.location)
+        checkpoint = require_lightning_checkpoint(stored.outline(), stored.location)
     section = checkpoint.get(SECTION, {})
     weights = {str(key): value for key, value in checkpoint["state_dict"].items() if isinstance(value, Tensor)}
     facts = {
         "path": str(stored.location),
-        "type": "sharded" if isinstance(stored, Folder) else "full",
+        "type": "sharded" if isinstance(stored, ShardedReader) else "full",
         "format": section.get("format"),
         "step": checkpoint.get("global_step"),
         "epoch": checkpoint.get("epoch"),

@@ -12,9 +12,9 @@ from lightning_hsdp._torch.tensors import tree_leaves
 from lightning_hsdp.checkpoint.format.fabric import as_fabric_state, from_fabric_state
 from lightning_hsdp.checkpoint.format.layout import SECTION, rewrite
 from lightning_hsdp.checkpoint.manager import load_weights, state_dict
+from lightning_hsdp.checkpoint.opening import read_in_one_process
 from lightning_hsdp.checkpoint.plain_state import checksum
-from lightning_hsdp.checkpoint.plugin import Plugin
-from lightning_hsdp.checkpoint.reading import read_alone
+from lightning_hsdp.checkpoint.plugin import CheckpointPlugin
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.fabric.module import ShardedModuleWrapper
 from lightning_hsdp.job import Job
@@ -55,7 +55,7 @@ def _contents(key: str, value: Any, filters: Filters) -> Any:
     return with_module_versions(kept, module_versions(value))
 
 
-def save(job: Job, path: str, state: Mapping[str, Any], filters: Filters, plugin: Plugin) -> None:
+def save(job: Job, path: str, state: Mapping[str, Any], filters: Filters, plugin: CheckpointPlugin) -> None:
     modules, optimizers, world = _of_type(state, nn.Module), _of_type(state, Optimizer), job.topology.world
     # A lone model's tensors keep their own names, as under the Trainer.
     prefixes = {key: f"{key}." if len(modules) > 1 else "" for key in modules}
@@ -94,7 +94,9 @@ def _what_differs(entries: dict[str, Any], world: HostGroup) -> dict[str, Any]:
     return {key: value for key, value in plain.items() if mine[key] != first.get(key)}
 
 
-def load(job: Job, path: str, state: Any, strict: bool, weights_only: bool | None, plugin: Plugin) -> dict[str, Any]:
+def load(
+    job: Job, path: str, state: Any, strict: bool, weights_only: bool | None, plugin: CheckpointPlugin
+) -> dict[str, Any]:
     """Restore what ``state`` has keys for, and return the other entries."""
     mesh = parameter_mesh(job.topology, job.options) if state else None
     checkpoint = job.checkpoints.load(path, weights_only, mesh, resuming=True, plugin=plugin)
@@ -125,14 +127,14 @@ def load(job: Job, path: str, state: Any, strict: bool, weights_only: bool | Non
     return rewrite(rest, lambda _, each: whole(each).cpu() if isinstance(each, DTensor) else each)
 
 
-def load_without_ranks(path: str, state: Any, weights_only: bool | None, plugin: Plugin) -> dict[str, Any]:
+def load_without_ranks(path: str, state: Any, weights_only: bool | None, plugin: CheckpointPlugin) -> dict[str, Any]:
     """Before ``fabric.launch``, or in the parent of child processes that have ended."""
     if state:
         raise RuntimeError(
             "`fabric.load` can restore objects only on the ranks, after `fabric.launch()`."
             " In this process, `fabric.load(path)` returns the whole checkpoint, for your own `load_state_dict`."
         )
-    return read_alone(path, weights_only, plugin)
+    return read_in_one_process(path, weights_only, plugin)
 
 
 def _detached(value: Any) -> Any:

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule
 
 from lightning_hsdp.checkpoint.format.layout import SECTION
 from lightning_hsdp.checkpoint.modules import fill_module
-from lightning_hsdp.checkpoint.reading import lightning_only, opened, verify
+from lightning_hsdp.checkpoint.opening import open_checkpoint, require_lightning_checkpoint, verify
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.support.messages import RIGHT_IMPORTS
 from lightning_hsdp.trainer import internals
@@ -33,9 +33,9 @@ def load_from_checkpoint(
     """
     if not issubclass(cls, LightningModule):
         raise TypeError(f"`cls` must be a `{LightningModule.__module__}.LightningModule`. {RIGHT_IMPORTS}")
-    with opened(path, weights_only, HostGroup()) as stored:
+    with open_checkpoint(path, weights_only, HostGroup()) as stored:
         verify(stored, HostGroup())
-        checkpoint = lightning_only(stored.load(None, 0, optimizers=False), stored.location)
+        checkpoint = require_lightning_checkpoint(stored.load(None, 0, optimizers=False), stored.location)
     recording = Recording()
     with warnings.catch_warnings(), with_memory(), recording.running():
         warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")

@@ -7,8 +7,8 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from torch import Tensor, nn
 
 from lightning_hsdp.checkpoint.format.layout import SECTION
-from lightning_hsdp.checkpoint.plugin import Plugin
-from lightning_hsdp.checkpoint.reading import lightning_only
+from lightning_hsdp.checkpoint.opening import require_lightning_checkpoint
+from lightning_hsdp.checkpoint.plugin import CheckpointPlugin
 from lightning_hsdp.checkpoint.saver import Saver
 from lightning_hsdp.checkpoint.storage.integrity import FORMAT
 from lightning_hsdp.config.settings import Settings
@@ -53,7 +53,7 @@ class Saving:
         reasons = self._job.topology.world.gather(model.unsafe_to_save_because) if self._trainer.interrupted else []
         return next(filter(None, reasons), None)
 
-    def save(self, checkpoint: dict[str, Any], path: str, plugin: Plugin) -> None:
+    def save(self, checkpoint: dict[str, Any], path: str, plugin: CheckpointPlugin) -> None:
         """After a refusal, ``ModelCheckpoint`` goes on as if it had saved, so its links and removals are skipped too."""
         model = ShardedModel.of(self._trainer.lightning_module) or self.unsharded
         reason = self._objection(model)
@@ -87,14 +87,14 @@ class Saving:
         if not self._refused:
             self._saver.link(source, path, self._async and self._may_be_async)
 
-    def remove(self, path: str, plugin: Plugin) -> None:
+    def remove(self, path: str, plugin: CheckpointPlugin) -> None:
         if not self._refused:
             self._saver.remove(path, self._async and self._may_be_async, plugin)
 
-    def load(self, path: str, weights_only: bool | None, plugin: Plugin) -> dict[str, Any]:
+    def load(self, path: str, weights_only: bool | None, plugin: CheckpointPlugin) -> dict[str, Any]:
         job, fitting = self._job, self._trainer.state.fn == TrainerFn.FITTING
         mesh = parameter_mesh(job.topology, job.options)
-        checkpoint = lightning_only(job.checkpoints.load(path, weights_only, mesh, fitting, plugin), path)
+        checkpoint = require_lightning_checkpoint(job.checkpoints.load(path, weights_only, mesh, fitting, plugin), path)
         section = checkpoint.get(SECTION, {})
         if "own" in section and "optimizer_states" in checkpoint and "fabric" not in section:
             self._resume.load(checkpoint, section["own"], section["mesh"])
@@ -102,7 +102,7 @@ class Saving:
 
 
 def save_without_run(
-    checkpoint: dict[str, Any], path: str, module: nn.Module, sharded: bool, is_first: bool, plugin: Plugin
+    checkpoint: dict[str, Any], path: str, module: nn.Module, sharded: bool, is_first: bool, plugin: CheckpointPlugin
 ) -> None:
     """After ``strategy.connect(module)`` alone, or where other processes ran. Another Trainer may have sharded it."""
     if empty := [key for key, value in checkpoint["state_dict"].items() if isinstance(value, Tensor) and value.is_meta]:
@@ -120,7 +120,7 @@ def save_without_run(
         Saver(HostGroup(), HostGroup()).save(checkpoint, path, sharded, background=False, plugin=plugin)
 
 
-def remove_without_run(path: str, is_first: bool, plugin: Plugin) -> None:
+def remove_without_run(path: str, is_first: bool, plugin: CheckpointPlugin) -> None:
     if is_first:
         Saver(HostGroup(), HostGroup()).remove(path, background=False, plugin=plugin)
 

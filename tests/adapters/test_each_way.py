@@ -73,14 +73,14 @@ def test_a_resumed_run_is_the_unbroken_one(device, way, kind):
 def test_a_kill_in_a_save_loses_nothing_and_the_run_resumes_on_another_mesh(device, way, kind):
     def killed():
         impatient()
-        seal, steps, seen = integrity.Summing.seal, itertools.count(1), [0]
+        seal, steps, seen = integrity.ChecksumWriter.write_footer, itertools.count(1), [0]
 
         def seal_or_die(*args, **kwargs):
             if seen[-1] > 3:
                 os.kill(os.getpid(), signal.SIGKILL)
             seal(*args, **kwargs)
 
-        integrity.Summing.seal = seal_or_die
+        integrity.ChecksumWriter.write_footer = seal_or_die
         options, step = {"state_dict_type": kind}, lambda: seen.append(next(steps))
         train(way, device, 2, {}, options, {}, 2, 3, save="saved.ckpt", on_step=step)
 

@@ -12,10 +12,10 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_hsdp import read_checkpoint
-from lightning_hsdp.checkpoint import reading
-from lightning_hsdp.checkpoint.format import folder
+from lightning_hsdp.checkpoint import opening
+from lightning_hsdp.checkpoint.format import sharded_reader
 from lightning_hsdp.checkpoint.storage import commit, fetching, integrity, remote
-from lightning_hsdp.checkpoint.storage.fetching import Stretch
+from lightning_hsdp.checkpoint.storage.fetching import ByteRange
 from lightning_hsdp.checkpoint.storage.location import Location
 from lightning_hsdp.cli.main import main
 from lightning_hsdp.mesh.host import HostGroup
@@ -27,7 +27,7 @@ from tests.support import Net, assert_equal, fit, hsdp, rank, weights
 
 def test_a_running_save_survives_a_reader_and_another_save_in_its_process(kind, monkeypatch):
     save(1, "run/1.ckpt", kind)
-    writing, may_end, seal = threading.Event(), threading.Event(), integrity.Summing.seal
+    writing, may_end, seal = threading.Event(), threading.Event(), integrity.ChecksumWriter.write_footer
 
     def slowly(*args, **kwargs):
         if threading.current_thread() is background:
@@ -35,7 +35,7 @@ def test_a_running_save_survives_a_reader_and_another_save_in_its_process(kind, 
             assert may_end.wait(60)
         seal(*args, **kwargs)
 
-    monkeypatch.setattr(integrity.Summing, "seal", slowly)
+    monkeypatch.setattr(integrity.ChecksumWriter, "write_footer", slowly)
     (background := threading.Thread(target=save, args=(2, "run/2.ckpt", kind))).start()
     assert writing.wait(60)
     assert main(["consolidate", "run/1.ckpt", "run/one.ckpt"]) == 0
@@ -59,15 +59,19 @@ def test_reading_writes_nothing_even_between_a_dead_jobs_two_renames(kind):
 
 def test_a_reader_keeps_its_step_while_training_saves_over_it(kind):
     save(1, "last.ckpt", kind)
-    with reading.opened("last.ckpt", None, HostGroup()) as stored:
+    with opening.open_checkpoint("last.ckpt", None, HostGroup()) as stored:
         save(2, "last.ckpt", kind)
-        reading.verify(stored, HostGroup())
+        opening.verify(stored, HostGroup())
         assert stored.outline()["global_step"] == 1
         save(3, "last.ckpt", kind)
         assert dict(stored.weights(["w"]))["w"].unique().tolist() == [1]
 
 
-@pytest.mark.parametrize("moment", [(folder.Head, "read"), (folder.Folder, "hold_files")], ids=lambda m: m[1])
+@pytest.mark.parametrize(
+    "moment",
+    [(sharded_reader.FolderHeader, "read"), (sharded_reader.ShardedReader, "keep_files_open")],
+    ids=lambda m: m[1],
+)
 def test_opening_starts_over_if_a_save_comes_in_between(moment, monkeypatch):
     save(1, "last.ckpt", "sharded")
     original = getattr(*moment)
@@ -88,7 +92,7 @@ def test_a_remote_reader_is_told_that_a_save_overtook_it():
         save(1, f"{root}/last.ckpt", "sharded")
         with (
             pytest.raises(OSError, match="replaced or removed while it was being read"),
-            reading.opened(f"{root}/last.ckpt", None, HostGroup()) as stored,
+            opening.open_checkpoint(f"{root}/last.ckpt", None, HostGroup()) as stored,
         ):
             save(2, f"{root}/last.ckpt", "sharded")
             dict(stored.weights(["w"]))
@@ -100,8 +104,8 @@ def test_nodes_with_different_files_under_one_name_are_told():
     shutil.copy("0.ckpt", "last.ckpt")
 
     def body():
-        held = Location.held
-        Location.held = lambda _, until: held(Location.of(f"{rank()}.ckpt"), until)
+        held = Location.kept_open
+        Location.kept_open = lambda _, until: held(Location.of(f"{rank()}.ckpt"), until)
         with pytest.raises(OSError, match="they find different files at .*last.ckpt"):
             fit(hsdp("cpu"), Net(), ckpt_path="last.ckpt")
 
@@ -149,7 +153,7 @@ def test_any_stretches_are_fetched_exactly(monkeypatch):
         for name in ("_GAP", "_REQUEST", "_AHEAD"):
             monkeypatch.setattr(fetching, name, generator.choice([0, 20, 1000]))
         wanted = {
-            Stretch(generator.choice(list(contents)), generator.randrange(520), generator.randrange(90))
+            ByteRange(generator.choice(list(contents)), generator.randrange(520), generator.randrange(90))
             for _ in range(generator.randrange(30))
         }
         assert dict(fetching.fetch(wanted)) == {each: contents[each.file][each.start : each.end] for each in wanted}
@@ -177,7 +181,7 @@ def test_s3_takes_one_request_for_a_file_of_many_pieces():
     with storage("s3") as (root, faults):
         source = Path(__file__).parent / "fixtures" / "torch-2.13" / "sharded.ckpt"
         fsspec.filesystem("s3").pipe({f"{root}/saved/{file.name}": file.read_bytes() for file in source.iterdir()})
-        with reading.opened(f"{root}/saved", None, HostGroup()) as stored, faults.at(None):
+        with opening.open_checkpoint(f"{root}/saved", None, HostGroup()) as stored, faults.at(None):
             loaded = stored.load(None, None, optimizers=True)
         assert sorted(faults.calls) == sorted(f"GET /{root[5:]}/saved/{file.name}" for file in source.glob("*.distcp"))
     assert_equal(loaded["state_dict"], read_checkpoint(source)["state_dict"])

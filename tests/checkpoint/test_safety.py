@@ -66,7 +66,7 @@ def interrupting(stage, interrupt):
 
     with pytest.MonkeyPatch.context() as patch:
         for owner, name in [(os, n) for n in ("replace", "fsync", "unlink", "symlink", "mkdir")] + [
-            (integrity.Summing, "seal")
+            (integrity.ChecksumWriter, "write_footer")
         ]:
             patch.setattr(owner, name, wrap(getattr(owner, name)))
         yield passed
@@ -140,8 +140,8 @@ def test_a_failed_write_on_one_rank_raises_on_all_and_harms_nothing(kind, async_
             if index == 1:
                 trainer.strategy.job.checkpoints.saver.wait()
                 if rank() == (kind == "sharded"):
-                    start = integrity.Summing.__init__
-                    integrity.Summing.__init__ = lambda self, file, *args: start(self, FullDisk(file), *args)
+                    start = integrity.ChecksumWriter.__init__
+                    integrity.ChecksumWriter.__init__ = lambda self, file, *args: start(self, FullDisk(file), *args)
 
     def body():
         callbacks = [Fill(), ModelCheckpoint(".", "{step}", every_n_train_steps=1)]
@@ -216,7 +216,7 @@ def test_block_checksums_do_not_depend_on_how_writes_are_cut(monkeypatch):
     for _ in range(50):
         writes = [generator.randbytes(generator.choice([0, 1, 63, 64, 65, 200])) for _ in range(6)]
         with Location.of("file").create() as file:
-            stream = integrity.Summing(file)
+            stream = integrity.ChecksumWriter(file)
             for data in writes:
                 stream.write(data)
         data = b"".join(writes)

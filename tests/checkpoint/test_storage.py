@@ -117,7 +117,7 @@ def test_an_interrupted_write_never_shows(name, kind, monkeypatch):
 
     with storage(name) as (root, _):
         save(1, f"{root}/last.ckpt", kind)
-        monkeypatch.setattr(integrity.Summing, "seal", interrupt)
+        monkeypatch.setattr(integrity.ChecksumWriter, "write_footer", interrupt)
         with pytest.raises(KeyboardInterrupt):
             save(2, f"{root}/last.ckpt", kind)
         gc.collect()

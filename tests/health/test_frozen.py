@@ -14,7 +14,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from lightning_hsdp.checkpoint.format import full
+from lightning_hsdp.checkpoint.format import full_writer
 from lightning_hsdp.mesh import connection, groups
 from lightning_hsdp.support.background import module_running_in
 from tests.health.patience import impatient
@@ -71,7 +71,7 @@ def test_frozen_in_a_step():
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(connection, "_name_attempt"), (groups, "link"), (full, "save")],
+    [(connection, "_name_attempt"), (groups, "link"), (full_writer, "save")],
     ids=["before the default group", "while linking", "in a save"],
 )
 @pytest.mark.slow

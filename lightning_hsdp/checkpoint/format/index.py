@@ -13,7 +13,7 @@ import torch
 from torch.distributed.checkpoint import metadata as dcp
 
 from lightning_hsdp._torch.distributed import storage_info
-from lightning_hsdp.checkpoint.format.layout import Path, key_of
+from lightning_hsdp.checkpoint.format.layout import KeyPath, key_of
 from lightning_hsdp.checkpoint.storage import integrity
 from lightning_hsdp.checkpoint.storage.location import Location
 from lightning_hsdp.mesh.placement import Box, box_shape
@@ -29,7 +29,7 @@ class Piece(NamedTuple):
 
 
 @dataclass
-class Item:
+class IndexEntry:
     """A tensor, or with no dtype any other value."""
 
     shape: tuple[int, ...] = ()
@@ -37,7 +37,7 @@ class Item:
     pieces: list[Piece] = field(default_factory=list)
 
 
-def dump(items: dict[Path, Item]) -> bytes:
+def dump(items: dict[KeyPath, IndexEntry]) -> bytes:
     described: dict[str, Any] = {}
     stored = {}
     for path, item in items.items():
@@ -54,7 +54,7 @@ def dump(items: dict[Path, Item]) -> bytes:
     return pickle.dumps(dcp.Metadata(described, {key_of(path): path for path in items}, stored, version="1.0.0"))
 
 
-class _StandIn:
+class _InertObject:
     def __init__(self, *args: Any) -> None:
         pass
 
@@ -74,10 +74,10 @@ class _Unpickler(pickle.Unpickler):
         allowed = {f"{c.__module__}.{c.__qualname__}" for c in torch.serialization.get_safe_globals() if callable(c)}
         if not (expected or self._weights_only is False or f"{module}.{name}" in allowed):
             raise integrity.refusal(self._file, f"{module}.{name}")
-        return _StandIn
+        return _InertObject
 
 
-def parse(data: bytes, file: Location, weights_only: bool | None) -> dict[Path, Item]:
+def parse(data: bytes, file: Location, weights_only: bool | None) -> dict[KeyPath, IndexEntry]:
     try:
         return _items(_Unpickler(data, file, weights_only).load().state)
     except integrity.UnsafeCheckpointError:
@@ -86,7 +86,7 @@ def parse(data: bytes, file: Location, weights_only: bool | None) -> dict[Path, 
         raise integrity.damaged(file, f"it is not a readable index ({error})") from error
 
 
-def _items(metadata: dict[str, Any]) -> dict[Path, Item]:
+def _items(metadata: dict[str, Any]) -> dict[KeyPath, IndexEntry]:
     stored = {}
     for place, info in metadata["storage_data"].items():
         where = info.state
@@ -98,9 +98,9 @@ def _items(metadata: dict[str, Any]) -> dict[Path, Item]:
     for key, described in metadata["state_dict_metadata"].items():
         path = tuple((metadata.get("planner_data") or {}).get(key, (key,)))
         if not (state := getattr(described, "state", None)):
-            items[path] = Item(pieces=[Piece(*stored[key, ()])])
+            items[path] = IndexEntry(pieces=[Piece(*stored[key, ()])])
             continue
-        items[path] = item = Item(tuple(state["size"]), state["properties"].state[0])
+        items[path] = item = IndexEntry(tuple(state["size"]), state["properties"].state[0])
         for chunk in (chunk.state for chunk in state["chunks"]):
             box = tuple(
                 slice(start, start + size) for start, size in zip(chunk["offsets"], chunk["sizes"], strict=True)

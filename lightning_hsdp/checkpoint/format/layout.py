@@ -24,15 +24,15 @@ _REFERENCE = "__hsdp_tensor__"
 # Random state alone holds thousands of these, and training pauses while they are looked at.
 _SCALARS = {int, float, bool, str, type(None)}
 
-Path = tuple[Any, ...]
-Items = dict[Path, Any]
+KeyPath = tuple[Any, ...]
+Items = dict[KeyPath, Any]
 
 
-def key_of(path: Path) -> str:
+def key_of(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
-def rewrite(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+def rewrite(value: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:
     """Apply ``change`` from the top down, to all but scalars. A container is copied only if a member changed."""
     if (changed := change(path, value)) is not value:
         return changed
@@ -63,19 +63,19 @@ def take_apart(checkpoint: dict[str, Any], rank: int) -> tuple[Items, dict[str, 
     items: Items = {}
     section["sharded"] = sharded = {}
 
-    def add(path: Path, value: Any) -> None:
+    def add(path: KeyPath, value: Any) -> None:
         # What has an owner is of no use outside an optimizer's state, unless it comes back whole.
         if isinstance(value, DTensor) and (owner_of(value := summed(value)) is None or path[1] == "state"):
             sharded[key_of(path)] = split_of(value)
         items[path] = value if isinstance(value, Tensor) else rewrite(value, set_aside, path)
 
-    def set_aside(path: Path, value: Any) -> Any:
+    def set_aside(path: KeyPath, value: Any) -> Any:
         if not isinstance(value, DTensor):
             return value
         add(("hsdp_tensors", key_of(path)), value)
         return {_REFERENCE: key_of(path)}
 
-    def set_aside_own(path: Path, value: Any) -> Any:
+    def set_aside_own(path: KeyPath, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
         name = str(len(items))
@@ -119,7 +119,7 @@ def _nest(items: Items) -> dict[str, Any]:
         node[path[-1]] = value
     listed = {path[:depth] for path in items for depth, part in enumerate(path) if isinstance(part, int)}
 
-    def lists(path: Path, node: Any) -> Any:
+    def lists(path: KeyPath, node: Any) -> Any:
         if path not in listed:
             return node
         return [rewrite(node.get(index), lists, (*path, index)) for index in range(max(node) + 1)]
@@ -163,7 +163,7 @@ def _by_position(optimizer: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     return {**optimizer, "state": state, "param_groups": groups}, names
 
 
-def item_key(path: Path, section: dict[str, Any]) -> str:
+def item_key(path: KeyPath, section: dict[str, Any]) -> str:
     """The name of the item that a path into the checkpoint dict was stored as, apart from the model's own tensors."""
     if path[0] == "optimizer_states" and len(path) >= 5 and path[2] == "state" and isinstance(path[3], int):
         names = section["optimizer_params"]

@@ -13,17 +13,17 @@ from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.tensors import storage_id
-from lightning_hsdp.checkpoint.format.layout import Path, key_of, take_apart
+from lightning_hsdp.checkpoint.format.layout import KeyPath, key_of, take_apart
 from lightning_hsdp.mesh.flat import is_packed
 from lightning_hsdp.mesh.placement import Box, box_shape, is_chosen_copy, own_box
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     """A whole tensor. A tied one names the entry that holds its values."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    same_as: Path | None
+    same_as: KeyPath | None
 
 
 @dataclass
@@ -31,9 +31,9 @@ class Manifest:
     """A rank's share of a checkpoint, without the tensors. Rank 0's describes the checkpoint as a whole."""
 
     # A tensor's description, or the bytes of any other value.
-    entries: dict[Path, Entry | bytes] = field(default_factory=dict)
-    boxes: dict[Path, Box] = field(default_factory=dict)
-    sizes: dict[Path, int] = field(default_factory=dict)
+    entries: dict[KeyPath, TensorEntry | bytes] = field(default_factory=dict)
+    boxes: dict[KeyPath, Box] = field(default_factory=dict)
+    sizes: dict[KeyPath, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -41,10 +41,10 @@ class Snapshot:
     """One rank's tensors to write, with their description and, on rank 0, the rest of the checkpoint."""
 
     manifest: Manifest
-    parts: dict[Path, Tensor]
+    parts: dict[KeyPath, Tensor]
     meta: bytes
     # The parts that are shards of weights or optimizer state, and so are reached only through their sharded tensors.
-    trained: set[Path] = field(default_factory=set)
+    trained: set[KeyPath] = field(default_factory=set)
 
 
 def to_bytes(value: Any) -> bytes:
@@ -76,7 +76,7 @@ def compact(part: Tensor) -> Tensor:
     return part if part.untyped_storage().nbytes() == part.nbytes else part.clone()
 
 
-def _writes(tensor: Tensor, path: Path, rank: int, spread: bool) -> bool:
+def _writes(tensor: Tensor, path: KeyPath, rank: int, spread: bool) -> bool:
     """One holder writes each part. With ``spread``, replicas take turns, so that all nodes share the work."""
     if not isinstance(tensor, DTensor):
         return rank == 0 or path[0] == "hsdp_ranks"
@@ -87,7 +87,7 @@ def take_snapshot(checkpoint: dict[str, Any], rank: int, spread: bool) -> Snapsh
     """The parts are still the live tensors. Everything else is serialized, since callbacks keep changing theirs."""
     items, meta = take_apart(checkpoint, rank)
     snapshot = Snapshot(Manifest(), {}, to_bytes(meta) if rank == 0 else b"")
-    seen: dict[Any, Path] = {}
+    seen: dict[Any, KeyPath] = {}
     for path, value in items.items():
         describes = rank == 0 or path[0] == "hsdp_ranks"
         if not isinstance(value, Tensor) or value.layout != torch.strided or is_packed(value):
@@ -99,7 +99,9 @@ def take_snapshot(checkpoint: dict[str, Any], rank: int, spread: bool) -> Snapsh
             identity = (storage_id(part), part.storage_offset(), part.stride(), part.dtype, value.shape)
             first = seen.setdefault(identity, path)
         if describes:
-            snapshot.manifest.entries[path] = Entry(tuple(value.shape), value.dtype, None if first == path else first)
+            snapshot.manifest.entries[path] = TensorEntry(
+                tuple(value.shape), value.dtype, None if first == path else first
+            )
         if first == path and (part.numel() or not value.numel()) and _writes(value, path, rank, spread):
             snapshot.manifest.boxes[path], snapshot.parts[path] = own_box(value), part.detach()
             if isinstance(value, DTensor) and path[0].startswith(("model", "optimizer_")):
@@ -108,7 +110,7 @@ def take_snapshot(checkpoint: dict[str, Any], rank: int, spread: bool) -> Snapsh
     return snapshot
 
 
-def merge(manifests: list[Manifest]) -> dict[Path, Entry | bytes]:
+def merge(manifests: list[Manifest]) -> dict[KeyPath, TensorEntry | bytes]:
     """All ranks' entries, once it is certain that their parts add up to whole tensors."""
     entries = {path: entry for manifest in manifests for path, entry in manifest.entries.items()}
     covered = dict.fromkeys(entries, 0)
@@ -116,7 +118,7 @@ def merge(manifests: list[Manifest]) -> dict[Path, Entry | bytes]:
         for path in manifest.boxes.keys() & covered.keys():
             covered[path] += math.prod(box_shape(manifest.boxes[path]))
     for path, entry in entries.items():
-        if isinstance(entry, Entry) and entry.same_as is None and covered[path] != math.prod(entry.shape):
+        if isinstance(entry, TensorEntry) and entry.same_as is None and covered[path] != math.prod(entry.shape):
             raise RuntimeError(
                 f"Every rank must put a sharded tensor into the checkpoint, but only some have `{key_of(path)}`."
                 " Run `on_save_checkpoint` and `state_dict` the same way on all ranks."

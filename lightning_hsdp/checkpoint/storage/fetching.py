@@ -15,7 +15,7 @@ _GAP, _REQUEST, _AHEAD = 2**18, 2**24, 2**26
 _VISIBLE_WITHIN, _TELL_AFTER = 70.0, 5.0
 
 
-class Stretch(NamedTuple):
+class ByteRange(NamedTuple):
     file: Location
     start: int
     length: int
@@ -25,9 +25,9 @@ class Stretch(NamedTuple):
         return self.start + self.length
 
 
-def _requests(stretches: Iterable[Stretch]) -> Iterator[tuple[Stretch, list[Stretch]]]:
+def _requests(stretches: Iterable[ByteRange]) -> Iterator[tuple[ByteRange, list[ByteRange]]]:
     """Each request, with the stretches inside it."""
-    request, inside = None, list[Stretch]()
+    request, inside = None, list[ByteRange]()
     for stretch in sorted(stretches, key=lambda each: (each.file.path, each.start)):
         is_near = request and stretch.file == request.file and stretch.start <= request.end + _GAP
         if request and is_near and stretch.end - request.start <= _REQUEST:
@@ -41,11 +41,11 @@ def _requests(stretches: Iterable[Stretch]) -> Iterator[tuple[Stretch, list[Stre
         yield request, inside
 
 
-def fetch(stretches: Iterable[Stretch]) -> Iterator[tuple[Stretch, bytes]]:
+def fetch(stretches: Iterable[ByteRange]) -> Iterator[tuple[ByteRange, bytes]]:
     """The bytes of each stretch, file by file and from the start of each."""
-    running: deque[tuple[Stretch, list[Stretch], Future[bytes]]] = deque()
+    running: deque[tuple[ByteRange, list[ByteRange], Future[bytes]]] = deque()
 
-    def finish_one() -> Iterator[tuple[Stretch, bytes]]:
+    def finish_one() -> Iterator[tuple[ByteRange, bytes]]:
         request, inside, answer = running.popleft()
         data = answer.result()
         return ((each, data[each.start - request.start : each.end - request.start]) for each in inside)

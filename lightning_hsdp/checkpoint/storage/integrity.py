@@ -1,4 +1,4 @@
-"""The format version, checksums, and the seal that carries both at the end of a file.
+"""The format version, checksums, and the footer that carries both at the end of a file.
 
 Pickle and zip readers ignore bytes after their own data, so a sealed file still opens with torch alone.
 """
@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 
 import torch
 
-from lightning_hsdp.checkpoint.storage.fetching import Stretch, fetch
+from lightning_hsdp.checkpoint.storage.fetching import ByteRange, fetch
 from lightning_hsdp.checkpoint.storage.location import ABSENT, Location, side_by_side
 
 FORMAT = 2
@@ -22,11 +22,11 @@ _BLOCK = 2**24
 _WRITE, _READ = 2**22, 2**24
 
 Digest = dict[str, Any]
-Progress = Callable[[int], object]
+ReportProgress = Callable[[int], object]
 
 
 def silently(size: int) -> None:
-    """The `Progress` of callers that show none."""
+    """The `ReportProgress` of callers that show none."""
 
 
 class DamagedCheckpointError(ValueError):
@@ -49,12 +49,12 @@ def check_format(version: object, location: Location) -> None:
         )
 
 
-class Summing:
+class ChecksumWriter:
     """Passes writes on to a file and keeps a CRC-32 of each block, so that ranks can share the checking."""
 
-    def __init__(self, file: IO[bytes], expected_size: int = 0, progress: Progress = silently) -> None:
+    def __init__(self, file: IO[bytes], expected_size: int = 0, progress: ReportProgress = silently) -> None:
         self._file, self._progress = file, progress
-        # Zip readers search only the last 64 kB for their index, which bounds the seal's length.
+        # Zip readers search only the last 64 kB for their index, which bounds the footer's length.
         self._block = max(_BLOCK, expected_size // 1024)
         self._sums: list[int] = []
         self._error: Exception | None = None
@@ -89,24 +89,24 @@ class Summing:
     def digest(self) -> Digest:
         return {"size": self.size, "block": self._block, "crc32": list(self._sums)}
 
-    def seal(self, **details: Any) -> None:
+    def write_footer(self, **details: Any) -> None:
         text = json.dumps({"format": FORMAT, "self": self.digest(), **details}).encode()
         self._file.write(_OPENING + text + b"%08x" % zlib.crc32(text) + _CLOSING)
 
 
-def read_seal(file: Location, tail: bytes, size: int) -> dict[str, Any] | None:
-    """The seal in the last bytes of a file, or None if another tool wrote it."""
+def read_footer(file: Location, tail: bytes, size: int) -> dict[str, Any] | None:
+    """The footer in the last bytes of a file, or None if another tool wrote it."""
     start = tail.rfind(_OPENING)
     if start < 0 and not tail.endswith(_CLOSING):
         return None
     text, checksum = tail[start + len(_OPENING) : -len(_CLOSING) - 8], tail[-len(_CLOSING) - 8 : -len(_CLOSING)]
     if start < 0 or not tail.endswith(_CLOSING) or checksum != b"%08x" % zlib.crc32(text):
         raise damaged(file, "its closing record is cut off or altered")
-    seal = json.loads(text)
-    check_format(seal["format"], file)
-    if size - len(tail) + start != seal["self"]["size"]:
+    footer = json.loads(text)
+    check_format(footer["format"], file)
+    if size - len(tail) + start != footer["self"]["size"]:
         raise damaged(file, "its length is not the one that was written")
-    return seal
+    return footer
 
 
 class Block(NamedTuple):
@@ -119,10 +119,10 @@ class Block(NamedTuple):
     file_lengths: range = range(2**62)
 
 
-def blocks(file: Location, digest: Digest, is_sealed: bool = False) -> list[Block]:
-    """A seal's own reader checks the length of the file that it ends."""
+def blocks(file: Location, digest: Digest, has_footer: bool = False) -> list[Block]:
+    """A footer's own reader checks the length of the file that it ends."""
     size = digest["size"]
-    lengths = range(size, 2**62 if is_sealed else size + 1)
+    lengths = range(size, 2**62 if has_footer else size + 1)
     return [
         Block(file, start, min(digest["block"], size - start), checksum, lengths)
         for start, checksum in zip(range(0, size, digest["block"]), digest["crc32"], strict=True)
@@ -158,10 +158,10 @@ def check_bytes(data: bytes, found: list[Block]) -> None:
         _check_sum(block, zlib.crc32(memoryview(data)[block.start : block.start + block.size]))
 
 
-def check_blocks(found: list[Block], progress: Progress) -> None:
+def check_blocks(found: list[Block], progress: ReportProgress) -> None:
     check_files(found)
     owners = {
-        Stretch(block.file, block.start + done, min(_READ, block.size - done)): block
+        ByteRange(block.file, block.start + done, min(_READ, block.size - done)): block
         for block in found
         for done in range(0, block.size, _READ)
     }

@@ -147,7 +147,7 @@ class Location:
                 start, length = start + len(chunk), length - len(chunk)
         return b"".join(chunks)
 
-    def held(self, until: ExitStack) -> "Location":
+    def kept_open(self, until: ExitStack) -> "Location":
         """The local file that is here now, even after it has been replaced or removed."""
         return Location(f"/dev/fd/{until.enter_context(self.open()).fileno()}", text=str(self))
 

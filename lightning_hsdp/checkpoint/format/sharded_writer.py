@@ -7,16 +7,16 @@ import uuid
 from contextlib import ExitStack, suppress
 
 from lightning_hsdp.checkpoint.format import index
-from lightning_hsdp.checkpoint.format.index import Item, Piece
-from lightning_hsdp.checkpoint.format.layout import Path
-from lightning_hsdp.checkpoint.format.snapshot import Entry, Manifest, Snapshot, compact, merge
+from lightning_hsdp.checkpoint.format.index import IndexEntry, Piece
+from lightning_hsdp.checkpoint.format.layout import KeyPath
+from lightning_hsdp.checkpoint.format.snapshot import Manifest, Snapshot, TensorEntry, compact, merge
 from lightning_hsdp.checkpoint.storage import commit, integrity
 from lightning_hsdp.checkpoint.storage.commit import INDEX, META
 from lightning_hsdp.checkpoint.storage.fetching import becomes_visible
 from lightning_hsdp.checkpoint.storage.location import Location
 from lightning_hsdp.mesh.host import HostGroup
 
-Written = tuple[Manifest, dict[Path, Piece], dict[str, integrity.Digest]]
+Written = tuple[Manifest, dict[KeyPath, Piece], dict[str, integrity.Digest]]
 
 
 def staged_meta(save_id: str) -> str:
@@ -33,7 +33,7 @@ def save(snapshot: Snapshot, target: Location, ranks: HostGroup) -> None:
             undo.callback(_drop, folder, save_id)
             folder.make_dir()
             with (folder / staged_meta(save_id)).create(len(snapshot.meta)) as file:
-                stream = integrity.Summing(file)
+                stream = integrity.ChecksumWriter(file)
                 stream.write(snapshot.meta)
             digests[META] = stream.digest()
             return str(folder), save_id
@@ -64,14 +64,16 @@ def _write_share(snapshot: Snapshot, folder: Location, save_id: str, rank: int, 
     values = {path: entry for path, entry in snapshot.manifest.entries.items() if isinstance(entry, bytes)}
     contents, entries = values | snapshot.parts, snapshot.manifest.entries
 
-    def readers(path: Path) -> int:
+    def readers(path: KeyPath) -> int:
         """What every rank reads comes first, then shards, then this rank's own state. So each reads one stretch."""
         entry = entries.get(path)
-        is_shard = path not in values and not (isinstance(entry, Entry) and entry.shape == snapshot.parts[path].shape)
+        is_shard = path not in values and not (
+            isinstance(entry, TensorEntry) and entry.shape == snapshot.parts[path].shape
+        )
         return 2 if path[0] == "hsdp_ranks" else int(is_shard)
 
     with (folder / name).create(sum(snapshot.manifest.sizes.values())) as file:
-        stream = integrity.Summing(file)
+        stream = integrity.ChecksumWriter(file)
         for path in sorted(contents, key=readers):
             start, value = stream.size, contents[path]
             stream.write(value) if isinstance(value, bytes) else stream.save(compact(value))
@@ -79,24 +81,29 @@ def _write_share(snapshot: Snapshot, folder: Location, save_id: str, rank: int, 
     return snapshot.manifest, pieces, {name: stream.digest()}
 
 
-def _index_items(written: list[Written]) -> dict[Path, Item]:
+def _index_items(written: list[Written]) -> dict[KeyPath, IndexEntry]:
     entries = merge([manifest for manifest, _, _ in written])
-    items = {path: Item(e.shape, e.dtype) if isinstance(e, Entry) else Item() for path, e in entries.items()}
+    items = {
+        path: IndexEntry(e.shape, e.dtype) if isinstance(e, TensorEntry) else IndexEntry()
+        for path, e in entries.items()
+    }
     for _, pieces, _ in written:
         for path in filter(items.__contains__, pieces):
             items[path].pieces.append(pieces[path])
     for path, entry in entries.items():
-        if isinstance(entry, Entry) and entry.same_as:
+        if isinstance(entry, TensorEntry) and entry.same_as:
             items[path] = items[entry.same_as]
     return items
 
 
-def _commit(folder: Location, save_id: str, items: dict[Path, Item], digests: dict[str, integrity.Digest]) -> None:
+def _commit(
+    folder: Location, save_id: str, items: dict[KeyPath, IndexEntry], digests: dict[str, integrity.Digest]
+) -> None:
     folder.sync()
     with commit.replacing(folder / INDEX, sharded=False) as new, new.create() as file:
-        stream = integrity.Summing(file)
+        stream = integrity.ChecksumWriter(file)
         stream.write(index.dump(items))
-        stream.seal(id=save_id, files=digests)
+        stream.write_footer(id=save_id, files=digests)
     if not (folder.is_local or folder.is_object_store):
         (folder / META).unlink()
     (folder / staged_meta(save_id)).move_to(folder / META)

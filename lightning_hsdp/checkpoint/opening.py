@@ -6,15 +6,15 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from lightning_hsdp.checkpoint.format.fabric import as_fabric_state
-from lightning_hsdp.checkpoint.format.file import File, download
-from lightning_hsdp.checkpoint.format.folder import Folder, Head
-from lightning_hsdp.checkpoint.plugin import NO_PLUGIN, Plugin
+from lightning_hsdp.checkpoint.format.full_reader import FullReader, download
+from lightning_hsdp.checkpoint.format.sharded_reader import FolderHeader, ShardedReader
+from lightning_hsdp.checkpoint.plugin import NO_PLUGIN, CheckpointPlugin
 from lightning_hsdp.checkpoint.storage import commit, integrity
 from lightning_hsdp.checkpoint.storage.fetching import becomes_visible
 from lightning_hsdp.checkpoint.storage.location import Location
 from lightning_hsdp.mesh.host import HostGroup
 
-Stored = File | Folder
+CheckpointReader = FullReader | ShardedReader
 # How often opening starts over, because a save came in between.
 _ATTEMPTS = 5
 
@@ -24,9 +24,9 @@ class ReplacedCheckpointError(OSError):
 
 
 @contextmanager
-def opened(
-    path: str | os.PathLike[str], weights_only: bool | None, ranks: HostGroup, plugin: Plugin = NO_PLUGIN
-) -> Iterator[Stored]:
+def open_checkpoint(
+    path: str | os.PathLike[str], weights_only: bool | None, ranks: HostGroup, plugin: CheckpointPlugin = NO_PLUGIN
+) -> Iterator[CheckpointReader]:
     """All that is read inside comes from one save, whatever a running job does meanwhile."""
     with ExitStack() as cleanup:
         for attempt in range(1, _ATTEMPTS + 1):
@@ -39,7 +39,7 @@ def opened(
                     raise
         with (
             _blaming_a_newer_save(stored.location, stored.head.index_bytes)
-            if isinstance(stored, Folder)
+            if isinstance(stored, ShardedReader)
             else nullcontext()
         ):
             yield stored
@@ -59,7 +59,7 @@ def _blaming_a_newer_save(folder: Location, index: bytes) -> Iterator[None]:
         raise
 
 
-def _look(location: Location) -> tuple[str, str, Head | None]:
+def _look(location: Location) -> tuple[str, str, FolderHeader | None]:
     """Where the checkpoint lies, the file that makes it whole, and for a folder its head."""
     if not (found := commit.find(location)):
         if location.is_dir():
@@ -73,12 +73,12 @@ def _look(location: Location) -> tuple[str, str, Head | None]:
         return str(place), str(proof), None
     index = proof.read_all()
     with _blaming_a_newer_save(place, index):
-        return str(place), str(proof), Head.read(place, index)
+        return str(place), str(proof), FolderHeader.read(place, index)
 
 
 def _open(
-    location: Location, weights_only: bool | None, ranks: HostGroup, cleanup: ExitStack, plugin: Plugin
-) -> Stored:
+    location: Location, weights_only: bool | None, ranks: HostGroup, cleanup: ExitStack, plugin: CheckpointPlugin
+) -> CheckpointReader:
     path, proof, head = ranks.on_first(lambda: _look(location))
     place = Location.of(path)
 
@@ -90,18 +90,18 @@ def _open(
 
     ranks.together(check_visible)
     if head is not None:
-        folder = ranks.together(lambda: Folder(place, head, weights_only))
+        folder = ranks.together(lambda: ShardedReader(place, head, weights_only))
         if ranks.size == 1:
             with _blaming_a_newer_save(place, head.index_bytes):
-                folder.hold_files(cleanup)
+                folder.keep_files_open(cleanup)
         return folder
     copy = place if place.is_local else download(place, ranks, cleanup)
-    file = ranks.together(lambda: File(location, copy, weights_only, cleanup, plugin))
+    file = ranks.together(lambda: FullReader(location, copy, weights_only, cleanup, plugin))
     _check_same_file(file, ranks)
     return file
 
 
-def _check_same_file(file: File, ranks: HostGroup) -> None:
+def _check_same_file(file: FullReader, ranks: HostGroup) -> None:
     mine = hash((file.size, *(block.crc32 for block in file.blocks()))) >> 1
     if not ranks.all_equal(mine):
         raise ReplacedCheckpointError(
@@ -110,7 +110,7 @@ def _check_same_file(file: File, ranks: HostGroup) -> None:
         )
 
 
-def verify(stored: Stored, ranks: HostGroup, progress: integrity.Progress = integrity.silently) -> None:
+def verify(stored: CheckpointReader, ranks: HostGroup, progress: integrity.ReportProgress = integrity.silently) -> None:
     """Each rank checks a run of the blocks, so the checkpoint is read once in all, and a rank opens few files."""
 
     def check() -> None:
@@ -121,7 +121,7 @@ def verify(stored: Stored, ranks: HostGroup, progress: integrity.Progress = inte
     ranks.together(check)
 
 
-def lightning_only(checkpoint: dict[str, Any], where: object) -> dict[str, Any]:
+def require_lightning_checkpoint(checkpoint: dict[str, Any], where: object) -> dict[str, Any]:
     """Refuse a file of another Fabric strategy, in which only the user knows the model's key."""
     if "state_dict" not in checkpoint:
         raise ValueError(f"The file {where} is not a Lightning checkpoint: it has no `state_dict`.")
@@ -134,10 +134,12 @@ def read_checkpoint(path: str | os.PathLike[str], weights_only: bool | None = No
     One that Fabric has saved comes with the keys that it was given.
     ``weights_only`` is as in ``torch.load``: by default, no file of the checkpoint can run code.
     """
-    return read_alone(path, weights_only, NO_PLUGIN)
+    return read_in_one_process(path, weights_only, NO_PLUGIN)
 
 
-def read_alone(path: str | os.PathLike[str], weights_only: bool | None, plugin: Plugin) -> dict[str, Any]:
-    with opened(path, weights_only, HostGroup(), plugin) as stored:
+def read_in_one_process(
+    path: str | os.PathLike[str], weights_only: bool | None, plugin: CheckpointPlugin
+) -> dict[str, Any]:
+    with open_checkpoint(path, weights_only, HostGroup(), plugin) as stored:
         verify(stored, HostGroup())
-        return as_fabric_state(lightning_only(stored.load(None, None, optimizers=True), stored.location))
+        return as_fabric_state(require_lightning_checkpoint(stored.load(None, None, optimizers=True), stored.location))

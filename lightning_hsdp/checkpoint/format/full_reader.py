@@ -17,37 +17,37 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_hsdp._torch.tensors import tree_leaves
 from lightning_hsdp.checkpoint.format.fabric import from_fabric_state
-from lightning_hsdp.checkpoint.format.full import PACKED
-from lightning_hsdp.checkpoint.format.layout import SECTION, Path, item_key, rewrite
-from lightning_hsdp.checkpoint.plugin import Plugin
+from lightning_hsdp.checkpoint.format.full_writer import PACKED
+from lightning_hsdp.checkpoint.format.layout import SECTION, KeyPath, item_key, rewrite
+from lightning_hsdp.checkpoint.plugin import CheckpointPlugin
 from lightning_hsdp.checkpoint.storage import integrity
-from lightning_hsdp.checkpoint.storage.integrity import Progress, silently
+from lightning_hsdp.checkpoint.storage.integrity import ReportProgress, silently
 from lightning_hsdp.checkpoint.storage.location import Location
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.placement import ONE_RANKS_PART, box_along, is_split, sharded_along
 
-# Zip readers look this far from the end, so the seal lies there too.
+# Zip readers look this far from the end, so the footer lies there too.
 _TAIL = 2**16
 # The file is mapped anew once this many bytes of weights were handed out, which lets go of their pages.
 _REMAP_AFTER = 2**28
 
 
-class File:
+class FullReader:
     """It is mapped, so a rank reads only the rows that it takes. It is held open, so a later save cannot show through."""
 
     file_count = 1
 
     def __init__(
-        self, location: Location, copy: Location, weights_only: bool | None, until: ExitStack, plugin: Plugin
+        self, location: Location, copy: Location, weights_only: bool | None, until: ExitStack, plugin: CheckpointPlugin
     ) -> None:
         self.location, self._weights_only = location, weights_only
         self._plugin = plugin
-        self._file = replace(copy.held(until), text=str(location))
+        self._file = replace(copy.kept_open(until), text=str(location))
         self.size = self._file.size()
-        self.seal = integrity.read_seal(location, self._file.read(max(self.size - _TAIL, 0), _TAIL), self.size)
+        self.footer = integrity.read_footer(location, self._file.read(max(self.size - _TAIL, 0), _TAIL), self.size)
         self._is_zip = self._file.read(0, 4) == b"PK\x03\x04"
-        if self.seal:
-            self._blocks = integrity.blocks(self._file, self.seal["self"], is_sealed=True)
+        if self.footer:
+            self._blocks = integrity.blocks(self._file, self.footer["self"], has_footer=True)
         else:
             self._blocks = _zip_records(self._file) if self._is_zip else []
         self._state: dict[str, Any] | None = None
@@ -79,7 +79,7 @@ class File:
         return iter(found)
 
     def load(
-        self, mesh: DeviceMesh | None, rank: int | None, optimizers: bool, progress: Progress = silently
+        self, mesh: DeviceMesh | None, rank: int | None, optimizers: bool, progress: ReportProgress = silently
     ) -> dict[str, Any]:
         """Weights stay whole. Other tensors that were sharded, such as a callback's, become shards again."""
         checkpoint = self.outline()
@@ -91,7 +91,7 @@ class File:
         if mesh is None or not section.get("sharded"):
             return checkpoint
 
-        def reshard(path: Path, value: Any) -> Any:
+        def reshard(path: KeyPath, value: Any) -> Any:
             if isinstance(value, Tensor) and (key := item_key(path, section)) in section["sharded"]:
                 dim = section["sharded"][key]
                 # Lightning deep-copies callback state, and a copy of a view takes all of the storage behind it.

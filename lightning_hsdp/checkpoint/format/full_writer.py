@@ -1,4 +1,4 @@
-"""Writing the full format: an ordinary Lightning checkpoint file, with a seal at its end."""
+"""Writing the full format: an ordinary Lightning checkpoint file, with a footer at its end."""
 
 import itertools
 from collections.abc import Iterator
@@ -11,10 +11,10 @@ from lightning_hsdp._torch.tensors import tree_leaves
 from lightning_hsdp.checkpoint.format.fabric import as_fabric_state
 from lightning_hsdp.checkpoint.format.layout import SECTION, Items, own_states, put_together
 from lightning_hsdp.checkpoint.format.relay import relay_to_first
-from lightning_hsdp.checkpoint.format.snapshot import Entry, Manifest, Snapshot, compact, from_bytes, merge, pack
-from lightning_hsdp.checkpoint.plugin import NO_PLUGIN, Plugin
+from lightning_hsdp.checkpoint.format.snapshot import Manifest, Snapshot, TensorEntry, compact, from_bytes, merge, pack
+from lightning_hsdp.checkpoint.plugin import NO_PLUGIN, CheckpointPlugin
 from lightning_hsdp.checkpoint.storage import commit, integrity
-from lightning_hsdp.checkpoint.storage.integrity import FORMAT, Progress, silently
+from lightning_hsdp.checkpoint.storage.integrity import FORMAT, ReportProgress, silently
 from lightning_hsdp.checkpoint.storage.location import Location
 from lightning_hsdp.mesh.host import HostGroup
 
@@ -22,7 +22,7 @@ from lightning_hsdp.mesh.host import HostGroup
 PACKED = "packed_ranks"
 
 
-def save(snapshot: Snapshot, target: Location, ranks: HostGroup, plugin: Plugin = NO_PLUGIN) -> None:
+def save(snapshot: Snapshot, target: Location, ranks: HostGroup, plugin: CheckpointPlugin = NO_PLUGIN) -> None:
     own = ranks.together(lambda: _take_own_state(snapshot))
     described = ranks.gather_on_first((snapshot.manifest, len(own)))
     manifests, lengths = [manifest for manifest, _ in described], [length for _, length in described]
@@ -71,7 +71,7 @@ def _room_for(lengths: list[int]) -> dict[str, Tensor]:
 def _allocate(manifests: list[Manifest]) -> Items:
     items: Items = {}
     for path, entry in merge(manifests).items():
-        if not isinstance(entry, Entry):
+        if not isinstance(entry, TensorEntry):
             items[path] = from_bytes(entry)
         else:
             items[path] = (
@@ -80,7 +80,7 @@ def _allocate(manifests: list[Manifest]) -> Items:
     return items
 
 
-def write(checkpoint: dict[str, Any], target: Location, progress: Progress = silently) -> None:
+def write(checkpoint: dict[str, Any], target: Location, progress: ReportProgress = silently) -> None:
     """From one process, a checkpoint that it has read."""
     section = checkpoint.get(SECTION, {})
     if states := section.get("ranks"):
@@ -92,16 +92,16 @@ def write(checkpoint: dict[str, Any], target: Location, progress: Progress = sil
     _write(checkpoint, target, progress)
 
 
-def _write(checkpoint: dict[str, Any], target: Location, progress: Progress) -> None:
+def _write(checkpoint: dict[str, Any], target: Location, progress: ReportProgress) -> None:
     size = sum(leaf.numel() * leaf.itemsize for leaf in tree_leaves(checkpoint) if isinstance(leaf, Tensor))
     with commit.replacing(target, sharded=False) as new, new.create(size) as file:
-        stream = integrity.Summing(file, size, progress)
+        stream = integrity.ChecksumWriter(file, size, progress)
         stream.save(as_fabric_state(checkpoint))
-        stream.seal()
+        stream.write_footer()
 
 
-def _write_with(plugin: Plugin, checkpoint: dict[str, Any], target: Location) -> None:
-    """The file gets no seal, since its format is the plugin's."""
+def _write_with(plugin: CheckpointPlugin, checkpoint: dict[str, Any], target: Location) -> None:
+    """The file gets no footer, since its format is the plugin's."""
     assert plugin.save is not None
     with commit.replacing_under_own_name(target) as new:
         plugin.save(as_fabric_state(checkpoint), str(new))

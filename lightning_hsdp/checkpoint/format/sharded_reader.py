@@ -14,12 +14,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_hsdp.checkpoint.format import index
 from lightning_hsdp.checkpoint.format.index import Piece
-from lightning_hsdp.checkpoint.format.layout import SECTION, Items, Path, key_of, put_together
-from lightning_hsdp.checkpoint.format.sharded import staged_meta
+from lightning_hsdp.checkpoint.format.layout import SECTION, Items, KeyPath, key_of, put_together
+from lightning_hsdp.checkpoint.format.sharded_writer import staged_meta
 from lightning_hsdp.checkpoint.storage import integrity
 from lightning_hsdp.checkpoint.storage.commit import INDEX, META
-from lightning_hsdp.checkpoint.storage.fetching import Stretch, fetch
-from lightning_hsdp.checkpoint.storage.integrity import Progress, silently
+from lightning_hsdp.checkpoint.storage.fetching import ByteRange, fetch
+from lightning_hsdp.checkpoint.storage.integrity import ReportProgress, silently
 from lightning_hsdp.checkpoint.storage.location import ABSENT, Location
 from lightning_hsdp.mesh.flat import unpacked
 from lightning_hsdp.mesh.placement import Box, box_along, box_shape, sharded_along
@@ -28,58 +28,58 @@ from lightning_hsdp.mesh.placement import Box, box_along, box_shape, sharded_alo
 _BATCH = 2**26
 
 
-class Head(NamedTuple):
+class FolderHeader(NamedTuple):
     """The two files that describe a folder. Rank 0 reads them for all, so that all ranks load the same save."""
 
     index_bytes: bytes
     meta: bytes
-    seal: dict[str, Any] | None
+    footer: dict[str, Any] | None
 
     @classmethod
-    def read(cls, location: Location, index_bytes: bytes) -> "Head":
-        seal = integrity.read_seal(location / INDEX, index_bytes, len(index_bytes))
-        if seal:
-            integrity.check_bytes(index_bytes, integrity.blocks(location / INDEX, seal["self"], is_sealed=True))
-        for name in (staged_meta(seal["id"]), META) if seal else (META,):
+    def read(cls, location: Location, index_bytes: bytes) -> "FolderHeader":
+        footer = integrity.read_footer(location / INDEX, index_bytes, len(index_bytes))
+        if footer:
+            integrity.check_bytes(index_bytes, integrity.blocks(location / INDEX, footer["self"], has_footer=True))
+        for name in (staged_meta(footer["id"]), META) if footer else (META,):
             with suppress(*ABSENT):
                 meta = (location / name).read_all()
-                integrity.check_bytes(meta, integrity.blocks(location / name, seal["files"][META]) if seal else [])
-                return cls(index_bytes, meta, seal)
+                integrity.check_bytes(meta, integrity.blocks(location / name, footer["files"][META]) if footer else [])
+                return cls(index_bytes, meta, footer)
         raise integrity.damaged(location / META, "it is missing")
 
 
-class Folder:
+class ShardedReader:
     """A sharded checkpoint, ours or one of ``FSDPStrategy`` or ``ModelParallelStrategy``."""
 
-    def __init__(self, location: Location, head: Head, weights_only: bool | None) -> None:
+    def __init__(self, location: Location, head: FolderHeader, weights_only: bool | None) -> None:
         self.location, self.head, self._weights_only = location, head, weights_only
-        self.seal = head.seal
+        self.footer = head.footer
         self._items = index.parse(head.index_bytes, location / INDEX, weights_only)
         self._ends: dict[str, int] = {}
         for piece in (piece for item in self._items.values() for piece in item.pieces):
             self._ends[piece.file] = max(self._ends.get(piece.file, 0), piece.offset + piece.length)
-        self._files = {name: location / name for name in (self.seal["files"] if self.seal else self._ends)}
+        self._files = {name: location / name for name in (self.footer["files"] if self.footer else self._ends)}
         self._files.pop(META, None)
         self.file_count = len(self._files) + 2
         self.size = len(head.index_bytes) + len(head.meta) + sum(self._ends.values())
 
-    def hold_files(self, until: ExitStack) -> None:
+    def keep_files_open(self, until: ExitStack) -> None:
         """Keep this save readable after the next one has removed its files, if they are few enough."""
         if self.location.is_local and len(self._files) <= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
             for name, file in self._files.items():
                 try:
-                    self._files[name] = file.held(until)
+                    self._files[name] = file.kept_open(until)
                 except ABSENT:
                     raise integrity.damaged(file, "it is missing") from None
 
     def blocks(self) -> list[integrity.Block]:
         """Other tools write no checksums, so their files are only checked for length."""
-        if not self.seal:
+        if not self.footer:
             return [
                 integrity.Block(file, 0, 0, 0, range(self._ends[name], 2**62)) for name, file in self._files.items()
             ]
         return [
-            block for name, file in self._files.items() for block in integrity.blocks(file, self.seal["files"][name])
+            block for name, file in self._files.items() for block in integrity.blocks(file, self.footer["files"][name])
         ]
 
     def outline(self) -> dict[str, Any]:
@@ -92,7 +92,7 @@ class Folder:
         return put_together(items, self._meta())
 
     @cached_property
-    def _weights(self) -> dict[str, Path]:
+    def _weights(self) -> dict[str, KeyPath]:
         return {path[1]: path for path in self._items if path[0] in ("model", "state_dict")}
 
     def weights(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
@@ -106,14 +106,14 @@ class Folder:
                 batch, size = [], 0
 
     def load(
-        self, mesh: DeviceMesh | None, rank: int | None, optimizers: bool, progress: Progress = silently
+        self, mesh: DeviceMesh | None, rank: int | None, optimizers: bool, progress: ReportProgress = silently
     ) -> dict[str, Any]:
         """With a mesh, tensors that were sharded come as this rank's shards. With a rank, only its own state comes."""
         meta = self._meta()
         sharded = meta.get(SECTION, {}).get("sharded")
         if sharded is None:
             sharded = {key_of(path): 0 for path, item in self._items.items() if item.shape and len(item.pieces) > 1}
-        boxes: dict[Path, Box | None] = {}
+        boxes: dict[KeyPath, Box | None] = {}
         for path, item in self._items.items():
             of_other_rank = path[0] == "hsdp_ranks" and rank not in (None, int(path[1]))
             if not of_other_rank and (optimizers or not path[0].startswith("optimizer_")):
@@ -127,15 +127,15 @@ class Folder:
 
     def _meta(self) -> dict[str, Any]:
         meta = integrity.load(io.BytesIO(self.head.meta), self.location / META, self._weights_only)
-        if SECTION in meta and not self.seal:
+        if SECTION in meta and not self.footer:
             raise integrity.damaged(self.location / INDEX, "its checksums are missing")
         integrity.check_format(meta.get(SECTION, {}).get("format", 0), self.location)
         return meta
 
-    def _read(self, boxes: dict[Path, Box | None], progress: Progress = silently) -> Items:
+    def _read(self, boxes: dict[KeyPath, Box | None], progress: ReportProgress = silently) -> Items:
         """These parts of these items. None stands for the whole."""
         values: Items = dict.fromkeys(boxes)
-        uses: dict[Stretch, list[tuple[Path, Box, Box]]] = {}
+        uses: dict[ByteRange, list[tuple[KeyPath, Box, Box]]] = {}
         for path, wanted in boxes.items():
             item = self._items[path]
             box = tuple(slice(0, length) for length in item.shape) if wanted is None else wanted
@@ -143,7 +143,7 @@ class Folder:
             if [piece.box for piece in pieces] != [box]:
                 values[path] = torch.empty(box_shape(box), dtype=item.dtype, device="cpu")
             for piece in pieces:
-                stretch = Stretch(self._files[piece.file], piece.offset, piece.length)
+                stretch = ByteRange(self._files[piece.file], piece.offset, piece.length)
                 uses.setdefault(stretch, []).append((path, box, piece.box))
         for stretch, data in fetch(uses):
             for path, box, stored in uses[stretch]:
@@ -156,7 +156,7 @@ class Folder:
             progress(len(data))
         return values
 
-    def _pieces_for(self, path: Path, box: Box) -> list[Piece]:
+    def _pieces_for(self, path: KeyPath, box: Box) -> list[Piece]:
         pieces = self._items[path].pieces
         if exact := next((piece for piece in pieces if piece.box == box), None):
             return [exact]
