@@ -18,7 +18,7 @@ from lightning_hsdp.engine.protocol.labels import BARRIER, BROADCASTING, GATHERI
 from lightning_hsdp.job import Job
 from lightning_hsdp.mesh.roles import ranks_per_batch
 from lightning_hsdp.mesh.topology import Topology
-from lightning_hsdp.parallel.tensor.axis import Axis
+from lightning_hsdp.parallel import Axis
 from lightning_hsdp.support.messages import RIGHT_IMPORTS
 
 T = TypeVar("T")

@@ -34,16 +34,15 @@ from lightning_hsdp.mesh.building import build_topology
 from lightning_hsdp.mesh.connection import connect, store_server
 from lightning_hsdp.mesh.host import Channel
 from lightning_hsdp.optim.runner import OptimizerRunner
-from lightning_hsdp.parallel.tensor.by_hand import watch_for_splits
-from lightning_hsdp.parallel.tensor.inputs import Inputs
+from lightning_hsdp.parallel import SameBatchInputs, watch_splits_by_hand
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.sharding.undo import is_managed
 from lightning_hsdp.support.messages import listed
 from lightning_hsdp.support.patches import Patches
-from lightning_hsdp.weights.former import successor
+from lightning_hsdp.weights.init.initialization import Initialization
+from lightning_hsdp.weights.init.late_writes import late_writes_paused
 from lightning_hsdp.weights.init.pretrained import warn_if_other_source
-from lightning_hsdp.weights.init.sources import InitSources
-from lightning_hsdp.weights.init.watching import unwatched
+from lightning_hsdp.weights.replaced import successor
 
 
 class Job:
@@ -88,9 +87,9 @@ class Job:
         # Whether another rank with the same batches comes first, and speaks for both.
         self.repeats_another_rank = self.topology.same_batch.rank > 0
         if self.topology.splits_layers:
-            watch_for_splits.keep_for(self.patches)
+            watch_splits_by_hand.keep_for(self.patches)
         if self.topology.shares_batches:
-            self.inputs = Inputs(self.topology, self.coordinator)
+            self.inputs = SameBatchInputs(self.topology, self.coordinator)
             self.inputs.share_random_state()
             self.patches.wrap(Metric, "Metric.sync", partial(_sync_metric, self.topology.data_parallel.group))
             # What Lightning seeds its sampler with, which may differ from rank to rank.
@@ -102,17 +101,17 @@ class Job:
         return Coordinators.current()
 
     def shard(
-        self, module: nn.Module, options: ShardingOptions, sources: InitSources, convert: Any = None
+        self, module: nn.Module, options: ShardingOptions, initialization: Initialization, convert: Any = None
     ) -> ShardedModel:
         """Reuse the module's shards if they fit. If not, ``convert`` may first change the plain module."""
-        with self.coordinator.spmd_region(), torch.inference_mode(False), unwatched():
+        with self.coordinator.spmd_region(), torch.inference_mode(False), late_writes_paused():
             if (model := ShardedModel.of(module)) and model.reuse_or_undo(self.topology, options):
-                warn_if_other_source(module, sources.pretrained, sources.restored)
+                warn_if_other_source(module, initialization.pretrained, initialization.restored)
             else:
                 self.topology.world.together(partial(_refuse_shards_of_another_model, module))
                 if convert is not None:
                     convert(module)
-                model = ShardedModel(module, self.link, self.tracker, options, sources)
+                model = ShardedModel(module, self.link, self.tracker, options, initialization)
         if options.dtypes.param is not None:  # A call outside a step would meet half weights.
             model.schedule.autocast = self.precision.forward_context
         model.hide_from_transformers()

@@ -17,7 +17,7 @@ from lightning_hsdp.checkpoint.storage.integrity import ReportProgress
 from lightning_hsdp.checkpoint.storage.swapping import scratch_in, swap_files
 from lightning_hsdp.support.extras import require
 from lightning_hsdp.support.messages import listed
-from lightning_hsdp.weights.huggingface.saving import Contents, contents_of
+from lightning_hsdp.weights.huggingface.saving import ExportFolder, folders_of
 from lightning_hsdp.weights.slots import plain_name
 from lightning_hsdp.weights.weight_files import ADAPTER, INDEX, SINGLE
 
@@ -51,7 +51,7 @@ class Export:
             raise ValueError(
                 f"`--prefix` must begin some keys, but {prefix!r} begins none. They begin with: {listed(starts)}"
             )
-        self._parts = contents_of(models.get(prefix, {}), held, dtype)
+        self._parts = folders_of(models.get(prefix, {}), held, dtype)
         sizes = [size for part in self._parts for size in self._sizes(part)]
         self.size, self.count = sum(sizes), len(sizes)
         self.remarks = [remark for part in self._parts for remark in part.remarks]
@@ -59,7 +59,7 @@ class Export:
     def _dtype_of(self, tensor: Tensor) -> torch.dtype:
         return self._dtype if self._dtype and tensor.is_floating_point() else tensor.dtype
 
-    def _sizes(self, part: Contents) -> list[int]:
+    def _sizes(self, part: ExportFolder) -> list[int]:
         tensors = [tensor for conversion in part.conversions for tensor in conversion.outputs.values()]
         return [tensor.numel() * self._dtype_of(tensor).itemsize for tensor in tensors]
 
@@ -74,7 +74,7 @@ class Export:
         if is_model and (folder / "adapter_config.json").exists():
             self.remarks.append("The folder also holds an adapter, which `from_pretrained` will apply to this model.")
 
-    def _files(self, part: Contents) -> dict[str, int]:
+    def _files(self, part: ExportFolder) -> dict[str, int]:
         """The number of tensors in each file, by its name."""
         counts, filled = [0], 0
         for size in self._sizes(part):
@@ -87,7 +87,7 @@ class Export:
             return {ADAPTER if part.is_adapter else SINGLE: counts[0]}
         return {f"model-{n:05}-of-{len(counts):05}.safetensors": count for n, count in enumerate(counts, start=1)}
 
-    def _tensors(self, part: Contents, progress: ReportProgress) -> Iterator[tuple[str, Tensor]]:
+    def _tensors(self, part: ExportFolder, progress: ReportProgress) -> Iterator[tuple[str, Tensor]]:
         stored = self._stored.weights([self._prefix + name for each in part.conversions for name in each.inputs])
         for conversion in part.conversions:
             read = islice(stored, len(conversion.inputs))
@@ -97,7 +97,7 @@ class Export:
                 progress(tensor.numel() * self._dtype_of(tensor).itemsize)
                 yield name, tensor.detach().to(self._dtype_of(tensor))
 
-    def _write_part(self, part: Contents, folder: Path, progress: ReportProgress) -> None:
+    def _write_part(self, part: ExportFolder, folder: Path, progress: ReportProgress) -> None:
         save_file = require("safetensors.torch", "`export`").save_file
         folder.mkdir(exist_ok=True)
         tensors, files = self._tensors(part, progress), self._files(part)

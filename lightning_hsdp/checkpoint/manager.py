@@ -27,7 +27,7 @@ from lightning_hsdp.engine.protocol.gathers import GatherCoordinator
 from lightning_hsdp.engine.schedule import Phase
 from lightning_hsdp.mesh.groups import host_group
 from lightning_hsdp.mesh.placement import with_part
-from lightning_hsdp.parallel.tensor.axis import gathered
+from lightning_hsdp.parallel import unsplit
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.support.messages import rank_zero_warn
 from lightning_hsdp.weights.slots import plain_name
@@ -85,7 +85,7 @@ class Checkpoints:
         """The checkpoint's section holds what the adapter adds: ``own`` for this rank's state, and ``models``."""
         if self._topology.splits_layers:
             with self._coordinator.serving():
-                checkpoint = rewrite(checkpoint, lambda _, value: gathered(value))
+                checkpoint = rewrite(checkpoint, lambda _, value: unsplit(value))
         names, topology, section = _names(models), self._topology, checkpoint[SECTION]
         section |= {"format": FORMAT, "mesh": list(topology.mesh.shape)}
         section["optimizer_params"] = [optimizers.parameter_names(optimizer, names) for optimizer in live]

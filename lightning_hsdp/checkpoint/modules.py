@@ -10,16 +10,16 @@ from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.support.messages import listed
 from lightning_hsdp.weights import huggingface
 from lightning_hsdp.weights.init.adapter_start import AdapterStart
+from lightning_hsdp.weights.init.late_writes import late_writes_paused
 from lightning_hsdp.weights.init.materialize import Materializer
 from lightning_hsdp.weights.init.pretrained import Pretrained
 from lightning_hsdp.weights.init.recording import Recording
-from lightning_hsdp.weights.init.watching import unwatched
 from lightning_hsdp.weights.slots import plain_name, slots_of
 
 _HOST = torch.device("cpu")
 
 
-@unwatched()
+@late_writes_paused()
 def fill_module(
     module: nn.Module, weights: dict[str, Any], models: dict[str, Any], recording: Recording, path: object
 ) -> None:

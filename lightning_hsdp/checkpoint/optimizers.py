@@ -23,7 +23,7 @@ from lightning_hsdp.optim.owners_state import OwnerOnly, with_all_objects
 from lightning_hsdp.optim.runner import OptimizerRunner
 from lightning_hsdp.optim.state import Path, leaves, mapped, parameters, replace_state, wrapped_by
 from lightning_hsdp.support.messages import listed, rank_zero_warn
-from lightning_hsdp.weights.former import successor
+from lightning_hsdp.weights.replaced import successor
 from lightning_hsdp.weights.slots import REPLACED, plain_name
 
 

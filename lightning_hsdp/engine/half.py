@@ -11,7 +11,7 @@ from lightning_hsdp._torch.modules import own_parameters
 from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.engine.proxy.model_parameters import ModelParameters
 from lightning_hsdp.engine.proxy.records import record_of
-from lightning_hsdp.parallel.tensor.split import ParallelLayers
+from lightning_hsdp.parallel import ParallelLayers
 from lightning_hsdp.sharding.half import gathered_in_half
 from lightning_hsdp.sharding.units import UnitPlan
 from lightning_hsdp.support.messages import rank_zero_warn
@@ -74,7 +74,7 @@ def _forward(module: Any, copies: dict[str, LayerCopy], *args: Any, **kwargs: An
 def _weight(module: nn.Module, name: str, copies: dict[str, LayerCopy]) -> Any:
     table = own_parameters(module)
     held = table[name] if name in table else getattr(module, name)
-    if name not in copies or (gathered := copies[name].standing_for(held)) is None:
+    if name not in copies or (gathered := copies[name].gathered_for(held)) is None:
         return held
     if copies[name].is_too_coarse(gathered):
         return _unrounded(gathered)

@@ -45,7 +45,7 @@ from lightning_hsdp.mesh.placement import own_box, whole
 from lightning_hsdp.mesh.topology import Topology
 from lightning_hsdp.optim.shards import ELEMENTWISE, adopt_state
 from lightning_hsdp.optim.state import move_to_host, parameters, swap_in_shards, warn_of_half_weights
-from lightning_hsdp.parallel.tensor.checks import SameBatchChecks
+from lightning_hsdp.parallel import SameBatchChecks
 from lightning_hsdp.replica_sync.all_reduce import ReplicaSync
 from lightning_hsdp.replica_sync.exact import average_what_differs
 from lightning_hsdp.replica_sync.link import Link
@@ -57,8 +57,8 @@ from lightning_hsdp.sharding.units import UnitPlan, select
 from lightning_hsdp.support.messages import rank_zero_warn
 from lightning_hsdp.support.patches import Patches, suspended, temporarily
 from lightning_hsdp.weights import huggingface
-from lightning_hsdp.weights.former import successor
-from lightning_hsdp.weights.init.sources import InitSources
+from lightning_hsdp.weights.init.initialization import Initialization
+from lightning_hsdp.weights.replaced import successor
 from lightning_hsdp.weights.slots import MODEL, Slot, plain_name, slots_of
 
 
@@ -69,7 +69,12 @@ class ShardedModel:
     barriers: Barriers
 
     def __init__(
-        self, module: nn.Module, link: Link, tracker: ShardTracker, options: ShardingOptions, sources: InitSources
+        self,
+        module: nn.Module,
+        link: Link,
+        tracker: ShardTracker,
+        options: ShardingOptions,
+        initialization: Initialization,
     ) -> None:
         self.module = module
         self.link = link
@@ -90,7 +95,7 @@ class ShardedModel:
 
         policy = options.checkpointing_policy
         named = [] if policy == "auto" else select("activation_checkpointing_policy", policy, module)
-        plan, self.split = shard_model(module, self.topology, options, sources)
+        plan, self.parallel_layers = shard_model(module, link, options, initialization)
         self.checkpointed = plan.blocks if policy == "auto" else named
         if policy == "auto" and not self.checkpointed:
             rank_zero_warn("`activation_checkpointing_policy='auto'` has no effect, since the model is a single unit.")
@@ -130,11 +135,13 @@ class ShardedModel:
         self.expects_unused = hooks.keep_layer_drop(self.module) or self.options.find_unused_parameters
         options = replace(self.options, find_unused_parameters=self.expects_unused)
         self.sync = build_sync(self.link, self.params)
-        self.same_batch = SameBatchChecks(self.module, self.split, self.topology, self.coordinator, self.names)
+        self.same_batch = SameBatchChecks(
+            self.module, self.parallel_layers, self.topology, self.coordinator, self.names
+        )
         self.schedule = GatherSchedule(
             self.units, self.link, self.tracker, self.same_batch, self.names, options, self._patches
         )
-        route_copies(self.schedule.parameters, plan, options, self.split, self._patches)
+        route_copies(self.schedule.parameters, plan, options, self.parallel_layers, self._patches)
         self.gradients = Gradients(self.schedule, self.params, self.link, self.sync, self.same_batch, options)
         self.buffers = Buffers(self.module, self.link, self.coordinator, options.buffer_sync)
         for unit in self.units:
@@ -211,7 +218,7 @@ class ShardedModel:
         move_metrics(self.module, self.topology.device)
 
     def _install_hooks(self, above_root_params: set[nn.Module]) -> None:
-        self.split.install(self._patches)
+        self.parallel_layers.install(self._patches)
         # Units come from the outside in, so each module ends up with the innermost one around it.
         unit_around = {module: unit for unit in self.units for module in unit.module.modules()}
         for module in self.checkpointed:
@@ -231,7 +238,7 @@ class ShardedModel:
                 handles.append(hooks.match_input_dtype(module))
         for handle in handles:
             self._patches.enter_context(handle)
-        for region in self.split.regions:
+        for region in self.parallel_layers.regions:
             region.note_own_changes()
         sharded = [slot for slot in self._slots if isinstance(slot.tensor, DTensor)]
         holders = {module for slot in sharded for path in slot.paths for module in path} | {self.module}
@@ -443,7 +450,7 @@ class ShardedModel:
     def _as_plain_module(self, values: Mapping[Slot, Tensor]) -> Iterator[None]:
         held = {slot: slot.tensor for slot in values}
         with without_fsdp_hooks(self.module) as undo, temporarily(self.schedule, "phase", Phase.UNSHARDED):
-            undo.enter_context(temporarily(self.split, "is_suspended", True))
+            undo.enter_context(temporarily(self.parallel_layers, "is_suspended", True))
             for module in self.module.modules():
                 undo.enter_context(suspended(module, ("forward", "__prepare_scriptable__")))
             undo.callback(self._put, held)

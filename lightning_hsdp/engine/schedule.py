@@ -27,7 +27,7 @@ from lightning_hsdp.engine.proxy.tracing import refuse_tracing
 from lightning_hsdp.engine.proxy.tracker import ShardTracker
 from lightning_hsdp.engine.proxy.untraced import UntracedEdits, differ_from_shards
 from lightning_hsdp.engine.visits import Visits
-from lightning_hsdp.parallel.tensor.checks import SameBatchChecks
+from lightning_hsdp.parallel import SameBatchChecks
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.support.patches import Patches, temporarily
 

@@ -27,7 +27,7 @@ def describe(model: ShardedModel) -> str:
     ]
     if topology.splits_layers:
         split = sum(p.spec.shape.numel() for p in model.schedule.parameters.all if p.is_split)
-        layers = sum(bool(layer.slices) for layer in model.split.layers)
+        layers = sum(bool(layer.slices) for layer in model.parallel_layers.layers)
         lines.append(f"  Tensor parallel: {layers} layers, with {split / max(total, 1):.0%} of the parameters")
     if model.checkpointed:
         lines.append(f"  Activation checkpointing: {len(model.checkpointed)} modules")

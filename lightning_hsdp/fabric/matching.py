@@ -8,8 +8,7 @@ from torch import nn
 
 from lightning_hsdp.config.options import Policy, TensorPlan
 from lightning_hsdp.config.settings import ShardingOptions
-from lightning_hsdp.parallel.tensor.by_hand import has_splits
-from lightning_hsdp.parallel.tensor.plan import check_plan
+from lightning_hsdp.parallel import check_plan, is_split_by_hand
 from lightning_hsdp.sharding.units import ignored_slots, select
 from lightning_hsdp.weights import huggingface
 from lightning_hsdp.weights.init.pretrained import pretrained_target
@@ -43,7 +42,7 @@ class OptionMatcher:
         argument = "tensor_parallel_plan"
         if isinstance(plan, dict):
             return {k: v for k, v in plan.items() if self._matches(argument, k, partial(check_plan, module, {k: v}))}
-        find = (lambda: None) if has_splits(module) else partial(check_plan, module, "auto")
+        find = (lambda: None) if is_split_by_hand(module) else partial(check_plan, module, "auto")
         return plan and (plan if self._matches(argument, plan, find) else {})
 
     def options_for(self, module: nn.Module, options: ShardingOptions) -> ShardingOptions:

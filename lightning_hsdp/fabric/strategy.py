@@ -51,8 +51,8 @@ from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.replica_sync.modes import parse_mode
 from lightning_hsdp.support.messages import listed, rank_zero_info, rank_zero_warn
 from lightning_hsdp.support.patches import Patches, temporarily
-from lightning_hsdp.weights.former import Former
-from lightning_hsdp.weights.init.sources import InitSources, empty_init_if
+from lightning_hsdp.weights.init.initialization import Initialization, empty_init_if
+from lightning_hsdp.weights.replaced import ReplacedTensor
 from lightning_hsdp.weights.slots import plain_name
 
 _Path = str | os.PathLike[str]
@@ -125,14 +125,18 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
                 "`unshard_after_run=True` has no effect under Fabric, whose run has no end. Use `full_state_dict`."
             )
         self._backward_sync_control = internals.AccumulationControl()
-        self._sources = InitSources(self.settings.param_init_fn, None)
+        self._initialization = Initialization(self.settings.param_init_fn, self.settings.pretrained)
         # Whether we are in an optimizer step, or loading an optimizer's state.
         self._owns_optimizer = False
 
     def __getstate__(self) -> dict[str, Any]:
         """After the launch, a copy has no use for what was recorded of the models."""
-        sources = self._sources if self._job is None else InitSources(self.settings.param_init_fn, None)
-        return super().__getstate__() | {"_sources": sources}
+        initialization = (
+            self._initialization
+            if self._job is None
+            else Initialization(self.settings.param_init_fn, self.settings.pretrained)
+        )
+        return super().__getstate__() | {"_initialization": initialization}
 
     @property
     def precision(self) -> HSDPPrecision:
@@ -173,7 +177,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
     @override
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         """On the host, or with ``empty_init`` on the meta device: a whole model may not fit on the accelerator."""
-        with self._sources.building(), empty_init_if(empty_init), self.precision.module_init_context():
+        with self._initialization.building(), empty_init_if(empty_init), self.precision.module_init_context():
             yield
 
     @override
@@ -187,15 +191,15 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         self.precision.setting_up = None
         self._wait_for_all_ranks("`fabric.setup`")
         known = {key for model in self._models() if model.module is not module for key in model.names}
-        if shared := [name for name, p in module.named_parameters() if id(p) in known or isinstance(p, Former)]:
+        if shared := [name for name, p in module.named_parameters() if id(p) in known or isinstance(p, ReplacedTensor)]:
             raise ValueError(
                 f"These parameters belong to a model that has already been set up: {listed(shared, 3)}."
                 " Put models that share weights into one `nn.Module`, and set that up."
             )
         self._count += 1
         pretrained = self._matcher.pretrained_for(module, self.settings.pretrained, is_first=self._count == 1)
-        sources = replace(self._sources, pretrained=self.topology.world.first(pretrained))
-        model = self.job.shard(module, self._matcher.options_for(module, self.job.options), sources)
+        initialization = replace(self._initialization, pretrained=self.topology.world.first(pretrained))
+        model = self.job.shard(module, self._matcher.options_for(module, self.job.options), initialization)
         rank_zero_info(describe(model))
         internals.set_device_mesh(module, self.device_mesh)
         self._modules[self._count] = stepped = ShardedModuleWrapper(model, self._count, self.job, self._matcher.check)
@@ -253,7 +257,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
     def _is_outdated(self, optimizer: Optimizer) -> bool:
         """Whether it was set up before its model, or has been given more parameters since."""
         is_new = any(optimizer not in self._optimizers.get(model, ()) for model in self._models(optimizer))
-        return is_new or any(isinstance(param, Former) for param in parameters(optimizer))
+        return is_new or any(isinstance(param, ReplacedTensor) for param in parameters(optimizer))
 
     def _trained_by(self, optimizer: Optimizer) -> list[ShardedModel]:
         self.job.coordinator.serve_until_all_arrive()

@@ -32,7 +32,7 @@ from lightning_hsdp.optim.state import leaves, mapped, parameters, settings_of
 from lightning_hsdp.optim.whole import WholeLayout, mean_loss, trained_shards
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.support.patches import Patches, temporarily
-from lightning_hsdp.weights.former import pass_on, successor
+from lightning_hsdp.weights.replaced import redirect_to, successor
 
 
 class _Disguising(OptimizerLayout):
@@ -183,7 +183,7 @@ class OnDemandLayout(_Disguising):
             set_own_grad(param, None if grad is None else with_part(param, local(grad)))
         for tensor in tensors:
             if not isinstance(tensor, torch.nn.Parameter) and (value := values.get(record_of(tensor))) is not None:
-                pass_on(tensor, value.detach())
+                redirect_to(tensor, value.detach())
         _replace_in_place(self.optimizer.state)
         layout = WholeLayout(self.optimizer, self.link, self.tracker, self._draws, keeps_memory=True)
         self._take(layout, f", since it {cause}")

@@ -18,7 +18,7 @@ from lightning_hsdp.engine.proxy.sharded import adopt
 from lightning_hsdp.engine.proxy.swapping import swap_in_shards_of
 from lightning_hsdp.mesh.placement import with_part
 from lightning_hsdp.support.messages import listed, rank_zero_warn
-from lightning_hsdp.weights.former import successor
+from lightning_hsdp.weights.replaced import successor
 
 Path = tuple[Any, ...]
 SCALARS = (int, float, complex, str, bytes, type(None))

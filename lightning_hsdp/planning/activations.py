@@ -15,9 +15,7 @@ from torch import Tensor, nn
 from lightning_hsdp._torch.modules import RunningStatsNorm
 from lightning_hsdp._torch.tensors import TorchDispatchMode, fake_tensors, storage_id, tree_leaves
 from lightning_hsdp.config.options import HALF, Dtypes
-from lightning_hsdp.parallel.tensor.activations import SplitTensor
-from lightning_hsdp.parallel.tensor.axis import Axis
-from lightning_hsdp.parallel.tensor.split import ParallelLayers
+from lightning_hsdp.parallel import Axis, ParallelLayers, SplitTensor
 from lightning_hsdp.sharding.hooks import checkpoint_activations
 from lightning_hsdp.support.patches import Patches
 from lightning_hsdp.weights import huggingface

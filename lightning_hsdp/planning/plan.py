@@ -11,7 +11,7 @@ from torch import nn
 from lightning_hsdp.config.options import count, dtypes_for
 from lightning_hsdp.config.settings import MeshRequest, Settings, ShardingOptions
 from lightning_hsdp.mesh.axes import divisors, mesh_shape
-from lightning_hsdp.parallel.tensor.split import ParallelLayers
+from lightning_hsdp.parallel import ParallelLayers
 from lightning_hsdp.planning.activations import Activations, CountingAxis, measure
 from lightning_hsdp.planning.estimate import Estimate
 from lightning_hsdp.planning.link import advise

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from lightning_hsdp.config.settings import ShardingOptions
-from lightning_hsdp.parallel.tensor.split import ParallelLayers
+from lightning_hsdp.parallel import ParallelLayers
 from lightning_hsdp.sharding.half import gathered_in_half
 from lightning_hsdp.sharding.units import UnitPlan
 from lightning_hsdp.weights.slots import Slot

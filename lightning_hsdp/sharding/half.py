@@ -29,17 +29,17 @@ _CONV1D = "transformers.pytorch_utils", "Conv1D"
 _PARAMETERS = ("weight", "bias")
 
 
-def gathered_in_half(layout: UnitPlan, options: ShardingOptions, split: Sequence["Layer"] = ()) -> set[Slot]:
+def gathered_in_half(plan: UnitPlan, options: ShardingOptions, split: Sequence["Layer"] = ()) -> set[Slot]:
     """None of the root's, which any code in a step may use, and none with offload, whose shards are on the host."""
     if options.dtypes.autocast is None or options.dtypes.param is not None or options.cpu_offload:
         return set()
     found = set()
     # A split layer has its own way to compute with the parameters that it does not slice.
     unsliced = {(layer.module, name) for layer in split for name in _PARAMETERS if name not in layer.slices}
-    for unit, slots in list(layout.units.items())[:-1]:
+    for unit, slots in list(plan.units.items())[:-1]:
         named = {name for module in unit.modules() for name in _layers_reached_into(module)}
         for slot in slots:
-            is_shard = slot.is_parameter and slot not in layout.replicated and slot.tensor.dtype == torch.float32
+            is_shard = slot.is_parameter and slot not in plan.replicated and slot.tensor.dtype == torch.float32
             is_named = any(named.intersection(name.split(".")[-2:-1]) for name in slot.names)
             is_only_rounded = all(holder not in unsliced and _is_only_rounded(*holder) for holder in slot.holders)
             if is_shard and is_only_rounded and not is_named:

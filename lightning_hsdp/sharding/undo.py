@@ -11,7 +11,7 @@ from lightning_hsdp._torch.dtensor import LOCAL_SHARD, SPEC
 from lightning_hsdp._torch.fsdp2.modules import remove_fsdp
 from lightning_hsdp._torch.identity import become, unprofiled
 from lightning_hsdp.mesh.placement import whole
-from lightning_hsdp.weights.former import pass_on
+from lightning_hsdp.weights.replaced import redirect_to
 from lightning_hsdp.weights.slots import CLASS, HOOKS, RECORD, REPLACED, Slot, slots_of
 
 # Set on a shard that no unit manages any more.
@@ -67,7 +67,7 @@ def take_place_of(old: Tensor, slot: Slot) -> None:
         slot.put(old)
     else:
         setattr(old, REPLACED, slot.name)
-        pass_on(old, new)
+        redirect_to(old, new)
 
 
 def _hand_over(old: Tensor, new: Tensor) -> None:

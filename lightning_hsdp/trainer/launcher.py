@@ -55,7 +55,7 @@ def _take_weights(trainer: Any, path: str, models: dict[str, Any]) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
         lacking = module.load_state_dict(weights, strict=False).unexpected_keys
-    fill_module(module, weights, models, trainer.strategy.sources.recording, path)
+    fill_module(module, weights, models, trainer.strategy.initialization.recording, path)
     internals.set_device(module, torch.device("cpu"))
     if lacking:
         raise ValueError(f"Only the ranks have built {listed(lacking, 3)}. Build them in `configure_model`.")

@@ -13,8 +13,8 @@ from lightning_hsdp.checkpoint.opening import open_checkpoint, require_lightning
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.support.messages import RIGHT_IMPORTS
 from lightning_hsdp.trainer import internals
+from lightning_hsdp.weights.init.initialization import building_on_host
 from lightning_hsdp.weights.init.recording import Recording
-from lightning_hsdp.weights.init.sources import with_memory
 
 ModuleT = TypeVar("ModuleT", bound=LightningModule)
 
@@ -37,10 +37,10 @@ def load_from_checkpoint(
         verify(stored, HostGroup())
         checkpoint = require_lightning_checkpoint(stored.load(None, 0, optimizers=False), stored.location)
     recording = Recording()
-    with warnings.catch_warnings(), with_memory(), recording.running():
+    with warnings.catch_warnings(), building_on_host(), recording.running():
         warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
         module: Any = internals.instantiate_from_checkpoint(cls, checkpoint, strict=strict, **hyperparameters)
-    with with_memory():
+    with building_on_host():
         fill_module(module, checkpoint["state_dict"], checkpoint.get(SECTION, {}).get("models", {}), recording, path)
     internals.set_device(module, torch.device("cpu"))
     return module

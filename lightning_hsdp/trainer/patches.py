@@ -24,7 +24,7 @@ from lightning_hsdp.trainer.job import TrainerJob
 from lightning_hsdp.trainer.last_round import LastRound
 from lightning_hsdp.trainer.precision import HSDPPrecision
 from lightning_hsdp.trainer.preemption import STOP, note_signal
-from lightning_hsdp.weights.init.sources import with_memory
+from lightning_hsdp.weights.init.initialization import building_on_host
 
 
 def install(trainer: Trainer, run: TrainerJob) -> None:
@@ -136,7 +136,7 @@ def install_on_import() -> None:
         return None if isinstance(connector.trainer.strategy, BaseStrategy) else requeue_path.fget(connector)
 
     def load_module(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with with_memory():
+        with building_on_host():
             return original(*args, **kwargs)
 
     PERMANENT.wrap(saving, "saving._load_state", load_module)

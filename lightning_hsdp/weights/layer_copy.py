@@ -18,7 +18,7 @@ class LayerCopy:
     # The dtype of the autocast that would round the weight in the same way, if the copy is only fit for that.
     rounded_for: torch.dtype | None = None
 
-    def standing_for(self, held: Tensor) -> Tensor | None:
+    def gathered_for(self, held: Tensor) -> Tensor | None:
         """None outside the unit's forward, and if the module has ``held`` from ``functional_call``."""
         gathered = self.gathered
         if held is not self.shard or gathered is None or hasattr(type(gathered), "IS_PROXY"):

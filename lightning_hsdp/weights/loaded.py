@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightning_hsdp._torch.modules import own_buffers, own_parameters
 from lightning_hsdp.support.patches import PERMANENT
 from lightning_hsdp.weights.huggingface import adapters
-from lightning_hsdp.weights.init.watching import is_watched
+from lightning_hsdp.weights.init.late_writes import is_recorded
 from lightning_hsdp.weights.slots import Slot
 
 # Set on a module, to a dict from the name of each tensor that was given a value, to whether it could take it.
@@ -26,7 +26,7 @@ def _mark(module: nn.Module, attribute: str, tensor: Tensor) -> None:
 
 
 def _load_state_dict(original: Any, self: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-    if any(map(is_watched, self.parameters())):  # The recording keeps the values.
+    if any(map(is_recorded, self.parameters())):  # The recording keeps the values.
         warnings.filterwarnings("ignore", "for .*: copying from a non-meta parameter")
     result = original(self, state_dict, *args, **kwargs)
     for prefix, module in self.named_modules(remove_duplicate=False):
@@ -68,11 +68,11 @@ def was_moved_to_meta(slot: Slot) -> bool:
     return slot.tensor.is_meta and was_given and is_adapter
 
 
-def mark_source(model: nn.Module, written: str, resolved: str) -> None:
+def mark_pretrained(model: nn.Module, written: str, resolved: str) -> None:
     vars(model)[_SOURCE] = written, resolved
 
 
-def source_of(model: nn.Module) -> str | None:
+def pretrained_name_of(model: nn.Module) -> str | None:
     """An absolute path, or a name with its commit."""
     return vars(model).get(_SOURCE, (None, None))[1]
 

@@ -119,7 +119,7 @@ class _Place:
     offset: int
 
 
-class Files:
+class WeightFiles:
     """Each header is read once. Nothing stays open or mapped, so memory holds only the rows that are in use."""
 
     def __init__(self, source: str, path: Path, for_transformers: bool) -> None:

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from lightning_hsdp import load_from_checkpoint
 from lightning_hsdp.cli.main import main
 from lightning_hsdp.mesh.host import HostGroup
-from lightning_hsdp.weights.init.on_demand import OnDemand
+from lightning_hsdp.weights.init.lazy_tensors import LazyTensors
 from lightning_hsdp.weights.init.pretrained import Pretrained
 from tests.ranks import run, run_fresh
 from tests.sharding.test_transformers import Wrapper, build, data, logits, on_meta
@@ -300,12 +300,12 @@ def test_a_start_that_rewrites_the_base_at_random_is_repeated_on_resume():
 
 
 def test_weights_on_demand_are_read_again_once_others_took_their_memory():
-    reads, source = [], OnDemand()
+    reads, source = [], LazyTensors()
     values = torch.arange(3 * 4096.0).view(3, 4096)
     first, second, third = (
         source.tensor(row, lambda n=n: reads.append(n) or values[n]) for n, row in enumerate(values)
     )
-    with source.serving():
+    with source.loading():
         torch.zeros_like(first), first[:5]
         assert not source.was_read
         results = [first * 1, second.add_(1), first * 1, third.numpy(), first * 1, second * 1]

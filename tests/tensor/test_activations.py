@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_hsdp import read_checkpoint
 from lightning_hsdp.parallel.tensor import rules
 from lightning_hsdp.parallel.tensor.activations import as_split, own_slice
-from lightning_hsdp.parallel.tensor.axis import Axis, Cut, gathered
+from lightning_hsdp.parallel.tensor.axis import Axis, Cut, unsplit
 from lightning_hsdp.parallel.tensor.parts import Part
 from tests.ranks import launch, run
 from tests.support import assert_close, loader, rank, single
@@ -99,7 +99,7 @@ def chain(seed, axis, device):
     x = as_split(axis.take(x, dim), dim, shape[dim], axis) if axis else x * 1
     for _ in range(4):
         x = random_step(draw, x)
-    x = gathered(x)
+    x = unsplit(x)
     x.sin().sum().backward()
     return x.detach().cpu(), leaf.grad.cpu()
 

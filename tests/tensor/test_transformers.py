@@ -86,7 +86,7 @@ def test_slices_are_plain_only_while_all_the_code_around_them_is_the_familys(dev
             options = {"unshard_after_run": False, "activation_checkpointing_policy": "auto"}
             split(device, 2, options, "auto").fit(module := cls(make), data())
             found[name] = weights(module)
-            has_split_tensors.append(ShardedModel.of(module).split.axis.has_split_tensors)
+            has_split_tensors.append(ShardedModel.of(module).parallel_layers.axis.has_split_tensors)
         return found, has_split_tensors
 
     found, has_split_tensors = run(body)[0]
@@ -181,7 +181,9 @@ def assert_recomputed_like_one_process(device, modules):
         for make in modules:
             options = {"unshard_after_run": False, "activation_checkpointing_policy": "auto"}
             split(device, 1, options, "auto").fit(module := make(), data(is_alone=True))
-            found.append((weights(module), all(region.is_trusted for region in ShardedModel.of(module).split.regions)))
+            found.append(
+                (weights(module), all(region.is_trusted for region in ShardedModel.of(module).parallel_layers.regions))
+            )
         return found
 
     found, are_plain = zip(*run(body, 2)[1], strict=True)

@@ -28,7 +28,7 @@ from lightning_hsdp.engine.proxy.parameters import ParameterRecord
 from lightning_hsdp.engine.proxy.sharded import number_gradients
 from lightning_hsdp.engine.schedule import GatherSchedule
 from lightning_hsdp.mesh.placement import box_in_slice, box_shape, is_copied, slice_box, with_part
-from lightning_hsdp.parallel.tensor.checks import SameBatchChecks
+from lightning_hsdp.parallel import SameBatchChecks
 from lightning_hsdp.replica_sync.all_reduce import ReplicaSync
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.support.messages import listed, rank_zero_warn

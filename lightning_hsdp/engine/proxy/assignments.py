@@ -24,7 +24,7 @@ from lightning_hsdp._torch.tensors import (
 from lightning_hsdp.engine.protocol.gathers import Mode
 from lightning_hsdp.engine.proxy.parameters import ParameterRecord
 from lightning_hsdp.engine.proxy.records import record_of
-from lightning_hsdp.parallel.tensor.axis import gathered
+from lightning_hsdp.parallel import unsplit
 from lightning_hsdp.support.patches import Patches
 
 
@@ -82,7 +82,7 @@ def _get_data(tensor: Tensor) -> Tensor:
 
 @torch.compiler.disable
 def _set_data(tensor: Tensor, value: Tensor) -> None:
-    value = gathered(value)
+    value = unsplit(value)
     if parameter := _touch(tensor):
         return parameter.assign_data(value)
     if tensor.__class__ is DTensor and record_of(tensor):  # In an optimizer's step.

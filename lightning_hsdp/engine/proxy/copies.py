@@ -24,7 +24,7 @@ from lightning_hsdp.mesh.placement import whole
 from lightning_hsdp.support.messages import WHOLE_MODEL
 from lightning_hsdp.support.patches import Patches, without_patches
 from lightning_hsdp.weights import huggingface
-from lightning_hsdp.weights.former import pass_on, successor
+from lightning_hsdp.weights.replaced import redirect_to, successor
 from lightning_hsdp.weights.slots import MODEL
 
 
@@ -78,14 +78,14 @@ def unshard_snapshots(coordinator: GatherCoordinator, peers: HostGroup) -> None:
     records: dict[int, ShardRecord] = {}
     for tensor, record in found:
         if isinstance(record, ParameterRecord) and record_of(successor(record.shard)) is not record:
-            pass_on(tensor, successor(record.shard).detach())
+            redirect_to(tensor, successor(record.shard).detach())
         elif record and record.coordinator is coordinator and record.number != UNNAMED and record.is_snapshot:
             kept.setdefault(record.number, []).append(tensor)
             records[record.number] = record
     for number in agreements.numbers_on_every_rank(peers, kept):
         value = whole(records[number].to_gather()).to("cpu", copy=True)
         for holder in kept[number]:
-            pass_on(holder, value)
+            redirect_to(holder, value)
 
 
 def _save_pretrained(

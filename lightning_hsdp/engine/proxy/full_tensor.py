@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from lightning_hsdp._torch.dtensor import Slotless, SubclassDispatch
 from lightning_hsdp._torch.tensors import compiled_only_inline, set_own_data, tree_leaves, without_overrides
 from lightning_hsdp.engine.proxy.records import note_raw_access, write_back_everywhere
-from lightning_hsdp.weights.former import Former
+from lightning_hsdp.weights.replaced import ReplacedTensor
 
 _COMPUTED = {"T", "mT", "H", "mH", "real", "imag"}
 _WRITING = {f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itruediv", "idiv", "ipow", "imod")}
@@ -48,7 +48,7 @@ def call_natively(function: Callable[..., Any], types: Any, args: Any = (), kwar
 def call_last(function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """A tensor that stands in for another must first have its turn, to put that one in its place."""
     for cls in classes_in(types, args):
-        if issubclass(cls, Former) or hasattr(cls, "IS_PROXY"):
+        if issubclass(cls, ReplacedTensor) or hasattr(cls, "IS_PROXY"):
             return cls.__torch_function__(function, types, args, kwargs)
     return call_natively(function, types, args, kwargs)
 

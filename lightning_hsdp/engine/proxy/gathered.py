@@ -16,7 +16,7 @@ from lightning_hsdp._torch.tensors import (
 )
 from lightning_hsdp.engine.proxy.full_tensor import call_natively, classes_in, is_in_place, is_lookup
 from lightning_hsdp.engine.proxy.records import record_of
-from lightning_hsdp.weights.former import Former
+from lightning_hsdp.weights.replaced import ReplacedTensor
 
 if TYPE_CHECKING:
     from lightning_hsdp.engine.proxy.parameters import ParameterRecord
@@ -72,8 +72,8 @@ def proxy_class_for(whole: type[nn.Parameter]) -> type[GatheredParameter]:
 
 @torch.compiler.disable
 def _call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if any(issubclass(cls, Former) for cls in classes_in(types, args)):
-        return Former.__torch_function__(function, types, args, kwargs)
+    if any(issubclass(cls, ReplacedTensor) for cls in classes_in(types, args)):
+        return ReplacedTensor.__torch_function__(function, types, args, kwargs)
     if is_lookup(function) or (name := getattr(function, "__name__", "")) in _WITHOUT_VALUES:
         return call_natively(function, (), args, kwargs)
     copies = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, GatheredParameter)]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lightning_hsdp import runtime
 from lightning_hsdp._torch.optim import is_for_the_compiler
 from lightning_hsdp._torch.tensors import compiled_only_inline
-from lightning_hsdp.parallel.tensor.axis import gathered
+from lightning_hsdp.parallel import unsplit
 from lightning_hsdp.support.patches import Patches
 from lightning_hsdp.weights.slots import RECORD
 
@@ -45,7 +45,7 @@ def _get_grad(param: Any) -> Tensor | None:
 @compiled_only_inline
 def _set_grad(param: Any, value: Tensor | None = None) -> None:
     if (shard := _shard_behind(param)) is None:
-        super(nn.Parameter, type(param)).grad.__set__(param, value if value is None else gathered(value))
+        super(nn.Parameter, type(param)).grad.__set__(param, value if value is None else unsplit(value))
     else:
         shard.grad = value
 

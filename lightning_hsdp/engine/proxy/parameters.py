@@ -34,7 +34,7 @@ from lightning_hsdp.engine.proxy.sharded import adopt, check_assignment
 from lightning_hsdp.engine.proxy.tracker import ShardTracker
 from lightning_hsdp.engine.visits import Visits
 from lightning_hsdp.mesh.placement import box_in_slice, box_shape, slice_box
-from lightning_hsdp.parallel.tensor.axis import Axis
+from lightning_hsdp.parallel import Axis
 from lightning_hsdp.sharding.undo import whole_class
 from lightning_hsdp.support.messages import rank_zero_warn
 from lightning_hsdp.weights.slots import HOOKS

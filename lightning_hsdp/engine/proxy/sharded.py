@@ -34,7 +34,7 @@ from lightning_hsdp.engine.proxy.full_tensor import call_last
 from lightning_hsdp.engine.proxy.origins import note_origin
 from lightning_hsdp.engine.proxy.records import ShardRecord, record_of
 from lightning_hsdp.mesh.placement import awaits_sum, conform, is_split, whole, with_part
-from lightning_hsdp.parallel.tensor.axis import gathered
+from lightning_hsdp.parallel import unsplit
 from lightning_hsdp.sharding.undo import plain_parameter
 from lightning_hsdp.support.messages import WHOLE_MODEL
 from lightning_hsdp.support.patches import Patches
@@ -240,7 +240,7 @@ def refusing_edits(viewed: DTensor, view: DTensor) -> DTensor:
 def _to_assign(value: Tensor) -> Tensor:
     """A plain tensor or a ``DTensor``, in place of a split activation or of a tensor in facade."""
     record = vars(value)[RECORD] if FACADE in vars(value) else None
-    return adopt(from_local_and_spec(record.local_shard, record.spec), record) if record else gathered(value)
+    return adopt(from_local_and_spec(record.local_shard, record.spec), record) if record else unsplit(value)
 
 
 def adopt(tensor: DTensor, record: ShardRecord) -> DTensor:

@@ -24,7 +24,7 @@ from lightning_hsdp._torch.tensors import (
     written_arguments,
 )
 from lightning_hsdp.parallel.tensor import rules
-from lightning_hsdp.parallel.tensor.axis import Axis, Cut, gathered
+from lightning_hsdp.parallel.tensor.axis import Axis, Cut, unsplit
 from lightning_hsdp.parallel.tensor.parts import Geometry, Part
 from lightning_hsdp.support.messages import rank_zero_warn
 from lightning_hsdp.support.patches import Patches
@@ -178,7 +178,7 @@ def split_activations(patches: Patches) -> None:
     patches.replace(Tensor, "Tensor.__coerce_same_metadata_as_tangent__", _as_tangent)
     give_full_tensors_to_flex_attention(SplitTensor, _gathered_for_flex_attention, patches)
     # One rank alone may save or read a buffer.
-    hook = register_module_buffer_registration_hook(lambda module, name, buffer: gathered(buffer))
+    hook = register_module_buffer_registration_hook(lambda module, name, buffer: unsplit(buffer))
     patches.undo_with("Module.register_buffer", hook.remove)
 
 
@@ -288,7 +288,7 @@ class _PlainGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> Any:
-        return gathered(grad)
+        return unsplit(grad)
 
 
 def with_plain_gradient(whole: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ class Axis:
 
     def __post_init__(self) -> None:
         # The engine's hook before each collective outside compiled code. It gets what this rank is about to do.
-        self.meet: Callable[[str], None] = lambda action: None
+        self.before_collective: Callable[[str], None] = lambda action: None
         self.has_split_tensors = False
         # Only a number can go into a compiled graph.
         self.number = next(_numbers)
@@ -64,14 +64,14 @@ class Axis:
         if is_traced(tensor):
             all_reduce_in_graph(tensor, self.group)
         else:
-            self.meet("sums the slices of a split layer")
+            self.before_collective("sums the slices of a split layer")
             dist.all_reduce(tensor, group=self.group)
 
     def all_gather(self, parts: list[Tensor], tensor: Tensor, user: str) -> None:
         if is_traced(tensor):
             all_gather_in_graph(parts, tensor, self.group)
         else:
-            self.meet(f"gathers a split activation for {user}")
+            self.before_collective(f"gathers a split activation for {user}")
             dist.all_gather(parts, tensor, group=self.group)
 
     def span(self, length: int) -> slice:
@@ -110,11 +110,11 @@ class Axis:
 
     def sum(self, term: Tensor) -> Tensor:
         """From each rank's term of a sum to the whole."""
-        return _Sum.apply(term, self)
+        return _SumOverRanks.apply(term, self)
 
     def spread(self, whole: Tensor) -> Tensor:
         """For a whole tensor that each rank goes on to use in its own way, so that each gets a term of its gradient."""
-        whole = gathered(whole)
+        whole = unsplit(whole)
         return _Spread.apply(whole, self) if whole.requires_grad else whole
 
     def join(self, part: Tensor, dim: int, length: int) -> Tensor:
@@ -123,11 +123,11 @@ class Axis:
 
     def take(self, whole: Tensor, dim: int) -> Tensor:
         """From the whole to this rank's slice of a dimension."""
-        return _Take.apply(gathered(whole), dim % whole.ndim, self)
+        return _Take.apply(unsplit(whole), dim % whole.ndim, self)
 
 
 @torch.compiler.allow_in_graph
-def gathered(tensor: Tensor) -> Tensor:
+def unsplit(tensor: Tensor) -> Tensor:
     """On all ranks of the tensor group: a plain tensor in place of a `SplitTensor`, inside autograd."""
     return tensor.as_plain() if hasattr(type(tensor), "as_plain") else tensor  # type: ignore[attr-defined]
 
@@ -146,7 +146,7 @@ def uses_a_slice(whole: Tensor, weights: set[int]) -> bool:
     return False
 
 
-class _Sum(torch.autograd.Function):
+class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, term: Tensor, axis: Axis) -> Tensor:
         context.axis, total = axis, term.clone(memory_format=torch.contiguous_format)

@@ -23,10 +23,10 @@ from lightning_hsdp._torch.modules import own_buffers, own_parameters, take_forw
 from lightning_hsdp._torch.tensors import tree_leaves, tree_map_only, version
 from lightning_hsdp.mesh.placement import from_slice, split_of, whole
 from lightning_hsdp.parallel.tensor.activations import as_split, own_slice, split_dim, with_plain_gradient
-from lightning_hsdp.parallel.tensor.axis import Axis, gathered
-from lightning_hsdp.parallel.tensor.layers import Forward, Layer, holding
+from lightning_hsdp.parallel.tensor.axis import Axis, unsplit
+from lightning_hsdp.parallel.tensor.layers import Forward, Layer, swapped_in
 from lightning_hsdp.support.patches import Patches
-from lightning_hsdp.weights.former import pass_on
+from lightning_hsdp.weights.replaced import redirect_to
 
 # For each module, the parameters that it had before it was split.
 _replaced: WeakKeyDictionary[nn.Module, dict[str, nn.Parameter]] = WeakKeyDictionary()
@@ -47,13 +47,13 @@ class _Note:
 _notes: WeakKeyDictionary[nn.Module, _Note] = WeakKeyDictionary()
 
 
-def _is_split_by_hand(tensor: Any) -> bool:
+def _is_torchs_slice(tensor: Any) -> bool:
     return type(tensor) is DTensor and tensor.device_mesh.ndim == 1 and not vars(tensor).keys() - {"_is_param"}
 
 
 def _on_new_parameter(module: nn.Module, name: str, new: nn.Parameter | None) -> None:
     old = own_parameters(module).get(name)
-    if _is_split_by_hand(new) and old is not None:
+    if _is_torchs_slice(new) and old is not None:
         if isinstance(old, DTensor):  # The user ties it again.
             _replaced.get(module, {}).pop(name, None)
         else:
@@ -61,13 +61,13 @@ def _on_new_parameter(module: nn.Module, name: str, new: nn.Parameter | None) ->
 
 
 @runtime.shared
-def watch_for_splits(patches: Patches) -> None:
+def watch_splits_by_hand(patches: Patches) -> None:
     hook = register_module_parameter_registration_hook(_on_new_parameter)
     patches.undo_with("Module.register_parameter", hook.remove)
 
 
-def has_splits(root: nn.Module) -> bool:
-    return any(map(_is_split_by_hand, root.parameters())) or any(module in _notes for module in root.modules())
+def is_split_by_hand(root: nn.Module) -> bool:
+    return any(map(_is_torchs_slice, root.parameters())) or any(module in _notes for module in root.modules())
 
 
 def take_out(root: nn.Module, mesh: DeviceMesh) -> None:
@@ -78,7 +78,7 @@ def take_out(root: nn.Module, mesh: DeviceMesh) -> None:
         for name, module in modules.items()
         for table in (own_parameters(module), own_buffers(module))
         for key, tensor in table.items()
-        if _is_split_by_hand(tensor)
+        if _is_torchs_slice(tensor)
     ]
     for name, module, table, key, tensor in sorted(tensors, key=lambda each: each[3] not in _replaced.get(each[1], {})):
         if tensor.device_mesh.mesh.tolist() != mesh.mesh.tolist():
@@ -94,7 +94,7 @@ def take_out(root: nn.Module, mesh: DeviceMesh) -> None:
         table[key] = wholes[id(old)][0]
     for param, former in wholes.values():
         if former is not param and isinstance(former, nn.Parameter):
-            pass_on(former, param)
+            redirect_to(former, param)
     for module in modules.values():
         own = own_parameters(module)
         own.update({key: wholes[id(param)][0] for key, param in own.items() if id(param) in wholes})
@@ -135,7 +135,7 @@ class ByHand(Layer):
             tensors[name] = from_slice(part, note.mesh, dim, held.shape)
         if note.before:
             args, kwargs = self._between_styles(self._prepare, (args, kwargs), axis, stay=bool(note.dims))
-        with holding(module, tensors):
+        with swapped_in(module, tensors):
             output = forward(*args, **kwargs)
         if note.after:
             output = self._between_styles(functools.partial(self._finish, args, kwargs), output, axis, stay=False)
@@ -182,7 +182,7 @@ def _as_dtensor(tensor: Tensor, mesh: DeviceMesh, axis: Axis) -> Tensor:
     if isinstance(tensor, DTensor):
         return tensor
     if (dim := split_dim(tensor)) is None:
-        return from_slice(gathered(tensor), mesh, None, tensor.shape)
+        return from_slice(unsplit(tensor), mesh, None, tensor.shape)
     return from_slice(own_slice(tensor, dim, axis), mesh, dim, tensor.shape)
 
 

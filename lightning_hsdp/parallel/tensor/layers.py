@@ -1,6 +1,6 @@
 """How a layer computes when its weights are split over the tensor axis.
 
-Its module goes on holding the shard, which acts as the whole tensor. Only the code here sees a rank's slice.
+Its module goes on swapped_in the shard, which acts as the whole tensor. Only the code here sees a rank's slice.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_hsdp._torch.modules import own_buffers, own_parameters
 from lightning_hsdp.parallel.tensor.activations import as_split, own_slice
-from lightning_hsdp.parallel.tensor.axis import Axis, gathered
+from lightning_hsdp.parallel.tensor.axis import Axis, unsplit
 from lightning_hsdp.support.patches import temporarily
 from lightning_hsdp.weights.layer_copy import LayerCopy
 
@@ -35,7 +35,7 @@ class Slice(LayerCopy):
 
     def of(self, held: Tensor, axis: Axis) -> Tensor:
         """Where the gathered slice will not do, it is cut from what the module has ``held``."""
-        copy = self.standing_for(held)
+        copy = self.gathered_for(held)
         return _cut(held, self.dim, axis) if copy is None or self.is_too_coarse(copy) else copy
 
 
@@ -45,7 +45,7 @@ def _cut(held: Tensor, dim: int, axis: Axis) -> Tensor:
 
 
 @contextmanager
-def holding(module: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+def swapped_in(module: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
     """The module has these in place of its parameters or buffers."""
     tables = {
         name: own_parameters(module) if name in own_parameters(module) else own_buffers(module) for name in tensors
@@ -89,7 +89,7 @@ class Layer:
         tensors = {name: self.own(name, axis) for name in self.slices}
         if not self.has_plain_slices:
             tensors = {name: as_split(tensors[name], each.dim, each.length, axis) for name, each in self.slices.items()}
-        with holding(self.module, tensors):
+        with swapped_in(self.module, tensors):
             return forward(*args, **kwargs)
 
 
@@ -100,7 +100,7 @@ class Summed(Layer):
         params = own_parameters(self.module).items() if torch.is_grad_enabled() and self.has_plain_slices else ()
         trained = {name: param for name, param in params if param is not None and param.requires_grad}
         spread = {name: axis.spread(p if type(p) is nn.Parameter else p.clone()) for name, p in trained.items()}
-        with holding(self.module, spread):
+        with swapped_in(self.module, spread):
             return forward(*args, **kwargs)
 
 
@@ -130,7 +130,7 @@ class RowwiseLora(Layer):
             return forward(as_split(x, -1, x.shape[-1] * axis.size, axis), *others, **kwargs)
 
 
-class _Redirect(TorchFunctionMode):
+class _InterceptCall(TorchFunctionMode):
     """Sends one function's call on one weight to ``compute``."""
 
     def __init__(self, function: Forward, weight: Tensor, compute: Callable[..., Tensor]) -> None:
@@ -142,7 +142,7 @@ class _Redirect(TorchFunctionMode):
 
 
 @torch.compiler.disable
-def _redirected(mode: _Redirect, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+def _intercepted(mode: _InterceptCall, forward: Forward, *args: Any, **kwargs: Any) -> Any:
     """For a subclass with a ``forward`` of its own, such as an embedding that scales its output."""
     with mode:
         return forward(*args, **kwargs)
@@ -155,8 +155,8 @@ class Linear(Layer):
         module = self.module
         if self.has_torchs_forward and len(args) == 1:
             return self._compute(axis, args[0], module.bias)
-        mode = _Redirect(F.linear, module.weight, lambda x, _, bias=None: self._compute(axis, x, bias))
-        return _redirected(mode, forward, *args, **kwargs)
+        mode = _InterceptCall(F.linear, module.weight, lambda x, _, bias=None: self._compute(axis, x, bias))
+        return _intercepted(mode, forward, *args, **kwargs)
 
     def _compute(self, axis: Axis, x: Tensor, bias: Tensor | None) -> Tensor:
         weight, split = self.own("weight", axis), self.slices["weight"]
@@ -182,10 +182,10 @@ class Embedding(Layer):
         def compute(ids: Tensor, _: Tensor, padding_idx: int | None = None, *__: Any, **___: Any) -> Tensor:
             return self._compute(axis, ids, padding_idx)
 
-        return _redirected(_Redirect(F.embedding, module.weight, compute), forward, *args, **kwargs)
+        return _intercepted(_InterceptCall(F.embedding, module.weight, compute), forward, *args, **kwargs)
 
     def _compute(self, axis: Axis, ids: Tensor, padding: int | None) -> Tensor:
-        ids, weight, split = gathered(ids), self.own("weight", axis), self.slices["weight"]
+        ids, weight, split = unsplit(ids), self.own("weight", axis), self.slices["weight"]
         if split.dim == 1:
             return axis.join(F.embedding(ids, weight, padding), -1, split.length)
         rows = axis.span(split.length)

@@ -81,7 +81,7 @@ def check_plan(root: nn.Module, plan: TensorPlan) -> None:
 
 def plan_layers(root: nn.Module, plan: TensorPlan, size: int, mesh: DeviceMesh | None) -> list[Layer]:
     """On all ranks. What has been split by hand takes the place of "auto". Without a ``mesh``, only names count."""
-    if mesh is not None and plan == "auto" and by_hand.has_splits(root):
+    if mesh is not None and plan == "auto" and by_hand.is_split_by_hand(root):
         plan = {}
     elif plan:
         check_plan(root, plan)

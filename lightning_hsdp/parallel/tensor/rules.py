@@ -20,11 +20,11 @@ from lightning_hsdp.parallel.tensor.parts import Geometry, Part, with_length
 _aten: Any = torch.ops.aten
 
 
-class _CrossesSlices(Exception):
+class _NeedsFullTensor(Exception):
     pass
 
 
-class _Call:
+class _RuleCall:
     """An operator and its arguments, of which ``first`` is the first split one."""
 
     def __init__(self, operator: Any, args: Any, kwargs: dict[str, Any], first: Part) -> None:
@@ -47,12 +47,12 @@ class _Call:
         cut = Cut(dim, self.first.cut.outer)
         if isinstance(operand, Part):
             if operand.cut != cut or operand.length != self.first.length:
-                raise _CrossesSlices
+                raise _NeedsFullTensor
             return operand.local
         if dim < 0 or operand.shape[dim] == 1:
             return operand
         if operand.shape[dim] != self.first.length:
-            raise _CrossesSlices
+            raise _NeedsFullTensor
         return self.first.axis.own(operand, cut)
 
     def on_slices(self, dim_in: Callable[[Any], int]) -> Any:
@@ -77,23 +77,23 @@ def _each(result: Any, change: Callable[[Tensor], Any]) -> Any:
     return change(result) if isinstance(result, Tensor) else result
 
 
-def _elementwise(call: _Call) -> Any:
+def _elementwise(call: _RuleCall) -> Any:
     if call.kwargs.get("device", call.first.local.device) not in (None, call.first.local.device):
-        raise _CrossesSlices  # A copy on the host outlives the step, and may be read by one rank.
+        raise _NeedsFullTensor  # A copy on the host outlives the step, and may be read by one rank.
     return _each(call.on_aligned_slices(), lambda local: call.first.like(local, call.dim_in(local)))
 
 
-def _along_other_dims(call: _Call) -> Any:
+def _along_other_dims(call: _RuleCall) -> Any:
     """It keeps the number of dimensions, or drops those that it works along."""
     first, dims = call.first, call.dims(call.first.ndim)
     if first.cut.dim in dims:
-        raise _CrossesSlices
+        raise _NeedsFullTensor
     without = first.cut.dim - sum(dim < first.cut.dim for dim in dims)
     result = call.on_aligned_slices()
     return _each(result, lambda local: first.like(local, first.cut.dim if local.ndim == first.ndim else without))
 
 
-def _sum(call: _Call) -> Any:
+def _sum(call: _RuleCall) -> Any:
     first = call.first
     if first.cut.dim not in call.dims(first.ndim):
         return _along_other_dims(call)
@@ -104,33 +104,33 @@ def _sum(call: _Call) -> Any:
     return first.axis.total(call.on_aligned_slices()).to(dtype)
 
 
-def _stack(call: _Call) -> Any:
+def _stack(call: _RuleCall) -> Any:
     first, (new,) = call.first, call.dims(call.first.ndim + 1)
     return first.like(call.on_aligned_slices(), first.cut.dim + (new <= first.cut.dim))
 
 
-def _slice_backward(call: _Call) -> Any:
+def _slice_backward(call: _RuleCall) -> Any:
     """Also that of ``select``, which gives a dimension back."""
     first, (_, shape, along, *rest) = call.first, call.args
     along %= len(shape)
     dim = first.cut.dim + (len(shape) > first.ndim and along <= first.cut.dim)
     if dim == along:
-        raise _CrossesSlices
+        raise _NeedsFullTensor
     return first.like(
         call.operator(first.local, with_length(shape, dim, first.local.shape[first.cut.dim]), along, *rest), dim
     )
 
 
-def _norm(call: _Call) -> Any:
+def _norm(call: _RuleCall) -> Any:
     """Over the last dimensions, or its backward, in which each rank has a term of the weights' gradients."""
     first = call.first
     if first.cut.dim >= first.ndim - len(call.argument("normalized_shape")):
-        raise _CrossesSlices
+        raise _NeedsFullTensor
     result = call.on_aligned_slices()
     return _each(result, lambda t: first.like(t, first.cut.dim) if t.ndim == first.ndim else first.axis.total(t))
 
 
-def _product(call: _Call) -> Any:
+def _product(call: _RuleCall) -> Any:
     """Of two matrices, or of two stacks of them."""
     first, (left, right) = call.first, call.args[:2]
     rows, columns = first.ndim - 2, first.ndim - 1
@@ -142,27 +142,27 @@ def _product(call: _Call) -> Any:
     return first.like(local, first.cut.dim) if is_kept else first.axis.total(local)
 
 
-def _product_and_sum(call: _Call) -> Any:
+def _product_and_sum(call: _RuleCall) -> Any:
     term, left, right = call.args[:3]
     product = run(_aten.mm.default if left.ndim == 2 else _aten.bmm.default, (left, right), {})
     beta, alpha = call.kwargs.get("beta", 1), call.kwargs.get("alpha", 1)
     if product is NotImplemented or len(call.args) > 3:
-        raise _CrossesSlices
+        raise _NeedsFullTensor
     product = product if alpha == 1 else run(_aten.mul.Tensor, (product, alpha), {})
     return product if beta == 0 else run(_aten.add.Tensor, (product, term), {"alpha": beta})
 
 
-def _attention(call: _Call) -> Any:
+def _attention(call: _RuleCall) -> Any:
     """Any device's kernel, and its backward. Each tensor for the heads begins with the batch and the heads."""
     first, (query, key) = call.first, (call.argument("query"), call.argument("key"))
     if first.ndim != 4 or first.cut.dim > 1 or first.cut.outer > 1:
-        raise _CrossesSlices
+        raise _NeedsFullTensor
     if call.argument("dropout_p"):  # The kernel would give each rank's heads the same mask.
-        raise _CrossesSlices
+        raise _NeedsFullTensor
     heads = [each.geometry.shape[1] if isinstance(each, Part) else each.shape[1] for each in (query, key)]
     is_grouped = first.cut.dim == 1 and heads[0] != heads[1]
     if is_grouped and (heads[1] % first.axis.size or not isinstance(query, Part) or not isinstance(key, Part)):
-        raise _CrossesSlices
+        raise _NeedsFullTensor
 
     def sliced(operand: Any) -> Any:
         if isinstance(operand, Part) and operand.cut == first.cut:
@@ -173,7 +173,7 @@ def _attention(call: _Call) -> Any:
         is_mask = operand is call.argument("attn_mask", "attn_bias")
         own = call.dim_in(operand) if is_mask else first.cut.dim if operand.ndim > 2 else -1
         if not is_mask and own >= 0 and not isinstance(operand, Part) and operand.shape[own] != first.length:
-            raise _CrossesSlices
+            raise _NeedsFullTensor
         return call.sliced(operand, own)
 
     result = call.operator(*map(sliced, call.args), **{name: sliced(value) for name, value in call.kwargs.items()})
@@ -187,7 +187,7 @@ def _attention(call: _Call) -> Any:
     return _each(result, split)
 
 
-def _random(call: _Call) -> Any:
+def _random(call: _RuleCall) -> Any:
     """Each rank draws the whole tensor's numbers, so they are one process's, and the ranks' generators stay alike."""
     first = call.first
     if (
@@ -195,7 +195,7 @@ def _random(call: _Call) -> Any:
         or any(isinstance(each, Part | Tensor) for each in call.args[1:])
         or call.kwargs.get("device")
     ):
-        raise _CrossesSlices
+        raise _NeedsFullTensor
     whole = first.empty_whole(first.local.device)
     drawn = call.operator(whole, *call.args[1:], **call.kwargs)
     if drawn is whole:
@@ -208,11 +208,11 @@ def _random(call: _Call) -> Any:
     return first.like(kept, first.cut.dim), first.like(mask, first.cut.dim)
 
 
-def _same_view(call: _Call) -> Any:
+def _same_view(call: _RuleCall) -> Any:
     return replace(call.first, local=call.operator(call.first.local))
 
 
-def _view(call: _Call) -> Any:
+def _view(call: _RuleCall) -> Any:
     """One that moves, adds, drops or narrows other dimensions. The split one is found again by its length and stride."""
     first, name = call.first, operator_name(call.operator)
     wholes = call.operator(first.as_meta(), *call.args[1:], **call.kwargs)
@@ -224,7 +224,7 @@ def _view(call: _Call) -> Any:
     if name.startswith("view_as_"):  # Between pairs and complex numbers, which count their strides otherwise.
         dims = [first.cut.dim if first.cut.dim < min(first.ndim, wholes.ndim) else None]
     if None in dims or (name.startswith("split") and first.cut.dim in call.dims(first.ndim)):
-        raise _CrossesSlices
+        raise _NeedsFullTensor
     shapes = [
         with_length(view.shape, dim, first.local.shape[first.cut.dim]) for view, dim in zip(views, dims, strict=True)
     ]
@@ -240,10 +240,10 @@ def _view(call: _Call) -> Any:
     return parts if views is wholes else parts[0]
 
 
-def _reshape(call: _Call) -> Any:
+def _reshape(call: _RuleCall) -> Any:
     first, size = call.first, call.first.axis.size
     if not isinstance(call.args[1], list | tuple):  # A dtype.
-        raise _CrossesSlices
+        raise _NeedsFullTensor
     whole = first.as_meta().view(call.args[1])
     # How often the ranks' slices follow each other, from the tensor's first element to its last.
     turns = math.prod(first.geometry.shape[: first.cut.dim]) * first.cut.outer
@@ -257,11 +257,11 @@ def _reshape(call: _Call) -> Any:
             own = length // size if is_even else first.local.shape[first.cut.dim]
             local = first.local.view(with_length(whole.shape, dim, own))
             return Part(local, Cut(dim, outer), first.axis, Geometry.of(whole))
-    raise _CrossesSlices
+    raise _NeedsFullTensor
 
 
 WITHOUT_VALUES = {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full", "record_stream", "is_pinned"}
-_NAMES: dict[Callable[[_Call], Any], str] = {
+_NAMES: dict[Callable[[_RuleCall], Any], str] = {
     _elementwise: "clone _to_copy copy fill zero masked_fill where empty_like zeros_like ones_like full_like"
     " relu gelu silu elu celu mish leaky_relu softplus hardtanh hardswish hardsigmoid threshold native_dropout_backward"
     " gelu_backward silu_backward elu_backward mish_backward leaky_relu_backward softplus_backward hardtanh_backward"
@@ -283,7 +283,7 @@ _RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()
 
 
 @functools.cache
-def _rule_for(operator: Any) -> Callable[[_Call], Any] | None:
+def _rule_for(operator: Any) -> Callable[[_RuleCall], Any] | None:
     name, tags = operator_name(operator), set(operator.tags)
     if operator.namespace != "aten" or tags & {torch.Tag.inplace_view, torch.Tag.data_dependent_output}:
         return None
@@ -320,8 +320,8 @@ def run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if any(hasattr(each, "placements") for each in operands):  # A sharded weight has rules of its own.
         return NotImplemented
     try:
-        result = rule(_Call(operator, args, kwargs, first))
-    except _CrossesSlices:
+        result = rule(_RuleCall(operator, args, kwargs, first))
+    except _NeedsFullTensor:
         return NotImplemented
     is_new = not (written or operator.is_view or rule is _reshape)
     if is_new and any(isinstance(each, Part) and each.length < 2 * each.axis.size for each in operands):

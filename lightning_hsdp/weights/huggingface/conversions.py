@@ -30,7 +30,7 @@ class Conversion:
         return self.function(inputs) if self.function else dict.fromkeys(self.outputs, inputs[self.inputs[0]])
 
 
-class _StandIn:
+class _ModelForConversion:
     """What a conversion asks of a model. The real one may be wrapped by PEFT, or be in another process."""
 
     def __init__(self, tensors: Mapping[str, Tensor], config: Callable[[], Any], transforms: list[Any]) -> None:
@@ -62,13 +62,13 @@ def for_loading(model: Any, wanted: Tensors, stored: Tensors) -> tuple[list[Conv
             name, pattern = rename_source_key(key, [], [], model.base_model_prefix, wanted)
         if name in wanted:
             groups.setdefault(name, {})[key] = pattern
-    stand_in = _StandIn(wanted, lambda: model.config, [])
+    model_view = _ModelForConversion(wanted, lambda: model.config, [])
 
     def convert(name: str, converter: Any, tensors: Tensors) -> Tensors:
         converter = copy.deepcopy(converter)
         for key, tensor in tensors.items():
             converter.add_tensor(name, key, groups[name][key], tensor)
-        results = converter.convert(name, model=stand_in, config=model.config)
+        results = converter.convert(name, model=model_view, config=model.config)
         return {target: value[0] if isinstance(value, list) else value for target, value in results.items()}
 
     conversions = []
@@ -155,7 +155,7 @@ def for_saving(transforms: list[dict[str, Any]], config: str, held: Tensors, nam
     from transformers.core_model_loading import WeightConverter, rename_source_key, revert_weight_conversion
 
     built = list(map(_from_data, transforms))
-    revert = partial(revert_weight_conversion, _StandIn(held, partial(config_from, config), built))
+    revert = partial(revert_weight_conversion, _ModelForConversion(held, partial(config_from, config), built))
     converters = [each.reverse_transform() for each in reversed(built) if isinstance(each, WeightConverter)]
     groups: dict[str, Tensors] = {}
     renamed: Tensors = {}

@@ -60,8 +60,10 @@ def describe(root: nn.Module) -> dict[str, dict[str, Any]]:
 
 def _describe(model: Any, entry: dict[str, Any]) -> None:
     notes, base = vars(model).setdefault(_NOTES, {}), adapters.base_of(model)
-    filled = models.outermost(model, lambda module: loaded.source_of(module) is not None)
-    entry["pretrained"] = {plain_name(f"{name}.")[:-1]: loaded.source_of(module) for name, module in filled.items()}
+    filled = models.outermost(model, lambda module: loaded.pretrained_name_of(module) is not None)
+    entry["pretrained"] = {
+        plain_name(f"{name}.")[:-1]: loaded.pretrained_name_of(module) for name, module in filled.items()
+    }
     if models.is_model(base):
         entry["tied"] = list(_tied(base))
         if base.can_generate():

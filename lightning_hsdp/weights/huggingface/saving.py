@@ -14,7 +14,7 @@ from lightning_hsdp.weights.huggingface.conversions import Conversion, Tensors
 
 
 @dataclass
-class Contents:
+class ExportFolder:
     """One model or one adapter, as a folder holds it."""
 
     conversions: list[Conversion]
@@ -26,7 +26,7 @@ class Contents:
     remarks: list[str] = field(default_factory=list)
 
 
-def contents_of(entry: Mapping[str, Any], held: Tensors, dtype: torch.dtype | None) -> list[Contents]:
+def folders_of(entry: Mapping[str, Any], held: Tensors, dtype: torch.dtype | None) -> list[ExportFolder]:
     """``held`` are the checkpoint's tensors of this model, on the meta device. Without an entry, they stay as they are."""
     if "error" in entry:
         raise ValueError(
@@ -37,10 +37,10 @@ def contents_of(entry: Mapping[str, Any], held: Tensors, dtype: torch.dtype | No
         return _adapters(entry, held)
     if "config.json" in entry:
         return [_model(entry, held, dtype)]
-    return [Contents([Conversion([name], {name: tensor}) for name, tensor in held.items()])]
+    return [ExportFolder([Conversion([name], {name: tensor}) for name, tensor in held.items()])]
 
 
-def _model(entry: Mapping[str, Any], held: Tensors, dtype: torch.dtype | None) -> Contents:
+def _model(entry: Mapping[str, Any], held: Tensors, dtype: torch.dtype | None) -> ExportFolder:
     left_out = {*entry.get("tied", ()), *entry.get("skipped", ())}
     names = [name for name in held if name not in left_out]
     if missing := [key for key in entry.get("keys", ()) if key not in held and key not in left_out]:
@@ -54,7 +54,7 @@ def _model(entry: Mapping[str, Any], held: Tensors, dtype: torch.dtype | None) -
     configs = {"config.json": json.dumps(settings, indent=2, sort_keys=True) + "\n", **_generation(entry)}
     if transforms := entry.get("transforms", []):
         require("transformers", "Exporting a model whose files have other names than it has in memory")
-    contents = Contents(conversions.for_saving(transforms, entry["config.json"], held, names), configs)
+    contents = ExportFolder(conversions.for_saving(transforms, entry["config.json"], held, names), configs)
     if any("--" not in str(cls) for cls in settings.get("auto_map", {}).values()):
         contents.remarks.append("The model's code is not in the checkpoint. Copy its .py files beside the config.")
     return contents
@@ -71,7 +71,7 @@ def _generation(entry: Mapping[str, Any]) -> dict[str, str]:
     return {name: entry[name] for name in ["generation_config.json"] if name in entry}
 
 
-def _adapters(entry: Mapping[str, Any], held: Tensors) -> list[Contents]:
+def _adapters(entry: Mapping[str, Any], held: Tensors) -> list[ExportFolder]:
     """PEFT keeps the adapter named "default" in the folder itself, and each other one in a subfolder."""
     active, text = entry["adapter"], entry["adapter_config.json"]
     adapters = entry.get("adapters") or {active: {"config": text, **adapter_files.key_map_by_names(held, active, text)}}
@@ -83,7 +83,7 @@ def _adapters(entry: Mapping[str, Any], held: Tensors) -> list[Contents]:
         if name != "default" and (name.startswith(".") or "/" in name or not name):
             raise ValueError(f"An adapter's name must do as the name of a folder, but one is {name!r}.")
         made = adapter_files.conversions_of(name, found, found["config"], held)
-        by_name[name] = contents = Contents(made, {"adapter_config.json": found["config"]}, is_adapter=True)
+        by_name[name] = contents = ExportFolder(made, {"adapter_config.json": found["config"]}, is_adapter=True)
         if unsaved := found["unsaved"]:
             contents.remarks.append(
                 f"These were trained, but PEFT does not save them with an adapter: {listed(unsaved, 5)}."
@@ -96,7 +96,7 @@ def _adapters(entry: Mapping[str, Any], held: Tensors) -> list[Contents]:
     return [in_folder, *others]
 
 
-def _as_transformers_saves(adapter: Contents, entry: Mapping[str, Any]) -> Contents:
+def _as_transformers_saves(adapter: ExportFolder, entry: Mapping[str, Any]) -> ExportFolder:
     """The files of a model with ``add_adapter`` have the keys that a ``PeftModel`` around it would have."""
 
     def renamed(tensors: Tensors) -> Tensors:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.weights.huggingface import adapters
-from lightning_hsdp.weights.init.on_demand import OnDemand
+from lightning_hsdp.weights.init.lazy_tensors import LazyTensors
 from lightning_hsdp.weights.init.pretrained import Pretrained, holds_users_weights
 from lightning_hsdp.weights.slots import Slot, plain_name, slots_of
 
@@ -36,7 +36,7 @@ class AdapterStart:
     ) -> None:
         self._slots, self._pretrained, self._initialize = slots, pretrained, initialize
         self._values: dict[str, Tensor] = {}
-        self._weights = OnDemand()
+        self._weights = LazyTensors()
 
         def plan() -> tuple[set[str], dict[_Place, Tensor]]:
             extras: dict[_Place, Tensor] = {}
@@ -54,7 +54,7 @@ class AdapterStart:
     def fill(self, slot: Slot, device: torch.device) -> None:
         value = torch.zeros(slot.tensor.shape, dtype=slot.tensor.dtype, device=device)
         if slot.name in self._values:
-            with self._weights.serving():  # It may be a view of a base weight.
+            with self._weights.loading():  # It may be a view of a base weight.
                 computed = self._values[slot.name].detach().clone()
             value.copy_(computed)
             del self._values[slot.name]
@@ -85,7 +85,7 @@ class AdapterStart:
             if adapters.belongs_to_adapter(slot.paths[0]) or not (is_copy or self._weights.is_as_read(result)):
                 self._values[slot.name] = result
         extras = {(plain_name(f"{name}."), *rest): tensor for (name, *rest), tensor in _tensors_in_dicts(again)}
-        with self._weights.serving():
+        with self._weights.loading():
             return {
                 ((prefix + name).rstrip("."), table, key): extras[plain_name(f"{name}."), table, key].detach().clone()
                 for (name, table, key), tensor in tables.items()
@@ -105,7 +105,7 @@ class AdapterStart:
             adapters.base_of(model), lambda old: self._weights.tensor(old, readers[id(old)]), without_adapters=True
         )
         try:
-            with warnings.catch_warnings(), torch.random.fork_rng([]), torch.device("cpu"), self._weights.serving():
+            with warnings.catch_warnings(), torch.random.fork_rng([]), torch.device("cpu"), self._weights.loading():
                 warnings.simplefilter("ignore")  # PEFT has said it all once.
                 return adapters.adapt_like(model, bare)
         except Exception as error:

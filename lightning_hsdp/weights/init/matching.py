@@ -10,16 +10,16 @@ from torch import Tensor, nn
 from lightning_hsdp.support.messages import listed, rank_zero_info, rank_zero_warn
 from lightning_hsdp.weights.huggingface import adapters, conversions, models
 from lightning_hsdp.weights.slots import Slot, plain_name, slots_of
-from lightning_hsdp.weights.weight_files import Files, quantized
+from lightning_hsdp.weights.weight_files import WeightFiles, quantized
 
 _COMPARED_AT_ONCE = 2**24
 
 
 @dataclass
-class Origin:
+class StoredTensor:
     """Where in the files a tensor's value is."""
 
-    files: Files
+    files: WeightFiles
     conversion: conversions.Conversion
     name: str
 
@@ -33,7 +33,7 @@ class Origin:
         whole = self.conversion.run({key: self.files.read(key) for key in self.conversion.inputs})[self.name]
         return whole if rows is None else whole[rows]
 
-    def equals(self, other: "Origin") -> bool:
+    def equals(self, other: "StoredTensor") -> bool:
         shape = self.outline.shape
         if shape != other.outline.shape:
             return False
@@ -45,7 +45,7 @@ class Origin:
 
 
 @dataclass
-class Use:
+class NamedUse:
     """One name of a tensor, as the model would have it without PEFT."""
 
     name: str
@@ -54,19 +54,19 @@ class Use:
     is_copy: bool
 
 
-def uses_of(model: nn.Module) -> Iterator[Use]:
+def uses_of(model: nn.Module) -> Iterator[NamedUse]:
     """The tensors that the model's files should hold."""
     persistent = set(map(plain_name, model.state_dict()))
     for slot in slots_of(model):
         for name, holder, path in zip(map(plain_name, slot.names), slot.holders, slot.paths, strict=True):
             if name in persistent and not adapters.belongs_to_adapter(path):
-                yield Use(adapters.base_name(name, path), slot, holder, adapters.is_trainable_copy(name))
+                yield NamedUse(adapters.base_name(name, path), slot, holder, adapters.is_trainable_copy(name))
 
 
-class Match:
+class KeyMatch:
     """One model's tensors beside one source's keys."""
 
-    def __init__(self, model: Any, source: str, files: Files) -> None:
+    def __init__(self, model: Any, source: str, files: WeightFiles) -> None:
         self.model, self.source, self.files = model, source, files
         self._uses = list(uses_of(model))
         wanted = {use.name: _outline(use.slot.tensor) for use in self._uses}
@@ -76,7 +76,9 @@ class Match:
             if "quantization_config" in files.config:
                 raise quantized(source, "its config has a `quantization_config`") from error
             raise ValueError(f"`pretrained` must fit the model, but {source!r} does not. {error}") from error
-        self._origins = {name: Origin(files, each, name) for each in found for name in each.outputs if name in wanted}
+        self._origins = {
+            name: StoredTensor(files, each, name) for each in found for name in each.outputs if name in wanted
+        }
         read = {key for each in found for key in each.inputs}
         self._extra = [key for key in files.tensors if key not in read]
         self._refuse_quantized(wanted)
@@ -99,15 +101,15 @@ class Match:
         if declared and (packed or any("scale" in key for key in self._extra)):
             raise quantized(self.source, "its config has a `quantization_config`")
 
-    def _by_slot(self) -> dict[Slot, list[Use]]:
+    def _by_slot(self) -> dict[Slot, list[NamedUse]]:
         """In each list, the name that the others are tied to comes first."""
-        groups: dict[Slot, list[Use]] = {}
+        groups: dict[Slot, list[NamedUse]] = {}
         ties = models.declared_ties(self.model)
         for use in sorted(self._uses, key=lambda use: use.name in ties):
             groups.setdefault(use.slot, []).append(use)
         return groups
 
-    def held_apart(self) -> list[str]:
+    def stored_separately(self) -> list[str]:
         """The names that the model ties to another, though the files give them a value of their own."""
         names = []
         for uses in self._by_slot().values():
@@ -144,7 +146,7 @@ class Match:
             if use.name in names and use.slot.tensor.dtype == dtype and id(use.slot.tensor) not in kept:
                 use.slot.tensor.data = use.slot.tensor.data.float()
 
-    def origins(self, kept: set[int]) -> dict[int, Origin]:
+    def origins(self, kept: set[int]) -> dict[int, StoredTensor]:
         """By the identity of each tensor, apart from those that are to be kept. Reports the differences."""
         groups = self._by_slot()
         by_name = dict(self._origins)

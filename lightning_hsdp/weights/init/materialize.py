@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from lightning_hsdp._torch.modules import metric_defaults
 from lightning_hsdp.support.messages import listed
 from lightning_hsdp.weights import huggingface
+from lightning_hsdp.weights.init.dry_run import DryRun, HideOtherTensors, swapped_for_meta
 from lightning_hsdp.weights.init.recording import Recording, is_unset, unset_like
-from lightning_hsdp.weights.init.rehearsal import Rehearsal, Shield, standing_in
 from lightning_hsdp.weights.slots import Slot, children_first
 
 # The modules from the root down to one, and something that initializes that one.
 _Path = tuple[nn.Module, ...]
-_Call = Callable[[_Path], None]
+_Initializer = Callable[[_Path], None]
 
 
 class Materializer:
@@ -46,7 +46,7 @@ class Materializer:
         self._below = _by_ancestor(slots)
         # Of the slots below each module, those that may still be on the meta device.
         self._waiting = {module: list(below) for module, below in self._below.items()}
-        self._rehearsals: dict[tuple[_Call, int], Rehearsal] = {}
+        self._dry_runs: dict[tuple[_Initializer, int], DryRun] = {}
 
     @cached_property
     def _order(self) -> dict[int, int]:
@@ -94,7 +94,7 @@ class Materializer:
         self._param_init_fn(path[-1])
 
     def _initialize(
-        self, slots: list[Slot], call: _Call, holders_only: bool = False, keeps_values: bool = False
+        self, slots: list[Slot], call: _Initializer, holders_only: bool = False, keeps_values: bool = False
     ) -> None:
         """Run ``call`` on the holders of ``slots`` and then on their ancestors, and keep whatever it set."""
         paths = {
@@ -107,14 +107,14 @@ class Materializer:
         before = {slot: slot.tensor.detach() for slot in slots}
 
         def run_on(device: torch.device) -> dict[Slot, Tensor]:
-            with standing_in(slots), torch.no_grad():
+            with swapped_for_meta(slots), torch.no_grad():
                 for slot in slots:
                     slot.put(before[slot].to(device, copy=True) if keeps_values else unset_like(slot.tensor, device))
                 for module in sorted(paths, key=self._order.__getitem__):
                     if holders_only or not self._replayed(call, paths[module], below[module], device):
                         # It may write anywhere, and must not reach finished or sharded tensors.
                         others = [slot for slot in self._below[module] if slot not in exposed]
-                        with standing_in(others), Shield(slots[0], exposed):
+                        with swapped_for_meta(others), HideOtherTensors(slots[0], exposed):
                             call(paths[module])
                 return {slot: slot.tensor for slot in slots}
 
@@ -129,17 +129,17 @@ class Materializer:
             if not is_unset(value):
                 slot.put(value.detach().to(self._device, slot.tensor.dtype))
 
-    def _replayed(self, call: _Call, path: _Path, slots: list[Slot], device: torch.device) -> bool:
-        """For a module that later units need too, take the effect of the call from its one rehearsal."""
+    def _replayed(self, call: _Initializer, path: _Path, slots: list[Slot], device: torch.device) -> bool:
+        """For a module that later units need too, take the effect of the call from its one dry_run."""
         module = id(path[-1])
-        waiting, rehearsal = self._waiting[module], self._rehearsals.get((call, module))
+        waiting, dry_run = self._waiting[module], self._dry_runs.get((call, module))
         while waiting and not waiting[-1].tensor.is_meta:
             waiting.pop()
-        if waiting and rehearsal is None:
-            rehearsal = self._rehearsals[call, module] = Rehearsal(partial(call, path), self._below[module])
+        if waiting and dry_run is None:
+            dry_run = self._dry_runs[call, module] = DryRun(partial(call, path), self._below[module])
         # The last call is a real one, in case it sets attributes from the tensors. But one that seeds a generator of its
         # own would repeat the first unit's numbers.
-        return rehearsal is not None and bool(waiting or rehearsal.has_generator) and rehearsal.replay(slots, device)
+        return dry_run is not None and bool(waiting or dry_run.has_generator) and dry_run.replay(slots, device)
 
 
 def _by_ancestor(slots: list[Slot]) -> dict[int, list[Slot]]:

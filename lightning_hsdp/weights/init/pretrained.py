@@ -11,7 +11,7 @@ from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.support.messages import listed, rank_zero_warn
 from lightning_hsdp.weights import loaded, weight_files
 from lightning_hsdp.weights.huggingface import adapters, conversions, models
-from lightning_hsdp.weights.init.matching import Match, Origin, uses_of
+from lightning_hsdp.weights.init.matching import KeyMatch, StoredTensor, uses_of
 from lightning_hsdp.weights.slots import Slot, plain_name, slots_of, walk
 
 
@@ -31,8 +31,8 @@ class Pretrained:
     ) -> None:
         self._root, self._ranks, self._restored = root, ranks, restored
         # By the name of the slot.
-        self._origins: dict[str, Origin] = {}
-        self._filled: list[tuple[Match, str]] = []
+        self._origins: dict[str, StoredTensor] = {}
+        self._filled: list[tuple[KeyMatch, str]] = []
         for name, source in (pretrained or {}).items():
             self._add(name, source)
 
@@ -52,7 +52,7 @@ class Pretrained:
     def finish(self) -> None:
         """Once the models are filled, leave on them what saving and later runs need to know."""
         for match, resolved in self._filled:
-            loaded.mark_source(match.model, match.source, resolved)
+            loaded.mark_pretrained(match.model, match.source, resolved)
             if models.is_model(match.model):
                 conversions.remember_transforms(match.model, match.transforms)
                 models.label(match.model, weight_files.without_revision(match.source))
@@ -65,10 +65,10 @@ class Pretrained:
         if kept is None:
             return
         resolved, path = weight_files.resolve(source, ranks)
-        files = ranks.together(lambda: weight_files.Files(source, path, models.is_model(model)))
+        files = ranks.together(lambda: weight_files.WeightFiles(source, path, models.is_model(model)))
         _check_same_files(source, files, ranks)
-        match = ranks.together(lambda: Match(model, source, files))
-        apart = ranks.on_first(match.held_apart)
+        match = ranks.together(lambda: KeyMatch(model, source, files))
+        apart = ranks.on_first(match.stored_separately)
         ranks.together(lambda: self._take(match, apart, kept))
         self._filled.append((match, resolved))
 
@@ -81,7 +81,7 @@ class Pretrained:
             warn_unused(source, [slot.name for slot in kept if plain_name(slot.name) not in self._restored])
         return None if kept and len(kept) == len(slots) else {name for slot in kept for name in slot.names}
 
-    def _take(self, match: Match, apart: list[str], kept_names: set[str]) -> None:
+    def _take(self, match: KeyMatch, apart: list[str], kept_names: set[str]) -> None:
         match.untie(apart)
         slots = slots_of(self._root)
         kept = {id(slot.tensor) for slot in slots if slot.name in kept_names}
@@ -120,7 +120,7 @@ def warn_if_other_source(root: nn.Module, pretrained: Mapping[str, str] | None, 
             warn_unused(source, [key for key in names if key not in restored])
 
 
-def _check_same_files(source: str, files: weight_files.Files, ranks: HostGroup) -> None:
+def _check_same_files(source: str, files: weight_files.WeightFiles, ranks: HostGroup) -> None:
     layout = sorted((key, tuple(tensor.shape), str(tensor.dtype)) for key, tensor in files.tensors.items())
     mine = hashlib.sha256(repr(layout).encode()).digest()
     first = ranks.first(mine)

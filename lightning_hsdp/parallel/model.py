@@ -12,7 +12,7 @@ from lightning_hsdp._torch.tensors import tree_leaves, tree_map_only
 from lightning_hsdp.config.options import TensorPlan
 from lightning_hsdp.parallel.tensor import regions
 from lightning_hsdp.parallel.tensor.activations import SplitTensor, split_activations
-from lightning_hsdp.parallel.tensor.axis import Axis, gathered, uses_a_slice
+from lightning_hsdp.parallel.tensor.axis import Axis, unsplit, uses_a_slice
 from lightning_hsdp.parallel.tensor.layers import Embedding, Forward, Layer, Linear, Slice
 from lightning_hsdp.parallel.tensor.plan import plan_layers
 from lightning_hsdp.support.patches import Patches
@@ -44,7 +44,7 @@ class ParallelLayers:
     def as_plain(self, output: Any) -> Any:
         """For a step's output, which one rank may keep beyond the run."""
         if self.axis.has_split_tensors and any(isinstance(leaf, SplitTensor) for leaf in tree_leaves(output)):
-            return tree_map_only(SplitTensor, gathered, output)
+            return tree_map_only(SplitTensor, unsplit, output)
         return output
 
     def install(self, patches: Patches) -> None:

@@ -37,7 +37,7 @@ _IN_A_CALL = (
 )
 
 
-class Inputs:
+class SameBatchInputs:
     """All ranks of a tensor group make each call."""
 
     def __init__(self, topology: Topology, coordinator: GatherCoordinator) -> None:
@@ -46,7 +46,7 @@ class Inputs:
         self._device = topology.device
         self._coordinator = coordinator
         self._is_first = True
-        self.verdicts = DeviceChecks(topology.device, OutOfStepError)
+        self.device_checks = DeviceChecks(topology.device, OutOfStepError)
 
     def before_drawing(self, action: str) -> None:
         """Where code may follow that draws random numbers, after code in which one rank may have drawn alone."""
@@ -74,7 +74,7 @@ class Inputs:
         self._compare([text for each in (*tensors, *others) if (text := _described(each))], about)
         if on_device := [tensor for tensor in tensors if tensor.numel() and not tensor.is_cpu]:
             message = partial(self._about_tensors, list(map(_described, on_device)), about)
-            self.verdicts.add(self._differ(on_device), message, at_once)
+            self.device_checks.add(self._differ(on_device), message, at_once)
 
     def _compare(self, entries: list[str], about: tuple[str, str]) -> None:
         described, drawn = zlib.crc32(repr(entries).encode()), _digest(random_states(self._device))

@@ -23,18 +23,18 @@ _recordings = WeakIdKeyDictionary()
 _patches = Patches()
 
 
-class _Watched(Tensor):
+class _RecordedTensor(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _record(func, args, kwargs or {})
 
 
-class _WatchedParameter(_Watched, nn.Parameter):
+class _RecordedParameter(_RecordedTensor, nn.Parameter):
     pass
 
 
 @contextmanager
-def unwatched(then_watch: Recording | None = None) -> Iterator[None]:
+def late_writes_paused(then_watch: Recording | None = None) -> Iterator[None]:
     """Inside the block, no tensor is watched. After it they are again, with those made during ``then_watch``."""
     _patches.close()
     try:
@@ -46,19 +46,19 @@ def unwatched(then_watch: Recording | None = None) -> Iterator[None]:
             plain = [each for each in gc.get_objects() if type(each) in (Tensor, nn.Parameter)]
             for tensor in then_watch.users_tensors(plain):
                 _watch(tensor, then_watch)
-        if any(type(tensor) is _WatchedParameter for tensor in _recordings):
+        if any(type(tensor) is _RecordedParameter for tensor in _recordings):
             for target in SKIP_META:
                 _patches.wrap(nn.init, target, partial(_initialize, target.removeprefix("init.")))
 
 
-def is_watched(tensor: Tensor) -> bool:
-    return isinstance(tensor, _Watched)
+def is_recorded(tensor: Tensor) -> bool:
+    return isinstance(tensor, _RecordedTensor)
 
 
 def _watch(tensor: Any, recording: Recording) -> None:
     if type(tensor) in (Tensor, nn.Parameter) and tensor.is_meta:
         _recordings[tensor] = recording
-        tensor.__class__ = _WatchedParameter if type(tensor) is nn.Parameter else _Watched
+        tensor.__class__ = _RecordedParameter if type(tensor) is nn.Parameter else _RecordedTensor
 
 
 @contextmanager
@@ -66,9 +66,9 @@ def _as_they_were(tensors: list[Any]) -> Iterator[list[Recording]]:
     """Yields their recordings. One that has none, since it was made by ``type(param)(...)``, stays plain afterwards."""
     known = [(tensor, _recordings.pop(tensor)) for tensor in tensors if tensor in _recordings]
     for tensor in tensors:
-        if issubclass(type(tensor), _Watched):
+        if issubclass(type(tensor), _RecordedTensor):
             # `nn.Parameter(watched)` gives a tensor of the same class, with a flag.
-            is_parameter = vars(tensor).pop("_is_param", isinstance(tensor, _WatchedParameter))
+            is_parameter = vars(tensor).pop("_is_param", isinstance(tensor, _RecordedParameter))
             tensor.__class__ = nn.Parameter if is_parameter else Tensor
     try:
         yield [recording for _, recording in known]
@@ -78,7 +78,9 @@ def _as_they_were(tensors: list[Any]) -> Iterator[list[Recording]]:
 
 
 def _record(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    with _as_they_were([leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Watched)]) as recordings:
+    with _as_they_were(
+        [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _RecordedTensor)]
+    ) as recordings:
         if not recordings:
             return function(*args, **kwargs)
         with recordings[0].running(is_late=True):
@@ -89,7 +91,7 @@ def _record(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> 
 
 
 def _initialize(name: str, original: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if not isinstance(tensor, _Watched):
+    if not isinstance(tensor, _RecordedTensor):
         return original(tensor, *args, **kwargs)
     # By then, the recording has put a function of its own under that name.
     return _record(lambda *given: getattr(nn.init, name)(*given, **kwargs), (tensor, *args), {})

@@ -22,8 +22,8 @@ from lightning_hsdp.engine.protocol.gathers import GatherCoordinator
 from lightning_hsdp.engine.protocol.requests import OutOfStepError
 from lightning_hsdp.mesh.flat import bounds_over, flattened
 from lightning_hsdp.mesh.topology import Topology
-from lightning_hsdp.parallel.tensor.inputs import Inputs
-from lightning_hsdp.parallel.tensor.split import ParallelLayers
+from lightning_hsdp.parallel.inputs import SameBatchInputs
+from lightning_hsdp.parallel.model import ParallelLayers
 from lightning_hsdp.support.device_checks import Message
 from lightning_hsdp.support.messages import listed, who_says_what
 
@@ -39,7 +39,7 @@ _ABOUT_LOSSES = (
 )
 
 
-class Lockstep:
+class GradientChecks:
     """For one model."""
 
     def __init__(self, topology: Topology, coordinator: GatherCoordinator, names: dict[int, str]) -> None:
@@ -48,12 +48,12 @@ class Lockstep:
         self._device = topology.device
         self._coordinator = coordinator
         self._names = names
-        self.inputs = Inputs(topology, coordinator)
+        self.inputs = SameBatchInputs(topology, coordinator)
         self._steps = 0
         # By the identities of a bucket's parameters: for how many steps each one's gradient has been far off.
         self._streaks: dict[tuple[int, ...], Tensor] = {}
 
-    def meet_in_backward(self, action: str) -> None:
+    def compare_in_backward(self, action: str) -> None:
         """The rest of the shard group is not listening there."""
         if actions := agreements.different_actions(self._peers, zlib.crc32(action.encode()), action):
             raise OutOfStepError(
@@ -70,7 +70,7 @@ class Lockstep:
         slack = 1e-6 if is_strict else math.inf if self._steps else 0.01
         value = loss.detach().real.double().sum().to(self._device, non_blocking=True)
         lowest, highest = bounds_over(self._group, value)
-        self.inputs.verdicts.add(
+        self.inputs.device_checks.add(
             (highest - lowest > slack * highest.maximum(-lowest))[None], lambda _: _ABOUT_LOSSES, not self._steps
         )
 
@@ -92,7 +92,7 @@ class Lockstep:
             key = tuple(map(id, bucket))
             self._streaks[key] = streaks = (self._streaks.get(key, 0) + 1) * is_far
             needed = 1 if is_exact or self._steps == 1 else _STEPS_IN_A_ROW
-            self.inputs.verdicts.add(streaks >= needed, self._about_gradients(key), at_once=self._steps == 1)
+            self.inputs.device_checks.add(streaks >= needed, self._about_gradients(key), at_once=self._steps == 1)
 
     def _about_gradients(self, params: tuple[int, ...]) -> Message:
         return lambda flags: (

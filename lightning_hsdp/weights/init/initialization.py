@@ -13,8 +13,8 @@ from torch.distributed.fsdp.wrap import enable_wrap
 from lightning_hsdp.support.messages import rank_zero_warn
 from lightning_hsdp.support.patches import temporarily
 from lightning_hsdp.weights import huggingface
+from lightning_hsdp.weights.init.late_writes import late_writes_paused
 from lightning_hsdp.weights.init.recording import Recording
-from lightning_hsdp.weights.init.watching import unwatched
 
 # Set on a module that the user has made a unit. It stays for later runs, in which `configure_model` builds nothing.
 _UNIT = "_hsdp_unit"
@@ -22,7 +22,7 @@ _in_empty_init = ContextVar("in_empty_init", default=False)
 
 
 @dataclass
-class InitSources:
+class Initialization:
     """Where a model's first values come from."""
 
     param_init_fn: Callable[[nn.Module], None] | None
@@ -38,7 +38,7 @@ class InitSources:
         with ExitStack() as stack:
             if not self._building:
                 stack.enter_context(temporarily(self, "_building", True))
-                stack.enter_context(unwatched(then_watch=self.recording))
+                stack.enter_context(late_writes_paused(then_watch=self.recording))
                 stack.enter_context(self.recording.running())
                 stack.enter_context(enable_wrap(wrapper_cls=_wrap))
             yield
@@ -64,7 +64,7 @@ def empty_init_if(is_wanted: bool | None) -> Iterator[None]:
         yield
 
 
-def with_memory() -> AbstractContextManager[object]:
+def building_on_host() -> AbstractContextManager[object]:
     """Around code that builds a model and loads it at once. It builds on the host, also under ``empty_init=True``."""
     return torch.device("cpu") if _in_empty_init.get() else nullcontext()
 

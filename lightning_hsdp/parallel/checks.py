@@ -8,8 +8,8 @@ from lightning_hsdp._torch.autograd import in_backward
 from lightning_hsdp._torch.modules import has_backward_hooks
 from lightning_hsdp.engine.protocol.gathers import GatherCoordinator
 from lightning_hsdp.mesh.topology import Topology
-from lightning_hsdp.parallel.tensor.lockstep import Lockstep
-from lightning_hsdp.parallel.tensor.split import ParallelLayers
+from lightning_hsdp.parallel.gradients import GradientChecks
+from lightning_hsdp.parallel.model import ParallelLayers
 
 
 class SameBatchChecks:
@@ -26,9 +26,9 @@ class SameBatchChecks:
         self._module = module
         self._split = layers
         self._coordinator = coordinator
-        self._lockstep = Lockstep(topology, coordinator, names) if topology.shares_batches else None
-        if self._lockstep and layers.layers:
-            layers.axis.meet = self._before_collective
+        self._gradients = GradientChecks(topology, coordinator, names) if topology.shares_batches else None
+        if self._gradients and layers.layers:
+            layers.axis.before_collective = self._before_collective
             layers.agree = self._agree
 
     @property
@@ -37,23 +37,23 @@ class SameBatchChecks:
         return bool(self._split.layers) and has_backward_hooks(self._module)
 
     def before_batch(self, batch: object) -> None:
-        if self._lockstep:
+        if self._gradients:
             self._split.on_next_input = None
-            self._lockstep.inputs.start_batch(batch)
+            self._gradients.inputs.start_batch(batch)
 
     def before_call_outside_step(self) -> None:
-        if self._lockstep and self._split.layers:
-            self._lockstep.inputs.before_drawing("calls the model")
-            self._split.on_next_input = self._lockstep.inputs.check_call
+        if self._gradients and self._split.layers:
+            self._gradients.inputs.before_drawing("calls the model")
+            self._split.on_next_input = self._gradients.inputs.check_call
 
     def _before_collective(self, action: str) -> None:
         """A rank that is in a collective of a split layer cannot hear that another needs it for an all-gather."""
-        assert self._lockstep is not None
+        assert self._gradients is not None
         if self._coordinator.serves_in_backward:
             self._coordinator.request_batch_collective(action, is_compared=True)
         elif in_backward():
             if self._split.axis.has_split_tensors:
-                self._lockstep.meet_in_backward(action)
+                self._gradients.compare_in_backward(action)
         elif not any(region.is_open for region in self._split.regions):  # Its start has had a request.
             self._coordinator.request_batch_collective(action, is_compared=True)
 
@@ -64,14 +64,14 @@ class SameBatchChecks:
         return self._coordinator.request_batch_collective("calls a split module", flag=has_doubts)
 
     def before_backward(self, loss: Tensor) -> None:
-        if self._lockstep and self._split.layers:
-            self._lockstep.check_loss(loss, self._split)
+        if self._gradients and self._split.layers:
+            self._gradients.check_loss(loss, self._split)
 
     def average_unsplit_gradients(self, params: Sequence[Tensor]) -> None:
-        if self._lockstep:
-            self._lockstep.merge_gradients(params)
+        if self._gradients:
+            self._gradients.merge_gradients(params)
 
     def finish(self) -> None:
         """Wait for the checks that run on the device."""
-        if self._lockstep:
-            self._lockstep.inputs.verdicts.read(wait=True)
+        if self._gradients:
+            self._gradients.inputs.device_checks.read(wait=True)

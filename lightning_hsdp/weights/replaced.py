@@ -20,7 +20,7 @@ _SUCCESSOR = "_hsdp_successor"
 _OWN = {"__class__", "__dict__", "__deepcopy__", "__torch_function__", "__torch_dispatch__", REPLACED}
 
 
-class Former:
+class ReplacedTensor:
     """Comes first among the bases of a tensor that another has taken the place of."""
 
     __slots__ = ()
@@ -51,7 +51,7 @@ class Former:
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(Former, successor, (args, kwargs or {}))
+        args, kwargs = tree_map_only(ReplacedTensor, successor, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     @classmethod
@@ -62,24 +62,24 @@ class Former:
 
 def successor(tensor: Any) -> Any:
     """What stands in its place now. That is the tensor itself, unless it has been replaced."""
-    while isinstance(tensor, Former):
+    while isinstance(tensor, ReplacedTensor):
         tensor = vars(tensor)[_SUCCESSOR]
     return tensor
 
 
 @functools.cache
-def _former_class(cls: type) -> type:
-    return type(cls.__name__, (Former, cls), {"__slots__": ()})
+def _replaced_class(cls: type) -> type:
+    return type(cls.__name__, (ReplacedTensor, cls), {"__slots__": ()})
 
 
-def pass_on(old: Tensor, new: Tensor) -> None:
+def redirect_to(old: Tensor, new: Tensor) -> None:
     """From now on, ``old`` acts as ``new``. A plain one gives up its memory."""
     if not isinstance(old, DTensor):
         set_own_data(old, old.new_full((), torch.nan if old.is_floating_point() else 0).expand(old.shape))
     if old.requires_grad and old.is_leaf:
         take_over_hooks(old, {0: functools.partial(_refuse_gradient, getattr(old, REPLACED, "a parameter"))}, None)
     vars(old)[_SUCCESSOR] = new
-    set_type(old, _former_class(type(old)))
+    set_type(old, _replaced_class(type(old)))
 
 
 def _refuse_gradient(name: str, grad: Tensor) -> NoReturn:

@@ -28,8 +28,8 @@ class _Entry:
     is_changed: bool = False
 
 
-class OnDemand:
-    """Its tensors are ordinary ones to the code that gets them, but have their values only inside ``serving``."""
+class LazyTensors:
+    """Its tensors are ordinary ones to the code that gets them, but have their values only inside ``loading``."""
 
     def __init__(self) -> None:
         self._entries: dict[int, _Entry] = {}
@@ -50,7 +50,7 @@ class OnDemand:
         return entry is not None and not entry.is_changed and tensor.shape == entry.tensor.shape
 
     @contextmanager
-    def serving(self) -> Iterator[None]:
+    def loading(self) -> Iterator[None]:
         owner = self
 
         class Operations(TorchDispatchMode):

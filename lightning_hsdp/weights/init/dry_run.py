@@ -23,7 +23,7 @@ def _on_meta(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def standing_in(slots: Iterable[Slot]) -> Iterator[None]:
+def swapped_for_meta(slots: Iterable[Slot]) -> Iterator[None]:
     """Inside the block, new meta tensors take these slots' places. Whatever is done to them is then forgotten."""
     before = {slot: slot.tensor for slot in slots}
     for slot, tensor in before.items():
@@ -35,7 +35,7 @@ def standing_in(slots: Iterable[Slot]) -> Iterator[None]:
             slot.put(tensor)
 
 
-class Shield(TorchFunctionMode):
+class HideOtherTensors(TorchFunctionMode):
     """For code that reaches beyond its own module: it gets a meta tensor in place of any in the model but ``exposed``."""
 
     def __init__(self, any_slot: Slot, exposed: Collection[Slot] = ()) -> None:
@@ -72,17 +72,17 @@ class _Observer(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class Rehearsal:
+class DryRun:
     """What ``call`` does to the slots ``below`` a module."""
 
     def __init__(self, call: Callable[[], None], below: list[Slot]) -> None:
         self._recording, observer = Recording(), _Observer()
         self._seed = int(torch.randint(2**31, (), device="cpu"))
         self._asked = observer.asked
-        with standing_in(below):
+        with swapped_for_meta(below):
             self._before = {slot: slot.tensor.detach() for slot in below}
             try:
-                with self._recording.running(), observer, Shield(below[0]):
+                with self._recording.running(), observer, HideOtherTensors(below[0]):
                     call()
                 self._is_usable = not observer.brings_values
             except Exception:  # If it is the code's own fault, the real call raises it again.
