@@ -26,6 +26,7 @@ from lightning_hsdp.engine.protocol.heartbeat import Heartbeat
 from lightning_hsdp.engine.protocol.user_collectives import Coordinators
 from lightning_hsdp.engine.proxy.records import record_of
 from lightning_hsdp.engine.proxy.tracker import ShardTracker
+from lightning_hsdp.engine.self_check import check_untested_torch
 from lightning_hsdp.health.failures import refuse_closed_connections
 from lightning_hsdp.health.hints import add_hint
 from lightning_hsdp.health.supervisor import Supervisor
@@ -105,6 +106,7 @@ class Job:
     ) -> ShardedModel:
         """Reuse the module's shards if they fit. If not, ``convert`` may first change the plain module."""
         with self.coordinator.spmd_region(), torch.inference_mode(False), late_writes_paused():
+            check_untested_torch(self.topology, options.dtypes)
             if (model := ShardedModel.of(module)) and model.reuse_or_undo(self.topology, options):
                 warn_if_other_source(module, initialization.pretrained, initialization.restored)
             else:

@@ -131,7 +131,6 @@ def test_a_name_that_one_feature_needs_is_missed_only_by_that_feature():
     def body():
         for feature in FEATURES:
             require(feature)
-        require.cache_clear()
         _names_in.cache_clear()
         del (
             torch._foreach_lerp_,

@@ -106,7 +106,9 @@ class Survey(NamedTuple):
 
 def survey(roots: Sequence[Leaf], number: int) -> Survey:
     """It visits every node, and so does as little as it can for each."""
-    above, below, early = {_node_of(root) for root in roots} - {None}, set(), set()
+    above = {_node_of(root) for root in roots} - {None}
+    below = set()
+    early = set()
     waiting = list(above)
     for node in waiting:
         if type(node) is _AccumulateGrad:
@@ -189,14 +191,16 @@ class BackwardCall:
     def add_actions(self, actions: Actions) -> None:
         """Run each action in turn, when backward has come down to its number. Any ``inputs`` get one more."""
         with torch.enable_grad():
-            leaf = chain = _EMPTY.detach().requires_grad_()
+            leaf = _EMPTY.detach().requires_grad_()
+            chain = leaf
             for number, action in reversed(actions):
                 chain = chain.view(0)
                 node: Any = chain.grad_fn
                 node._set_sequence_nr(max(number, 0))
                 node.register_prehook(functools.partial(_act, action))
         self._add_root(chain)
-        self.inputs += (leaf,) if self.inputs else ()
+        if self.inputs:
+            self.inputs += (leaf,)
 
     def add_last_gradient(self, leaf: Tensor, gradient: Callable[[], Tensor | None]) -> None:
         """Keep a leaf and its hooks waiting until the rest of the graph has run, and then add ``gradient()``."""
@@ -206,7 +210,8 @@ class BackwardCall:
         self._add_root(root)
 
     def _add_root(self, root: Tensor) -> None:
-        self.roots, self.gradients = (*self.roots, root), (*self.gradients, _EMPTY.detach())
+        self.roots = (*self.roots, root)
+        self.gradients = (*self.gradients, _EMPTY.detach())
 
 
 def _act(action: Callable[[], object], _: object) -> None:

@@ -1,10 +1,8 @@
 """The private names that the files beside and below this one, and the table of patches, rely on."""
 
-import functools
-
 import torch
 
-from lightning_hsdp.support.versions import check_library
+from lightning_hsdp.support.versions import check_names
 
 _FSDP = "torch.distributed.fsdp._fully_shard"
 # Those that every run needs. Importing the package checks them.
@@ -71,12 +69,16 @@ FEATURES = {
     "A wrap policy object": {"torch.distributed.fsdp.wrap:CustomPolicy": "_run_policy"},
     "Saving a sharded checkpoint": {"torch.distributed.checkpoint.filesystem": "_StorageInfo"},
 }
-_TESTED = ("2.11", "2.13", "2.16")
+TESTED = ("2.11", "2.13", "2.16")
 
 
-@functools.cache
+def is_tested() -> bool:
+    """On any other version, `engine/self_check.py` runs at set-up."""
+    return ".".join(torch.__version__.split(".")[:2]) in TESTED
+
+
 def require(feature: str) -> None:
-    check_library("torch", torch.__version__, _TESTED, FEATURES[feature], feature)
+    check_names("torch", torch.__version__, TESTED, FEATURES[feature], feature)
 
 
-check_library("torch", torch.__version__, _TESTED, NAMES)
+check_names("torch", torch.__version__, TESTED, NAMES)

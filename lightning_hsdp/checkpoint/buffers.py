@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_hsdp.checkpoint.format.layout import SECTION
-from lightning_hsdp.engine.model import FormerModel, ShardedModel
+from lightning_hsdp.engine.model import ShardedModel
+from lightning_hsdp.engine.unsharding import FormerModel
 from lightning_hsdp.mesh.flat import fingerprint
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.weights.slots import plain_name

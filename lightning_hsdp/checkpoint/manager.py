@@ -21,10 +21,11 @@ from lightning_hsdp.checkpoint.plugin import CheckpointPlugin
 from lightning_hsdp.checkpoint.saver import Saver
 from lightning_hsdp.checkpoint.storage.integrity import FORMAT
 from lightning_hsdp.config.settings import Settings
-from lightning_hsdp.engine.model import FormerModel, ShardedModel
+from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.engine.precision import ShardedPrecision
 from lightning_hsdp.engine.protocol.gathers import GatherCoordinator
 from lightning_hsdp.engine.schedule import Phase
+from lightning_hsdp.engine.unsharding import FormerModel
 from lightning_hsdp.mesh.groups import host_group
 from lightning_hsdp.mesh.placement import with_part
 from lightning_hsdp.parallel import unsplit

@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.checkpoint.format.layout import SECTION, KeyPath, key_of, rewrite
-from lightning_hsdp.engine.model import FormerModel, ShardedModel
+from lightning_hsdp.engine.model import ShardedModel
+from lightning_hsdp.engine.unsharding import FormerModel
 from lightning_hsdp.mesh.placement import own_box, sharded_along, split_of, with_part
 from lightning_hsdp.optim.state import leaves, mapped, parameters
 from lightning_hsdp.replica_sync.link import Link

@@ -51,8 +51,9 @@ class Buffers:
         # Those whose buffers have changed without a trace since they were last shared.
         self._untraced: set[Any] = set()
         self._contents = Contents(link.topology.device)
-        for module in holders if link.peers.size > 1 else ():
-            self._contents.keep(module, _of(module))
+        if link.peers.size > 1:
+            for module in holders:
+                self._contents.keep(module, _of(module))
         # By the index of their module, the buffers that all ranks have offered to share before the next step.
         self._offered: dict[int, _Offered] | None = None
         # Whether a training step has ended since they were last shared.
@@ -116,7 +117,8 @@ class Buffers:
 
     def note_step(self) -> None:
         """As under DDP, hooks see this rank's own buffers until the next step."""
-        self._has_stepped = self.is_due = True
+        self._has_stepped = True
+        self.is_due = True
 
     def restart(self) -> None:
         """Before a `fit`. An earlier run may have left the ranks with different ones."""

@@ -47,7 +47,8 @@ class Contents:
 
     def changed(self) -> list[Hashable]:
         """The groups that have other values. On an accelerator, it knows of those that `compare` has seen."""
-        answer, self._answer = self._answer, None
+        answer = self._answer
+        self._answer = None
         if answer is not None and not answer[1].query():
             answer[1].synchronize()
         has_changed = self._any_differs() if self._kept and self._device.type == "cpu" else answer and answer[0]

@@ -1,65 +1,51 @@
 """A sharded module, as adapters use it. It stays with the module from one run to the next."""
 
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NoReturn
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_hsdp._torch.dtensor import from_local_and_spec, local, local_and_spec, subclass_tables
+from lightning_hsdp._torch.dtensor import local, subclass_tables
 from lightning_hsdp._torch.fsdp2.modules import (
     hide_from_transformers,
     show_to_transformers,
-    state_of,
-    without_fsdp_hooks,
 )
-from lightning_hsdp._torch.fsdp2.unit import Unit, units_in
-from lightning_hsdp._torch.modules import is_scripted, move_metrics, own_buffers, own_parameters
-from lightning_hsdp._torch.tensors import own_grad, without_overrides
+from lightning_hsdp._torch.fsdp2.unit import units_in
+from lightning_hsdp._torch.modules import move_metrics
 from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.engine.backward.gradients import Gradients
 from lightning_hsdp.engine.backward.router import backward_router
 from lightning_hsdp.engine.backward.run import reduce_what_is_left
 from lightning_hsdp.engine.buffers import Buffers
 from lightning_hsdp.engine.half import route_copies
+from lightning_hsdp.engine.module_hooks import install_module_hooks
 from lightning_hsdp.engine.protocol import agreements
 from lightning_hsdp.engine.protocol.barriers import Barriers
 from lightning_hsdp.engine.protocol.user_collectives import Coordinators, intercepted_collectives
-from lightning_hsdp.engine.proxy.assignments import data_access, follow_conversions, refuse_replacements
-from lightning_hsdp.engine.proxy.copies import allow_copies, unshard_snapshots
+from lightning_hsdp.engine.proxy.assignments import data_access
 from lightning_hsdp.engine.proxy.gradient_access import gradients_of_shards
-from lightning_hsdp.engine.proxy.loading import accept_any_layout
 from lightning_hsdp.engine.proxy.records import record_of
 from lightning_hsdp.engine.proxy.sharded import ShardedTensor, refused_partial_items
-from lightning_hsdp.engine.proxy.tracing import allow_tracing
 from lightning_hsdp.engine.proxy.tracker import ShardTracker
 from lightning_hsdp.engine.schedule import GatherSchedule, Phase
 from lightning_hsdp.engine.unit_hooks import EngineHooks
-from lightning_hsdp.mesh.placement import own_box, whole
 from lightning_hsdp.mesh.topology import Topology
-from lightning_hsdp.optim.shards import ELEMENTWISE, adopt_state
-from lightning_hsdp.optim.state import move_to_host, parameters, swap_in_shards, warn_of_half_weights
+from lightning_hsdp.optim.shards import adopt_state
+from lightning_hsdp.optim.state import parameters, swap_in_shards, warn_of_half_weights
 from lightning_hsdp.parallel import SameBatchChecks
-from lightning_hsdp.replica_sync.all_reduce import ReplicaSync
-from lightning_hsdp.replica_sync.exact import average_what_differs
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.replica_sync.modes import build_sync
 from lightning_hsdp.sharding import hooks
 from lightning_hsdp.sharding.apply import shard_model
-from lightning_hsdp.sharding.undo import make_whole, plain_parameter, release
+from lightning_hsdp.sharding.undo import release
 from lightning_hsdp.sharding.units import UnitPlan, select
 from lightning_hsdp.support.messages import rank_zero_warn
-from lightning_hsdp.support.patches import Patches, suspended, temporarily
+from lightning_hsdp.support.patches import Patches, temporarily
 from lightning_hsdp.weights import huggingface
 from lightning_hsdp.weights.init.initialization import Initialization
-from lightning_hsdp.weights.replaced import successor
-from lightning_hsdp.weights.slots import MODEL, Slot, plain_name, slots_of
+from lightning_hsdp.weights.slots import MODEL, plain_name, slots_of
 
 
 class ShardedModel:
@@ -100,14 +86,14 @@ class ShardedModel:
         if policy == "auto" and not self.checkpointed:
             rank_zero_warn("`activation_checkpointing_policy='auto'` has no effect, since the model is a single unit.")
         self.joined = plan.joined
-        self._slots = [slot for slot in slots_of(module) if slot.is_parameter]
-        self.params: dict[str, Any] = {plain_name(slot.name): slot.tensor for slot in self._slots}
+        self.slots = [slot for slot in slots_of(module) if slot.is_parameter]
+        self.params: dict[str, nn.Parameter] = {plain_name(slot.name): slot.tensor for slot in self.slots}
         self.names = {id(param): name for name, param in self.params.items()}
 
         self._take_over_units()
         self._patch_torch()
         self._build_engine(plan)
-        self._install_hooks(plan.above_root_parameters() | {module})
+        install_module_hooks(self, plan, self._patches)
         self._set_prefetch()
         self._devices_at_first = self._devices()
         self.router.add(self)
@@ -121,7 +107,7 @@ class ShardedModel:
             unit.number = next(Coordinators.current().unit_numbers)
             self.coordinator.units[unit.number] = unit
         if self.options.dtypes.param is not None:
-            hooks.keep_dtypes(self.module, self._slots, self.units)
+            hooks.keep_dtypes(self.module, self.slots, self.units)
 
     def _patch_torch(self) -> None:
         """These are for the whole process, and last while any model is sharded."""
@@ -159,50 +145,29 @@ class ShardedModel:
         self.reshard()
         self.schedule.parameters.refuse_different_edits()
         self.unsafe_to_save_because = None
-        old, new = ([*each.mesh.get_all_groups(), each.replica.host] for each in (self.topology, topology))
+        has_same_groups = _groups(self.topology) == _groups(topology)
         # A parameter may have been replaced or moved, as by `model.cpu()`, and on only some ranks.
-        fits = old == new and options == self.options and self._devices() == self._devices_at_first
+        fits = has_same_groups and options == self.options and self._devices() == self._devices_at_first
         if agreements.on_every_rank(topology.world, fits):
             for parameter in self.schedule.parameters.all:
                 parameter.link()
             self._return_to_device()
             return True
-        self._take_apart()
+        self.take_apart()
         return False
 
     def hide_from_transformers(self) -> None:
-        """Until the run ends. Its ``generate`` would wait for all ranks, which is needed only while they do not serve each other."""
+        """Until the run ends. Its ``generate`` would wait for all ranks, which the protocol makes needless."""
         models = filter(huggingface.is_model, self.module.modules())
         self._hidden += [module for module in models if hide_from_transformers(module)]
 
-    def _take_apart(self) -> None:
+    def take_apart(self) -> None:
         """Its parameters are still shards afterwards, but of no unit."""
         self._patches.close()
         release(self.module)
         del vars(self.module)[MODEL]
 
-    def make_whole(self, optimizers: Sequence[Optimizer]) -> "FormerModel":
-        """On all ranks: leave the plain module on the host. The optimizers keep their state, still in shards, there."""
-        self.reshard()
-        with self.coordinator.spmd_region(), torch.inference_mode(False):
-            self._take_apart()
-            params = dict(self.params)
-            # `replica_sync` lays its state out like these. They stay shards, while the parameters turn whole.
-            self.params |= {
-                name: from_local_and_spec(*local_and_spec(p)) for name, p in params.items() if isinstance(p, DTensor)
-            }
-            make_whole(self.module)
-            self.module.cpu()
-        for optimizer in optimizers:
-            move_to_host(optimizer)
-        with self.coordinator.spmd_region(), torch.inference_mode(False):
-            unshard_snapshots(self.coordinator, self.topology.replica.host)
-        params = {name: successor(param) for name, param in params.items()}
-        sync = self.sync if self.sync.saved_as else ReplicaSync(self.link, {})
-        names = {id(param): name for name, param in params.items()}
-        return FormerModel(self.module, params, names, sync, self.keeps_own_buffers)
-
-    def _devices(self) -> dict[int, Any]:
+    def _devices(self) -> dict[int, object]:
         """Each parameter's identity, and where it lies and what it is if it is a shard."""
         return {
             id(p): (local(p).device, p.dtype, record_of(p)) if isinstance(p, DTensor) else None
@@ -216,39 +181,6 @@ class ShardedModel:
                 slot.tensor.grad = None
                 slot.tensor.data = slot.tensor.data.to(self.topology.device)
         move_metrics(self.module, self.topology.device)
-
-    def _install_hooks(self, above_root_params: set[nn.Module]) -> None:
-        self.parallel_layers.install(self._patches)
-        # Units come from the outside in, so each module ends up with the innermost one around it.
-        unit_around = {module: unit for unit in self.units for module in unit.module.modules()}
-        for module in self.checkpointed:
-            is_repeatable = partial(self._is_repeatable, unit_around[module])
-            hooks.checkpoint_activations(module, self.topology.device, self._patches, is_repeatable)
-        units = {module for module in self.module.modules() if state_of(module) is not None}
-        handles = self.schedule.install(above_root_params | units, self.joined)
-        for module in self.module.modules():
-            if (own_parameters(module) or own_buffers(module)) and not is_scripted(module):
-                handles.append(accept_any_layout(module, self.coordinator))
-            if (held := self.schedule.parameters.of_module(module)) or module in units:
-                follow_conversions(module, held, unit_around[module] if module in units else None, self._patches)
-            if isinstance(module, nn.RNNBase) and any(isinstance(p, DTensor) for p in module.parameters()):
-                hooks.keep_weights_apart(module, self._patches)
-            is_norm = "Norm" in type(module).__name__ and any(True for _ in module.parameters(recurse=False))
-            if is_norm and self.options.dtypes.param is not None and self.topology.device.type == "cpu":
-                handles.append(hooks.match_input_dtype(module))
-        for handle in handles:
-            self._patches.enter_context(handle)
-        for region in self.parallel_layers.regions:
-            region.note_own_changes()
-        sharded = [slot for slot in self._slots if isinstance(slot.tensor, DTensor)]
-        holders = {module for slot in sharded for path in slot.paths for module in path} | {self.module}
-        allow_copies(self.module, holders, self.coordinator, self._patches)
-        allow_tracing(holders, self._lent_whole, self._patches)
-        refuse_replacements(holders, self._patches)
-
-    def _is_repeatable(self, unit: Unit) -> bool:
-        """Outside its unit's call, as in ``block.forward(x)``, a module has stored weights, and in backward rounded ones."""
-        return self.options.dtypes.param is None or unit.in_forward or self.phase in (Phase.BACKWARD, Phase.UNSHARDED)
 
     def _set_prefetch(self) -> None:
         for unit, following in zip(self.units, [*self.units[1:], None], strict=True):
@@ -299,28 +231,15 @@ class ShardedModel:
     def add_optimizer(self, optimizer: Optimizer, patches: Patches) -> None:
         warn_of_half_weights(optimizer, self.names, self.options.dtypes)
         with suppress(AttributeError):  # A wrapper around another optimizer may have no hooks.
-            patches.enter_context(optimizer.register_load_state_dict_post_hook(adopt_state))
-            patches.enter_context(optimizer.register_load_state_dict_pre_hook(swap_in_shards))
-            patches.enter_context(optimizer.register_step_pre_hook(swap_in_shards))
+            patches.undo_with(
+                "Optimizer.register_hook", optimizer.register_load_state_dict_post_hook(adopt_state).remove
+            )
+            patches.undo_with(
+                "Optimizer.register_hook", optimizer.register_load_state_dict_pre_hook(swap_in_shards).remove
+            )
+            patches.undo_with("Optimizer.register_hook", optimizer.register_step_pre_hook(swap_in_shards).remove)
         if self.options.accumulate_unsharded:
             patches.before(optimizer, "Optimizer.zero_grad", lambda: self.gradients.discard(parameters(optimizer)))
-
-    def before_update(self, optimizer: Optimizer) -> None:
-        if any(visit.is_call for visit in self.schedule.visits):  # A forward has had no backward yet.
-            for parameter in filter(None, map(self.schedule.parameters.find, parameters(optimizer))):
-                parameter.before_write()
-
-    def after_update(self, optimizer: Optimizer) -> None:
-        """Under DDP, autograd counts the steps of torch's own optimizers, unless they are fused."""
-        if type(optimizer) not in ELEMENTWISE or self.options.dtypes.param is not None:
-            return
-        has_calls = any(visit.is_call for visit in self.schedule.visits)
-        counted = {id(p) for group in optimizer.param_groups if not group.get("fused") for p in group["params"]}
-        with without_overrides():
-            for parameter in self.schedule.parameters.all if has_calls else self.schedule.parameters.of[self.root]:
-                is_updated = id(parameter.shard) in counted and own_grad(parameter.shard) is not None
-                if is_updated and not parameter.is_rounded_for_autocast:
-                    parameter.outdate_graphs()
 
     def finish_reductions(self) -> None:
         """Make each parameter's ``grad`` the gradient that the optimizer is to use."""
@@ -329,14 +248,11 @@ class ShardedModel:
         self.reshard()
         self.schedule.parameters.gather_unrounded()
 
-    def advance_round(self) -> None:
-        with self.gradients.peer_wait.running(), self.gradients.replica_wait.running():
-            self.sync.advance()
-
     def refresh_views(self) -> None:
         """Views of the weights that user code has kept must show the new values."""
-        for parameter in self.schedule.parameters.all if self.tracker.full_copies else ():
-            parameter.refresh_full_copies()
+        if self.tracker.full_copies:
+            for parameter in self.schedule.parameters.all:
+                parameter.refresh_full_copies()
 
     @property
     def is_in_use(self) -> bool:
@@ -374,26 +290,6 @@ class ShardedModel:
     def keeps_own_buffers(self) -> bool:
         return self.buffers.stay_apart
 
-    def finish_round(self, applies_round: bool = False) -> bool:
-        """On all ranks: leave replicas that train alone with the same weights and buffers. Returns whether any differed."""
-        if not self.link.local_sgd:
-            return False
-        self.reshard()
-        if applies_round:
-            self.sync.apply_round()
-        differed = [self.sync.finish_round(), self._average_late_parameters()]
-        have_changed = agreements.on_any_rank(self.topology.world, any(differed))
-        self.buffers.share_across_replicas()
-        self.refresh_views()
-        return have_changed
-
-    def _average_late_parameters(self) -> bool:
-        """Those that have joined the module since it was sharded, such as a teacher's, if all ranks have them."""
-        late = [param for param in self.module.parameters() if id(param) not in self.names]
-        kinds = [(param.shape, param.dtype) for param in late]
-        is_alike = agreements.same_late_parameters(self.topology.world, zlib.crc32(repr(kinds).encode()))
-        return is_alike and average_what_differs(list(map(local, late)), self.link)
-
     def reset(self) -> None:
         """Forget the step that an exception or the end of a run has cut short."""
         self.schedule.reset()
@@ -402,7 +298,8 @@ class ShardedModel:
             show_to_transformers(self._hidden.pop())
 
     def time_waits(self, enabled: bool) -> None:
-        self.gradients.replica_wait.enabled = self.gradients.peer_wait.enabled = enabled
+        self.gradients.replica_wait.enabled = enabled
+        self.gradients.peer_wait.enabled = enabled
         for unit in self.units:
             unit.time_all_reduce(self.gradients.replica_wait)
 
@@ -410,83 +307,10 @@ class ShardedModel:
         """Seconds since the last call that this rank waited on replicas, and on anyone."""
         waited = self.gradients.peer_wait.take()
         for ranks in (self.topology.world, self.topology.replica.host):
-            waited, ranks.waited = waited + ranks.waited, 0.0
+            waited += ranks.waited
+            ranks.waited = 0.0
         return self.gradients.replica_wait.take(), waited
 
-    @contextmanager
-    def unsharded(self) -> Iterator[None]:
-        if self.phase is Phase.UNSHARDED:
-            yield
-            return
-        self.reshard()
-        shards = {slot: slot.tensor for slot in self._slots if isinstance(slot.tensor, DTensor)}
-        values = {slot: whole(shard).clone() for slot, shard in shards.items()}
-        for slot, value in values.items():
-            if (parameter := self.schedule.parameters.find(slot.tensor)) and parameter.is_rounded_for_autocast:
-                parameter.keep_values_for_graphs(value)
-        with self._as_plain_module(values):
-            for slot, shard in shards.items():
-                if shard.requires_grad:
-                    slot.tensor.register_hook(_refuse_gradient)
-            yield
-            with torch.no_grad():
-                for slot, shard in shards.items():
-                    local(shard).copy_(slot.tensor[own_box(shard)])
-            for parameter in self.schedule.parameters.all:
-                parameter.may_differ_across_replicas = True
-        if self.phase in (Phase.FORWARD, Phase.EVALUATION):
-            self.schedule.enter()
 
-    @contextmanager
-    def _lent_whole(self, part: nn.Module) -> Iterator[None]:
-        """Like `unsharded`, for code that only reads ``part``. One rank may enter it alone."""
-        inside = set(map(id, part.modules()))
-        slots = [slot for slot in self._slots if any(id(module) in inside for module, _ in slot.holders)]
-        records = {slot: record_of(slot.tensor) for slot in slots}
-        with self._as_plain_module({slot: record.fetch() for slot, record in records.items() if record}):
-            yield
-
-    @contextmanager
-    def _as_plain_module(self, values: Mapping[Slot, Tensor]) -> Iterator[None]:
-        held = {slot: slot.tensor for slot in values}
-        with without_fsdp_hooks(self.module) as undo, temporarily(self.schedule, "phase", Phase.UNSHARDED):
-            undo.enter_context(temporarily(self.parallel_layers, "is_suspended", True))
-            for module in self.module.modules():
-                undo.enter_context(suspended(module, ("forward", "__prepare_scriptable__")))
-            undo.callback(self._put, held)
-            shards = {slot: getattr(record_of(tensor), "shard", tensor) for slot, tensor in held.items()}
-            self._put({slot: plain_parameter(shards[slot], value) for slot, value in values.items()})
-            yield
-
-    def _put(self, tensors: Mapping[Slot, Tensor]) -> None:
-        with self.coordinator.spmd_region():
-            for slot, tensor in tensors.items():
-                slot.put(tensor)
-
-
-@dataclass(frozen=True)
-class FormerModel:
-    """What a checkpoint needs to know of a model that has been made whole. It lets go of the shards."""
-
-    module: nn.Module
-    params: dict[str, Any]
-    names: dict[int, str]
-    sync: ReplicaSync
-    keeps_own_buffers: bool
-    phase = Phase.IDLE
-    is_accumulating = False
-    is_in_training_batch = False
-    unsafe_to_save_because = None
-
-    def pass_state_on(self, model: ShardedModel) -> None:
-        """To the next run of the same Trainer, which has sharded the module again."""
-        shapes = [{name: param.shape for name, param in each.params.items()} for each in (self, model)]
-        if model.module is self.module and self.sync.saved_as and shapes[0] == shapes[1]:
-            model.sync.load_state(self.sync.shared_state(), self.sync.own_state())
-
-
-def _refuse_gradient(grad: Tensor) -> NoReturn:
-    raise RuntimeError(
-        "Gradients cannot reach the weights through `strategy.unsharded()`, whose weights are copies."
-        " Compute the loss outside it."
-    )
+def _groups(topology: Topology) -> list[object]:
+    return [*topology.mesh.get_all_groups(), topology.replica.host]

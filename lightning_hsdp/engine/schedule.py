@@ -80,7 +80,8 @@ class GatherSchedule:
 
     def install(self, holders: set[nn.Module], joined: list[nn.Module]) -> list[RemovableHandle]:
         """Gather the root whenever one of ``holders`` is called: the units, and the modules above its parameters."""
-        handles, inside = [], {block: list(block.modules()) for block in joined}
+        handles = []
+        inside = {block: list(block.modules()) for block in joined}
         for module in holders:
             held = [parameter for each in inside.get(module, [module]) for parameter in self.parameters.of_module(each)]
             own = [parameter for parameter in held if parameter.unit is self.root]
@@ -124,7 +125,8 @@ class GatherSchedule:
         if self.phase not in (Phase.UNSHARDED, Phase.BACKWARD):
             make_proxies(own)
         if self._outer_call is not None and self._outer_call[0] is module:
-            (_, ending), self._outer_call = self._outer_call, None
+            (_, ending) = self._outer_call
+            self._outer_call = None
             ending.close()
 
     def start_call(self, unit: Unit) -> None:
@@ -155,7 +157,8 @@ class GatherSchedule:
     @contextmanager
     def visiting_root(self) -> Iterator[None]:
         """For a pass that other ranks may not run. What training has left gathered must stay so, as it does on them."""
-        was_open, start = self._root_is_open, next_number()
+        was_open = self._root_is_open
+        start = next_number()
         was_sharded = not was_open and not any(unit.params and unit.is_gathered for unit in self.units)
         self.enter()
         yield
@@ -185,7 +188,8 @@ class GatherSchedule:
             make_proxies(self.parameters.of[self.root])
 
     def _leave(self) -> None:
-        was_open, self._root_is_open = self._root_is_open, False
+        was_open = self._root_is_open
+        self._root_is_open = False
         if was_open:
             self.root.leave()
             self.swapper.end_use(self.root)
@@ -262,7 +266,8 @@ class GatherSchedule:
 
     def reset(self) -> None:
         """Start afresh, whatever an exception interrupted."""
-        self._root_is_open, self._outer_call = False, None
+        self._root_is_open = False
+        self._outer_call = None
         self._calls.clear()
         self.untraced.reset()
         self.tracker.open_calls = 0

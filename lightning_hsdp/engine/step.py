@@ -1,6 +1,7 @@
 """A training step, from top to bottom. ``models`` are those that take part: one under a Trainer, any under Fabric."""
 
 import threading
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,14 +11,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_hsdp._torch.autograd import BackwardCall
+from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.fsdp2.unit import without_profiler_labels
+from lightning_hsdp._torch.tensors import own_grad, without_overrides
 from lightning_hsdp.engine.backward.run import run_backward
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.engine.precision import ShardedPrecision
+from lightning_hsdp.engine.protocol import agreements
 from lightning_hsdp.engine.proxy.origins import check_origins_before_update
 from lightning_hsdp.engine.schedule import Phase
 from lightning_hsdp.optim.runner import OptimizerRunner
+from lightning_hsdp.optim.shards import ELEMENTWISE
 from lightning_hsdp.optim.state import parameters, swap_in_shards
+from lightning_hsdp.replica_sync.exact import average_what_differs
 from lightning_hsdp.support.patches import temporarily
 
 _HALF_UPDATED = "the exception came in the middle of an optimizer step, which left some weights updated"
@@ -47,7 +53,7 @@ def optimizer_step(
     @torch.compiler.disable  # The user may have compiled the optimizer's step, and with it the closure.
     def reduce_and_clip() -> None:
         for model in models:
-            model.before_update(optimizer)
+            _before_update(model, optimizer)
         coordinator.serve_until_all_arrive()
         for model in models:
             model.finish_reductions()
@@ -68,11 +74,11 @@ def optimizer_step(
     coordinator.optimizer_steps += 1
     for model in models:
         model.reshard()  # A hook may have run a forward, and its gathered weights are now out of date.
-        model.after_update(optimizer)
+        _after_update(model, optimizer)
         model.sync.after_step()
         model.schedule.visits.next_step()
         if ends_batch:
-            model.advance_round()
+            _advance_round(model)
         model.refresh_views()
     _mark_unsafe(models, None)
     return result
@@ -96,7 +102,7 @@ def between_batches(model: ShardedModel) -> None:
         return
     model.reshard()
     _mark_unsafe([model], _HALF_UPDATED)
-    model.advance_round()
+    _advance_round(model)
     model.refresh_views()
     _mark_unsafe([model], None)
 
@@ -132,6 +138,52 @@ def backward(
         for model in models:
             awaiting.enter_context(temporarily(model, "awaits_backward_on", threading.get_ident()))
         run_hooks(scaled_loss)
+
+
+def finish_round(model: ShardedModel, applies_round: bool = False) -> bool:
+    """On all ranks: leave replicas that take local steps with the same weights and buffers. Returns whether any differed."""
+    if not model.link.local_sgd:
+        return False
+    model.reshard()
+    if applies_round:
+        model.sync.apply_round()
+    differed = [model.sync.finish_round(), _average_late_parameters(model)]
+    have_changed = agreements.on_any_rank(model.topology.world, any(differed))
+    model.buffers.share_across_replicas()
+    model.refresh_views()
+    return have_changed
+
+
+def _average_late_parameters(model: ShardedModel) -> bool:
+    """Those that have joined the module since it was sharded, such as a teacher's, if all ranks have them."""
+    late = [param for param in model.module.parameters() if id(param) not in model.names]
+    kinds = [(param.shape, param.dtype) for param in late]
+    is_alike = agreements.same_late_parameters(model.topology.world, zlib.crc32(repr(kinds).encode()))
+    return is_alike and average_what_differs(list(map(local, late)), model.link)
+
+
+def _before_update(model: ShardedModel, optimizer: Optimizer) -> None:
+    if any(visit.is_call for visit in model.schedule.visits):  # A forward has had no backward yet.
+        for parameter in filter(None, map(model.schedule.parameters.find, parameters(optimizer))):
+            parameter.before_write()
+
+
+def _after_update(model: ShardedModel, optimizer: Optimizer) -> None:
+    """Under DDP, autograd counts the steps of torch's own optimizers, unless they are fused."""
+    if type(optimizer) not in ELEMENTWISE or model.options.dtypes.param is not None:
+        return
+    has_calls = any(visit.is_call for visit in model.schedule.visits)
+    counted = {id(p) for group in optimizer.param_groups if not group.get("fused") for p in group["params"]}
+    with without_overrides():
+        for parameter in model.schedule.parameters.all if has_calls else model.schedule.parameters.of[model.root]:
+            is_updated = id(parameter.shard) in counted and own_grad(parameter.shard) is not None
+            if is_updated and not parameter.is_rounded_for_autocast:
+                parameter.outdate_graphs()
+
+
+def _advance_round(model: ShardedModel) -> None:
+    with model.gradients.peer_wait.running(), model.gradients.replica_wait.running():
+        model.sync.advance()
 
 
 def _mark_unsafe(models: Sequence[ShardedModel], reason: str | None) -> None:

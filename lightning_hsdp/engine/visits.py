@@ -50,9 +50,11 @@ class Visits:
 
     def __init__(self) -> None:
         self._visits: list[Visit] = []
-        self._step = self._thread = 0
+        self._step = 0
+        self._thread = 0
         # Inside a custom function: the last number that we skipped there, and the function's own.
-        self._skipped, self._function = -1, -1
+        self._skipped = -1
+        self._function = -1
 
     def __iter__(self) -> Iterator[Visit]:
         return iter(self._visits if self._thread == threading.get_ident() else ())
@@ -103,7 +105,8 @@ def search(roots: Sequence[Any], visits: list[Visit], everything: bool) -> tuple
     for visit in visits:
         for place in range(bisect.bisect(borders, visit.start), bisect.bisect(borders, visit.end)):
             between.setdefault(place, []).append(visit)
-    missing, leaves = set(visits), []
+    missing = set(visits)
+    leaves = []
     for number, leaf in walk(roots):
         if not (missing or everything):
             break

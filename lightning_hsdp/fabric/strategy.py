@@ -39,6 +39,7 @@ from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.engine.protocol.labels import LOADING
 from lightning_hsdp.engine.schedule import Phase
 from lightning_hsdp.engine.summary import describe
+from lightning_hsdp.engine.unsharding import unsharded
 from lightning_hsdp.fabric import checkpoints, internals, process
 from lightning_hsdp.fabric.checkpoints import full_tensors
 from lightning_hsdp.fabric.matching import OptionMatcher
@@ -323,7 +324,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         """Under DiLoCo, average the replicas now, as at the end of training. Every rank must call it."""
         self._wait_for_all_ranks("`finish_round()`")
         for model in self._models():
-            model.finish_round(applies_round=True)
+            step.finish_round(model, applies_round=True)
 
     @contextmanager
     def unsharded(self) -> Iterator[None]:
@@ -331,7 +332,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         self._wait_for_all_ranks("`unsharded()`")
         with ExitStack() as stack:
             for model in self._models():
-                stack.enter_context(model.unsharded())
+                stack.enter_context(unsharded(model))
             yield
 
     @override

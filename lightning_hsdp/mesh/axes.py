@@ -9,8 +9,11 @@ import numpy as np
 from lightning_hsdp.config import options
 from lightning_hsdp.config.settings import MeshRequest
 
+REPLICATE = "replicate"
+SHARD = "shard"
+TENSOR = "tensor"
 # From the outermost to the innermost, whose ranks are adjacent.
-AXES = REPLICATE, SHARD, TENSOR = "replicate", "shard", "tensor"
+AXES = REPLICATE, SHARD, TENSOR
 # Nested lists of ranks, with a level for each axis. A mesh has the tensor axis only if its size is above 1.
 Grid = list[Any]
 
@@ -34,7 +37,9 @@ def _check_divides(argument: str, size: int, ranks: int, name: str) -> None:
 
 def _data_shape(request: MeshRequest, ranks: int, per_node: int, name: str) -> tuple[int, int]:
     """``(replicate_size, shard_size)`` for the ``ranks`` that get different batches, which messages call ``name``."""
-    shard_size, replicate_size, strategy = request.shard_size, request.replicate_size, request.strategy
+    shard_size = request.shard_size
+    replicate_size = request.replicate_size
+    strategy = request.strategy
     for argument, size in (("shard_size", shard_size), ("replicate_size", replicate_size)):
         if size is not None:
             _check_divides(argument, size, ranks, name)
@@ -73,7 +78,8 @@ def adjacent_grid(*sizes: int) -> Grid:
 
 def groups_along(axes: str | Sequence[str], grid: Grid) -> Grid:
     """The ranks that differ only on these axes. Along "replicate", the grid above has ``[0, 4]``, ``[1, 5]`` and so on."""
-    ranks, names = np.array(grid), [axes] if isinstance(axes, str) else axes
+    ranks = np.array(grid)
+    names = [axes] if isinstance(axes, str) else axes
     moved = [index for index, name in enumerate(AXES[: ranks.ndim]) if name in names]
     size = math.prod(ranks.shape[index] for index in moved)
     return np.moveaxis(ranks, moved, range(-len(moved), 0)).reshape(-1, size).tolist()

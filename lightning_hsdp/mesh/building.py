@@ -24,7 +24,8 @@ from lightning_hsdp.support.messages import name_ranks, rank_zero_warn, who_says
 
 def build_mesh(grid: Grid, device_type: str, timeout: timedelta | None) -> DeviceMesh:
     """Its shard groups take host tensors too, such as the shards in a checkpoint that has just been loaded."""
-    backend, axes = with_host(dist.get_backend(), device_type), AXES[: torch.tensor(grid, device="cpu").ndim]
+    backend = with_host(dist.get_backend(), device_type)
+    axes = AXES[: torch.tensor(grid, device="cpu").ndim]
     groups = [own_group(a, groups_along(a, grid), timeout, None if a == REPLICATE else backend) for a in axes]
     return DeviceMesh.from_group(groups, device_type, grid, mesh_dim_names=axes)
 
@@ -75,7 +76,8 @@ def create_device_mesh(
         store = dist.PrefixStore("default_pg", store)
         choose_gloo_interface(store, size)
         dist.init_process_group(backends[device_type], store=store, rank=rank, world_size=size)
-    world_size = per_node = dist.get_world_size()
+    world_size = dist.get_world_size()
+    per_node = world_size
     if shard_size is None and replicate_size is None:
         hosts = host_group("control", None).gather((socket.gethostname(), os.environ.get("GROUP_RANK")))
         counts = sorted(set(Counter(hosts).values()))
@@ -93,8 +95,9 @@ def build_topology(settings: Settings, device: torch.device, per_node: int, node
     timeout = settings.timeout or DEFAULT_TIMEOUT
     world = host_group("control", timeout)
     request, mesh = _users_mesh(settings.mesh, world, device.type)
-    for group in mesh.get_all_groups() if mesh is not None else ():
-        HostGroup(group).set_timeout(settings.timeout)
+    if mesh is not None:
+        for group in mesh.get_all_groups():
+            HostGroup(group).set_timeout(settings.timeout)
     shape = mesh_shape(request, world.size, per_node)
     answers = world.gather((" x ".join(map(str, shape)), (socket.gethostname(), node_rank)))
     shapes, hosts = (list(column) for column in zip(*answers, strict=True))
@@ -139,7 +142,8 @@ def _users_mesh(request: MeshRequest, world: HostGroup, device_type: str) -> tup
     if argument == "process_group" and isinstance(given, dist.ProcessGroup) and given.size() == world.size:
         return request.with_sizes(argument, (1, world.size)), None
     shard, replicate = world.together(lambda: _group_pair(argument, given, device_type))
-    row, column = dist.get_process_group_ranks(shard), dist.get_process_group_ranks(replicate)
+    row = dist.get_process_group_ranks(shard)
+    column = dist.get_process_group_ranks(replicate)
     first_row, first_column = world.first((row, column))
     rows = world.gather(row if world.rank in first_column else [])
     grid = [rows[rank] for rank in first_column]

@@ -30,7 +30,9 @@ def store_server(environment: Any) -> Server:
 
 
 def connect(environment: Any, backend: str, device: torch.device, timeout: timedelta | None, offload: bool) -> None:
-    rank, world_size, wait = environment.global_rank(), environment.world_size(), timeout or DEFAULT_TIMEOUT
+    rank = environment.global_rank()
+    world_size = environment.world_size()
+    wait = timeout or DEFAULT_TIMEOUT
     if dist.is_initialized():
         choose_gloo_interface(default_store(), world_size)
         return
@@ -68,7 +70,9 @@ def _name_attempt(store: dist.Store, rank: int, world_size: int, timeout: timede
         name = store.get(f"hsdp/answer/{store.add('hsdp/questions', 1)}").decode()
         store.add(f"{name}/joined", 1)
         return name
-    name, answered, deadline = f"hsdp/{uuid.uuid4().hex}", 0, time.monotonic() + timeout.total_seconds()
+    name = f"hsdp/{uuid.uuid4().hex}"
+    answered = 0
+    deadline = time.monotonic() + timeout.total_seconds()
     while (joined := store.add(f"{name}/joined", 0)) < world_size - 1:
         if time.monotonic() > deadline:
             raise TimeoutError(f"Only {joined + 1} of {world_size} ranks started within `timeout` ({timeout}).")

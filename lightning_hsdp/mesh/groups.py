@@ -67,7 +67,8 @@ def link(group: dist.ProcessGroup, timeout: timedelta | None) -> None:
     """Connect a lazy group's neighbors now, so that a network fault shows in set-up and a death shows at once."""
     if not _has_gloo(group):
         return
-    ranks, limit = HostGroup(group), timeout or DEFAULT_TIMEOUT
+    ranks = HostGroup(group)
+    limit = timeout or DEFAULT_TIMEOUT
     linking = in_background(ranks.barrier)  # Gloo would wait five times as long for a connection.
     if wait([linking], limit.total_seconds()).not_done:
         peers = name_ranks(dist.get_global_rank(group, peer) for peer in ranks.neighbors)
@@ -83,7 +84,8 @@ def link(group: dist.ProcessGroup, timeout: timedelta | None) -> None:
 def _unbound() -> Iterator[torch.device | None]:
     """Gives the default group's device. While it is bound to one, each new group is a collective of the whole world."""
     world: Any = dist.group.WORLD
-    device, world.bound_device_id = world.bound_device_id, None
+    device = world.bound_device_id
+    world.bound_device_id = None
     try:
         yield device
     finally:

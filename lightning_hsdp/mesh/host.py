@@ -179,7 +179,8 @@ class HostGroup:
 
     def together(self, work: Callable[[], T]) -> T:
         """Run ``work`` on every rank. If it fails anywhere, every rank raises the first failure."""
-        result, error = None, None
+        result = None
+        error = None
         try:
             result = work()
         except Exception as caught:

@@ -83,7 +83,8 @@ def own_peer(mesh: DeviceMesh) -> int:
 
 def box_of(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement], peer: int | None = None) -> Box:
     """This rank's part, or that of a ``peer``. Of an owned number, the others hold a meaningless one."""
-    box, (sizes, indices) = [slice(0, length) for length in shape], zip(*place_in(mesh)[0], strict=True)
+    box = [slice(0, length) for length in shape]
+    (sizes, indices) = zip(*place_in(mesh)[0], strict=True)
     if peer is not None:
         indices = (*indices[: -len(_inner_sizes(mesh))], *_indices_of(mesh, peer))
     for placement, size, index in zip(placements, sizes, indices, strict=True):
@@ -146,7 +147,8 @@ def counts_once(tensor: Any) -> bool:
 
 def placements_for(mesh: DeviceMesh, split: SplitDims) -> list[Placement]:
     """A split may come from a checkpoint, whose mesh had more ranks or other axes."""
-    sizes, inner = _inner_sizes(mesh), list[Placement]()
+    sizes = _inner_sizes(mesh)
+    inner = list[Placement]()
     if isinstance(split, dict):
         inner += map(OnOwner, _indices_of(mesh, split["owner"] % math.prod(sizes)))
     else:
@@ -194,7 +196,8 @@ def whole(tensor: Tensor) -> Tensor:
     """The full tensor. Gathering one is a collective, and runs on the mesh's device even if the parts are offloaded."""
     if not isinstance(tensor, DTensor):
         return tensor
-    mesh, split = tensor.device_mesh, _split(tensor)
+    mesh = tensor.device_mesh
+    split = _split(tensor)
     part = unpacked(local(tensor)).detach().to(mesh.device_type)
     if not split or not tensor.numel():
         return part.reshape(tensor.shape)
@@ -208,7 +211,8 @@ def whole(tensor: Tensor) -> Tensor:
     if any(type(placement) is not Shard for _, placement in split):
         return with_part(tensor, part).full_tensor()  # type: ignore[attr-defined]
     for axis in reversed(axes):
-        dim, placements[axis] = placements[axis].dim, Replicate()
+        dim = placements[axis].dim
+        placements[axis] = Replicate()
         length = box_shape(box_of(tensor.shape, mesh, placements))[dim]
         part = _joined(part, dim, length, mesh.get_group(axis))
     return part

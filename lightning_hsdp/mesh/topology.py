@@ -64,7 +64,8 @@ class Topology:
 
     @cached_property
     def _parameter_meshes(self) -> list[DeviceMesh]:
-        grid, names = self.mesh.mesh.transpose(1, 2), (REPLICATE, TENSOR, SHARD)
+        grid = self.mesh.mesh.transpose(1, 2)
+        names = (REPLICATE, TENSOR, SHARD)
         return [
             DeviceMesh.from_group([self.groups[a] for a in axes], self.device.type, ranks.tolist(), mesh_dim_names=axes)
             for ranks, axes in ((grid[self.same_shard.rank], names[1:]), (grid, names))

@@ -27,7 +27,9 @@ def size_text(size: float) -> str:
 
 def name_ranks(ranks: Iterable[int]) -> str:
     """Such as "rank 3", or "ranks 0-2, 5"."""
-    ordered, spans, start = sorted(ranks), [], 0
+    ordered = sorted(ranks)
+    spans = []
+    start = 0
     for end, rank in enumerate(ordered):
         if ordered[end + 1 : end + 2] != [rank + 1]:
             spans.append(str(rank) if start == end else f"{ordered[start]}-{rank}")

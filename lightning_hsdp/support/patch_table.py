@@ -40,6 +40,7 @@ TABLE = {
     "Module.register_parameter": "A sharded parameter must not be replaced, and `parallelize_module` must leave a note.",
     "Module.register_buffer": "One rank alone may save or read a buffer, so it must not be a split activation.",
     "flex_attention.py_impl": "It is no ordinary operator, and needs a rule for split activations.",
+    "Module.register_hook": "The root is unsharded for any call, `load_state_dict` takes any layout, and a norm casts its input.",
     "Module.forward": "For recomputation, split layers and half copies, wrappers would change classes and names.",
     "Module._apply": "FSDP2 would miss a `to()` on a layer inside a unit, and go on gathering the old memory.",
     "Module.__deepcopy__": "FSDP2 refuses a copy, and one of an inner module would take our hooks along.",
@@ -50,6 +51,7 @@ TABLE = {
     # From set-up to teardown.
     "GradScaler.__class__": "The scaler, which may be the user's, becomes a subclass that checks shards.",
     "Module.zero_grad": "Inside a step, it would clear the gathered copies' gradients.",
+    "Optimizer.register_hook": "An optimizer must get the shards, and its loaded state must be sharded.",
     "Optimizer.zero_grad": "`accumulate_unsharded` keeps sums where it does not look.",
     "Optimizer.step": "It runs in the optimizer's layout, also when a wrapper or the user's code calls it.",
     "LightningModule.toggle_optimizer": "The gathered copies must be frozen with their shards.",

@@ -13,7 +13,8 @@ from torch import nn
 from lightning_hsdp.support.patch_table import TABLE
 
 # Set on a module, to a `_Replaced` for each attribute that is patched.
-UNPATCHED, _ABSENT = "_hsdp_unpatched", object()
+UNPATCHED = "_hsdp_unpatched"
+_ABSENT = object()
 
 
 class _Replaced(NamedTuple):
@@ -121,7 +122,8 @@ def _patch_module(module: nn.Module, name: str, patch: object) -> Callable[[], N
     # One that is shared with another module must stay so. The count includes that of the argument.
     if type(vars(module)) is dict and sys.getrefcount(vars(module)) == 2:
         object.__setattr__(module, "__dict__", _Attributes(vars(module)))
-    before, earlier = vars(module).get(name, _ABSENT), _in_place(vars(module)).get(name)
+    before = vars(module).get(name, _ABSENT)
+    earlier = _in_place(vars(module)).get(name)
     record = _Replaced(earlier.before if earlier else before, patch)
     vars(module).update({name: patch, UNPATCHED: {**vars(module).get(UNPATCHED, {}), name: record}})
 

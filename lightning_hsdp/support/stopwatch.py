@@ -46,7 +46,8 @@ class Stopwatch:
 
     def take(self) -> float:
         """Seconds since the last call in which any lap ran. This one does wait for the device."""
-        laps, self._laps = self._laps, []
+        laps = self._laps
+        self._laps = []
         if self._device.type != "cpu" and laps:
             torch.get_device_module(self._device).synchronize(self._device)
             origin = laps[0][0]
@@ -56,7 +57,8 @@ class Stopwatch:
 
 def covered(laps: list[tuple[float, float]]) -> float:
     """The length of the laps' union. On an accelerator, one unit's exchange is queued while the last still runs."""
-    total, reached = 0.0, float("-inf")
+    total = 0.0
+    reached = float("-inf")
     for start, end in sorted(laps):
         total += max(end - max(start, reached), 0.0)
         reached = max(reached, end)

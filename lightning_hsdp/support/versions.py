@@ -12,13 +12,19 @@ Names = dict[str, str]
 _warn_once = functools.cache(rank_zero_warn)
 
 
-def check_library(library: str, version: str, tested: Sequence[str], names: Names, feature: str = "") -> None:
-    advice = f"lightning_hsdp is tested with {library} {', '.join(tested)}."
+def check_names(library: str, version: str, tested: Sequence[str], names: Names, feature: str = "") -> None:
     wanted = [(path, name) for path, listed in names.items() for name in listed.split() if not name.endswith("?")]
     if missing := [f"{path}.{name}" for path, name in wanted if name not in _names_in(path)]:
         needs = f" {feature} needs that." if feature else ""
-        raise ImportError(f"{library} {version} lacks {', '.join(missing)}.{needs} {advice} Install one of those.")
+        raise ImportError(
+            f"{library} {version} lacks {', '.join(missing)}.{needs} lightning_hsdp is tested with {library} {', '.join(tested)}. Install one of those."
+        )
+
+
+def check_library(library: str, version: str, tested: Sequence[str], names: Names) -> None:
+    check_names(library, version, tested, names)
     if ".".join(version.split(".")[:2]) not in tested:
+        advice = f"lightning_hsdp is tested with {library} {', '.join(tested)}."
         _warn_once(f"{library} {version} is untested. {advice} Compare a short run with DDP before a long one.")
 
 

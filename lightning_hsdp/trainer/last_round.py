@@ -95,7 +95,7 @@ class LastRound:
         assert model is not None
         self._job.barriers.wait_for_all(TRAINED)
         step.between_batches(model)
-        have_changed = model.finish_round(applies_round)
+        have_changed = step.finish_round(model, applies_round)
         averages = internals.averaged_weights(self._trainer)
         for callback in self._trainer.callbacks:  # type: ignore[attr-defined]
             averages += callback.parts(model.module) if isinstance(callback, ShardedAverage) else []

@@ -12,7 +12,8 @@ from lightning_hsdp.checkpoint.plugin import CheckpointPlugin
 from lightning_hsdp.checkpoint.saver import Saver
 from lightning_hsdp.checkpoint.storage.integrity import FORMAT
 from lightning_hsdp.config.settings import Settings
-from lightning_hsdp.engine.model import FormerModel, ShardedModel
+from lightning_hsdp.engine.model import ShardedModel
+from lightning_hsdp.engine.unsharding import FormerModel
 from lightning_hsdp.job import Job
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.sharding.apply import parameter_mesh

@@ -9,8 +9,9 @@ from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.tensors import tree_map_only
-from lightning_hsdp.engine.model import FormerModel, ShardedModel
+from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.engine.protocol import agreements
+from lightning_hsdp.engine.unsharding import FormerModel, unshard_for_good
 from lightning_hsdp.health.memory import free_host_memory
 from lightning_hsdp.mesh.placement import with_part
 from lightning_hsdp.optim.state import innermost, leaves
@@ -47,7 +48,7 @@ def _bytes_per_rank(model: ShardedModel, optimizers: Sequence[Optimizer]) -> int
 def unshard(model: ShardedModel, optimizers: Sequence[Optimizer]) -> FormerModel:
     """On all ranks. The shards are garbage once the caller has let go of ``model``."""
     kept = _KeptState(model.link, model.sync)
-    return replace(model.make_whole(optimizers), sync=kept)
+    return replace(unshard_for_good(model, optimizers), sync=kept)
 
 
 class _KeptState(ReplicaSync):

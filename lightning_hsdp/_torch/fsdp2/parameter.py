@@ -73,6 +73,10 @@ class HSDPParam(FSDPParam):
         """None until the unit is first gathered. Its storage is empty while the unit is sharded."""
         return getattr(self, "_unsharded_param", None)
 
+    @property
+    def has_gathered_memory(self) -> bool:
+        return self.gathered is not None and self._outputs[0].untyped_storage().nbytes() > 0
+
     def has_gathered_grad(self) -> bool:
         if (gathered := getattr(self, "_unsharded_param", None)) is not None and own_grad(gathered) is not None:
             return True

@@ -203,14 +203,16 @@ class Unit:
         ``set_requires_all_reduce(False)`` hides the sum in a flat buffer instead, which ``zero_grad`` does not clear
         and whose layout, up to torch 2.13, breaks when micro-batches use different parameters.
         """
-        group, hook = self._group, self._group._all_reduce_hook
+        group = self._group
+        hook = self._group._all_reduce_hook
         # With a hook but no all-reduce, FSDP2 frees the result while its all-reduce stream still reads it.
         group._all_reduce_hook = None if group._is_hsdp else hook
         group.mesh_info = self._shard_axis
         try:
             yield
         finally:
-            group.mesh_info, group._all_reduce_hook = self._mesh_info, hook
+            group.mesh_info = self._mesh_info
+            group._all_reduce_hook = hook
 
     @functools.cached_property
     def _shard_axis(self) -> FSDPMeshInfo:
@@ -221,12 +223,14 @@ class Unit:
 
         None unless it is what `adding_to` needs: FSDP2's own sum for a window, in its dtype and divided alike.
         """
-        group, first = self._group, local(params[0].shard.grad)
+        group = self._group
+        first = local(params[0].shard.grad)
         averaged = first.dtype in (torch.float32, torch.bfloat16) and first.dtype == self.reduce_dtype
         has_hooks = any(param.shard._post_accumulate_grad_hooks for param in params)
         if not (group._is_hsdp and averaged and self.averages and first.device.type == group.device.type) or has_hooks:
             return None
-        flat, (*starts, end) = first.new_empty(0).set_(first.untyped_storage()), _starts(params)
+        flat = first.new_empty(0).set_(first.untyped_storage())
+        (*starts, end) = _starts(params)
         found = [local(param.shard.grad).storage_offset() for param in params]
         return flat if (found, len(flat)) == (starts, end) and self._shard_axis.shard_mesh_size > 1 else None
 
@@ -234,7 +238,8 @@ class Unit:
     def adding_to(self, flat: Tensor, params: list[HSDPParam], all_reduces: bool) -> Iterator[None]:
         """Add the reduce-scatter's result to ``flat`` with one kernel. If it ``all_reduces``, all-reduce the sum instead."""
         group = self._group
-        group._partial_reduce_output, group.all_reduce_grads = flat, all_reduces
+        group._partial_reduce_output = flat
+        group.all_reduce_grads = all_reduces
         layout = getattr(group, "_partial_reduce_output_layout", None)  # Torch 2.13 has none.
         if layout is not None:
             layout.clear()
@@ -243,7 +248,8 @@ class Unit:
         try:
             yield
         finally:
-            group._partial_reduce_output, group.all_reduce_grads = None, True
+            group._partial_reduce_output = None
+            group.all_reduce_grads = True
             if layout is not None:
                 layout.clear()
 

@@ -25,7 +25,8 @@ class EarlyReduction:
     """The root's parameters that come after the last unit."""
 
     def __init__(self, root: Unit, device: torch.device) -> None:
-        self._root, self._device = root, device
+        self._root = root
+        self._device = device
         # What the running backward reduces early, and whether it is doing that right now.
         self.params: list[HSDPParam] = []
         self.is_reducing = False

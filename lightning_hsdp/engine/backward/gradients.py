@@ -61,8 +61,12 @@ class Gradients:
         same_batch: SameBatchChecks,
         options: ShardingOptions,
     ) -> None:
-        self._schedule, self._link, self._sync, self._options = schedule, link, sync, options
-        self._topology, self._names = link.topology, {id(param): name for name, param in params.items()}
+        self._schedule = schedule
+        self._link = link
+        self._sync = sync
+        self._options = options
+        self._topology = link.topology
+        self._names = {id(param): name for name, param in params.items()}
         self.replicated = [param for param in params.values() if not isinstance(param, DTensor)]
         self._params = [param.shard for unit in schedule.units for param in unit.params] + self.replicated
         self._same_batch = same_batch
@@ -70,7 +74,8 @@ class Gradients:
         # Whether more backwards will follow before the gradients cross between the replicas.
         self.deferred = False
         # Time spent on other replicas, and on any other rank.
-        self.replica_wait, self.peer_wait = Stopwatch(link.topology.device), Stopwatch(link.topology.device)
+        self.replica_wait = Stopwatch(link.topology.device)
+        self.peer_wait = Stopwatch(link.topology.device)
         # Whether there are gradients that have not been averaged over all ranks yet.
         self.in_window = False
         self._warned = options.find_unused_parameters
@@ -80,15 +85,17 @@ class Gradients:
         self._trainable: dict[Unit, list[bool]] = {}
         self._sums: dict[Unit, _Sum] = {}
         self.early = EarlyReduction(schedule.root, link.topology.device)
-        self._may_gather_in_backward = self.has_late_gradients = False
+        self._may_gather_in_backward = False
+        self.has_late_gradients = False
         # The units that the running backward has yet to reduce.
         self._due: set[Unit] = set()
 
     def reset(self) -> None:
         """Forget a window that will never end."""
         self.discard()
-        for param in self._params if self.in_window else ():
-            param.grad = None
+        if self.in_window:
+            for param in self._params:
+                param.grad = None
         self._end_window()
         self.deferred = False
 
@@ -140,7 +147,9 @@ class Gradients:
             for unit in self._schedule.units:  # Recursing from the root would walk every module, for each micro-batch.
                 unit.methods.set_requires_gradient_sync(not self.deferred, recurse=False)
                 unit.methods.set_reshard_after_backward(reshard, recurse=False)
-        self._due, self._may_gather_in_backward, self.has_late_gradients = due, plan.may_gather_in_backward, False
+        self._due = due
+        self._may_gather_in_backward = plan.may_gather_in_backward
+        self.has_late_gradients = False
         with self._schedule.backward():
             with self._forgetting_on_error(), self.early.expecting(plan.early if self._link.peers.size > 1 else []):
                 yield
@@ -245,8 +254,9 @@ class Gradients:
             route = nullcontext() if all_reduces else unit.within_replica()
         else:
             route = unit.adding_to(so_far.flat, params, all_reduces)
-            for param in params if all_reduces else ():
-                set_own_grad(param.shard, None)
+            if all_reduces:
+                for param in params:
+                    set_own_grad(param.shard, None)
         if all_reduces and self._topology.replicas > 1:
             self.replica_wait.start()  # Started again after the reduce-scatter, if there is one.
         with self.peer_wait.running(), route:
@@ -272,8 +282,10 @@ class Gradients:
             self._made_up.add(id(param))
 
     def _fill(self, param: HSDPParam, dtype: torch.dtype, carry: bool) -> None:
-        shard, grad = param.shard, param.take_gathered_grad()
-        device, shard_size = self._topology.device, self._topology.replica.size // self._topology.same_batch.size
+        shard = param.shard
+        grad = param.take_gathered_grad()
+        device = self._topology.device
+        shard_size = self._topology.replica.size // self._topology.same_batch.size
         grad = torch.zeros(box_shape(slice_box(shard)), dtype=dtype, device=device) if grad is None else grad.to(dtype)
         if carry:
             # The reduce-scatter will divide by the shard size. Freeing the old sum is safe on a GPU: its memory goes
