@@ -87,7 +87,7 @@ class ShardedModel:
             rank_zero_warn("`activation_checkpointing_policy='auto'` has no effect, since the model is a single unit.")
         self.joined = plan.joined
         self.slots = [slot for slot in slots_of(module) if slot.is_parameter]
-        self.params: dict[str, nn.Parameter] = {plain_name(slot.name): slot.tensor for slot in self.slots}
+        self.params = {plain_name(slot.name): slot.tensor for slot in self.slots}
         self.names = {id(param): name for name, param in self.params.items()}
 
         self._take_over_units()
