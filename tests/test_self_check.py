@@ -72,9 +72,20 @@ def ignoring_the_sum_so_far():
     return mock.patch("lightning_hsdp._torch.fsdp2.group._post_backward", post_backward)
 
 
+def gathering_stale_weights():
+    original = _fsdp_param.FSDPParam.all_gather_inputs.fget
+
+    def all_gather_inputs(self):
+        self._sharded_param_data = vars(self).setdefault("first_values", self._sharded_param_data.clone())
+        return original(self)
+
+    return mock.patch.object(_fsdp_param.FSDPParam, "all_gather_inputs", property(all_gather_inputs))
+
+
 CHANGES = {
     with_another_argument: "has changed the arguments of `FSDPParamGroup.unshard`",
     going_round_an_override: "has failed the self-check",
+    gathering_stale_weights: "has failed the self-check",
     never_freeing: "were not freed",
     ignoring_the_sum_so_far: "The gradients differ",
 }

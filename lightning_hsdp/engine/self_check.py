@@ -34,6 +34,8 @@ from lightning_hsdp.weights.init.initialization import Initialization
 _WIDTH = 16
 _STEPS = 2
 _MICRO_BATCHES = 2
+# Of a gradient's norm. It leaves room for TF32 and half precision, and a lost micro-batch or a stale weight is far beyond it.
+_TOLERANCE = 0.05
 # What FSDP2 must tell the engine of a unit, in one forward and backward.
 _FORWARD = ["before_all_gather", "after_all_gather", "before_forward", "after_forward", "before_reshard"]
 _BACKWARD = ["before_all_gather", "after_all_gather", "reduce_gradients", "before_reshard"]
@@ -71,9 +73,9 @@ def run_self_check(topology: Topology, dtypes: Dtypes) -> None:
     states = random_states(topology.device)
     try:
         with torch.inference_mode(False), torch.enable_grad():
-            _compare_training(topology, Dtypes(), torch.float64, tolerance=1e-9)
+            _compare_training(topology, Dtypes())
             if dtypes.autocast is not None and dtypes.param is None:  # Some weights are then gathered in half.
-                _compare_training(topology, dtypes, torch.float32, tolerance=0.05)
+                _compare_training(topology, dtypes)
     finally:
         set_random_states(states, topology.device)
 
@@ -94,12 +96,14 @@ class _Probe(nn.Module):
         return self.last(hidden).to(batch.dtype).square().mean()
 
 
-def _compare_training(topology: Topology, dtypes: Dtypes, stored: torch.dtype, tolerance: float) -> None:
+def _compare_training(topology: Topology, dtypes: Dtypes) -> None:
     device = topology.device
     torch.default_generator.manual_seed(0)
     with torch.device("cpu"):
-        plain = _Probe().to(stored)
-        batches = torch.randn(_STEPS, _MICRO_BATCHES, topology.data_parallel.size, 4, _WIDTH, dtype=stored).to(device)
+        plain = _Probe().float()
+        batches = torch.randn(_STEPS, _MICRO_BATCHES, topology.data_parallel.size, 4, _WIDTH, dtype=torch.float32).to(
+            device
+        )
     module = copy.deepcopy(plain)
     params = list(module.parameters())
     plain.to(device)
@@ -126,7 +130,7 @@ def _compare_training(topology: Topology, dtypes: Dtypes, stored: torch.dtype, t
                     step.backward([model], ShardedPrecision(), loss, Tensor.backward, has_hooks=index == 0)
             model.coordinator.serve_until_all_arrive()
             model.finish_reductions()
-            problems += _update_and_compare(params, plain, tolerance)
+            problems += _update_and_compare(params, plain)
         if hooks.calls != (_FORWARD + _BACKWARD) * _STEPS * _MICRO_BATCHES:
             problems.append(f"FSDP2 has called the overrides of a unit in another order: {hooks.calls[:12]}.")
 
@@ -138,7 +142,7 @@ def _compare_training(topology: Topology, dtypes: Dtypes, stored: torch.dtype, t
 
 
 @torch.no_grad()
-def _update_and_compare(params: list[nn.Parameter], plain: nn.Module, tolerance: float) -> list[str]:
+def _update_and_compare(params: list[nn.Parameter], plain: nn.Module) -> list[str]:
     """Take a step of SGD through the references that were made before sharding."""
     problems = []
     for param, reference in zip(params, plain.parameters(), strict=True):
@@ -146,10 +150,10 @@ def _update_and_compare(params: list[nn.Parameter], plain: nn.Module, tolerance:
         if param.grad is None:
             problems.append("A parameter has got no gradient.")
             continue
-        if not (whole(param.grad) - reference.grad).norm() <= tolerance * reference.grad.norm():
+        if not (whole(param.grad) - reference.grad).norm() <= _TOLERANCE * reference.grad.norm():
             problems.append("The gradients differ from those of a plain model.")
-        param.sub_(param.grad, alpha=0.1)
-        reference.sub_(reference.grad, alpha=0.1)
+        param.sub_(param.grad)
+        reference.sub_(reference.grad)
         param.grad = None
         reference.grad = None
     return problems

@@ -78,7 +78,7 @@ def _overrides_tensor(param: Tensor) -> bool:
 
 
 def _stays_in_place(param: Tensor, device: torch.device) -> bool:
-    is_plain = issubclass(param.__class__, nn.Parameter) and param.plan == torch.strided
+    is_plain = issubclass(param.__class__, nn.Parameter) and param.layout == torch.strided
     return is_plain and param.device == device and param.numel() > 0
 
 
