@@ -9,8 +9,8 @@ DEMO_ARGS := --config configs/laptop.yaml --trainer.enable_progress_bar=false $(
 # Each of the tests' interpreters would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup setup-simulator setup-oldest setup-newest demo lint bench bench-libraries
-.PHONY: test test-all test-slow test-simulated test-cuda test-versions test-newest test-package
+.PHONY: setup setup-simulator setup-oldest setup-newest setup-floors api demo lint bench bench-libraries
+.PHONY: test test-all test-slow test-simulated test-cuda test-versions test-newest test-floors test-package
 
 setup: $(VENV)/.ready
 
@@ -27,10 +27,19 @@ demo: setup
 	$(DEMO) fit $(DEMO_ARGS) --ckpt_path=last --trainer.devices=2 --data.batch_size=16
 	$(DEMO) predict $(DEMO_ARGS) --ckpt_path=last --trainer.devices=1 --trainer.strategy.shard_size=1
 
-lint: setup
+# actionlint is a Go program. Without one on the PATH, conda-forge's build is installed.
+ACTIONLINT := $(or $(shell command -v actionlint),.venv-actionlint/bin/actionlint)
+CONDA_CLIENT = $(shell command -v micromamba || command -v mamba || command -v conda)
+
+.venv-actionlint/bin/actionlint:
+	$(if $(CONDA_CLIENT),,$(error `make lint` needs actionlint. Put it on the PATH, or else micromamba, mamba or conda))
+	$(CONDA_CLIENT) create --quiet --yes --prefix "$(CURDIR)/.venv-actionlint" --override-channels --channel conda-forge actionlint
+
+lint: setup $(ACTIONLINT)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(ACTIONLINT) .github/workflows/*.yml
 
 PYTEST := $(BIN)/python -m pytest -n 3 --dist worksteal
 
@@ -75,6 +84,20 @@ setup-oldest: setup
 
 setup-newest: setup
 	$(call setup_with,newest,torch)
+
+# The oldest versions that pyproject.toml allows. tests/test_tooling.py checks that the two files agree.
+FLOOR_PYTHON ?= 3.10
+FLOORS := torch==2.11.0 lightning==2.6.6 pytorch-lightning==2.6.6 jsonargparse==4.39.0
+FLOORS_VENV ?= .venv-floors
+
+# uv finds that Python or downloads it. FLOOR_PYTHON may also be the path of one.
+setup-floors: setup
+	$(BIN)/uv venv --quiet --allow-existing --python $(FLOOR_PYTHON) $(FLOORS_VENV)
+	$(BIN)/uv pip install --quiet --python $(FLOORS_VENV) $(FLOORS) --editable ".[dev]"
+	$(FLOORS_VENV)/bin/python -m tests.preload
+
+test-floors: setup-floors
+	$(FLOORS_VENV)/bin/python -m pytest -n 3 --dist worksteal -m "not slow" $(PYTEST_ARGS)
 
 test-versions: test test-slow test-simulated setup-oldest setup-newest
 	$(call test_with,oldest)
