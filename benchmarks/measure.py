@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
-from lightning_hsdp.replica_sync import lanes
+from lightning_hsdp.replica_sync import executors
 
 QUIET = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)
 
@@ -91,7 +91,7 @@ def peak_tensor_bytes(device, work, mapped_file=None):
         work()
         return max(from_all_ranks(torch.cuda.max_memory_allocated() - before))
     # The profiler sees no thread of ours but this one, so `replica_sync` does its work here.
-    inline = mock.patch.object(lanes.ThreadLane, "run", lambda _, exchange, *__: exchange())
+    inline = mock.patch.object(executors.ThreadExecutor, "run", lambda _, exchange, *__: exchange())
     with inline, profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         work()
         gc.collect()

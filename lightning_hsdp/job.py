@@ -143,7 +143,7 @@ class Job:
         """Before the process ends. A replica that is behind may still need the last round that this one has sent."""
         self.checkpoints.saver.wait()
         if self.link.async_rounds:
-            self.link.host_lane.join()
+            self.link.round_executor.join()
             self._stop_threads()
 
     def fail(self, error: BaseException) -> None:

@@ -13,14 +13,14 @@ from torch import nn
 
 from lightning_hsdp.base_strategy import BaseStrategy
 from lightning_hsdp.config.yaml_limits import check_limits
-from lightning_hsdp.planning.plan import Source
+from lightning_hsdp.planning.plan import ConfiguredModel
 from lightning_hsdp.strategy import HSDPStrategy
 from lightning_hsdp.support.extras import require
 
 _MAX_DEPTH = 64
 
 
-def load_source(text: str, model_class: str | None, init_args: dict[str, Any]) -> Source:
+def load_model(text: str, model_class: str | None, init_args: dict[str, Any]) -> ConfiguredModel:
     if os.getcwd() not in sys.path:  # As `python -m` would have it, so that the user's own modules are found.
         sys.path.append(os.getcwd())
     path = Path(text).expanduser()
@@ -41,9 +41,9 @@ def load_source(text: str, model_class: str | None, init_args: dict[str, Any]) -
     return _source(_build(text, lambda: cls(config) if cls else transformers.AutoModelForCausalLM.from_config(config)))
 
 
-def _source(model: nn.Module, **sections: Any) -> Source:
+def _source(model: nn.Module, **sections: Any) -> ConfiguredModel:
     is_old_style = any(cls.__module__.startswith("pytorch_lightning.") for cls in type(model).__mro__)
-    return Source(
+    return ConfiguredModel(
         model, HSDPStrategy().settings, f"lightning_hsdp{'.pytorch_lightning' * is_old_style}.HSDPStrategy", **sections
     )
 
@@ -69,7 +69,7 @@ def _instantiate(kind: Any, value: Any) -> Any:
     return instantiate(parser, parser.parse_object({"value": value})).value
 
 
-def _from_config(path: Path, model_class: str | None, init_args: dict[str, Any]) -> Source:
+def _from_config(path: Path, model_class: str | None, init_args: dict[str, Any]) -> ConfiguredModel:
     with path.open("rb") as file:
         check_limits(yaml.parse(file, yaml.SafeLoader), path, _MAX_DEPTH)
         file.seek(0)

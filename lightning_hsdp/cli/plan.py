@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 
 from lightning_hsdp.cli.common import plain
-from lightning_hsdp.cli.models import load_source
-from lightning_hsdp.planning.plan import Request, make_plan
+from lightning_hsdp.cli.models import load_model
+from lightning_hsdp.planning.plan import PlanFlags, make_plan
 from lightning_hsdp.support.messages import size_text
 
 _COLUMNS = "params grads optimizer gathered activations peak fits inside between"
@@ -39,8 +39,8 @@ def _print_advice(gradient_seconds: float, step_seconds: float, recommended: obj
 
 
 def run(arguments: argparse.Namespace) -> None:
-    source = load_source(arguments.model, arguments.model_class, arguments.init_args)
-    plan = make_plan(source, Request(**{field.name: getattr(arguments, field.name) for field in fields(Request)}))
+    source = load_model(arguments.model, arguments.model_class, arguments.init_args)
+    plan = make_plan(source, PlanFlags(**{field.name: getattr(arguments, field.name) for field in fields(PlanFlags)}))
     if arguments.json:
         print(json.dumps(plan, indent=2))
         return

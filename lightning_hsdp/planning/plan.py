@@ -29,7 +29,7 @@ _USABLE = 0.9
 
 
 @dataclass
-class Source:
+class ConfiguredModel:
     """The model to plan for, and what its config says."""
 
     model: nn.Module
@@ -43,7 +43,7 @@ class Source:
 
 
 @dataclass
-class Request:
+class PlanFlags:
     """The command's flags. One that is None is taken from the config."""
 
     memory: int
@@ -62,7 +62,7 @@ class Request:
     step_time: float | None = None
 
 
-def make_plan(source: Source, request: Request) -> dict[str, Any]:
+def make_plan(source: ConfiguredModel, request: PlanFlags) -> dict[str, Any]:
     trainer = _trainer(source, request)
     sharding = _sharding(source, request, trainer["precision"])
     layout, parameters = plan_units(source.model, sharding), sum(param.numel() for param in source.model.parameters())
@@ -129,7 +129,7 @@ def make_plan(source: Source, request: Request) -> dict[str, Any]:
     }
 
 
-def _splits(source: Source, wanted: int, nodes: int, devices: int) -> dict[int, ParallelLayers]:
+def _splits(source: ConfiguredModel, wanted: int, nodes: int, devices: int) -> dict[int, ParallelLayers]:
     """For size 1, and for the size that is ``wanted`` or else each inside a node that the model's plan allows."""
     mesh_shape(MeshRequest(None, None, tensor_size=wanted), nodes * devices, devices)
     plan, found = (
@@ -154,7 +154,7 @@ def _about(needs: Needs, shards: int) -> str:
     return text if is_measured else f"{text} It does not run on tensors without values, so Adam's needs are ASSUMED."
 
 
-def _trainer(source: Source, request: Request) -> dict[str, Any]:
+def _trainer(source: ConfiguredModel, request: PlanFlags) -> dict[str, Any]:
     def number(flag: str, given: int | None, key: str, default: int | None) -> int:
         if given is not None:
             return count(flag, given)
@@ -176,7 +176,7 @@ def _trainer(source: Source, request: Request) -> dict[str, Any]:
     }
 
 
-def _sharding(source: Source, request: Request, precision: str) -> ShardingOptions:
+def _sharding(source: ConfiguredModel, request: PlanFlags, precision: str) -> ShardingOptions:
     given = source.settings.sharding
     return replace(
         given,
@@ -208,7 +208,7 @@ def _activations(
     return found, f"Activations are estimated by running {found.method} on fake tensors, with CPU kernels."
 
 
-def _row(run: Estimate, shards: int, request: Request) -> dict[str, Any]:
+def _row(run: Estimate, shards: int, request: PlanFlags) -> dict[str, Any]:
     memory, traffic = run.memory(shards), run.traffic(shards)
     return {
         "shard_size": shards,
@@ -235,7 +235,9 @@ def _recommend(rows: list[dict[str, Any]], devices: int) -> int | None:
     return next((row["shard_size"] for ranks, row in fitting.items() if ranks % devices == 0), None)
 
 
-def _yaml(trainer: dict[str, Any], source: Source, sharding: ShardingOptions, shards: int, tensor_size: int) -> str:
+def _yaml(
+    trainer: dict[str, Any], source: ConfiguredModel, sharding: ShardingOptions, shards: int, tensor_size: int
+) -> str:
     replaced = ("replicate_size", "device_mesh", "sharding_strategy", "tensor_parallel_size")
     init_args = {key: value for key, value in source.strategy_args.items() if key not in replaced}
     init_args["shard_size"] = shards

@@ -86,8 +86,10 @@ class DelayedRounds(Rounds):
         self._has_warned = False
 
     def _build_outer(self) -> HostOuterOptimizer:
-        lane = self._link.host_lane
-        return lane.run(partial(HostOuterOptimizer, self._params, self._settings.wire, lane.group, _HOST)).result()
+        executor = self._link.round_executor
+        return executor.run(
+            partial(HostOuterOptimizer, self._params, self._settings.wire, executor.group, _HOST)
+        ).result()
 
     def _home(self, name: str) -> torch.device:
         return _HOST
@@ -141,7 +143,7 @@ class DelayedRounds(Rounds):
         return copies
 
     def _send(self, sent: _Sent, started: float | None) -> None:
-        arrival = self._link.host_lane.run(partial(_cross, self._outer, sent, self._settings))
+        arrival = self._link.round_executor.run(partial(_cross, self._outer, sent, self._settings))
         self._flight = _Flight(sent, arrival, started)
 
     def _wait_for(self, flight: _Flight) -> _Arrival:

@@ -12,7 +12,7 @@ from lightning_hsdp.mesh.groups import host_group
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.roles import Role
 from lightning_hsdp.mesh.topology import Topology
-from lightning_hsdp.replica_sync.lanes import HostLane, StreamLane, ThreadLane
+from lightning_hsdp.replica_sync.executors import RoundExecutor, StreamExecutor, ThreadExecutor
 from lightning_hsdp.runtime import for_this_world
 
 
@@ -35,16 +35,16 @@ class Link:
         self.repeats_closure = False
         if self.async_rounds:
             # A group outlives a run, and so may an exchange that an exception has left on it.
-            self.host_lane = for_this_world(HostLane, self.on_host("rounds"))
+            self.round_executor = for_this_world(RoundExecutor, self.on_host("rounds"))
 
     def on_host(self, purpose: str) -> HostGroup:
         """On all ranks: this one and those in the same place in the other replicas."""
         return host_group(purpose, self.topology.timeout, self.topology.rows(Role.SAME_SHARD))
 
     @cached_property
-    def lane(self) -> ThreadLane | StreamLane:
+    def executor(self) -> ThreadExecutor | StreamExecutor:
         """Where exchanges run beside backward."""
-        return ThreadLane() if self.topology.device.type == "cpu" else StreamLane(self.topology.device)
+        return ThreadExecutor() if self.topology.device.type == "cpu" else StreamExecutor(self.topology.device)
 
     def share_overflow(self, flag: Tensor) -> None:
         dist.all_reduce(flag, dist.ReduceOp.MAX, self.peer_group if self.async_rounds else None)

@@ -35,14 +35,14 @@ class Overlapped(ReplicaSync):
         self._in_flight.update({name: (grad, scale) for name, grad in grads.items()})
         # Copies in a tensor group must be rounded alike, so they share no block with slices.
         copies = {name: grads.pop(name) for name in list(grads) if name in self._copied}
-        self._link.lane.run(lambda: [self._averager.average(each, scale) for each in (grads, copies)], ready)
+        self._link.executor.run(lambda: [self._averager.average(each, scale) for each in (grads, copies)], ready)
 
     def wait_for(self, params: list[nn.Parameter]) -> None:
         if any(self._names[id(param)] in self._in_flight for param in params):
             self.finish()
 
     def finish(self) -> None:
-        self._link.lane.join()
+        self._link.executor.join()
         self._in_flight.clear()
 
     def own_state(self) -> dict[str, Any]:

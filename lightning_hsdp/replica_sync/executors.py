@@ -1,4 +1,4 @@
-"""Where exchanges run while training goes on. Models share a lane, so that all ranks launch them in one order."""
+"""Where exchanges run while training goes on. Models share a executor, so that all ranks launch them in one order."""
 
 import atexit
 import queue
@@ -15,7 +15,7 @@ from lightning_hsdp.support.background import fulfil
 T = TypeVar("T")
 
 
-class ThreadLane:
+class ThreadExecutor:
     """Beside backward on the CPU. Gloo's collectives block their caller, so they run on a thread of their own."""
 
     def __init__(self) -> None:
@@ -31,7 +31,7 @@ class ThreadLane:
             future.result()
 
 
-class StreamLane:
+class StreamExecutor:
     """Beside backward on an accelerator. NCCL's collectives block only the current stream, and not their caller."""
 
     def __init__(self, device: torch.device) -> None:
@@ -49,7 +49,7 @@ class StreamLane:
         self._module.current_stream().wait_stream(self._stream)
 
 
-class HostLane:
+class RoundExecutor:
     """Beside many steps, over a gloo group that nothing else uses. The work may touch nothing on a device.
 
     Unlike an executor, it does not keep a process that has failed or been signalled from ending.
