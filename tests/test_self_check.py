@@ -22,7 +22,10 @@ def untested():
 @pytest.mark.quick
 @pytest.mark.parametrize(
     ("shard_size", "precision", "options"),
-    [(2, "bf16-mixed", {}), (1, "32-true", {"tensor_parallel_size": 2, "tensor_parallel_plan": {"head": "colwise"}})],
+    [
+        (2, "bf16-mixed", {}),
+        (1, "32-true", {"tensor_parallel_size": 2, "tensor_parallel_plan": {"head": "colwise_gather_output"}}),
+    ],
     ids=["2x2 in half", "with a tensor axis"],
 )
 def test_an_untested_torch_that_passes_gets_one_warning_and_the_same_result(device, shard_size, precision, options):

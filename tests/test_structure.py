@@ -5,15 +5,16 @@ import importlib
 import importlib.metadata
 import re
 import sys
+from collections import Counter
 from contextlib import nullcontext
 
 import lightning as L
 import pytest
 import torch
 
-from lightning_hsdp._torch.names import FEATURES, require
+from lightning_hsdp._torch.names import FEATURES, NAMES, require
 from lightning_hsdp.callbacks import EMA
-from lightning_hsdp.support import patches
+from lightning_hsdp.support.patch_table import TABLE
 from lightning_hsdp.support.versions import _names_in, check_library
 from tests.ranks import ROOT, run, run_fresh
 from tests.support import STAY_SHARDED, Net, batches, fit, hsdp, loader
@@ -155,6 +156,94 @@ def test_an_untested_version_gets_one_warning():
     assert len(warned) == 1
 
 
+def attributes(tree):
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+
+
+def test_every_attribute_of_fsdp2s_objects_that_we_read_or_write_is_listed():
+    listed = {word for names in NAMES.values() for word in re.findall(r"\w+", names)}
+    trees = [TREES[f"_torch/fsdp2/{file}"] for file in ("state", "group", "parameter", "unit")]
+    members = [member for tree in trees for cls in tree.body if isinstance(cls, ast.ClassDef) for member in cls.body]
+    overrides = {m.name for m in members if "override" in map(ast.unparse, getattr(m, "decorator_list", ()))}
+    own = {member.name for member in members if isinstance(member, ast.FunctionDef)} - overrides
+    own |= {member.target.id for member in members if isinstance(member, ast.AnnAssign)}
+    own |= {m.targets[0].id for m in members if isinstance(m, ast.Assign) and "hidden_once" not in ast.unparse(m)}
+    theirs = re.compile(r"(self\._(group|state)|group|state|inner|param|info|super\(\)|\w+\._(state|comm)_ctx)$")
+    used = set(overrides)
+    for tree in trees:
+        is_subclass = "class Unit:" not in ast.unparse(tree)
+        for node in attributes(tree):
+            owner = ast.unparse(node.value)
+            if theirs.match(owner) or (is_subclass and owner == "self"):
+                used.add(node.attr)
+    assert {name for name in used - own - listed if not name.startswith("__")} == set()
+
+
+def test_outside_set_up_and_checkpoints_only_the_protocol_sends_host_messages():
+    senders = {"maximum", "bounds", "all_equal", "anywhere", "gather", "gather_on_first", "first", "barrier"}
+    is_host_group = re.compile(r"(world|host|peers|ranks|leaders|replica)\)?$")
+    for file, tree in TREES.items():
+        sent = {node.attr for node in attributes(tree) if is_host_group.search(ast.unparse(node.value))} & senders
+        if layer_of(file) in ("parallel", "engine/proxy", "optim", "engine", "callbacks", "job"):
+            assert not sent, file
+        assert "maximum" not in sent or file.startswith(("mesh/", "engine/protocol/")), file
+
+
+def test_the_protocols_table_has_every_message():
+    table = set(re.findall(r"`(\w+)`", ast.get_docstring(TREES["engine/protocol/__init__"])))
+    for file in ("agreements", "backward"):
+        functions = {node.name for node in TREES[f"engine/protocol/{file}"].body if isinstance(node, ast.FunctionDef)}
+        assert {name for name in functions if not name.startswith("_")} <= table
+    trees = [tree for file, tree in TREES.items() if file.startswith("engine/protocol/")]
+    defined = {node.name for tree in trees for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+    rows = re.findall(r"^\| (`[^|.]+) \| \w", ast.get_docstring(TREES["engine/protocol/__init__"]), re.M)
+    assert len(rows) > 20 and set(re.findall(r"`(\w+)`", " ".join(rows))) <= defined
+
+
+def test_only_replica_sync_sends_tensors_between_replicas():
+    for file, tree in TREES.items():
+        if not file.startswith(("mesh/", "replica_sync/")):
+            calls = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Call)]
+            collectives = [
+                call for call in calls if re.match(r"dist\.(all_|broadcast|reduce)|(bounds|mean)_over", call)
+            ]
+            assert [call for call in collectives if not re.search(r"replica\.group|self\._?group", call)] == [], file
+
+
+def test_no_two_classes_share_a_name():
+    names = Counter(node.name for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef))
+    assert {name for name, count in names.items() if count > 1} == {"HSDPStrategy", "HSDPPrecision"}
+
+
+def test_only_the_runtime_has_mutable_globals_and_no_cache_is_a_latch():
+    for file, tree in TREES.items():
+        for node in tree.body if file != "runtime" else ():
+            if isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None:
+                is_container = re.match(
+                    r"\{\}$|\[\]$|set\(\)|Weak|itertools\.count|threading\.local|functools\.cache|Patches",
+                    ast.unparse(node.value),
+                )
+                assert not is_container, (file, node.lineno)
+            if isinstance(node, ast.FunctionDef) and "cache" in " ".join(map(ast.unparse, node.decorator_list)):
+                assert ast.unparse(node.returns) != "None", (file, node.name)
+        assert not any(isinstance(node, ast.Global) for node in ast.walk(tree)), file
+
+
+def test_a_line_has_one_statement():
+    """Two names may swap their values, or take a function's results."""
+    for file, tree in TREES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Assign):
+                target, value = node.targets[0], node.value
+                assert len(node.targets) == 1, (file, node.lineno)
+                if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+                    assert set(map(ast.unparse, target.elts)) == set(map(ast.unparse, value.elts)), (file, node.lineno)
+            assert not (isinstance(node, ast.Expr) and isinstance(node.value, ast.IfExp | ast.BoolOp)), (
+                file,
+                node.lineno,
+            )
+
+
 def test_every_row_of_the_patch_table_is_used():
     texts = {
         n.value
@@ -163,7 +252,7 @@ def test_every_row_of_the_patch_table_is_used():
         for n in ast.walk(tree)
         if isinstance(n, ast.Constant)
     }
-    assert patches.TABLE.keys() <= texts
+    assert TABLE.keys() <= texts
 
 
 @pytest.mark.parametrize("fails", [False, True])
