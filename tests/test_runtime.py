@@ -13,7 +13,7 @@ import torch.distributed as dist
 from lightning_hsdp import runtime
 from lightning_hsdp.support.patch_table import TABLE
 from tests.ranks import command, run_fresh
-from tests.support import Net, fit, hsdp
+from tests.support import Net, batches, fit, hsdp, loader
 from tests.traces import traces
 
 library = types.ModuleType("library")
@@ -89,7 +89,7 @@ def test_each_change_has_a_row_and_torch_is_as_before_once_the_last_sharded_mode
     def body():
         split = {"tensor_parallel_size": 2, "tensor_parallel_plan": {"head": "colwise_gather_output"}}
         trainer = hsdp(device, 1, {"forward_prefetch": True, **split}, callbacks=[Looking()])
-        fit(trainer, whole := Net(optimizer="adamw"), 1)
+        trainer.fit(whole := Net(optimizer="adamw"), loader(batches(1, 0, 1)))
         # The optimizer's state is still sharded, and the strategy may run again.
         assert {
             trace for trace in left() if trace.startswith(("Tensor.", "Parameter.", "ProcessGroup.", "autograd."))

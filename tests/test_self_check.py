@@ -10,7 +10,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param, _fsdp_param_group
 from lightning_hsdp._torch import names
 from lightning_hsdp.engine import self_check
 from tests.ranks import run, run_fresh
-from tests.support import Net, fit, hsdp
+from tests.support import Net, batches, fit, hsdp, loader, rank
 
 Group = _fsdp_param_group.FSDPParamGroup
 
@@ -32,7 +32,8 @@ def test_an_untested_torch_that_passes_gets_one_warning_and_the_same_result(devi
     def train():
         torch.manual_seed(0)
         model = Net()
-        fit(hsdp(device, shard_size, options, precision=precision), model, 1)
+        size = options.get("tensor_parallel_size", 1)
+        hsdp(device, shard_size, options, precision=precision).fit(model, loader(batches(1, rank() // size, 4 // size)))
         return model.state_dict(), torch.get_rng_state()
 
     def body():

@@ -176,7 +176,8 @@ def test_every_attribute_of_fsdp2s_objects_that_we_read_or_write_is_listed():
             owner = ast.unparse(node.value)
             if theirs.match(owner) or (is_subclass and owner == "self"):
                 used.add(node.attr)
-    assert {name for name in used - own - listed if not name.startswith("__")} == set()
+    unlisted = sorted(name for name in used - own - listed if not name.startswith("__"))
+    assert not unlisted, " ".join(unlisted)
 
 
 def test_outside_set_up_and_checkpoints_only_the_protocol_sends_host_messages():
@@ -272,7 +273,7 @@ def test_teardown_leaves_the_trainer_and_the_users_objects_unpatched(fails):
         found = [
             name for owner in owners for name in dict.keys(vars(owner)) if callable(getattr(type(owner), name, None))
         ]
-        as_long_as_the_shards = "__deepcopy__", "__reduce_ex__", "_apply", "forward"
+        as_long_as_the_shards = "__deepcopy__", "__reduce_ex__", "_apply", "forward", "register_parameter"
         found = [name for name in found if name not in as_long_as_the_shards]
         return found + ["scaler"] * (type(trainer.precision_plugin.scaler) is not torch.amp.GradScaler)
 

@@ -11,7 +11,7 @@ LIBRARIES = ("torch", "lightning", "torchmetrics")
 
 
 def _is_ours(value, depth=0):
-    if isinstance(value, types.FunctionType):
+    if type(value) is types.FunctionType:
         wrapped = vars(value).get("__wrapped__")  # As by `torch.compiler.disable`.
         return value.__globals__.get("__name__", "").startswith("lightning_hsdp") or _is_ours(wrapped, depth + 1)
     if type(value) in (property, functools.partial, types.MethodType):

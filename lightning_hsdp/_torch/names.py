@@ -49,12 +49,15 @@ NAMES = {
     "torch.distributed.tensor._dispatch:OpDispatcher": "_custom_op_handlers",
     "torch.distributed.tensor._dtensor_spec": "DTensorSpec TensorMeta",
     f"{_FSDP}._fsdp_common": "FSDPMeshInfo TrainingState _dynamo_disable?",
-    f"{_FSDP}._fsdp_param:FSDPParam": "_unsharded_param _unsharded_inner_tensors init_unsharded_param _orig_size _contiguous_orig_stride _sharding_spec _module_info _setattr_on_modules all_gather_outputs sharded_param padded_sharded_param_size grad_offload_event init_dtype_attrs param_dtype reset_sharded_param",
+    f"{_FSDP}._fsdp_param:FSDPParam": "unsharded_param unsharded_accumulated_grad? _unsharded_param _unsharded_inner_tensors init_unsharded_param _orig_size _contiguous_orig_stride _sharding_spec _module_info _setattr_on_modules all_gather_outputs sharded_param padded_sharded_param_size grad_offload_event init_dtype_attrs param_dtype reset_sharded_param",
+    f"{_FSDP}._fsdp_param:ParamModuleInfo": "module param_name shared_modules shared_param_names",
+    f"{_FSDP}._fsdp_param_group:FSDPCommContext": "post_forward_order all_gather_copy_in_stream",
+    f"{_FSDP}._fsdp_state:FSDPStateContext": "all_states iter_forward_root post_backward_final_callback_queued",
     f"{_FSDP}._fully_shard": "cls_to_fsdp_cls",
     f"{_FSDP}._fsdp_state": "_get_module_fsdp_state",
     f"{_FSDP}._fsdp_param_group": "record_function",
-    f"{_FSDP}._fsdp_param_group:FSDPParamGroup": "unshard wait_for_unshard post_forward reshard _to_unsharded _register_post_backward_hook pre_backward post_backward finalize_backward use_training_state _record_post_forward _to_sharded _training_state _all_gather_result _all_reduce_hook _is_hsdp _reduce_scatter_comm _post_reduce_event _init_mp_dtypes _partial_reduce_output _partial_reduce_output_layout? _set_unsharded_grad_dtypes?",
-    f"{_FSDP}._fsdp_state:FSDPState": "_lazy_init _fsdp_param_group _mp_policy _is_root _comm_ctx _state_ctx _device_handle _pre_forward _post_forward _pre_backward _register_pre_backward_hook _root_post_backward_final_callback _pre_forward_hook_handle _post_forward_hook_handle",
+    f"{_FSDP}._fsdp_param_group:FSDPParamGroup": "all_reduce_grads device force_sum_reduction_for_comms fsdp_params gradient_divide_factor is_unsharded mesh_info reshard_after_backward unshard wait_for_unshard post_forward reshard _to_unsharded _register_post_backward_hook pre_backward post_backward finalize_backward use_training_state _record_post_forward _to_sharded _training_state _all_gather_result _all_reduce_hook _is_hsdp _reduce_scatter_comm _post_reduce_event _init_mp_dtypes _partial_reduce_output _partial_reduce_output_layout? _set_unsharded_grad_dtypes?",
+    f"{_FSDP}._fsdp_state:FSDPState": "_training_state _lazy_init _fsdp_param_group _mp_policy _is_root _comm_ctx _state_ctx _device_handle _pre_forward _post_forward _pre_backward _register_pre_backward_hook _root_post_backward_final_callback _pre_forward_hook_handle _post_forward_hook_handle",
     "torchmetrics:Metric": "_defaults _device",
 }
 # Those that only one feature needs, and which that feature checks.
