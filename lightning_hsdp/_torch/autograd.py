@@ -131,7 +131,7 @@ def survey(roots: Sequence[Leaf], number: int) -> Survey:
     return Survey(early | late, early - late, not all(each.__module__.startswith(_TRANSPARENT) for each in functions))
 
 
-def _node_of(root: Any) -> Any:
+def _node_of(root: Leaf) -> Any:
     return root.grad_fn if isinstance(root, Tensor) else root.node
 
 

@@ -1,21 +1,26 @@
-"""Giving every rank the first rank's buffers, as DDP does, without sending those that never change."""
+"""Giving every rank the first rank's buffers, as DDP does, without sending those that never change.
+
+Ranks must agree on which buffers to broadcast. To spare a message, each *offers* a digest of those that it has changed,
+which goes along with the barrier before a step's last backward. If all offers are equal, and nothing else changes until
+the next step, those buffers are broadcast then. Otherwise the ranks ask each other.
+"""
 
 import zlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_hsdp._torch.modules import own_buffers
 from lightning_hsdp.config.ddp import BufferSync
-from lightning_hsdp.engine.contents import Contents
+from lightning_hsdp.engine.buffer_values import BufferValues
 from lightning_hsdp.engine.protocol import agreements
 from lightning_hsdp.engine.protocol.gathers import GatherCoordinator
 from lightning_hsdp.engine.proxy.assignments import EditWatch
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.replica_sync.link import Link
 
-Watched = tuple[nn.Module, list[EditWatch]]
+_Watched = tuple[nn.Module, list[EditWatch]]
 
 
 def _of(module: nn.Module) -> list[Tensor]:
@@ -47,13 +52,13 @@ class Buffers:
         holders = [module for module in root.modules() if own_buffers(module) and self._is_on]
         self._watches = [(module, list(map(EditWatch, _of(module)))) for module in holders]
         # Modules whose buffers a training step has changed. They are sent after every step, and the others are compared.
-        self._moving: set[nn.Module] = set()
+        self._changing: set[nn.Module] = set()
         # Those whose buffers have changed without a trace since they were last shared.
-        self._untraced: set[Any] = set()
-        self._contents = Contents(link.topology.device)
+        self._untraced: set[nn.Module] = set()
+        self._values = BufferValues(link.topology.device)
         if link.peers.size > 1:
             for module in holders:
-                self._contents.keep(module, _of(module))
+                self._values.keep(module, _of(module))
         # By the index of their module, the buffers that all ranks have offered to share before the next step.
         self._offered: dict[int, _Offered] | None = None
         # Whether a training step has ended since they were last shared.
@@ -76,7 +81,7 @@ class Buffers:
         ]
 
     def _changed_in_any_way(self) -> list[bool]:
-        self._untraced.update(self._contents.changed())
+        self._untraced.update(self._values.changed())
         return self._changed()
 
     def _note_shared(self, module: nn.Module, watches: list[EditWatch]) -> None:
@@ -84,11 +89,11 @@ class Buffers:
         watches[:] = map(EditWatch, buffers)
         if module in self._untraced:
             self._untraced.remove(module)
-            self._moving.add(module)
-        if module in self._moving:
-            self._contents.drop(module)
+            self._changing.add(module)
+        if module in self._changing:
+            self._values.drop(module)
         else:
-            self._contents.keep(module, buffers)
+            self._values.keep(module, buffers)
 
     @property
     def have_changed(self) -> bool:
@@ -104,11 +109,11 @@ class Buffers:
         changed = self._changed() if self._link.peers.size > 1 else []
         self._offered = {}
         for index, ((module, _), has_changed) in enumerate(zip(self._watches, changed, strict=False)):
-            if has_changed or module in self._moving:
-                self._moving.add(module)
-                self._contents.drop(module)
+            if has_changed or module in self._changing:
+                self._changing.add(module)
+                self._values.drop(module)
                 self._offered[index] = _Offered(module, _shapes(_of(module)))
-        self._contents.compare()
+        self._values.compare()
         return hash(tuple((index, each.shapes) for index, each in self._offered.items()))
 
     def forget_offer(self) -> None:
@@ -123,7 +128,7 @@ class Buffers:
     def restart(self) -> None:
         """Before a `fit`. An earlier run may have left the ranks with different ones."""
         self._offered = None
-        self._has_stepped = bool(self._moving)
+        self._has_stepped = bool(self._changing)
         self.is_due = True
 
     def _forget_step(self) -> None:
@@ -136,7 +141,7 @@ class Buffers:
         self.is_due = False
 
     def before_training_step(self, have_changed_anywhere: bool) -> None:
-        """After a meeting. It takes no message of its own, if all ranks have made the same offer."""
+        """After a barrier. It takes no message of its own, if all ranks have made the same offer."""
         if not self.is_due:
             return
         self.is_due = False
@@ -150,30 +155,30 @@ class Buffers:
 
     def share(self, everything: bool = False) -> None:
         """Those of a module stay apart while their shapes differ between the ranks, as a cache's may."""
-        moving = self._moving if self._has_stepped else ()
+        changing = self._changing if self._has_stepped else ()
         self._forget_step()
         if not self._watches or (peers := self._link.peers).size == 1:
             return
         self._coordinator.serve_until_all_arrive()
         mine = zip(self._watches, self._changed_in_any_way(), strict=True)
         changed = agreements.changed_buffers(
-            peers, [everything or has_changed or module in moving for (module, _), has_changed in mine]
+            peers, [everything or has_changed or module in changing for (module, _), has_changed in mine]
         )
         if chosen := [pair for pair, anywhere in zip(self._watches, changed, strict=True) if anywhere]:
             self._broadcast(chosen, peers, self._link.peer_group)
 
     def share_across_replicas(self) -> None:
-        """For replicas that train alone, and so keep their buffers to themselves until the end."""
+        """For replicas that take local steps, and so keep their buffers to themselves until the end."""
         if self._watches:
             self._broadcast(self._watches, self._link.topology.world, None)
 
-    def _broadcast(self, chosen: list[Watched], ranks: HostGroup, group: dist.ProcessGroup | None) -> None:
+    def _broadcast(self, chosen: list[_Watched], ranks: HostGroup, group: dist.ProcessGroup | None) -> None:
         shapes = [_shapes(_of(module)) for module, _ in chosen]
         are_same = agreements.same_buffer_shapes(ranks, shapes)
         alike = [module for (module, _), is_same in zip(chosen, are_same, strict=True) if is_same]
         self._send(chosen, alike, group)
 
-    def _send(self, chosen: list[Watched], alike: list[nn.Module], group: dist.ProcessGroup | None) -> None:
+    def _send(self, chosen: list[_Watched], alike: list[nn.Module], group: dist.ProcessGroup | None) -> None:
         self._link.copy_from_first([buffer for module in alike for buffer in _of(module)], group)
         for module, watches in chosen:
             self._note_shared(module, watches)

@@ -1,16 +1,17 @@
 """Deciding who sees each gathered copy, and running a layer on the half copies that `sharding/half.py` has chosen."""
 
 import functools
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 
 from lightning_hsdp._torch.autograd import in_custom_function
 from lightning_hsdp._torch.modules import own_parameters
 from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.engine.proxy.model_parameters import ModelParameters
-from lightning_hsdp.engine.proxy.records import record_of
+from lightning_hsdp.engine.proxy.records import ShardRecord, record_of
 from lightning_hsdp.parallel import ParallelLayers
 from lightning_hsdp.sharding.half import gathered_in_half
 from lightning_hsdp.sharding.units import UnitPlan
@@ -57,25 +58,25 @@ def _give_copies(module: nn.Module, copies: dict[str, LayerCopy], patches: Patch
 class _WithWeights:
     """Acts as a module that has other weights. The compiler allows no change to the module inside a checkpoint."""
 
-    def __init__(self, module: nn.Module, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, module: nn.Module, weight: Tensor | None, bias: Tensor | None) -> None:
         self._module = module
         self.weight = weight
         self.bias = bias
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._module, name)
 
 
-def _forward(module: Any, copies: dict[str, LayerCopy], *args: Any, **kwargs: Any) -> Any:
+def _forward(module: nn.Module, copies: dict[str, LayerCopy], *args: object, **kwargs: object) -> object:
     layer = _WithWeights(module, _weight(module, "weight", copies), _weight(module, "bias", copies))
     return type(module).forward(layer, *args, **kwargs)
 
 
-def _weight(module: nn.Module, name: str, copies: dict[str, LayerCopy]) -> Any:
+def _weight(module: nn.Module, name: str, copies: dict[str, LayerCopy]) -> Tensor | None:
     table = own_parameters(module)
-    held = table[name] if name in table else getattr(module, name)
-    if name not in copies or (gathered := copies[name].gathered_for(held)) is None:
-        return held
+    in_module = table[name] if name in table else getattr(module, name)
+    if name not in copies or (gathered := copies[name].gathered_for(in_module)) is None:
+        return in_module
     if copies[name].is_too_coarse(gathered):
         return _unrounded(gathered)
     # Autograd must save a view, as it does for `nn.Linear`, since only a view can keep its values through an edit.
@@ -84,7 +85,8 @@ def _weight(module: nn.Module, name: str, copies: dict[str, LayerCopy]) -> Any:
 
 @torch.compiler.disable
 def _unrounded(gathered: Tensor) -> Tensor:
-    record: Any = record_of(gathered)
+    record = record_of(gathered)
+    assert record is not None
     if torch.is_grad_enabled() or in_custom_function():  # A recomputation would come here again.
         record.tracker.reads_in_backward = True
     rank_zero_warn(
@@ -98,21 +100,21 @@ class _Unrounded(torch.autograd.Function):
     """Gives the stored values. Their gradient is the half copy's, which keeps it in float32."""
 
     @staticmethod
-    def forward(gathered: Tensor, record: Any) -> Tensor:
+    def forward(gathered: Tensor, record: ShardRecord) -> Tensor:
         return record.fetch()
 
     @staticmethod
-    def setup_context(*_: Any) -> None:
+    def setup_context(*_: object) -> None:
         """`torch.func` needs it."""
 
     @staticmethod
-    def vmap(*_: Any) -> NoReturn:
+    def vmap(*_: object) -> NoReturn:
         raise AssertionError("A gathered copy has no batch dimension.")
 
     @staticmethod
-    def jvp(context: Any, *tangents: Tensor) -> Tensor:
+    def jvp(context: FunctionCtx, *tangents: Tensor) -> Tensor:
         return tangents[0]
 
     @staticmethod
-    def backward(context: Any, *grads: Tensor) -> tuple[Tensor, None]:
+    def backward(context: FunctionCtx, *grads: Tensor) -> tuple[Tensor, None]:
         return grads[0], None

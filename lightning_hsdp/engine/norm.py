@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -25,10 +25,10 @@ class Norm(NamedTuple):
 
 def gradient_norm(optimizer: Optimizer, topology: Topology, order: float) -> Norm:
     """Of this replica's whole gradient. Replicas hold the same one, so only the shard group is summed."""
-    shards: dict[Any, list[Tensor]] = {}
-    whole: dict[Any, list[Tensor]] = {}
-    # The parts that the first rank of the tensor group counts.
-    copies: dict[Any, list[Tensor]] = {}
+    shards: dict[tuple[bool, torch.dtype], list[Tensor]] = {}
+    whole: dict[tuple[bool, torch.dtype], list[Tensor]] = {}
+    # The parts that another rank with the same batch has too, and counts.
+    copies: dict[tuple[bool, torch.dtype], list[Tensor]] = {}
     for grad in (grads := gradients(optimizer)):
         if (part := local(grad)).numel():
             kind = whole if part is grad else shards if not topology.shares_batches or counts_once(grad) else copies

@@ -1,6 +1,6 @@
 """Keeping code that uses shards in order with the device's copies of them.
 
-On an accelerator, FSDP2 gathers shards on streams of its own, offloaded shards and gradients cross to and from the
+On an accelerator, FSDP2 gathers shards on streams of its own, offloaded shards and gradients are copied to and from the
 host without anyone waiting, and a background save downloads shards while training goes on. Code that then edits a
 shard, or reads a gradient, would race with those copies. Waiting for each would lose their overlap, so the wait is put
 off until something reaches for the memory of a sharded tensor, which in an ordinary forward nothing does.
@@ -47,7 +47,7 @@ def before_next_use(callback: Callable[[], None]) -> None:
         pending_waits.current.due[callback] = None
 
 
-class Ordering:
+class StreamOrdering:
     """Orders other code with one model's gathers and reductions. On CPU, only a prefetch needs that."""
 
     def __init__(self, units: list[Unit], device: torch.device, forward_prefetch: bool, patches: Patches) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from lightning_utilities import apply_to_collection
@@ -20,6 +20,8 @@ from lightning_hsdp.optim.state import gradients
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.support.messages import RIGHT_IMPORTS
 from lightning_hsdp.support.patches import Patches, temporarily
+
+T = TypeVar("T")
 
 
 class ShardedPrecision:
@@ -44,7 +46,7 @@ class ShardedPrecision:
         """Lightning shows this when it is given the plugin of another of its packages."""
         return f"<{type(self).__module__}.{type(self).__name__}({self.precision!r}). {RIGHT_IMPORTS}>"
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """A copy is attached to no job."""
         return {name: value for name, value in vars(self).items() if name not in ("_link", "_coordinator")} | {
             "_fresh": None
@@ -73,13 +75,13 @@ class ShardedPrecision:
     def module_init_context(self) -> AbstractContextManager[None]:
         return self.tensor_init_context()
 
-    def forward_context(self) -> AbstractContextManager[Any]:
+    def forward_context(self) -> AbstractContextManager[object]:
         if (dtype := self.dtypes.compute) not in HALF or dtype == self.dtypes.stored:
             return self.tensor_init_context()
         # The cache would keep casts of weights that FSDP2 has since freed or the optimizer has changed.
         return torch.autocast(self._device.type, dtype, cache_enabled=False)
 
-    def convert_input(self, data: Any) -> Any:
+    def convert_input(self, data: T) -> T:
         return cast_floats(data, self.dtypes.stored)
 
     def scale(self, loss: Tensor) -> Tensor:
@@ -151,5 +153,5 @@ class ShardedPrecision:
         return self.scaler.state_dict() if self.scaler else {}
 
 
-def cast_floats(data: Any, dtype: torch.dtype | None) -> Any:
+def cast_floats(data: T, dtype: torch.dtype | None) -> T:
     return apply_to_collection(data, Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t) if dtype else data

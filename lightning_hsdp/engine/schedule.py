@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from enum import Enum, auto
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
@@ -18,7 +17,7 @@ from lightning_hsdp._torch.autograd import in_backward, in_custom_function, in_t
 from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.engine.backward.streams import current_stream
-from lightning_hsdp.engine.ordering import Ordering
+from lightning_hsdp.engine.ordering import StreamOrdering
 from lightning_hsdp.engine.proxy.model_parameters import ModelParameters
 from lightning_hsdp.engine.proxy.origins import check_data_origins
 from lightning_hsdp.engine.proxy.parameters import ParameterRecord
@@ -61,11 +60,11 @@ class GatherSchedule:
         self.phase = Phase.IDLE
         self.tracker = tracker
         self.coordinator = tracker.coordinator
-        self.ordering = Ordering(units, link.topology.device, options.forward_prefetch, patches)
+        self.ordering = StreamOrdering(units, link.topology.device, options.forward_prefetch, patches)
         self.visits = Visits()
         self.parameters = ModelParameters(units, names, link, tracker, self.visits, patches)
         self.swapper = self.parameters.swapper
-        self.autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self.autocast: Callable[[], AbstractContextManager[object]] = nullcontext
         self.untraced = UntracedEdits(link.topology.device)
         self._same_batch = same_batch
         self._world = link.topology.world
@@ -83,8 +82,10 @@ class GatherSchedule:
         handles = []
         inside = {block: list(block.modules()) for block in joined}
         for module in holders:
-            held = [parameter for each in inside.get(module, [module]) for parameter in self.parameters.of_module(each)]
-            own = [parameter for parameter in held if parameter.unit is self.root]
+            inside_module = [
+                parameter for each in inside.get(module, [module]) for parameter in self.parameters.of_module(each)
+            ]
+            own = [parameter for parameter in inside_module if parameter.unit is self.root]
             own = [] if module is self.root.module else own  # Its `forward` may hold any code of the step.
             before = torch.compiler.disable(partial(self._before_call, own))
             after = torch.compiler.disable(partial(self._after_call, own))
@@ -92,7 +93,7 @@ class GatherSchedule:
             handles.append(module.register_forward_hook(after, always_call=True))
         return handles
 
-    def _before_call(self, own: list[ParameterRecord], module: nn.Module, args: Any) -> None:
+    def _before_call(self, own: list[ParameterRecord], module: nn.Module, args: object) -> None:
         if self.coordinator.is_other_thread:
             self.coordinator.refuse_other_threads(f"calls a module of the class {type(module).__name__}")
         self.tracker.open_calls += 1
@@ -116,7 +117,7 @@ class GatherSchedule:
             if (unit.is_gathered or unit.is_prefetched) if unit else any(parameter.is_split for parameter in own):
                 self.coordinator.request_batch_collective(f"calls a {type(module).__name__}")
 
-    def _after_call(self, own: list[ParameterRecord], module: nn.Module, args: Any, output: Any) -> None:
+    def _after_call(self, own: list[ParameterRecord], module: nn.Module, args: object, output: object) -> None:
         if self.coordinator.is_other_thread:
             return
         self.tracker.open_calls -= 1

@@ -4,7 +4,6 @@ import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,18 +32,18 @@ def optimizer_step(
     models: Sequence[ShardedModel],
     precision: ShardedPrecision,
     runner: OptimizerRunner,
-    forward_and_backward: Callable[[], Any],
-    update: Callable[[Callable[[], Any]], Any],
+    forward_and_backward: Callable[[], object],
+    update: Callable[[Callable[[], object]], object],
     clip: Callable[[], object] = lambda: None,
     clip_may_edit: bool = False,
     ends_batch: bool = True,
-) -> Any:
+) -> object:
     """Forward, backward, reduce, clip and update. ``update`` takes the first four as the optimizer's closure."""
     optimizer = runner.optimizer
     tracker = runner.tracker
     coordinator = tracker.coordinator
 
-    def closure() -> Any:
+    def closure() -> object:
         _mark_unsafe(models, None)
         loss = forward_and_backward()
         reduce_and_clip()
@@ -108,7 +107,7 @@ def between_batches(model: ShardedModel) -> None:
 
 
 @contextmanager
-def forward(model: ShardedModel, training: bool, batch: Any) -> Iterator[None]:
+def forward(model: ShardedModel, training: bool, batch: object) -> Iterator[None]:
     """Around the user's code for one batch."""
     if model.phase not in (Phase.UNSHARDED, Phase.BACKWARD):
         model.same_batch.before_batch(batch)

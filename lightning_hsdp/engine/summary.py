@@ -18,12 +18,12 @@ def describe(model: ShardedModel) -> str:
     if model.joined:
         in_root += f", with {len(model.joined)} blocks that are too small to be units"
     total = sum(param.numel() for param in model.params.values())
-    held = sum(local(param).numel() for param in model.params.values())
+    on_rank = sum(local(param).numel() for param in model.params.values())
     lines = [
         f"HSDP mesh: {shape_text(topology.mesh.shape)} on {topology.device.type}",
         f"  Shard groups: {' | '.join(rows if len(rows) <= 4 else [*rows[:2], '...', rows[-1]])}",
         f"  Units: {', '.join([*units, f'the root ({in_root})'])}",
-        f"  Parameters per rank: {held:,} of {total:,}",
+        f"  Parameters per rank: {on_rank:,} of {total:,}",
     ]
     if topology.splits_layers:
         split = sum(p.spec.shape.numel() for p in model.schedule.parameters.all if p.is_split)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -67,13 +67,13 @@ def unsharded_for_tracing(model: "ShardedModel", part: nn.Module) -> Iterator[No
 
 @contextmanager
 def _as_plain_module(model: "ShardedModel", values: Mapping[Slot, Tensor]) -> Iterator[None]:
-    held = {slot: slot.tensor for slot in values}
+    before = {slot: slot.tensor for slot in values}
     with without_fsdp_hooks(model.module) as undo, temporarily(model.schedule, "phase", Phase.UNSHARDED):
         undo.enter_context(temporarily(model.parallel_layers, "is_suspended", True))
         for module in model.module.modules():
             undo.enter_context(suspended(module, ("forward", "__prepare_scriptable__")))
-        undo.callback(_put, model, held)
-        shards = {slot: getattr(record_of(tensor), "shard", tensor) for slot, tensor in held.items()}
+        undo.callback(_put, model, before)
+        shards = {slot: getattr(record_of(tensor), "shard", tensor) for slot, tensor in before.items()}
         _put(model, {slot: plain_parameter(shards[slot], value) for slot, value in values.items()})
         yield
 
@@ -111,7 +111,7 @@ class FormerModel:
     """What a checkpoint needs to know of a model that has been unsharded for good. It refers to no shard."""
 
     module: nn.Module
-    params: dict[str, Any]
+    params: dict[str, Tensor]
     names: dict[int, str]
     sync: ReplicaSync
     keeps_own_buffers: bool

@@ -9,12 +9,12 @@ import bisect
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_hsdp._torch.autograd import in_custom_function, next_number, skip_number, walk
+from lightning_hsdp._torch.autograd import Leaf, in_custom_function, next_number, skip_number, walk
 from lightning_hsdp._torch.fsdp2.unit import Unit
 
 # Optimizer steps for which a graph that no backward has used may still get one.
@@ -29,7 +29,7 @@ class Visit:
     start: int
     end: int
     step: int
-    # A call has its place in the order. For any other use, the unit is held from the start of backward to its end.
+    # A call has its place in the order. For any other use, the unit is pinned from the start of backward to its end.
     is_call: bool = True
     # A shard that gets a gradient from a backward inside these nodes, as under reentrant checkpointing.
     shard_in_graph: Tensor | None = None
@@ -37,7 +37,7 @@ class Visit:
     stream: torch.Stream | None = None
 
 
-class Event(NamedTuple):
+class UnitEvent(NamedTuple):
     """Backward enters or leaves a unit when it has come down to ``number``."""
 
     number: int
@@ -95,7 +95,7 @@ class Visits:
         self._visits = []
 
 
-def search(roots: Sequence[Any], visits: list[Visit], everything: bool) -> tuple[list[Visit], list[Tensor]]:
+def search(roots: Sequence[Leaf], visits: list[Visit], everything: bool) -> tuple[list[Visit], list[Tensor]]:
     """The visits that a backward from ``roots`` comes to, and the leaves that it ends in.
 
     Unless it is to search ``everything``, it stops once it has found all the visits, a few nodes into each.
@@ -116,8 +116,8 @@ def search(roots: Sequence[Any], visits: list[Visit], everything: bool) -> tuple
     return [visit for visit in visits if visit not in missing], leaves
 
 
-def events_of(calls: Sequence[Visit]) -> list[Event]:
-    """In the order of backward. Where they meet at one number, a unit is left before the next is entered."""
-    timed = [(-call.end, 1, 0, Event(call.end, call.unit, True)) for call in calls]
-    timed += [(1 - call.start, 0, call.end, Event(call.start - 1, call.unit, False)) for call in calls]
+def events_of(calls: Sequence[Visit]) -> list[UnitEvent]:
+    """In the order of backward. Where they have one number, a unit is left before the next is entered."""
+    timed = [(-call.end, 1, 0, UnitEvent(call.end, call.unit, True)) for call in calls]
+    timed += [(1 - call.start, 0, call.end, UnitEvent(call.start - 1, call.unit, False)) for call in calls]
     return [event for *_, event in sorted(timed, key=lambda each: each[:3])]

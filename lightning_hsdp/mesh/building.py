@@ -4,7 +4,6 @@ import os
 import socket
 from collections import Counter
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -160,7 +159,7 @@ def _users_mesh(request: MeshRequest, world: HostGroup, device_type: str) -> tup
     return request, DeviceMesh.from_group([replicate, shard], device_type, grid, mesh_dim_names=(REPLICATE, SHARD))
 
 
-def _group_pair(argument: str, given: Any, device_type: str) -> GroupPair:
+def _group_pair(argument: str, given: object, device_type: str) -> GroupPair:
     if argument == "process_group":
         if isinstance(given, tuple | list) and [isinstance(g, dist.ProcessGroup) for g in given] == [True, True]:
             return given[0], given[1]

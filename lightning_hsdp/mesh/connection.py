@@ -1,4 +1,4 @@
-"""Starting the default process group. An ``environment`` is one of Lightning's ``ClusterEnvironment``s."""
+"""Starting the default process group."""
 
 import multiprocessing.util
 import os
@@ -6,7 +6,7 @@ import time
 import uuid
 from contextlib import nullcontext
 from datetime import timedelta
-from typing import Any
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
@@ -22,14 +22,30 @@ from lightning_hsdp.mesh.store import Server
 _BINDS_A_DEVICE = torch.__version__ >= "2.15.0.dev0"
 
 
-def store_server(environment: Any) -> Server:
+class ClusterEnvironment(Protocol):
+    """What is needed of Lightning's class of that name."""
+
+    @property
+    def main_address(self) -> str: ...
+
+    @property
+    def main_port(self) -> int: ...
+
+    def global_rank(self) -> int: ...
+
+    def world_size(self) -> int: ...
+
+
+def store_server(environment: ClusterEnvironment) -> Server:
     """The store that `connect` will use."""
     if dist.is_initialized():
         return Server.of(default_store())
     return Server((environment.main_address, environment.main_port))
 
 
-def connect(environment: Any, backend: str, device: torch.device, timeout: timedelta | None, offload: bool) -> None:
+def connect(
+    environment: ClusterEnvironment, backend: str, device: torch.device, timeout: timedelta | None, offload: bool
+) -> None:
     rank = environment.global_rank()
     world_size = environment.world_size()
     wait = timeout or DEFAULT_TIMEOUT

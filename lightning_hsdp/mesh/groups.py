@@ -10,7 +10,6 @@ from concurrent.futures import wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -83,7 +82,8 @@ def link(group: dist.ProcessGroup, timeout: timedelta | None) -> None:
 @contextmanager
 def _unbound() -> Iterator[torch.device | None]:
     """Gives the default group's device. While it is bound to one, each new group is a collective of the whole world."""
-    world: Any = dist.group.WORLD
+    world = dist.group.WORLD
+    assert world is not None
     device = world.bound_device_id
     world.bound_device_id = None
     try:
@@ -92,7 +92,7 @@ def _unbound() -> Iterator[torch.device | None]:
         world.bound_device_id = device
 
 
-def _new_group(rows: Grid, timeout: timedelta | None, backend: str | None) -> Any:
+def _new_group(rows: Grid, timeout: timedelta | None, backend: str | None) -> dist.ProcessGroup:
     """All ranks name every row, and only a row's own members connect."""
     with connecting_lazily(), _unbound() as device:
         device_id = None if backend == "gloo" else device
@@ -112,9 +112,11 @@ def _host_side(purpose: str, rows: Grid, timeout: timedelta | None, backend: str
     return known[key]
 
 
-def own_group(purpose: str, rows: Grid, timeout: timedelta | None, backend: str | None = None) -> Any:
+def own_group(purpose: str, rows: Grid, timeout: timedelta | None, backend: str | None = None) -> dist.ProcessGroup:
     """This rank's group among ``rows``. ``init_device_mesh`` would make one that ignores the timeout."""
-    return _host_side(purpose, rows, timeout, backend).group
+    group = _host_side(purpose, rows, timeout, backend).group
+    assert group is not None
+    return group
 
 
 def host_group(purpose: str, timeout: timedelta | None, rows: Grid | None = None) -> HostGroup:
@@ -135,8 +137,8 @@ def wait_for_all_links() -> None:
 
 def disconnect_all() -> None:
     """Release the ranks that wait for this one over gloo, in the default group or one of ours."""
-    groups: list[Any] = [dist.group.WORLD, *(each.group for each in _own_groups().by_purpose.values())]
-    for group in filter(_has_gloo, groups):
+    groups = [dist.group.WORLD, *(each.group for each in _own_groups().by_purpose.values())]
+    for group in filter(_has_gloo, filter(None, groups)):
         ranks = HostGroup(group)
         # In a lazy group, turning to any other rank would wait for it to connect.
         ranks.disconnect(ranks.neighbors if group in _own_groups().linked else set(range(ranks.size)) - {ranks.rank})

@@ -1,7 +1,7 @@
-"""Talking between ranks on the host, over gloo, so that no GPU has to wait.
+"""Messages between ranks on the host, over gloo, so that no GPU has to wait.
 
 Every message goes to a rank that is a power of two away, counting round the end, so a rank needs at most
-2 log2(size) connections. Among eight ranks, rank 0 talks to 1, 2, 4, 6 and 7.
+2 log2(size) connections. Among eight ranks, rank 0 is connected to 1, 2, 4, 6 and 7.
 """
 
 import pickle
@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -52,7 +52,7 @@ class HostGroup:
         # In pairs, the short hops stay inside a node. That takes a size that is a power of two.
         in_pairs = [(self.rank ^ distance, self.rank ^ distance) for distance in self._distances]
         self._quickest = in_pairs if self.size.bit_count() == 1 else self._around
-        # Seconds spent in `maximum`, which is where ranks meet.
+        # Seconds spent in `maximum`, which is where ranks wait for each other.
         self.waited = 0.0
         # On the group of all ranks: how many collectives training has begun on the device since they last met.
         self.collectives = 0
@@ -69,7 +69,7 @@ class HostGroup:
 
     @property
     def neighbors(self) -> set[int]:
-        """The ranks that this one talks to."""
+        """The ranks that this one is connected to."""
         return {(self.rank + step) % self.size for distance in self._distances for step in (distance, -distance)}
 
     def disconnect(self, peers: Iterable[int]) -> None:
@@ -166,14 +166,14 @@ class HostGroup:
             self.wait(receiving)
             torch.maximum(mine, theirs, out=mine)
 
-    def send(self, tensor: Tensor, rank: int, tag: int = 0) -> Any:
+    def send(self, tensor: Tensor, rank: int, tag: int = 0) -> dist.Work:
         """Start sending to one of `neighbors`. Any other rank would cost a connection more."""
-        return dist.isend(tensor, group=self.group, group_dst=rank, tag=tag)
+        return cast(dist.Work, dist.isend(tensor, group=self.group, group_dst=rank, tag=tag))
 
-    def receive(self, tensor: Tensor, rank: int, tag: int = 0) -> Any:
-        return dist.irecv(tensor, group=self.group, group_src=rank, tag=tag)
+    def receive(self, tensor: Tensor, rank: int, tag: int = 0) -> dist.Work:
+        return cast(dist.Work, dist.irecv(tensor, group=self.group, group_src=rank, tag=tag))
 
-    def wait(self, work: Any) -> None:
+    def wait(self, work: dist.Work) -> None:
         """For a send or a receive. Gloo's own ``set_timeout`` does not reach those."""
         work.wait(self.timeout or timedelta(0))
 
@@ -207,10 +207,10 @@ class Channel(HostGroup):
         self.timeout = ranks.timeout
         self._first_tag = (number + 1) % 2**20 * 2**10
 
-    def send(self, tensor: Tensor, rank: int, tag: int = 0) -> Any:
+    def send(self, tensor: Tensor, rank: int, tag: int = 0) -> dist.Work:
         return super().send(tensor, rank, self._first_tag + tag)
 
-    def receive(self, tensor: Tensor, rank: int, tag: int = 0) -> Any:
+    def receive(self, tensor: Tensor, rank: int, tag: int = 0) -> dist.Work:
         return super().receive(tensor, rank, self._first_tag + tag)
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from lightning_hsdp._torch.dtensor import distributed, local, local_and_spec
+from lightning_hsdp._torch.dtensor import DTensorSpec, distributed, local, local_and_spec
 from lightning_hsdp.mesh.axes import TENSOR
 from lightning_hsdp.mesh.flat import as_bytes, unpacked
 
@@ -111,7 +111,7 @@ def peers_boxes(tensor: DTensor) -> list[Box]:
 
 
 @functools.lru_cache(1024)
-def _peers_boxes(spec: Any) -> list[Box]:
+def _peers_boxes(spec: DTensorSpec) -> list[Box]:
     return [box_of(spec.shape, spec.mesh, spec.placements, peer) for peer in range(math.prod(_inner_sizes(spec.mesh)))]
 
 
@@ -136,13 +136,13 @@ def is_copied(tensor: Tensor) -> bool:
 
 
 @functools.lru_cache(1024)
-def _is_copied(spec: Any) -> bool:
+def _is_copied(spec: DTensorSpec) -> bool:
     return len(_inner_sizes(spec.mesh)) > 1 and spec.placements[-2].is_replicate()
 
 
-def counts_once(tensor: Any) -> bool:
+def counts_once(tensor: Tensor) -> bool:
     """Whether this rank's part belongs in a sum over the replica."""
-    return not is_copied(tensor) or place_in(tensor.device_mesh)[0][-2][1] == 0
+    return not (isinstance(tensor, DTensor) and is_copied(tensor)) or place_in(tensor.device_mesh)[0][-2][1] == 0
 
 
 def placements_for(mesh: DeviceMesh, split: SplitDims) -> list[Placement]:
@@ -181,7 +181,7 @@ def owner_of(tensor: Tensor) -> int | None:
     return _peer_at(tensor.device_mesh, [each.owner for each in tensor.placements if isinstance(each, OnOwner)])
 
 
-def from_slice(part: Tensor, mesh: Any, dim: int | None, shape: torch.Size) -> DTensor:
+def from_slice(part: Tensor, mesh: DeviceMesh, dim: int | None, shape: torch.Size) -> DTensor:
     """On a mesh of one axis, and inside autograd."""
     stride = torch.empty(shape, device="meta").stride()
     return DTensor.from_local(part, mesh, placements_for(mesh, dim), shape=shape, stride=stride)

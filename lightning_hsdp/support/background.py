@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 
@@ -21,9 +21,9 @@ def fulfil(future: Future[T], work: Callable[[], T]) -> None:
         future.set_result(result)
 
 
-def in_background(work: Callable[[], object]) -> Future[Any]:
+def in_background(work: Callable[[], T]) -> Future[T]:
     """Unlike an executor's thread, this one does not keep the process from ending if ``work`` never returns."""
-    future: Future[Any] = Future()
+    future: Future[T] = Future()
     threading.Thread(target=fulfil, args=(future, work), name="hsdp-background", daemon=True).start()
     return future
 
@@ -60,7 +60,7 @@ class Alarm:
     def __init__(self) -> None:
         # For the block that is running: when it is late, and what to do then.
         self._due: tuple[float, Callable[[], object]] | None = None
-        self._watching: Future[Any] | None = None
+        self._watching: Future[None] | None = None
 
     @contextmanager
     def if_longer_than(self, seconds: float, act: Callable[[], object]) -> Iterator[None]:

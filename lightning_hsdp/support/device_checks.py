@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ class DeviceChecks:
     def __init__(self, device: torch.device, error: type[RuntimeError]) -> None:
         self._device = device
         self._error = error
-        self._unread: deque[tuple[Tensor, Any, Message]] = deque()
+        self._unread: deque[tuple[Tensor, torch.Event | None, Message]] = deque()
 
     def add(self, flags: Tensor, message: Message, at_once: bool) -> None:
         """It is an error if any of the ``flags`` is set."""

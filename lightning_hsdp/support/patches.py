@@ -54,7 +54,7 @@ def _in_place(attributes: dict[str, Any]) -> dict[str, _Replaced]:
     return {name: each for name, each in attributes.get(UNPATCHED, {}).items() if attributes.get(name) is each.patch}
 
 
-def without_patches(attributes: dict[str, Any]) -> dict[str, Any]:
+def without_patches(attributes: dict[str, Any]) -> dict[str, object]:
     """A copy of a module's ``__dict__``."""
     plain = {name: value for name, value in dict.items(attributes) if name != UNPATCHED}
     for name, replaced in _in_place(attributes).items():
@@ -69,7 +69,7 @@ class Patches(ExitStack):
         assert target in TABLE, f"{target} needs a row in the table of patches."
         self.callback(undo, *args)
 
-    def replace(self, owner: Any, target: str, value: object) -> None:
+    def replace(self, owner: object, target: str, value: object) -> None:
         name = target.rpartition(".")[2]
         if isinstance(owner, nn.Module):  # A compiled one would hand the attribute on to the module inside it.
             self.undo_with(target, _patch_module(owner, name, value))
@@ -89,16 +89,25 @@ class Patches(ExitStack):
         self.callback(current.__setitem__, 0, original)
 
         @functools.wraps(original)
-        def patch(*args: Any, **kwargs: Any) -> object:
+        def patch(*args: object, **kwargs: object) -> object:
             return current[0](*args, **kwargs)
 
         self.replace(owner, target, patch)
 
-    def before(self, owner: Any, target: str, callback: Callable[[], object]) -> None:
-        self.wrap(owner, target, lambda original, *args, **kwargs: (callback(), original(*args, **kwargs))[1])
+    def before(self, owner: object, target: str, callback: Callable[[], object]) -> None:
+        def wrapper(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+            callback()
+            return original(*args, **kwargs)
 
-    def after(self, owner: Any, target: str, callback: Callable[[], object]) -> None:
-        self.wrap(owner, target, lambda original, *args, **kwargs: (original(*args, **kwargs), callback())[0])
+        self.wrap(owner, target, wrapper)
+
+    def after(self, owner: object, target: str, callback: Callable[[], object]) -> None:
+        def wrapper(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+            result = original(*args, **kwargs)
+            callback()
+            return result
+
+        self.wrap(owner, target, wrapper)
 
 
 def _restore(owner: object, name: str, patch: object, before: object) -> None:
@@ -110,7 +119,7 @@ def _restore(owner: object, name: str, patch: object, before: object) -> None:
         setattr(owner, name, before)
 
 
-def _put(state: dict[str, Any], name: str, value: object) -> None:
+def _put(state: dict[str, object], name: str, value: object) -> None:
     if value is _ABSENT:
         state.pop(name, None)
     else:

@@ -3,9 +3,11 @@
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
 
 import torch
+
+# The host's clock, or an event on the device.
+_Mark = float | torch.Event
 
 
 class Stopwatch:
@@ -14,10 +16,10 @@ class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self.enabled = False
         self._device = device
-        self._started: Any = None
-        self._laps: list[tuple[Any, Any]] = []
+        self._started: _Mark | None = None
+        self._laps: list[tuple[_Mark, _Mark]] = []
 
-    def _mark(self) -> Any:
+    def _mark(self) -> _Mark:
         if self._device.type == "cpu":
             return time.perf_counter()
         event = torch.get_device_module(self._device).Event(enable_timing=True)
@@ -48,11 +50,19 @@ class Stopwatch:
         """Seconds since the last call in which any lap ran. This one does wait for the device."""
         laps = self._laps
         self._laps = []
-        if self._device.type != "cpu" and laps:
+        if not laps:
+            return 0.0
+        if self._device.type != "cpu":
             torch.get_device_module(self._device).synchronize(self._device)
-            origin = laps[0][0]
-            laps = [(origin.elapsed_time(start) / 1000, origin.elapsed_time(end) / 1000) for start, end in laps]
-        return covered(laps)
+        origin = laps[0][0]
+        return covered([(_seconds(origin, start), _seconds(origin, end)) for start, end in laps])
+
+
+def _seconds(start: _Mark, end: _Mark) -> float:
+    if isinstance(start, float) and isinstance(end, float):
+        return end - start
+    assert not isinstance(start, float) and not isinstance(end, float)
+    return start.elapsed_time(end) / 1000
 
 
 def covered(laps: list[tuple[float, float]]) -> float:

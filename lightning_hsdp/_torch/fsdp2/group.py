@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
 
 import torch
 from torch import nn
@@ -82,8 +81,8 @@ class HSDPParamGroup(FSDPParamGroup):
 
     @override
     def _register_post_backward_hook(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        self, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> tuple[tuple[object, ...], dict[str, object]]:
         """A hook on the inputs would rebuild the dicts and lists that a unit is given. See `Unit.end_backward`."""
         self.hooks.before_forward()
         return args, kwargs
@@ -94,7 +93,7 @@ class HSDPParamGroup(FSDPParamGroup):
             super()._set_unsharded_grad_dtypes()  # type: ignore[misc]
 
     @override
-    def post_forward(self, module: nn.Module, input: Any, output: Any) -> Any:
+    def post_forward(self, module: nn.Module, input: object, output: object) -> object:
         self.hooks.after_forward()
         return super().post_forward(module, input, output)
 
@@ -115,7 +114,7 @@ class HSDPParamGroup(FSDPParamGroup):
 
     @override
     @torch.compiler.disable
-    def post_backward(self, *unused: Any) -> None:
+    def post_backward(self, *unused: object) -> None:
         self.hooks.reduce_gradients()
 
     def reduce_scatter(self) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -9,14 +10,14 @@ from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.fsdp._fully_shard import _fully_shard
-from torch.distributed.fsdp._fully_shard._fsdp_state import _get_module_fsdp_state
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState, _get_module_fsdp_state
 
 from lightning_hsdp._torch.modules import hook_tables, plain_class
 from lightning_hsdp.support.patches import Patches
 
 
 def shard_keeping_class(module: nn.Module, **options: Any) -> None:
-    """``fully_shard`` would give the module a subclass. That only adds methods, which `Methods` has too."""
+    """``fully_shard`` would give the module a subclass. That only adds methods, which `FSDPMethods` has too."""
     with Patches() as patches:
         patches.replace(_fully_shard, "_fully_shard.cls_to_fsdp_cls", {type(module): type(module)})
         fully_shard(module, **options)
@@ -27,16 +28,16 @@ def state_of(module: nn.Module) -> Any:
     return _get_module_fsdp_state(module)
 
 
-class Methods(FSDPModule):
+class FSDPMethods(FSDPModule):
     """The methods of an ``FSDPModule``, for a unit that has kept its class. None of them may recurse."""
 
-    def __new__(cls, state: Any) -> "Methods":
+    def __new__(cls, state: FSDPState) -> "FSDPMethods":
         return object.__new__(cls)
 
-    def __init__(self, state: Any) -> None:
+    def __init__(self, state: FSDPState) -> None:
         self._state = state
 
-    def _get_fsdp_state(self) -> Any:
+    def _get_fsdp_state(self) -> FSDPState:
         return self._state
 
 
@@ -80,7 +81,7 @@ def strip(module: nn.Module) -> None:
         table.pop(key, None)
 
 
-def _is_added(hook: Any) -> bool:
+def _is_added(hook: Callable[..., object]) -> bool:
     hook = inspect.unwrap(getattr(hook, "hook", hook))  # `load_state_dict` and the compiler each wrap theirs.
     origin = getattr(getattr(hook, "func", hook), "__module__", None) or ""
     return origin.startswith(("torch.distributed.fsdp", "lightning_hsdp."))

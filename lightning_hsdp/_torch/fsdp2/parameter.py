@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+from torch.distributed.tensor import DTensor
 from typing_extensions import override
 
 from lightning_hsdp._torch.dtensor import local_and_spec
@@ -106,14 +107,14 @@ class HSDPParam(FSDPParam):
             with torch.no_grad():
                 self.reset_sharded_param()
 
-    def swap_contents(self, public: Any) -> bool:
+    def swap_contents(self, public: Tensor) -> bool:
         """Let the shard and the gathered copy each go on in the other's object. Returns whether that was possible."""
         if not swap_contents(public, self._unsharded_param if public is self.sharded_param else self.sharded_param):
             return False
         self.sharded_param, self._unsharded_param = self._unsharded_param, self.sharded_param
         return True
 
-    def replace_in_modules(self, old: Any, new: Any) -> None:
+    def replace_in_modules(self, old: Tensor | None, new: nn.Parameter | None) -> None:
         """Only where they hold ``old``, and not a tensor of ``functional_call``'s."""
         info = self._module_info
         places = [(info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names, strict=True)]
@@ -125,7 +126,7 @@ class HSDPParam(FSDPParam):
             else:  # A class such as an RNN's keeps a list of its weights.
                 setattr(module, name, new)
 
-    def describe_as(self, shard: Any) -> None:
+    def describe_as(self, shard: DTensor) -> None:
         """Replace the shard by one with the same memory, which may belong to a larger tensor on more axes."""
         self.sharded_param = nn.Parameter(shard, self.sharded_param.requires_grad)
         self._sharding_spec = local_and_spec(shard)[1]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
@@ -22,7 +21,7 @@ class HSDPState(FSDPState):
     _pre_backward = hidden_once(FSDPState._pre_backward)
 
     @override
-    def _register_pre_backward_hook(self, output: Any) -> Any:
+    def _register_pre_backward_hook(self, output: object) -> object:
         """A hook on the outputs would miss whatever leaves a unit in another way. See `Unit.begin_backward`."""
         return output
 

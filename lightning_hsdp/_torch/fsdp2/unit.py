@@ -17,7 +17,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, Train
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.fsdp2.compiler import hidden_once
 from lightning_hsdp._torch.fsdp2.group import HSDPParamGroup, UnitHooks
-from lightning_hsdp._torch.fsdp2.modules import Methods, state_of
+from lightning_hsdp._torch.fsdp2.modules import FSDPMethods, state_of
 from lightning_hsdp._torch.fsdp2.parameter import HSDPParam, parameters_of
 from lightning_hsdp._torch.fsdp2.state import HSDPState
 from lightning_hsdp.support.patches import Patches, temporarily
@@ -43,7 +43,7 @@ class Unit:
         state = state_of(module)
         state.__class__ = HSDPState
         self._state: HSDPState = state
-        self.methods = Methods(state)
+        self.methods = FSDPMethods(state)
         self.params = parameters_of(module)
         if self.params:
             state._fsdp_param_group.__class__ = HSDPParamGroup
@@ -254,7 +254,7 @@ class Unit:
                 layout.clear()
 
     @property
-    def reduced_event(self) -> Any:
+    def reduced_event(self) -> torch.Event | None:
         """The event, on FSDP2's own stream, after which the last reduce's gradients may be read."""
         return self._group._post_reduce_event
 

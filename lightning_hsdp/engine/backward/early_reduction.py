@@ -1,4 +1,4 @@
-"""Reducing the model's head as soon as its gradient is ready, and not with the rest of the root.
+"""Reducing the model's output layer as soon as its gradient is ready, and not with the rest of the root.
 
 The root holds what comes before the first unit and what comes after the last. FSDP2 reduces it when backward ends, with
 nothing left to overlap. So the gradients that are complete on all ranks when backward enters its first unit are reduced
@@ -7,7 +7,6 @@ right then, beside that unit's compute. The weights stay in the root, where a lo
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 
@@ -22,7 +21,7 @@ _LEAST_SHARE = 0.1
 
 
 class EarlyReduction:
-    """The root's parameters that come after the last unit."""
+    """Reduces the root's parameters that come after the last unit."""
 
     def __init__(self, root: Unit, device: torch.device) -> None:
         self._root = root
@@ -31,7 +30,7 @@ class EarlyReduction:
         self.params: list[HSDPParam] = []
         self.is_reducing = False
         # Those on which autograd has written their gradients.
-        self._streams: set[Any] = set()
+        self._streams: set[torch.Stream | None] = set()
 
     @contextmanager
     def expecting(self, ready: list[ParameterRecord]) -> Iterator[None]:

@@ -10,7 +10,7 @@ use, so ranks never disagree on a collective's size. A gradient that no rank con
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,7 +55,7 @@ class Gradients:
     def __init__(
         self,
         schedule: GatherSchedule,
-        params: dict[str, Any],
+        params: dict[str, Tensor],
         link: Link,
         sync: ReplicaSync,
         same_batch: SameBatchChecks,
@@ -71,7 +71,7 @@ class Gradients:
         self._params = [param.shard for unit in schedule.units for param in unit.params] + self.replicated
         self._same_batch = same_batch
         self._copied = list(filter(is_copied, self._params))
-        # Whether more backwards will follow before the gradients cross between the replicas.
+        # Whether more backwards will follow before the gradients are averaged over the replicas.
         self.deferred = False
         # Time spent on other replicas, and on any other rank.
         self.replica_wait = Stopwatch(link.topology.device)
@@ -79,9 +79,9 @@ class Gradients:
         # Whether there are gradients that have not been averaged over all ranks yet.
         self.in_window = False
         self._warned = options.find_unused_parameters
-        # By id: gradients that have not crossed the link yet, and those that hold only zeros that we made up.
+        # By id: gradients that have not been averaged over the replicas yet, and those that hold only zeros that we filled in.
         self._local: set[int] = set()
-        self._made_up: set[int] = set()
+        self._only_zeros: set[int] = set()
         self._trainable: dict[Unit, list[bool]] = {}
         self._sums: dict[Unit, _Sum] = {}
         self.early = EarlyReduction(schedule.root, link.topology.device)
@@ -101,7 +101,7 @@ class Gradients:
 
     def _end_window(self) -> None:
         self._local.clear()
-        self._made_up.clear()
+        self._only_zeros.clear()
         self._sums.clear()
         self.in_window = False
 
@@ -126,7 +126,7 @@ class Gradients:
             )
 
     def unsent(self) -> list[ParameterRecord]:
-        """Those whose gradients have not crossed the link yet."""
+        """Those whose gradients have not been averaged over the replicas yet."""
         parameters = self._schedule.parameters.all if self._local else ()
         return [each for each in parameters if id(each.public) in self._local and own_grad(each.shard) is not None]
 
@@ -135,7 +135,7 @@ class Gradients:
         for parameter in unsent:
             self._local.add(id(parameter.public))
             if own_grad(shard := parameter.shard) is None:
-                self._made_up.add(id(parameter.public))
+                self._only_zeros.add(id(parameter.public))
                 set_own_grad(shard, with_part(shard, torch.zeros_like(local(shard))))
                 number_gradients([shard])
 
@@ -224,7 +224,7 @@ class Gradients:
             used = [use for use, trains in zip(used, trainable, strict=True) if use or trains]
         shards = [param.shard for param in params]
         self._sync.wait_for(shards)
-        if self._made_up or not all(used):
+        if self._only_zeros or not all(used):
             for shard, use in zip(shards, used, strict=True):
                 self._note_use(shard, use)
         self._add_up(unit, params, all(used))
@@ -277,9 +277,9 @@ class Gradients:
 
     def _note_use(self, param: Tensor, used: bool) -> None:
         if used:
-            self._made_up.discard(id(param))
+            self._only_zeros.discard(id(param))
         elif param.grad is None:
-            self._made_up.add(id(param))
+            self._only_zeros.add(id(param))
 
     def _fill(self, param: HSDPParam, dtype: torch.dtype, carry: bool) -> None:
         shard = param.shard
@@ -314,18 +314,15 @@ class Gradients:
             whole = [param for param in self.replicated if param.requires_grad]
         else:
             whole = self._drop_unused(bool(late))
-        for param in whole:
-            param.grad = torch.zeros_like(param) if param.grad is None else param.grad
-            if isinstance(param.grad, DTensor):  # A scalar has met the output of one of torch's styles.
-                param.grad = param.grad.full_tensor()
+        grads = list(map(_plain_gradient, whole))
         self._same_batch.average_unsplit_gradients([*self._copied, *whole])
-        self._link.average_over_peers([param.grad for param in whole])
+        self._link.average_over_peers(grads)
         self._sync.after_backward()
         self._end_window()
 
     def _drop_unused(self, has_late_gradients: bool) -> list[Tensor]:
         """Ask all ranks which parameters have got a gradient. Returns those of them that are whole on every rank."""
-        real = [own_grad(param) is not None and id(param) not in self._made_up for param in self._params]
+        real = [own_grad(param) is not None and id(param) not in self._only_zeros for param in self._params]
         real_anywhere, self.has_late_gradients = agreements.used_parameters(self._link.peers, real, has_late_gradients)
         needed = {id(param) for param, is_real in zip(self._params, real_anywhere, strict=True) if is_real}
         unused = [param for param in self._params if id(param) not in needed and param.grad is not None]
@@ -338,3 +335,12 @@ class Gradients:
                 " If that is intended, freeze them or pass `find_unused_parameters=True`."
             )
         return [param for param in self.replicated if id(param) in needed]
+
+
+def _plain_gradient(param: Tensor) -> Tensor:
+    """Give a parameter that is not sharded a plain gradient, with zeros if this rank has not used it."""
+    grad = torch.zeros_like(param) if param.grad is None else param.grad
+    if isinstance(grad, DTensor):  # A scalar has been combined with the output of one of torch's styles.
+        grad = grad.full_tensor()
+    param.grad = grad
+    return grad

@@ -13,7 +13,7 @@ from lightning_hsdp.engine.protocol.backward import (
     ranks_that_skipped,
 )
 from lightning_hsdp.engine.proxy.parameters import ParameterRecord
-from lightning_hsdp.engine.visits import Event, Visit
+from lightning_hsdp.engine.visits import UnitEvent, Visit
 from lightning_hsdp.support.messages import listed, name_ranks, rank_zero_warn
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class BackwardPlan(NamedTuple):
     """What all ranks will do."""
 
     # The order in which units are entered and left. Pinned ones are not in it.
-    events: list[Event]
+    events: list[UnitEvent]
     # Those that are reduced when backward ends: the pinned ones, and those with gradients from an earlier backward.
     reduced_last: set[Unit]
     shards_in_graph: list[ParameterRecord]
@@ -39,7 +39,7 @@ class BackwardPlan(NamedTuple):
 def plan_backward(
     models: Sequence["ShardedModel"],
     call: BackwardCall,
-    events: list[Event],
+    events: list[UnitEvent],
     visits: list[Visit],
     shards_in_graph: list[ParameterRecord],
 ) -> BackwardPlan:
@@ -81,7 +81,7 @@ def _needs(
     models: Sequence["ShardedModel"],
     averaging: Sequence["ShardedModel"],
     call: BackwardCall,
-    events: list[Event],
+    events: list[UnitEvent],
     visits: list[Visit],
     shards_in_graph: list[ParameterRecord],
 ) -> BackwardNeeds:
@@ -118,7 +118,7 @@ def _needs(
 
 
 def _forecast(
-    models: Sequence["ShardedModel"], call: BackwardCall, events: list[Event], pinned: set[Unit]
+    models: Sequence["ShardedModel"], call: BackwardCall, events: list[UnitEvent], pinned: set[Unit]
 ) -> GradientForecast:
     graph = survey(call.roots, events[0].number if events else next_number())
     visited = {*pinned, *(event.unit for event in events), *(model.root for model in models)}

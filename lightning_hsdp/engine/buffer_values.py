@@ -1,10 +1,9 @@
 """Noticing that a buffer has other values although nothing has counted an edit, as under ``F.batch_norm``."""
 
-from collections.abc import Hashable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_hsdp._torch.tensors import own_data
 from lightning_hsdp.mesh.flat import as_bytes, checksum
@@ -17,24 +16,24 @@ def _summary(buffer: Tensor) -> Tensor:
     return as_bytes(checksum(buffer) if buffer.nbytes > _LARGE else buffer)
 
 
-class Contents:
-    """Keeps what some groups of buffers held, and compares that on the device."""
+class BufferValues:
+    """Keeps the earlier values of some modules' buffers, and compares them on the device."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        # By the key of each group: its buffers, and their summary.
-        self._kept: dict[Hashable, tuple[list[Tensor], Tensor]] = {}
+        # For each module: its buffers, and their summary.
+        self._kept: dict[nn.Module, tuple[list[Tensor], Tensor]] = {}
         # On the host, whether any has changed, and the event after which that can be read.
-        self._answer: tuple[Tensor, Any] | None = None
+        self._answer: tuple[Tensor, torch.Event] | None = None
 
-    def keep(self, key: Hashable, buffers: Iterable[Tensor]) -> None:
-        self.drop(key)
+    def keep(self, module: nn.Module, buffers: Iterable[Tensor]) -> None:
+        self.drop(module)
         plain = [buffer for buffer in buffers if type(buffer) is Tensor and buffer.layout == torch.strided]
         if aliases := [own_data(buffer) for buffer in plain if buffer.device == self._device]:
-            self._kept[key] = aliases, torch.cat(list(map(_summary, aliases)))
+            self._kept[module] = aliases, torch.cat(list(map(_summary, aliases)))
 
-    def drop(self, key: Hashable) -> None:
-        self._kept.pop(key, None)
+    def drop(self, module: nn.Module) -> None:
+        self._kept.pop(module, None)
 
     def compare(self) -> None:
         """Between a forward and its backward. The device then has that backward to run while the host waits for this."""
@@ -45,8 +44,8 @@ class Contents:
             event.record()
             self._answer = flag, event
 
-    def changed(self) -> list[Hashable]:
-        """The groups that have other values. On an accelerator, it knows of those that `compare` has seen."""
+    def changed(self) -> list[nn.Module]:
+        """The modules whose buffers have other values. On an accelerator, it knows of those that `compare` has seen."""
         answer = self._answer
         self._answer = None
         if answer is not None and not answer[1].query():
@@ -55,8 +54,8 @@ class Contents:
         if not has_changed:
             return []
         return [
-            key
-            for key, (buffers, then) in self._kept.items()
+            module
+            for module, (buffers, then) in self._kept.items()
             if not torch.cat(list(map(_summary, buffers))).equal(then)
         ]
 
