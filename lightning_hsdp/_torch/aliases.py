@@ -1,6 +1,6 @@
-"""Finding the tensors over a storage that Python code holds, wherever it keeps them.
+"""Finds the tensors over a storage that Python code refers to, wherever it keeps them.
 
-A storage's use count also includes the views that autograd has saved. But code can hold a tensor only as a Python
+A storage's use count also includes the views that autograd has saved. But code can refer to a tensor only as a Python
 object, and the garbage collector lists all of those. Its list of young objects is short, so that is the one to search
 after a forward. Each collection empties that list, so it is also searched just before one.
 """
@@ -47,13 +47,13 @@ class AliasWatch:
         self._watched[address] = _WatchedStorage(set(map(id, own)))
         weakref.finalize(own[0].untyped_storage(), self._watched.pop, address, None).atexit = False
 
-    def is_held(self, tensors: list[Tensor], known: Collection[Tensor]) -> list[bool]:
-        """For each one's storage, which is watched: whether code reaches it other than through the ``known`` tensors."""
+    def is_referenced(self, tensors: list[Tensor], known: Collection[Tensor]) -> list[bool]:
+        """Whether code reaches each one's storage other than through the ``known`` tensors. All must be watched."""
         self._search_young_objects()
         if gc.get_count()[0] > 10_000:  # The collector is off, so the list would grow for ever.
             gc.collect(0)
         tables = [self._watched[storage_address(tensor)].found for tensor in tensors]
-        return [bool(table and _held(list(table.values()), known)) for table in tables]
+        return [bool(table and _referenced(list(table.values()), known)) for table in tables]
 
     @compiled_only_inline
     def before_collection(self, phase: str, _: object) -> None:
@@ -65,7 +65,7 @@ class AliasWatch:
         young = gc.get_objects(generation=0)  # First, since any new object may start a collection, which searches too.
         last = self._bookmark if _IS_ORDERED else None
         self._bookmark = []
-        for alias in _over(self._watched, reversed(young), last):
+        for alias in _tensors_over(self._watched, reversed(young), last):
             watched = self._watched.get(storage_address(alias))
             if watched and id(alias) not in watched.own:
                 watched.found[id(alias)] = alias
@@ -80,14 +80,14 @@ def alias_watch(patches: Patches) -> AliasWatch:
 
 
 def referenced_anywhere(storages: Container[int], known: Collection[Tensor]) -> set[int]:
-    """The same for storages that are not watched. It searches the whole process."""
+    """Those of these storages that code reaches other than through the ``known`` tensors. It searches all objects."""
     gc.unfreeze()  # Or it would not list what the script has frozen.
     gc.collect()
-    return _held(_over(storages, gc.get_objects()), known)
+    return _referenced(_tensors_over(storages, gc.get_objects()), known)
 
 
 @compiled_only_inline
-def _over(storages: Container[int], objects: Iterable[Any], until: object = None) -> list[Tensor]:
+def _tensors_over(storages: Container[int], objects: Iterable[Any], until: object = None) -> list[Tensor]:
     aliases = []
     for each in objects:
         if each is until:
@@ -97,14 +97,14 @@ def _over(storages: Container[int], objects: Iterable[Any], until: object = None
     return aliases
 
 
-def _held(aliases: list[Tensor], known: Collection[Tensor]) -> set[int]:
-    """The storages of those that something other than autograd holds. The list must be the caller's only reference."""
+def _referenced(aliases: list[Tensor], known: Collection[Tensor]) -> set[int]:
+    """The storages of those that something other than autograd refers to. The list must be the caller's only reference."""
     ours = set(map(id, known))
-    unheld = _references([torch.empty(0, device="meta")], 0)
+    baseline = _references([torch.empty(0, device="meta")], 0)
     indices = [index for index in range(len(aliases)) if id(aliases[index]) not in ours]
-    return {storage_address(aliases[index]) for index in indices if _references(aliases, index) > unheld}
+    return {storage_address(aliases[index]) for index in indices if _references(aliases, index) > baseline}
 
 
 def _references(tensors: list[Tensor], index: int) -> int:
-    """Without the one that torch has to the Python object while autograd holds the tensor."""
+    """Its reference count, without the reference that torch has to the Python object while autograd has the tensor."""
     return sys.getrefcount(tensors[index]) - (use_count(tensors[index]) > 1)

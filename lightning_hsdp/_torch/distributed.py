@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.dtensor import SubclassDispatch
 from lightning_hsdp._torch.names import require
-from lightning_hsdp._torch.tensors import tree_leaves
+from lightning_hsdp._torch.tensors import OpOverload, tree_leaves
 from lightning_hsdp.support.patches import Patches
 
 default_store = dist.distributed_c10d._get_default_store
@@ -22,15 +22,16 @@ _COLLECTIVE = re.compile("_?(all_?(reduce|gather|to)|broadcast|(monitored_)?barr
 _Callback = Callable[[dist.ProcessGroup], None]
 
 
-def storage_info(file: str, offset: int, length: int) -> Any:
+def storage_info(file: str, offset: int, length: int) -> "filesystem._StorageInfo":
     require("Saving a sharded checkpoint")
     return filesystem._StorageInfo(file, offset, length)
 
 
-def collectives_begun(group: Any, device: torch.device) -> int | None:
+def collectives_begun(group: dist.ProcessGroup, device: torch.device) -> int | None:
     """How many collectives this rank has begun on the group, if its backend counts them."""
     try:
-        return group._get_backend(device)._get_sequence_number_for_group()
+        backend: Any = group._get_backend(device)  # Torch's stubs lack the method.
+        return backend._get_sequence_number_for_group()
     except RuntimeError:
         return None
 
@@ -43,7 +44,7 @@ def before_collectives(callback: _Callback, patches: Patches) -> None:
     """Call ``callback`` with the group before each collective, also a functional or compiled one."""
 
     def wrapped(original: Callable[..., Any]) -> Callable[..., Any]:
-        def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
+        def collective(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
             callback(group)
             has_subclass = SubclassDispatch.IS_NEEDED and any(map(_is_subclass, tree_leaves(args)))
             with SubclassDispatch() if has_subclass else nullcontext():
@@ -66,10 +67,12 @@ def before_collectives(callback: _Callback, patches: Patches) -> None:
 
 
 @torch.compiler.disable
-def _functional(callback: _Callback, operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+def _functional(
+    callback: _Callback, operator: OpOverload, keys: torch.DispatchKeySet, *args: Any, **kwargs: Any
+) -> Any:
     """The dispatcher comes here just before the device's kernel. The compiler also does, with meta tensors."""
     if not keys.has(torch._C.DispatchKey.Meta):
-        group: Any = args[-1]
+        group = args[-1]
         callback(group if isinstance(group, dist.ProcessGroup) else dist.distributed_c10d._resolve_process_group(group))
     return operator.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args, **kwargs)
 

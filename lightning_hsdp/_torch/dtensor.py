@@ -1,4 +1,4 @@
-"""Reaching the parts of a ``DTensor``, and handling operators on one ourselves."""
+"""Reaching the local shard of a ``DTensor``, and handling operators on one ourselves."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -14,14 +14,18 @@ from torch.utils import _foreach_utils
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_hsdp import runtime
-from lightning_hsdp._torch.tensors import tree_map_only
+from lightning_hsdp._torch.tensors import OpOverload, tree_map_only
 from lightning_hsdp.support.patches import Patches
 
-T = TypeVar("T")
+__all__ = ["DTensorSpec"]
 
-_part_slot: Any = vars(DTensor)["_local_tensor"]
+T = TypeVar("T")
+OperatorHandler = Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], object]
+
+_local_shard_slot: Any = vars(DTensor)["_local_tensor"]
 # The keys of a `Slotless` tensor's ``__dict__``. Its gathered copy shares that dict, and must not look like a DTensor.
-LOCAL_SHARD, SPEC = "_hsdp_part", "_hsdp_spec"
+LOCAL_SHARD = "_hsdp_part"
+SPEC = "_hsdp_spec"
 
 
 def _stored_as(key: str) -> property:
@@ -35,14 +39,14 @@ def _stored_as(key: str) -> property:
 
 
 class Slotless(Tensor):
-    """The base of the classes in `identity.py`."""
+    """A ``DTensor`` in all but its slots, which lets a parameter turn into one. `identity.py` makes its subclasses."""
 
     _local_tensor = _stored_as(LOCAL_SHARD)
     _spec = _stored_as(SPEC)
 
 
 def hide_dtensor_slots(cls: type[T]) -> type[T]:
-    """For a class that has ``DTensor``'s slots, but must not look like one."""
+    """Decorates a class that has ``DTensor``'s slots, but must not look like one."""
 
     def refuse(_: Tensor) -> NoReturn:
         raise AttributeError("This tensor is no DTensor here.")
@@ -53,27 +57,28 @@ def hide_dtensor_slots(cls: type[T]) -> type[T]:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor, outside autograd and without the cost of ``to_local``."""
+    """This rank's shard of a tensor, outside autograd and without the cost of ``to_local``."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def local_and_spec(tensor: DTensor) -> tuple[Tensor, Any]:
-    """Its part and its description, for `from_local_and_spec`. This does not count as a use of the part."""
-    part = vars(tensor)[LOCAL_SHARD] if issubclass(type(tensor), Slotless) else _part_slot.__get__(tensor)
-    return part, tensor._spec
+def local_and_spec(tensor: DTensor) -> tuple[Tensor, DTensorSpec]:
+    """The arguments for `from_local_and_spec`. `watch_local_shards` does not see this access."""
+    local_shard = vars(tensor)[LOCAL_SHARD] if issubclass(type(tensor), Slotless) else _local_shard_slot.__get__(tensor)
+    return local_shard, tensor._spec
 
 
-def from_local_and_spec(part: Tensor, spec: Any, cls: type[DTensor] = DTensor) -> Any:
-    """A tensor with the description of another, apart from its dtype."""
-    if part.dtype != spec.tensor_meta.dtype:
-        spec = DTensorSpec(spec.mesh, spec.placements, tensor_meta=spec.tensor_meta._replace(dtype=part.dtype))
-    tensor = DTensor(part, spec, requires_grad=False)
+def from_local_and_spec(local_shard: Tensor, spec: DTensorSpec, cls: type[DTensor] = DTensor) -> DTensor:
+    """A tensor with the spec of another, and with the dtype of the local shard."""
+    assert spec.tensor_meta is not None
+    if local_shard.dtype != spec.tensor_meta.dtype:
+        spec = DTensorSpec(spec.mesh, spec.placements, tensor_meta=spec.tensor_meta._replace(dtype=local_shard.dtype))
+    tensor = DTensor(local_shard, spec, requires_grad=False)
     tensor.__class__ = cls
     return tensor
 
 
 @torch.compiler.disable
-def by_dtensors_rules(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def by_dtensors_rules(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run it as if all sharded tensors had torch's own class."""
     given = {}
 
@@ -87,8 +92,8 @@ def by_dtensors_rules(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return given.get(id(result), result)
 
 
-def set_local_shard(tensor: DTensor, part: Tensor) -> None:
-    tensor._local_tensor = part
+def set_local_shard(tensor: DTensor, local_shard: Tensor) -> None:
+    tensor._local_tensor = local_shard
 
 
 class SubclassTables:
@@ -125,13 +130,21 @@ class SubclassDispatch(TorchDispatchMode):
 
     IS_NEEDED = torch.__version__ < "2.12"
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        operator: OpOverload,
+        types: Sequence[type[Any]],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         own = next((cls for cls in types if issubclass(cls, DTensor | Slotless) and cls is not DTensor), None)
-        return own.__torch_dispatch__(operator, types, args, kwargs) if own else operator(*args, **(kwargs or {}))
+        if own is None:
+            return operator(*args, **(kwargs or {}))
+        return own.__torch_dispatch__(operator, types, args, kwargs or {})
 
 
 def watch_local_shards(callback: Callable[[], None], patches: Patches) -> None:
-    """Call ``callback`` before any ``DTensor`` gives up its part, as it does for every operation.
+    """Call ``callback`` before any ``DTensor`` gives out its local shard, as it does for every operation.
 
     Version counters would not do: they miss edits through ``.data`` and by foreach operators.
     """
@@ -145,34 +158,49 @@ def watch_local_shards(callback: Callable[[], None], patches: Patches) -> None:
         patches.replace(cls, "DTensor._local_tensor", property(get, stored.__set__, stored.__delete__))
 
 
-def distributed(part: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
-    """Like ``DTensor.from_local``, which would move an offloaded part to the GPU."""
-    meta = TensorMeta(torch.Size(shape), torch.empty(tuple(shape), device="meta").stride(), part.dtype)
-    return DTensor(part, DTensorSpec(mesh, tuple(placements), tensor_meta=meta), requires_grad=False)
+def distributed(
+    local_shard: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]
+) -> DTensor:
+    """Like ``DTensor.from_local``, which would move an offloaded shard to the GPU."""
+    meta = TensorMeta(torch.Size(shape), torch.empty(tuple(shape), device="meta").stride(), local_shard.dtype)
+    return DTensor(local_shard, DTensorSpec(mesh, tuple(placements), tensor_meta=meta), requires_grad=False)
 
 
-def _handle(patches: Patches, target: str, operators: Iterable[Any], handler: Callable[..., Any]) -> None:
-    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
+def _operator_handlers() -> dict[OpOverload, Callable[..., object]]:
+    """The live table in which ``DTensor`` looks before it applies its rules."""
+    return DTensor._op_dispatcher._custom_op_handlers
+
+
+def _handle(patches: Patches, target: str, operators: Iterable[OpOverload], handler: OperatorHandler) -> None:
+    """Let ``handler`` run these operators for ``DTensor``s, except those for which torch has a handler of its own."""
+    handlers = _operator_handlers()
     added = [operator for operator in operators if operator not in handlers]
-    patches.undo_with(target, lambda: list(map(handlers.pop, added)))
+
+    def remove() -> None:
+        for operator in added:
+            del handlers[operator]
+
+    patches.undo_with(target, remove)
     handlers.update(dict.fromkeys(added, handler))
 
 
-def run_fused_optimizers_on_parts(patches: Patches) -> None:
-    """Hand this rank's parts straight to the kernels, which are elementwise."""
+def run_fused_optimizers_on_local_shards(patches: Patches) -> None:
+    """Hand the local shards straight to the kernels, which are elementwise."""
 
-    def on_parts(operator: Any, args: Any, kwargs: Any) -> None:
+    def on_local_shards(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         operator(*([local(tensor) for tensor in arg] if isinstance(arg, list) else arg for arg in args), **kwargs)
 
     packets = (getattr(torch.ops.aten, f"_fused_{name}_") for name in ("sgd", "adam", "adamw", "adagrad"))
-    _handle(patches, "aten._fused_optimizers", (op for p in packets for op in (p.default, p.tensor_lr)), on_parts)
+    _handle(
+        patches, "aten._fused_optimizers", (op for p in packets for op in (p.default, p.tensor_lr)), on_local_shards
+    )
 
 
 def after_slicing(patches: Patches, callback: Callable[[DTensor, DTensor], DTensor]) -> None:
     """Replace each slice of a ``DTensor`` by ``callback(tensor, slice)``."""
-    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
+    handlers = _operator_handlers()
 
-    def sliced(operator: Any, args: Any, kwargs: Any) -> Any:
+    def sliced(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         del handlers[operator]
         try:
             return tree_map_only(DTensor, functools.partial(callback, args[0]), operator(*args, **kwargs))
@@ -184,12 +212,12 @@ def after_slicing(patches: Patches, callback: Callable[[DTensor, DTensor], DTens
     _handle(patches, "aten._slicing_operators", operators, sliced)
 
 
-def handle_random_operators(patches: Patches, handler: Callable[..., Any]) -> None:
+def handle_random_operators(patches: Patches, handler: OperatorHandler) -> None:
     _handle(patches, "aten._random_operators", _random_operators(), handler)
 
 
 @functools.cache
-def _random_operators() -> list[Any]:
+def _random_operators() -> list[OpOverload]:
     names = "rand_like randn_like randint_like normal_ uniform_ random_ bernoulli bernoulli_ exponential_ normal"
     packets = [getattr(torch.ops.aten, name) for name in names.split()]
     return [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
@@ -198,7 +226,7 @@ def _random_operators() -> list[Any]:
 def check_before_item(check: Callable[[DTensor], None], patches: Patches) -> None:
     """Call ``check`` before any ``DTensor`` becomes a Python number."""
 
-    def item(operator: Any, args: Any, kwargs: Any) -> Any:
+    def item(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         check(args[0])
         return operator(local(args[0]))
 

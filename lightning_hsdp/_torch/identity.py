@@ -1,16 +1,16 @@
 """Turning a parameter into a shard, a gathered copy and back, while it stays the same Python object.
 
 Python changes an object's class only to one with the same slots, and ``DTensor`` has two that a parameter lacks. So such
-an object gets a *slotless* class. That has all the members of the class that it stands for, and says that it is that
-class, but keeps the two values in the object's ``__dict__``.
+an object gets a *slotless* class. That has all the members of the class that it imitates, and reports that class as its
+``__class__``, but keeps the two values in the object's ``__dict__``.
 """
 
 import copy
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -26,24 +26,26 @@ from lightning_hsdp._torch.dtensor import (
     local_and_spec,
     subclass_tables,
 )
-from lightning_hsdp._torch.tensors import set_type, without_overrides
+from lightning_hsdp._torch.tensors import OpOverload, set_type, without_overrides
 from lightning_hsdp.support.messages import rank_zero_warn
 from lightning_hsdp.support.patches import Patches
 
 _NOT_COPIED = {"__slots__", "__new__", "__init__", "__dict__", "__weakref__"}
 # Torch then lets a daemon start its profiler at any moment, unseen by Python.
 _IS_PROFILED_ON_DEMAND = bool(os.environ.get("KINETO_USE_DAEMON"))
-_set_before = vars(torch._C.TensorBase)["_backward_hooks"].__set__
-_set_after = vars(torch._C.TensorBase)["_post_accumulate_grad_hooks"].__set__
+_set_backward_hooks = vars(torch._C.TensorBase)["_backward_hooks"].__set__
+_set_post_accumulate_hooks = vars(torch._C.TensorBase)["_post_accumulate_grad_hooks"].__set__
 
 
-class _Plain(DTensor):
+class _PlainDTensor(DTensor):
     """What a slotless tensor needs to act as torch's own class, whose code asks for the exact type."""
 
     __slots__ = ()
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         return by_dtensors_rules(func, args, kwargs or {})
 
     @classmethod
@@ -56,15 +58,15 @@ class _Plain(DTensor):
         vars(tensor)[LOCAL_SHARD], vars(tensor)[SPEC] = local_and_spec(like)
         return tensor
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return copy.deepcopy(self.detach(), memo).requires_grad_(self.requires_grad)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return from_local_and_spec(*local_and_spec(self)).__reduce_ex__(protocol)
 
 
 def _slotless(cls: type, parameter_class: type) -> type:
-    """``parameter_class`` is a base too, if it is one of the user's."""
+    """The slotless class that imitates ``cls``. ``parameter_class`` is a base too, if it is one of the user's."""
     slotless = _make_slotless(cls, parameter_class)
     if subclass_tables.current is not None:
         subclass_tables.current.add(slotless, is_traceable=cls is DTensor)  # An optimizer's step may be compiled.
@@ -76,8 +78,8 @@ def _make_slotless(cls: type, parameter_class: type) -> type:
     def set_class(tensor: Tensor, new: type) -> None:
         set_type(tensor, _slotless(new, parameter_class))
 
-    order = (_Plain if cls is DTensor else cls).__mro__
-    members: dict[str, Any] = {}
+    order = (_PlainDTensor if cls is DTensor else cls).__mro__
+    members: dict[str, object] = {}
     for base in reversed(order[: order.index(Tensor)]):
         slots = DTensor.__slots__ if base is DTensor else ()
         members |= {name: member for name, member in vars(base).items() if name not in (*_NOT_COPIED, *slots)}
@@ -88,7 +90,7 @@ def _make_slotless(cls: type, parameter_class: type) -> type:
 
 @contextmanager
 def unprofiled() -> Iterator[None]:
-    """Around set-up and its reverse. A profiler that records shapes would keep `become` from every tensor that it sees."""
+    """Hides set-up and its reverse from the profiler. One that records shapes would keep `become` from every tensor that it sees."""
     torch.autograd._enable_record_function(False)
     try:
         yield
@@ -133,11 +135,11 @@ def swap_contents(one: Tensor, other: Tensor) -> bool:
         set_type(one, classes[1])
         set_type(other, classes[0])
         if before != (None, None):
-            _set_before(other, before[0])
-            _set_before(one, before[1])
+            _set_backward_hooks(other, before[0])
+            _set_backward_hooks(one, before[1])
         if after != (None, None):
-            _set_after(other, after[0])
-            _set_after(one, after[1])
+            _set_post_accumulate_hooks(other, after[0])
+            _set_post_accumulate_hooks(one, after[1])
     return True
 
 
@@ -169,7 +171,7 @@ class ProfilerWatch:
         self._keeps_references = profiler._is_profiler_enabled and _is_referred_to_after_a_call()
         patches.wrap(profiler.profile, "profile._start_trace", self._start)
 
-    def _start(self, original: Callable[..., None], profile: Any) -> None:
+    def _start(self, original: Callable[[profiler.profile], None], profile: profiler.profile) -> None:
         self._keeps_references = profile.record_shapes or profile.with_stack
         if self._keeps_references:
             self._callback()
@@ -177,13 +179,13 @@ class ProfilerWatch:
 
     @property
     def is_recording(self) -> bool:
-        """Whether a tensor that is used from now on might not be traded afterwards."""
+        """Whether a tensor that is used from now on might refuse `swap_contents` afterwards."""
         return _IS_PROFILED_ON_DEMAND or (profiler._is_profiler_enabled and self._keeps_references)
 
 
 @torch.no_grad()
 def _is_referred_to_after_a_call() -> bool:
-    """A profiler that is already running does not tell its options."""
+    """Probes whether a running profiler keeps references to tensors, since it does not tell its options."""
     probe = nn.PReLU(device="cpu")
     probe(probe.weight)
     return not _swap_impls(probe.weight, torch.empty(0))

@@ -1,7 +1,7 @@
 """The tables inside a module, a metric and a state dict."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -24,7 +24,8 @@ def metric_defaults(module: nn.Module) -> list[dict[str, Any]]:
 def move_metrics(root: nn.Module, device: torch.device) -> None:
     """Move their state, but not a network inside one, which is placed with the other parameters."""
     for metric in [module for module in root.modules() if isinstance(module, Metric)]:
-        modules, metric._modules = metric._modules, {}
+        modules = metric._modules
+        metric._modules = {}
         metric._device = device  # It may still say meta.
         metric.to(device)
         metric._modules = modules
@@ -51,7 +52,7 @@ def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
 
 
 def hook_ids(module: nn.Module) -> list[int]:
-    """Of the hooks that see its inputs, its outputs or their gradients."""
+    """The ids of the hooks that see its inputs, its outputs or their gradients."""
     return [*module._forward_pre_hooks, *module._forward_hooks, *module._backward_pre_hooks, *module._backward_hooks]
 
 
@@ -63,20 +64,17 @@ def has_global_hooks() -> bool:
     return bool(nn.modules.module._has_any_global_hook())
 
 
-def take_forward_hooks(module: nn.Module, package: str) -> list[list[tuple[Any, bool]]]:
+def take_forward_hooks(module: nn.Module, package: str) -> list[list[tuple[Callable[..., Any], bool]]]:
     """Remove the hooks that a package has defined. Returns those for before and for after, and which take keywords."""
     sides = (
         (module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs),
         (module._forward_hooks, module._forward_hooks_with_kwargs),
     )
-    return [
-        [
-            (hooks.pop(key), with_kwargs.pop(key, False))
-            for key, hook in list(hooks.items())
-            if (getattr(hook, "__module__", None) or "").startswith(package)
-        ]
-        for hooks, with_kwargs in sides
-    ]
+    taken = []
+    for hooks, with_kwargs in sides:
+        keys = [key for key, hook in hooks.items() if (getattr(hook, "__module__", None) or "").startswith(package)]
+        taken.append([(hooks.pop(key), with_kwargs.pop(key, False)) for key in keys])
+    return taken
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

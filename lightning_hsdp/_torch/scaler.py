@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,11 +12,12 @@ from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.names import require
+from lightning_hsdp._torch.optim import add_step_pre_hook
 from lightning_hsdp.support.patches import Patches
 
 
 class ShardedScaler(GradScaler):
-    """Checks this rank's parts, and agrees on an overflow with the other ranks."""
+    """Checks the local shards, and agrees on an overflow with the other ranks."""
 
     share_overflow: Callable[[Tensor], None]
 
@@ -28,16 +28,21 @@ class ShardedScaler(GradScaler):
         patches.undo_with("GradScaler.__class__", setattr, scaler, "__class__", type(scaler))
         scaler.__class__ = type(cls.__name__, (cls, type(scaler)), {"share_overflow": staticmethod(share_overflow)})
 
-    def _unscale_grads_(self, optimizer: Any, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool) -> Any:
-        holders = []
+    def _unscale_grads_(
+        self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
+    ) -> dict[torch.device, Tensor]:
+        # Torch's method reads `param.grad`, so each local shard of a gradient gets a tensor whose gradient it is.
+        local_params = []
         for group in optimizer.param_groups:
             for grad in (local(param.grad) for param in group["params"] if param.grad is not None):
-                holders.append(grad.detach())
-                holders[-1].grad = grad
+                local_params.append(grad.detach())
+                local_params[-1].grad = grad
         # For offloaded gradients, the scaler would copy these to the host without waiting, and then read them.
-        scale, found = (inv_scale.cpu(), found_inf.cpu()) if any(h.is_cpu for h in holders) else (inv_scale, found_inf)
-        stand_in: Any = SimpleNamespace(param_groups=[{"params": holders}])
-        flags = super()._unscale_grads_(stand_in, scale, found, allow_fp16).values()
+        is_offloaded = any(each.is_cpu for each in local_params)
+        scale = inv_scale.cpu() if is_offloaded else inv_scale
+        found = found_inf.cpu() if is_offloaded else found_inf
+        local_optimizer: Any = SimpleNamespace(param_groups=[{"params": local_params}])
+        flags = super()._unscale_grads_(local_optimizer, scale, found, allow_fp16).values()
         # Not their sum: fused kernels skip a step only if the flag is exactly 1.
         found = functools.reduce(torch.maximum, (flag.to(found_inf.device) for flag in flags), found_inf)
         self.share_overflow(found)
@@ -46,14 +51,16 @@ class ShardedScaler(GradScaler):
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """A fused optimizer would copy the overflow flag to offloaded shards without waiting, and then read it."""
 
-        def flag_to_host(fused: Any, *_: Any) -> None:
+        def flag_to_host(fused: Any, *_: object) -> None:
             offloaded = any(local(param).is_cpu for group in fused.param_groups for param in group["params"])
             if offloaded and getattr(fused, "found_inf", None) is not None:
                 fused.found_inf = fused.found_inf.cpu()
 
         is_fused = getattr(optimizer, "_step_supports_amp_scaling", False)
         has_hooks = hasattr(optimizer, "_optimizer_step_pre_hooks")
-        with optimizer.register_step_pre_hook(flag_to_host) if is_fused and has_hooks else nullcontext():
+        with Patches() as patches:
+            if is_fused and has_hooks:
+                add_step_pre_hook(optimizer, flag_to_host, patches)
             return super().step(optimizer, *args, **kwargs)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import SkipFrame
 from torch._dynamo.variables import TensorVariable
+from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -19,7 +20,7 @@ from lightning_hsdp._torch.names import require
 from lightning_hsdp.support.messages import rank_zero_warn
 from lightning_hsdp.support.patches import Patches
 
-__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
+__all__ = ["OpOverload", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -37,36 +38,39 @@ without_overrides = torch._C.DisableTorchFunctionSubclass
 
 # What the properties do for a plain tensor, whatever a subclass or `watch_data` has put in their place.
 _base: Any = vars(torch._C.TensorBase)
-own_grad, set_own_grad = _base["grad"].__get__, _base["grad"].__set__
-use_count = _base["_use_count"]
-own_version = _base["_version"].__get__
-own_data, set_own_data = _base["data"].__get__, _base["data"].__set__
+own_grad = _base["grad"].__get__
+set_own_grad = _base["grad"].__set__
+use_count: Callable[[Tensor], int] = _base["_use_count"]
+own_version: Callable[[Tensor | None], int] = _base["_version"].__get__
+own_data = _base["data"].__get__
+set_own_data = _base["data"].__set__
+# Sets the real class, also of an object whose class overrides `__class__`.
 set_type = vars(object)["__class__"].__set__
 
 
 def refuse_pointers(tensor: Tensor) -> None:
-    """For a tensor without memory, whose null pointer a kernel would follow. Taking it is an error from now on."""
+    """Make it an error to take the pointer of a tensor without memory, since a kernel would follow that null pointer."""
     torch._C._set_throw_on_mutable_data_ptr(tensor)
 
 
 def without_memory(
     cls: type, shape: Sequence[int], stride: Sequence[int], offset: int, dtype: torch.dtype, device: torch.device
 ) -> Any:
-    """For a subclass that handles all of its operators."""
+    """A tensor with no storage, of a subclass that handles all of its operators."""
     return Tensor._make_wrapper_subclass(cls, shape, stride, offset, dtype=dtype, device=device)
 
 
 def set_geometry(tensor: Tensor, like: Tensor) -> None:
-    """For a tensor `without_memory`."""
+    """Give a tensor `without_memory` the shape, strides and offset of another."""
     with no_dispatch():
         tensor.as_strided_(like.shape, like.stride(), like.storage_offset())
 
 
-def give_full_tensors_to_flex_attention(cls: type, whole: Callable[[Any], Tensor], patches: Patches) -> None:
-    """It is no ordinary operator, and needs a rule for each subclass."""
+def give_full_tensors_to_flex_attention(cls: type, to_full: Callable[[Any], Tensor], patches: Patches) -> None:
+    """Flex attention is no ordinary operator, and needs a rule for each subclass."""
 
-    def run(operator: Any, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = tree_map_only(cls, whole, (args, kwargs))
+    def run(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = tree_map_only(cls, to_full, (args, kwargs))
         return operator(*args, **kwargs)
 
     for operator in (torch.ops.higher_order.flex_attention, torch.ops.higher_order.flex_attention_backward):
@@ -78,13 +82,13 @@ def function_modes() -> list[object]:
     return torch.overrides._get_current_function_mode_stack()
 
 
-def decomposed(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def decomposed(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """In inference mode, an operator arrives that autograd would have broken up. For others this is ``NotImplemented``."""
     return operator.decompose(*args, **kwargs) if _is_composite(operator) else NotImplemented
 
 
 @functools.cache
-def _is_composite(operator: Any) -> bool:
+def _is_composite(operator: OpOverload) -> bool:
     """Some, such as ``silu_backward``, also have a kernel, which is faster."""
     keys = torch._C.DispatchKey
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
@@ -96,8 +100,8 @@ def is_traced(tensor: Tensor) -> bool:
     return torch.compiler.is_compiling() or is_fake(tensor)
 
 
-def argument(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], names: Sequence[str]) -> Any:
-    """The first that has one of these names, or None if the operator has none."""
+def argument(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], names: Sequence[str]) -> Any:
+    """The first argument that has one of these names, or None if the operator has none."""
     for index, each in enumerate(operator._schema.arguments):
         if each.name in names:
             return args[index] if index < len(args) else kwargs.get(each.name, each.default_value)
@@ -147,7 +151,7 @@ def compiled_only_inline(function: F) -> F:
 
 
 def in_dispatch() -> bool:
-    """Inside a ``__torch_dispatch__``, which lies below autograd and user code."""
+    """Whether we are inside a ``__torch_dispatch__``, which lies below autograd and user code."""
     return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.PythonTLSSnapshot)
 
 
@@ -162,11 +166,12 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
 
 
 def storage_users(tensor: Tensor) -> int:
+    """The use count of its storage, which includes every view and the storage's own Python object."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
 def any_is_referenced_by_torch(tensors: Iterable[Tensor]) -> bool:
-    """A graph holds each of its leaves, also one that no operator has seen."""
+    """Whether C++ code refers to any. A graph does to each of its leaves, also to one that no operator has seen."""
     with without_overrides():
         return any(use_count(tensor) > 1 for tensor in tensors)
 
@@ -181,20 +186,20 @@ def is_in_no_tensor(storage: torch.UntypedStorage) -> bool:
 
 
 def storage_id(tensor: Tensor) -> int:
-    """Tells meta tensors apart too, whose data pointers are all zero."""
+    """The storage's identity. It tells meta tensors apart too, whose data pointers are all zero."""
     return tensor.untyped_storage()._cdata
 
 
-def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+def written_arguments(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     return [args[index] if index < len(args) else kwargs.get(name) for index, name in _written_places(operator)]
 
 
 @functools.cache
-def _written_places(operator: Any) -> list[tuple[int, str]]:
+def _written_places(operator: OpOverload) -> list[tuple[int, str]]:
     arguments = enumerate(operator._schema.arguments)
     return [(index, each.name) for index, each in arguments if each.alias_info and each.alias_info.is_write]
 
 
-def operator_name(operator: Any) -> str:
-    """Such as "add_", for each of its overloads."""
+def operator_name(operator: OpOverload) -> str:
+    """The name that all of its overloads share, such as "add_"."""
     return operator._schema.name.rpartition(":")[2]

@@ -14,7 +14,7 @@ from lightning_hsdp._torch.tensors import tree_leaves
 from lightning_hsdp.checkpoint.format.layout import SECTION, rewrite
 from lightning_hsdp.checkpoint.plain_state import UNQUANTIZED, plain_keys
 from lightning_hsdp.engine.protocol.gathers import GatherCoordinator
-from lightning_hsdp.engine.proxy.records import is_view_of_full_copy
+from lightning_hsdp.engine.proxy.writable_copy import is_view_of_full_copy
 from lightning_hsdp.mesh.flat import is_packed
 from lightning_hsdp.mesh.placement import conform, owner_of, whole, with_part
 from lightning_hsdp.mesh.topology import Topology

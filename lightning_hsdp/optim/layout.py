@@ -1,4 +1,4 @@
-"""What the ways of running an optimizer have in common."""
+"""The interface of an optimizer layout."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,19 +11,24 @@ from lightning_hsdp.engine.proxy.tracker import ShardTracker
 from lightning_hsdp.optim.state import mapped, parameters, replace_state
 from lightning_hsdp.replica_sync.link import Link
 
+# Runs forward and backward, and returns what the user's code returns, which is usually the loss.
+Closure = Callable[[], Any]
+
 
 class OptimizerLayout:
-    """How one optimizer runs. Every rank makes each call, in the order in which they stand here."""
+    """How one optimizer's state and work are divided among the ranks. Every rank makes each call, in this order."""
 
     name = ""
 
     def __init__(self, optimizer: Optimizer, link: Link, tracker: ShardTracker) -> None:
-        self.optimizer, self.link, self.topology = optimizer, link, link.topology
+        self.optimizer = optimizer
+        self.link = link
+        self.topology = link.topology
         self.tracker = tracker
         self.coordinator = tracker.coordinator
 
     def describe(self) -> str:
-        """For the start-up summary."""
+        """The layout's line in the start-up summary."""
         raise NotImplementedError
 
     def placed(self, param: Tensor, state: Any) -> Any:
@@ -31,10 +36,11 @@ class OptimizerLayout:
         return state
 
     def loaded(self, param: Tensor, state: Any) -> Any:
-        """The same for state from a checkpoint, whose plain tensors may be mapped from the file."""
+        """`placed`, for state from a checkpoint, whose plain tensors may be mapped from the file."""
         return self.placed(param, mapped(state, lambda _, each: each.clone() if type(each) is Tensor else each))
 
     def place_state(self) -> None:
+        """Apply `placed` to the state of all parameters."""
         # Looking a parameter up would compare it with a key that is its `id`.
         states = {id(key): state for key, state in self.optimizer.state.items()}
         for param in parameters(self.optimizer):
@@ -42,14 +48,15 @@ class OptimizerLayout:
                 replace_state(self.optimizer, param, self.placed(param, state))
 
     def stepping(self) -> AbstractContextManager[object]:
-        """Around the whole step."""
+        """A context around the whole step."""
         return nullcontext()
 
     def step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call the optimizer's own ``step``."""
         return original(*args, **kwargs)
 
-    def evaluate(self, closure: Callable[[], Any]) -> Any:
-        """Forward and backward. Returns the loss that the optimizer is to see."""
+    def evaluate(self, closure: Closure) -> Any:
+        """Run forward and backward. Returns the loss that the optimizer is to see."""
         return closure()
 
     def returned(self, result: Any) -> Any:
@@ -57,5 +64,5 @@ class OptimizerLayout:
         return result
 
     def updating(self) -> AbstractContextManager[object]:
-        """From the end of each closure to the next one, or to the end of the step."""
+        """A context from the end of each closure to the next one, or to the end of the step."""
         return nullcontext()

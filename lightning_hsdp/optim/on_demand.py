@@ -1,10 +1,11 @@
-"""The layout for an optimizer that `known.py` lacks: its tensors act as whole ones, and are gathered when they must be.
+"""The layout "on demand", for an optimizer that `known.py` lacks, and the layout of a wrapper around other optimizers.
 
-Elementwise work, and the state that comes of it, stay sharded. An optimizer that asks for a tensor's memory, or for its
-own rank, goes on from that very call in the layout "whole".
+The optimizer's tensors act as full tensors, and are all-gathered when they must be. Elementwise work, and the state that
+comes of it, stay sharded. An optimizer that asks for a tensor's memory, or for its own rank, goes on from that very call in
+the layout "whole".
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -25,7 +26,7 @@ from lightning_hsdp.engine.proxy.sharded import number_gradients
 from lightning_hsdp.engine.proxy.tracker import ShardTracker
 from lightning_hsdp.mesh.placement import conform, laid_out_alike, whole, with_part
 from lightning_hsdp.optim.facade import Facade
-from lightning_hsdp.optim.layout import OptimizerLayout
+from lightning_hsdp.optim.layout import Closure, OptimizerLayout
 from lightning_hsdp.optim.seeds import OptimizerSeeds
 from lightning_hsdp.optim.shards import adopt_state
 from lightning_hsdp.optim.state import leaves, mapped, parameters, settings_of
@@ -35,8 +36,8 @@ from lightning_hsdp.support.patches import Patches, temporarily
 from lightning_hsdp.weights.replaced import redirect_to, successor
 
 
-class _Disguising(OptimizerLayout):
-    """For code of which nothing is known. Its tensors look plain, and the ranks compare what it does with them."""
+class _FacadeLayout(OptimizerLayout):
+    """The base for unknown optimizers. Their tensors look plain, and the ranks compare what is done with them."""
 
     def __init__(self, optimizer: Optimizer, link: Link, tracker: ShardTracker) -> None:
         super().__init__(optimizer, link, tracker)
@@ -48,31 +49,33 @@ class _Disguising(OptimizerLayout):
         stack.enter_context(temporarily(self, "is_stepping", True))
         return stack
 
-    def evaluate(self, closure: Callable[[], Any]) -> Any:
+    def evaluate(self, closure: Closure) -> Any:
         with temporarily(self, "is_stepping", False):
             loss = closure()
         if not isinstance(loss, Tensor):
             return mean_loss(loss, self)
-        if isinstance(loss, _Loss):
+        if isinstance(loss, _LazyMeanLoss):
             return loss
-        lazy = loss.detach().as_subclass(_Loss)
-        vars(lazy).update(own=loss, layout=self)
+        lazy = loss.detach().as_subclass(_LazyMeanLoss)
+        lazy.own = loss
+        lazy.layout_of_step = self
         return lazy
 
     def returned(self, result: Any) -> Any:
-        is_own = isinstance(result, _Loss) and vars(result)["layout"] is self
+        is_own = isinstance(result, _LazyMeanLoss) and result.layout_of_step is self
         return result.value() if is_own else result
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        optimizer, params = self.optimizer, parameters(self.optimizer)
+        optimizer = self.optimizer
+        params = parameters(optimizer)
         number_gradients(params)
         adopt_state(optimizer)
         tensors = _tensors_of(optimizer)
         with Patches() as step:
             step.enter_context(torch.compiler.set_stance("force_eager"))
             step.enter_context(self.coordinator.spmd_region())
-            step.enter_context(_keeping_suspects(params))
+            step.enter_context(_restoring_replica_flags(params))
             followed = self._follow_views_alike(tensors) if self.coordinator.any_rank_has_full_copies else []
             step.callback(followed.clear)
             step.enter_context(temporarily(self.coordinator, "compares_reads", True))
@@ -88,10 +91,11 @@ class _Disguising(OptimizerLayout):
             _average_kept_losses(optimizer)
 
     def _on_memory_use(self, step: ExitStack, cause: str = "needs its tensors' own memory") -> None:
+        """Called when the optimizer does what a facade cannot serve. ``step`` closes when the update ends."""
         raise NotImplementedError
 
-    def _follow_views_alike(self, tensors: list[Any]) -> list[Tensor]:
-        """Each write refreshes a tensor's views, which takes all ranks. So for this step, all hold what any holds."""
+    def _follow_views_alike(self, tensors: list[object]) -> list[Tensor]:
+        """Each write refreshes a tensor's views, which takes all ranks. So in this step, all keep the views that any has."""
         records = [record_of(each) for each in tensors if isinstance(each, DTensor)]
         named = {record.number: record for record in records if record and record.number != UNNAMED}
         mine = [number for number, record in named.items() if record.has_full_copies]
@@ -99,8 +103,8 @@ class _Disguising(OptimizerLayout):
         return [named[number].memory_of_views() for number in anywhere]
 
 
-class WrapperLayout(_Disguising):
-    """For a wrapper, such as Lookahead. Each optimizer inside it has a layout of its own."""
+class WrapperLayout(_FacadeLayout):
+    """The layout of a wrapper, such as Lookahead. Each optimizer inside it has a layout of its own."""
 
     def place_state(self) -> None:
         adopt_state(self.optimizer)
@@ -111,17 +115,17 @@ class WrapperLayout(_Disguising):
             stack.enter_context(torch.compiler.set_stance("default"))
             stack.enter_context(temporarily(self.coordinator, "compares_reads", False))
             stack.enter_context(temporarily(self.tracker, "before_memory_use", lambda: None))
-            stack.enter_context(self._facade.lifted(_tensors_of(inner)))
+            stack.enter_context(self._facade.suspended(_tensors_of(inner)))
         return stack
 
     def _on_memory_use(self, step: ExitStack, cause: str = "") -> None:
-        """It cannot turn whole around the others' layouts, so its tensors go on as they are between steps."""
+        """A wrapper cannot switch to "whole" around the others' layouts, so its tensors go on as they are between steps."""
         if not self._facade.is_in_call and self.coordinator.compares_reads:
             self._facade.remove()
 
 
-class OnDemandLayout(_Disguising):
-    """``take`` makes another layout the optimizer's, for a cause."""
+class OnDemandLayout(_FacadeLayout):
+    """``set_layout`` replaces this layout by another, and takes the cause for its warning."""
 
     name = "on demand"
 
@@ -130,12 +134,12 @@ class OnDemandLayout(_Disguising):
         optimizer: Optimizer,
         link: Link,
         tracker: ShardTracker,
-        draws: OptimizerSeeds,
-        take: Callable[[OptimizerLayout, str], None],
+        seeds: OptimizerSeeds,
+        set_layout: Callable[[OptimizerLayout, str], None],
     ) -> None:
         super().__init__(optimizer, link, tracker)
-        self._draws = draws
-        self._take = take
+        self._seeds = seeds
+        self._set_layout = set_layout
 
     def describe(self) -> str:
         return (
@@ -144,7 +148,7 @@ class OnDemandLayout(_Disguising):
         )
 
     def placed(self, param: Tensor, state: Any) -> Any:
-        def place(_: Any, value: Any) -> Any:
+        def place(_: object, value: Any) -> object:
             if not isinstance(value, DTensor) or _is_sharded_like(value, param):
                 return value
             value = conform(value, param) if value.shape == param.shape else whole(value).to(local(value).device)
@@ -154,15 +158,15 @@ class OnDemandLayout(_Disguising):
 
     def stepping(self) -> ExitStack:
         stack = super().stepping()
-        stack.enter_context(self._draws.stepping())
+        stack.enter_context(self._seeds.stepping())
         return stack
 
-    def evaluate(self, closure: Callable[[], Any]) -> Any:
-        with self._draws.paused():
+    def evaluate(self, closure: Closure) -> Any:
+        with self._seeds.paused():
             return super().evaluate(closure)
 
     def _on_memory_use(self, step: ExitStack, cause: str = "needs its tensors' own memory") -> None:
-        """In the middle of a step, whose variables may hold any of the tensors."""
+        """Switch to "whole" in the middle of a step, whose variables may refer to any of the tensors."""
         if self._facade.is_in_call or not self.coordinator.compares_reads:
             return
         tensors = self._facade.remove()
@@ -171,7 +175,7 @@ class OnDemandLayout(_Disguising):
         params = parameters(self.optimizer)
         trained = trained_shards(self.optimizer)
         frozen = {record_of(param) for param in params} - {record_of(param) for param in trained}
-        values: dict[Any, Tensor] = {}
+        values: dict[ShardRecord | None, Tensor] = {}
         for record in dict.fromkeys(map(record_of, [*trained, *tensors])):
             if record is not None and record not in frozen:
                 values[record] = record.take_full_tensor()
@@ -179,28 +183,34 @@ class OnDemandLayout(_Disguising):
         for param in trained:
             grad = own_grad(param)
             memory[id(param)].grad = None if grad is None else values[record_of(grad)]
-            # The object that the optimizer has seen is about to turn whole.
+            # The object that the optimizer has seen is about to become a full tensor.
             set_own_grad(param, None if grad is None else with_part(param, local(grad)))
         for tensor in tensors:
             if not isinstance(tensor, torch.nn.Parameter) and (value := values.get(record_of(tensor))) is not None:
                 redirect_to(tensor, value.detach())
         _replace_in_place(self.optimizer.state)
-        layout = WholeLayout(self.optimizer, self.link, self.tracker, self._draws, keeps_memory=True)
-        self._take(layout, f", since it {cause}")
-        step.enter_context(layout.opened(trained, memory))
+        layout = WholeLayout(self.optimizer, self.link, self.tracker, self._seeds, keeps_memory=True)
+        self._set_layout(layout, f", since it {cause}")
+        step.enter_context(layout.redirected(trained, memory))
 
 
-class _Loss(Tensor):
+class _LazyMeanLoss(Tensor):
     """What a closure has returned. An optimizer that uses it must see the same on all ranks, and so gets their mean."""
 
     IS_PROXY = True
 
+    # This rank's loss, and the mean over the ranks once the optimizer has read it.
+    own: Tensor
+    averaged: Tensor | None = None
+    layout_of_step: _FacadeLayout
+
     def value(self) -> Tensor:
-        held = vars(self)
-        if "mean" not in held and held["layout"].is_stepping:
-            held["layout"].coordinator.work_digest += 1  # If only some ranks read it, all hear of that first.
-            held["mean"] = mean_loss(held["own"], held["layout"])
-        return held.get("mean", held["own"])
+        layout = self.layout_of_step
+        if self.averaged is None and layout.is_stepping:
+            # If only some ranks read it, their digests differ, which they learn before the all-reduce.
+            layout.coordinator.work_digest += 1
+            self.averaged = mean_loss(self.own, layout)
+        return self.own if self.averaged is None else self.averaged
 
     @property
     def data(self) -> Tensor:  # type: ignore[override]
@@ -208,15 +218,27 @@ class _Loss(Tensor):
 
     @classmethod
     @torch.compiler.disable
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         if is_lookup(func):
-            return func(vars(args[0])["own"])
+            return func(args[0].own)
         return cls.__torch_dispatch__(func, types, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         """Some functions, such as ``torch.tensor``, do not ask ``__torch_function__``."""
-        args, kwargs = tree_map_only(_Loss, _Loss.value, (args, kwargs or {}))
+        args, kwargs = tree_map_only(_LazyMeanLoss, _LazyMeanLoss.value, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
@@ -225,11 +247,11 @@ def _average_kept_losses(optimizer: Optimizer) -> None:
     state = list(getattr(optimizer, "state", {}).values())
     settings = list(map(settings_of, optimizer.param_groups))
     for value in (*leaves([state, settings]).values(), *vars(optimizer).values()):
-        if type(value) is _Loss:
+        if type(value) is _LazyMeanLoss:
             value.value()
 
 
-def _tensors_of(optimizer: Optimizer) -> list[Any]:
+def _tensors_of(optimizer: Optimizer) -> list[object]:
     params = parameters(optimizer)
     state = getattr(optimizer, "state", {})
     return [*params, *map(own_grad, params), *leaves(list(state.values())).values()]
@@ -240,16 +262,19 @@ def _is_sharded_like(value: DTensor, param: Tensor) -> bool:
     return is_on_mesh and value.shape == param.shape and laid_out_alike(value, param)
 
 
-def _replace_in_place(state: Any) -> None:
-    """The step may be holding these dicts and lists."""
-    for key in state if isinstance(state, dict) else range(len(state)) if isinstance(state, list) else ():
+def _replace_in_place(state: object) -> None:
+    """Put each tensor's successor in its place, within the same dicts and lists, to which the step may refer."""
+    if not isinstance(state, dict | list):
+        return
+    keys = state.keys() if isinstance(state, dict) else range(len(state))
+    for key in keys:
         state[key] = successor(state[key])
         _replace_in_place(state[key])
 
 
 @contextmanager
-def _keeping_suspects(params: list[Tensor]) -> Iterator[None]:
-    """An update from whole tensors is no edit by hand, which the replicas would have to compare."""
+def _restoring_replica_flags(params: list[Tensor]) -> Iterator[None]:
+    """Restore `may_differ_across_replicas`. An update from full tensors is no edit that the replicas must compare."""
     before: dict[ShardRecord, bool] = {
         record: record.may_differ_across_replicas for record in filter(None, map(record_of, params))
     }

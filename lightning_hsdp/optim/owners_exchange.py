@@ -1,4 +1,4 @@
-"""Bringing sharded tensors whole to their owners, and back, with one all-to-all each way."""
+"""Sends the shards of tensors to their owners and back, with one all-to-all each way, for the layout "owners"."""
 
 import torch
 import torch.distributed as dist
@@ -11,47 +11,59 @@ from lightning_hsdp.mesh.flat import as_bytes
 from lightning_hsdp.mesh.placement import peers_boxes
 from lightning_hsdp.mesh.topology import Topology
 
-# For each rank of the shard group, the tensors that it is to have whole. All have one dtype and lie on one device.
+# For each rank of the replica, the tensors that it is to have in full. All have one dtype and lie on one device.
 Bucket = list[list[DTensor]]
 
 
-def collect(bucket: Bucket, topology: Topology) -> list[Tensor]:
-    """This rank's tensors, whole."""
-    mine = bucket[topology.replica.host.rank]
-    wholes = [local(tensor).new_empty(tensor.shape) for tensor in mine]
-    _exchange(_parts(bucket), _pieces(mine, wholes, topology), topology)
-    return wholes
+def gather_to_owners(bucket: Bucket, topology: Topology) -> list[Tensor]:
+    """Returns the full tensors that this rank owns."""
+    owned = bucket[topology.replica.host.rank]
+    full_tensors = [local(tensor).new_empty(tensor.shape) for tensor in owned]
+    _all_to_all(_local_shards(bucket), _regions_by_rank(owned, full_tensors, topology), topology)
+    return full_tensors
 
 
-def hand_back(bucket: Bucket, wholes: list[Tensor], topology: Topology) -> None:
-    """Write this rank's whole tensors into every rank's parts."""
-    _exchange(_pieces(bucket[topology.replica.host.rank], wholes, topology), _parts(bucket), topology)
+def scatter_from_owners(bucket: Bucket, full_tensors: list[Tensor], topology: Topology) -> None:
+    """Write the full tensors that this rank owns into every rank's shards."""
+    owned = bucket[topology.replica.host.rank]
+    _all_to_all(_regions_by_rank(owned, full_tensors, topology), _local_shards(bucket), topology)
 
 
-def _parts(bucket: Bucket) -> list[list[Tensor]]:
+def _local_shards(bucket: Bucket) -> list[list[Tensor]]:
     return [list(map(local, tensors)) for tensors in bucket]
 
 
-def _pieces(tensors: list[DTensor], wholes: list[Tensor], topology: Topology) -> list[list[Tensor]]:
-    """For each rank, the views of the whole tensors that are its parts."""
-    pairs = [(peers_boxes(tensor), whole.detach()) for tensor, whole in zip(tensors, wholes, strict=True)]
-    return [[whole[boxes[rank]] for boxes, whole in pairs] for rank in range(topology.replica.size)]
+def _regions_by_rank(tensors: list[DTensor], full_tensors: list[Tensor], topology: Topology) -> list[list[Tensor]]:
+    """For each rank, the views of the full tensors that are its shards."""
+    pairs = [(peers_boxes(tensor), full.detach()) for tensor, full in zip(tensors, full_tensors, strict=True)]
+    return [[full[boxes[rank]] for boxes, full in pairs] for rank in range(topology.replica.size)]
 
 
 @torch.no_grad()
-def _exchange(sent: list[list[Tensor]], filled: list[list[Tensor]], topology: Topology) -> None:
-    """Both are by rank."""
-    records, places = ([each for tensors in side for each in tensors if each.numel()] for side in (sent, filled))
-    like, device = next(tensors[0] for tensors in (*sent, *filled) if tensors), topology.device
-    going, coming = (like.new_empty(sum(t.numel() for t in side)) for side in (records, places))
-    _copy(views_like(going, records), records)
-    going, arriving = going.to(device), coming if coming.device == device else torch.empty_like(coming, device=device)
-    incoming, outgoing = [[sum(tensor.nbytes for tensor in tensors) for tensors in side] for side in (filled, sent)]
+def _all_to_all(sent: list[list[Tensor]], filled: list[list[Tensor]], topology: Topology) -> None:
+    """Both lists have an entry for each rank. Offloaded tensors travel by way of the device."""
+    sources = [each for tensors in sent for each in tensors if each.numel()]
+    targets = [each for tensors in filled for each in tensors if each.numel()]
+    like = next(tensors[0] for tensors in (*sent, *filled) if tensors)
+    device = topology.device
+    outgoing = like.new_empty(sum(each.numel() for each in sources))
+    incoming = like.new_empty(sum(each.numel() for each in targets))
+    _copy(views_like(outgoing, sources), sources)
+    outgoing = outgoing.to(device)
+    received = incoming if incoming.device == device else torch.empty_like(incoming, device=device)
     topology.world.count_collective()
-    dist.all_to_all_single(as_bytes(arriving), as_bytes(going), incoming, outgoing, group=topology.replica.group)
-    _copy(places, views_like(coming if arriving is coming else coming.copy_(arriving), places))
+    dist.all_to_all_single(
+        as_bytes(received), as_bytes(outgoing), _sizes(filled), _sizes(sent), group=topology.replica.group
+    )
+    if received is not incoming:
+        incoming.copy_(received)
+    _copy(targets, views_like(incoming, targets))
 
 
-def _copy(places: list[Tensor], records: list[Tensor]) -> None:
-    if places:
-        foreach_copy(places, records)
+def _sizes(by_rank: list[list[Tensor]]) -> list[int]:
+    return [sum(tensor.nbytes for tensor in tensors) for tensors in by_rank]
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        foreach_copy(targets, sources)

@@ -1,4 +1,4 @@
-"""The random numbers that an optimizer draws from whole tensors' point of view.
+"""Seeds for an optimizer that draws random numbers.
 
 Ranks may have different random states, but all that run an update of one parameter must draw the same numbers. So the
 generators are seeded for each step, and get their own states back afterwards.
@@ -20,7 +20,10 @@ class OptimizerSeeds:
     """One optimizer's seeds. A checkpoint keeps `seed` and `steps`."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
-        self.seed, self.steps, self._device = seed, 0, device
+        self.seed = seed
+        self.steps = 0
+        self._device = device
+        # The states that the generators do not have now: the user's inside `seeded`, and ours inside `paused`.
         self._others: list[Any] = []
 
     @contextmanager
@@ -28,7 +31,8 @@ class OptimizerSeeds:
         """Torch's numbers differ with ``index``. Python's and numpy's often decide for a whole step, and so do not."""
         self._others = random_states(self._device)
         try:
-            random.seed(for_step := zlib.crc32(f"{self.seed} {self.steps}".encode()))
+            for_step = zlib.crc32(f"{self.seed} {self.steps}".encode())
+            random.seed(for_step)
             np.random.seed(for_step)
             self._seed_torch(zlib.crc32(str(index).encode(), for_step))
             yield
@@ -49,7 +53,7 @@ class OptimizerSeeds:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Inside `seeded`, around the user's forward and backward."""
+        """Give the user's forward and backward their own random states back, inside `seeded`."""
         self._swap()
         try:
             yield
@@ -57,5 +61,6 @@ class OptimizerSeeds:
             self._swap()
 
     def _swap(self) -> None:
-        others, self._others = self._others, random_states(self._device)
+        others = self._others
+        self._others = random_states(self._device)
         set_random_states(others, self._device)

@@ -1,4 +1,4 @@
-"""What an optimizer holds."""
+"""Walks an optimizer's parameters, its nested state and the optimizers that it wraps."""
 
 from collections import deque
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import local
+from lightning_hsdp._torch.optim import add_step_pre_hook
 from lightning_hsdp._torch.tensors import own_grad, tree_map_only
 from lightning_hsdp.config.options import HALF, Dtypes
 from lightning_hsdp.engine.proxy.records import ShardRecord, record_of
@@ -18,8 +19,10 @@ from lightning_hsdp.engine.proxy.sharded import adopt
 from lightning_hsdp.engine.proxy.swapping import swap_in_shards_of
 from lightning_hsdp.mesh.placement import with_part
 from lightning_hsdp.support.messages import listed, rank_zero_warn
+from lightning_hsdp.support.patches import Patches
 from lightning_hsdp.weights.replaced import successor
 
+# The keys and indices that lead to a value in nested state.
 Path = tuple[Any, ...]
 SCALARS = (int, float, complex, str, bytes, type(None))
 # Entries of a group that have a value for each of its parameters.
@@ -27,15 +30,15 @@ LISTS = ("params", "param_names")
 
 
 def parameters(optimizer: Optimizer) -> list[Tensor]:
-    """As shards, also in the middle of a step."""
+    """Its parameters, with their shards swapped in, also in the middle of a step."""
     params = [param for group in optimizer.param_groups for param in group["params"]]
     swap_in_shards_of(params)
     return params
 
 
 @torch.compiler.disable
-def swap_in_shards(optimizer: Optimizer, *_: Any) -> None:
-    """Its state must be made like the shards, also if the user's code calls it in the middle of a step."""
+def swap_in_shards(optimizer: Optimizer, *_: object) -> None:
+    """A hook for an optimizer, whose state must be made like the shards even if it is called in the middle of a step."""
     parameters(optimizer)
 
 
@@ -51,13 +54,16 @@ def wrapped_by(optimizer: Optimizer) -> list[Optimizer]:
     """The optimizers to which a wrapper, such as Lookahead or SAM, leaves the update."""
     found: dict[int, Optimizer] = {}
     for value in vars(optimizer).values():
-        members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+        if isinstance(value, dict):
+            members = list(value.values())
+        else:
+            members = list(value) if isinstance(value, list | tuple) else [value]
         found |= {id(each): each for each in members if issubclass(type(each), Optimizer) and each is not optimizer}
     return list(found.values())
 
 
 def innermost(optimizer: Optimizer) -> list[Optimizer]:
-    """Itself, unless it is a wrapper."""
+    """The optimizers that make the update. That is the optimizer itself, unless it is a wrapper."""
     found = {id(leaf): leaf for inner in wrapped_by(optimizer) for leaf in innermost(inner)}
     return list(found.values()) or [optimizer]
 
@@ -77,14 +83,14 @@ def mapped(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> A
 
 
 def leaves(value: Any) -> dict[Path, Any]:
-    """All but the scalars."""
+    """The values in nested state by their paths, apart from the scalars."""
     found: dict[Path, Any] = {}
     mapped(value, found.setdefault)
     return found
 
 
 def replace_state(optimizer: Optimizer, param: Tensor, state: Any) -> None:
-    """In the same dict, which a wrapper may be holding."""
+    """Replace a parameter's state within the same dict, to which a wrapper may refer."""
     if isinstance(old := optimizer.state.get(param), dict) and isinstance(state, dict) and old is not state:
         old.clear()
         old.update(state)
@@ -102,7 +108,7 @@ def warn_of_half_weights(optimizer: Optimizer, names: dict[int, str], dtypes: Dt
 
 
 def move_to_host(optimizer: Optimizer) -> None:
-    """Once its parameters are whole."""
+    """Called once its model is unsharded. The state stays sharded, and moves to the host."""
 
     def on_host(tensor: Tensor) -> Tensor:
         moved: Any = with_part(tensor, local(tensor).cpu())
@@ -117,12 +123,13 @@ def move_to_host(optimizer: Optimizer) -> None:
     for inner in wrapped_by(optimizer):
         move_to_host(inner)
     with suppress(AttributeError):  # A wrapper around another optimizer may have no hooks.
-        optimizer.register_step_pre_hook(_refuse_sharded_state)
+        # This patch is never undone, since the state stays sharded for as long as the optimizer exists.
+        add_step_pre_hook(optimizer, _refuse_sharded_state, Patches())
 
 
-def _refuse_sharded_state(optimizer: Optimizer, *_: Any) -> None:
-    is_whole = not any(isinstance(param, DTensor) for param in parameters(optimizer))
-    if is_whole and any(isinstance(leaf, DTensor) for leaf in leaves(list(optimizer.state.values())).values()):
+def _refuse_sharded_state(optimizer: Optimizer, *_: object) -> None:
+    is_unsharded = not any(isinstance(param, DTensor) for param in parameters(optimizer))
+    if is_unsharded and any(isinstance(leaf, DTensor) for leaf in leaves(list(optimizer.state.values())).values()):
         raise RuntimeError(
             "`unshard_after_run` has made the model whole, but this optimizer's state is still sharded, so it cannot step."
             " Make a new optimizer, or resume from a checkpoint."

@@ -87,7 +87,17 @@ TABLE = {
     "Module._is_fsdp_managed_module": "During a run, and inside `unsharded()`, `generate` need not keep the ranks in step.",
     "Optimizer._init_group": "Torch's optimizers take half the time on plain parts that they take on DTensors.",
     "torch.optim.sgd.sgd": "The same holds for SGD, which makes its state in this function.",
-    "Optimizer._optimizer_step_pre_hooks": "Hooks run once for a step, and not for each bucket.",
+    **dict.fromkeys(
+        (
+            "Optimizer._optimizer_step_pre_hooks",
+            "Optimizer._optimizer_step_post_hooks",
+            "optimizer._global_optimizer_pre_hooks",
+            "optimizer._global_optimizer_post_hooks",
+        ),
+        "Hooks run once for a step, and not for each bucket or for a trial step on meta tensors.",
+    ),
+    "Optimizer.register_step_pre_hook": "An overflow flag must reach the host, and sharded state must not update an unsharded model.",
+    "Optimizer.register_step_post_hook": "The layout's update must end before the user's hooks read the weights.",
     "distributed.get_rank": "An optimizer that gives each rank other work needs whole tensors on each.",
     "aten._fused_optimizers": "DTensor has no rule for fused SGD, and its rule for Adam is slower than the kernel.",
     "aten._random_operators": "In an optimizer, DTensor's rule would give every shard the same numbers on a CPU.",

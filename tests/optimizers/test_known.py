@@ -1,7 +1,8 @@
-"""Only an exact class of the table, with options that have been shown, gets a fast layout."""
+"""Only an exact class of the table, with options that have been tested, gets a fast layout."""
 
 import importlib
 import inspect
+import re
 from functools import partial
 from unittest import mock
 
@@ -14,7 +15,7 @@ from lightning_hsdp import DiLoCo, HSDPStrategy
 from lightning_hsdp.optim import known, owners
 from lightning_hsdp.optim.costs import Costs
 from tests.optimizers.support import STEPS, ByRows, Tuned, across_meshes, assert_matches, in_one_process, layouts_in
-from tests.ranks import launch, run
+from tests.ranks import ROOT, launch, run
 from tests.support import fit, hsdp, logged, rank
 
 MODULES = {
@@ -79,6 +80,27 @@ def test_each_option_of_the_table_leaves_the_parameters_apart(package, name):
         assert known.look_up(optimizer) is row, option
         # A kernel in bfloat16 rounds a stack of matrices otherwise than one.
         torch.testing.assert_close(together, apart, rtol=0, atol=1e-3 if name == "Muon" else 0, msg=str(option))
+
+
+@pytest.mark.quick
+def test_the_manual_lists_the_tested_options_of_the_table():
+    manual = (ROOT / "docs" / "optimizers.md").read_text()
+    usual = re.search(r"options that have been tested:(.*?)and those below", manual, re.DOTALL)[1]
+    assert set(re.findall(r"`(\w+)`", usual)) == set(known.USUAL_OPTIONS.split())
+
+    table = re.search(r"\| Other tested options \|\n.*\n((?:\|.*\n)+)", manual)[1]
+    documented = {}
+    for row in table.splitlines():
+        label, options = row.strip("|").split("|")
+        # A row names a library's classes, a class, or both, as in "timm's Muon".
+        library, name = re.fullmatch(r"(?:([\w-]+)'s?)? ?(\w*)", label.strip()).groups("")
+        package = library.replace("-", "_")
+        keys = [key for key in known.TABLE if package in ("", key[0]) and name in ("", key[1])]
+        assert keys, label
+        documented |= dict.fromkeys(keys, set(re.findall(r"`(\w+)`", options)))
+    assert documented == {key: set(row.options.split()) for key, row in known.TABLE.items() if row.options}
+    # The manual says that torch's optimizers, and no others, may have any options.
+    assert all((row.options is None) == (package == "torch") for (package, _), row in known.TABLE.items())
 
 
 def test_any_other_class_option_or_step_runs_on_demand():

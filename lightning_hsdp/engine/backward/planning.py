@@ -95,7 +95,7 @@ def _needs(
         records = model.schedule.parameters
         unsharded += [unit for unit in model.units if unit.is_gathered or unit.is_prefetched]
         edited += [each for unit in model.units if unit.is_gathered for each in records.edited_in(unit)]
-        hooked += [each for each in records.all if each.has_hooks]
+        hooked += [each for each in records.all if each.hooks.exist]
         data_read += records.data_read_here
         if not model.gradients.keeps_whole_gradients:
             passed_by = [unit for unit in model.units[1:] if unit not in entered]
@@ -110,7 +110,7 @@ def _needs(
         unsharded=tuple(unit.number for unit in unsharded),
         shards_in_graph=tuple(sorted({each.number for each in shards_in_graph})),
         edited=tuple(each.number for each in edited),
-        hooked=tuple(each.number for each in hooked if each.needs_full_gradient),
+        hooked=tuple(each.number for each in hooked if each.hooks.need_full_gradient),
         data_read=tuple(sorted(each.number for each in data_read)),
         may_gather_in_backward=bool(hooked or data_read or shards_in_graph) or may_read,
         forecast=_forecast(averaging, call, events, pinned) if averaging else GradientForecast(),
@@ -143,7 +143,7 @@ def _pin(units: list[Unit]) -> None:
 def _follow_other_ranks(model: "ShardedModel", agreed: BackwardAgreement, is_averaging: bool) -> None:
     """Prepare for what any rank needs, also if this one does not."""
     for parameter in _numbered(model, agreed.hooked):
-        parameter.hook_for_peers()
+        parameter.hooks.attach_for_peers()
     model.schedule.parameters.data_read_anywhere.update(_numbered(model, agreed.data_read))
     model.schedule.parameters.merge_edits(_numbered(model, agreed.edited))
     if is_averaging and not agreed.is_unanimous:

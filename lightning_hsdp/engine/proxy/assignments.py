@@ -1,4 +1,4 @@
-"""Noticing ``.data``, ``to()`` and the replacement of a parameter, none of which autograd's versions count."""
+"""Intercepts ``.data``, ``to()`` and the replacement of a parameter, none of which torch's version counters show."""
 
 import functools
 from collections.abc import Callable
@@ -28,7 +28,9 @@ from lightning_hsdp.parallel import unsplit
 from lightning_hsdp.support.patches import Patches
 
 
-class _Touches:
+class _AccessCount:
+    """How often one tensor's ``.data`` has been used."""
+
     count = 0
 
 
@@ -37,7 +39,7 @@ class DataAccess:
 
     def __init__(self) -> None:
         # How often `.data` was used, by the identity of each tensor that is being watched.
-        self.touches: WeakValueDictionary[int, _Touches] = WeakValueDictionary()
+        self.counts: WeakValueDictionary[int, _AccessCount] = WeakValueDictionary()
         self.units: WeakSet[Unit] = WeakSet()
 
     def is_in_a_forward(self) -> bool:
@@ -57,49 +59,58 @@ class EditWatch:
     """Tells whether a plain tensor may have been edited since this was made."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self._version = tensor, version(tensor)
+        self.tensor = tensor
+        self._version = version(tensor)
         access = data_access.current
-        self._touches = _Touches() if access is None else access.touches.setdefault(id(tensor), _Touches())
-        self._seen = self._touches.count
+        self._accesses = _AccessCount() if access is None else access.counts.setdefault(id(tensor), _AccessCount())
+        self._seen = self._accesses.count
 
     def is_outdated(self, tensor: Tensor) -> bool:
-        return self._touches.count != self._seen or tensor is not self.tensor or version(tensor) != self._version
+        return self._accesses.count != self._seen or tensor is not self.tensor or version(tensor) != self._version
 
 
-def _touch(tensor: Tensor) -> ParameterRecord | None:
-    """If it is a gathered copy, its parameter."""
+def _note_access(tensor: Tensor) -> ParameterRecord | None:
+    """Count a use of ``.data``. Returns the parameter's record if the tensor is a gathered copy."""
     access = data_access.current
-    if access is not None and (touches := access.touches.get(id(tensor))):
-        touches.count += 1
-    return record_of(tensor) if issubclass(tensor.__class__, nn.Parameter) else None  # type: ignore[return-value]
+    if access is not None and (accesses := access.counts.get(id(tensor))):
+        accesses.count += 1
+    if not issubclass(tensor.__class__, nn.Parameter):
+        return None
+    return record_of(tensor)  # type: ignore[return-value]
 
 
 @torch.compiler.disable
 def _get_data(tensor: Tensor) -> Tensor:
-    """The compiler's checks read it during an operator, and take only a plain tensor."""
-    return parameter.gathered_data() if (parameter := _touch(tensor)) and not in_dispatch() else own_data(tensor)
+    parameter = _note_access(tensor)
+    if parameter is None or in_dispatch():  # The compiler's checks read it in an operator, and need a plain tensor.
+        return own_data(tensor)
+    return parameter.gathered_data()
 
 
 @torch.compiler.disable
 def _set_data(tensor: Tensor, value: Tensor) -> None:
     value = unsplit(value)
-    if parameter := _touch(tensor):
-        return parameter.assign_data(value)
-    if tensor.__class__ is DTensor and record_of(tensor):  # In an optimizer's step.
+    if parameter := _note_access(tensor):
+        parameter.assign_data(value)
+    elif tensor.__class__ is DTensor and record_of(tensor):  # In an optimizer's step.
         tensor.detach().copy_(value)
-        return None
-    record = record_of(value) if isinstance(value, DTensor) and not isinstance(tensor, DTensor) else None
-    return set_own_data(tensor, record.fetch() if record else value)
+    elif isinstance(value, DTensor) and not isinstance(tensor, DTensor) and (record := record_of(value)):
+        set_own_data(tensor, record.fetch())
+    else:
+        set_own_data(tensor, value)
 
 
 def _parameter_to_register(module: nn.Module, name: str, new: nn.Parameter) -> nn.Parameter:
-    """FSDP2 would put the old one back at the next gather."""
+    """Refuses to replace a sharded parameter, since FSDP2 would put the old one back at the next all-gather."""
     old = own_parameters(module).get(name)
-    was, comes = (None if param is None else record_of(param) for param in (old, new))
-    parameter = was or comes
-    if was is comes or not isinstance(parameter, ParameterRecord) or parameter.coordinator.mode is not Mode.RUNNING:
+    old_record = None if old is None else record_of(old)
+    new_record = record_of(new)
+    parameter = old_record or new_record
+    if old_record is new_record or not isinstance(parameter, ParameterRecord):
         return new
-    if was and old is not None and not (old.requires_grad or new.requires_grad):
+    if parameter.coordinator.mode is not Mode.RUNNING:
+        return new
+    if old_record and old is not None and not (old.requires_grad or new.requires_grad):
         with torch.no_grad():
             old.data = new.data
         return old
@@ -111,7 +122,7 @@ def _parameter_to_register(module: nn.Module, name: str, new: nn.Parameter) -> n
 
 def _convert(
     module: nn.Module,
-    held: list[ParameterRecord],
+    parameters: list[ParameterRecord],
     unit: Unit | None,
     fn: Callable[[Tensor], Tensor],
     *args: Any,
@@ -124,20 +135,22 @@ def _convert(
 
     if unit is not None:
         unit.methods.reshard()
-    for parameter in held:
+    for parameter in parameters:
         empty = local(parameter.shard).new_empty(0)
         if fn(empty) is not empty:
             parameter.detach_aliases()  # On a plain parameter, torch assigns to `.data`.
             parameter.coordinator.request_write(parameter.number, f"converts {parameter.label}")
     convert(module, converted, *args, **kwargs)
-    for parameter in held:
+    for parameter in parameters:
         parameter.fsdp_param.follow_shard()
     return module
 
 
-def follow_conversions(module: nn.Module, held: list[ParameterRecord], unit: Unit | None, patches: Patches) -> None:
-    """Torch gives a shard the insides of a new tensor in each ``to()``, even one that changes nothing."""
-    patches.replace(module, "Module._apply", functools.partial(_convert, module, held, unit))
+def follow_conversions(
+    module: nn.Module, parameters: list[ParameterRecord], unit: Unit | None, patches: Patches
+) -> None:
+    """Torch gives a shard the contents of a new tensor in each ``to()``, even one that changes nothing."""
+    patches.replace(module, "Module._apply", functools.partial(_convert, module, parameters, unit))
 
 
 def _register_parameter(module: nn.Module, name: str, param: nn.Parameter | None) -> None:
@@ -146,7 +159,7 @@ def _register_parameter(module: nn.Module, name: str, param: nn.Parameter | None
     type(module).register_parameter(module, name, param)
 
 
-def refuse_replacements(holders: set[nn.Module], patches: Patches) -> None:
-    """``holders`` are the modules that have a sharded parameter somewhere below them."""
-    for module in holders:
+def refuse_replacements(modules_with_shards: set[nn.Module], patches: Patches) -> None:
+    """``modules_with_shards`` are those that have a sharded parameter somewhere below them."""
+    for module in modules_with_shards:
         patches.replace(module, "Module.register_parameter", functools.partial(_register_parameter, module))

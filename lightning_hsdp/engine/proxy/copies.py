@@ -1,4 +1,4 @@
-"""Copies of a sharded module, in memory or on disk, are plain and whole."""
+"""Makes copies of a sharded module, in memory or on disk, plain modules with full tensors."""
 
 import copy
 import gc
@@ -28,11 +28,13 @@ from lightning_hsdp.weights.replaced import redirect_to, successor
 from lightning_hsdp.weights.slots import MODEL
 
 
-def allow_copies(root: nn.Module, holders: set[nn.Module], coordinator: GatherCoordinator, patches: Patches) -> None:
-    """``holders`` are the modules that have a sharded parameter somewhere below them."""
+def allow_copies(
+    root: nn.Module, modules_with_shards: set[nn.Module], coordinator: GatherCoordinator, patches: Patches
+) -> None:
+    """``modules_with_shards`` are those that have a sharded parameter somewhere below them."""
     for module in filterfalse(is_scripted, root.modules()):
         patches.replace(module, "Module.__reduce_ex__", partial(_plain_reduction, module, coordinator))
-    for module in holders:
+    for module in modules_with_shards:
         patches.replace(module, "Module.__deepcopy__", partial(_plain_copy, module, coordinator))
         if huggingface.is_model(module) or huggingface.is_peft_model(module):
             patches.wrap(module, "PreTrainedModel.save_pretrained", partial(_save_pretrained, module, coordinator))
@@ -52,14 +54,14 @@ def _looking_plain(modules: Iterable[nn.Module]) -> Iterator[None]:
         yield
 
 
-def _plain_copy(root: nn.Module, coordinator: GatherCoordinator, memo: dict[int, Any]) -> nn.Module:
+def _plain_copy(root: nn.Module, coordinator: GatherCoordinator, memo: dict[int, object]) -> nn.Module:
     coordinator.refuse_other_threads("copies a module")
     with _looking_plain(root.modules()):
         return copy.deepcopy(root, memo)
 
 
 def _plain_reduction(module: nn.Module, coordinator: GatherCoordinator, protocol: int) -> Any:
-    """For pickle and ``copy.copy``. Its children and its parameters are asked in their turn."""
+    """The ``__reduce_ex__`` for pickle and ``copy.copy``, which go on to ask its children and its parameters."""
     coordinator.refuse_other_threads("pickles a module")
     with _looking_plain([module]):
         return module.__reduce_ex__(protocol)
@@ -71,7 +73,7 @@ def forget_sharding(module: nn.Module) -> None:
 
 
 def unshard_snapshots(coordinator: GatherCoordinator, peers: HostGroup) -> None:
-    """On all ranks, once a model is whole again: so is what user code has kept of it, such as its best weights."""
+    """All ranks call this after a model is unsharded. It unshards what user code has kept, such as the best weights."""
     gc.collect()
     found = [(each, record_of(each)) for each in gc.get_objects() if type(each) is ShardedTensor]
     kept: dict[int, list[Tensor]] = {}
@@ -84,8 +86,8 @@ def unshard_snapshots(coordinator: GatherCoordinator, peers: HostGroup) -> None:
             records[record.number] = record
     for number in agreements.numbers_on_every_rank(peers, kept):
         value = whole(records[number].to_gather()).to("cpu", copy=True)
-        for holder in kept[number]:
-            redirect_to(holder, value)
+        for snapshot in kept[number]:
+            redirect_to(snapshot, value)
 
 
 def _save_pretrained(
@@ -97,14 +99,14 @@ def _save_pretrained(
                 f"`save_pretrained` needs whole weights, but the model is sharded. {WHOLE_MODEL}"
                 " Or save a checkpoint, and run `lightning-hsdp export` on it."
             )
-        wholes: dict[int, Tensor] = {}
+        full_tensors: dict[int, Tensor] = {}
 
-        def gathered(value: Any) -> Any:
+        def gathered(value: object) -> object:
             if not isinstance(value, DTensor) or (record := record_of(value)) is None:
                 return value
-            if record.number not in wholes:  # Tied weights must stay one tensor.
-                wholes[record.number] = record.fetch().cpu()
-            return wholes[record.number]
+            if record.number not in full_tensors:  # Tied weights must stay one tensor.
+                full_tensors[record.number] = record.fetch().cpu()
+            return full_tensors[record.number]
 
         kwargs["state_dict"] = {key: gathered(value) for key, value in module.state_dict().items()}
     return original(*args, **kwargs)

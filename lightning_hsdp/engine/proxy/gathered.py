@@ -1,7 +1,8 @@
-"""The class that a gathered copy has outside its module's own forward."""
+"""`GatheredParameter`, the class that a gathered copy has outside its module's own forward."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +16,8 @@ from lightning_hsdp._torch.tensors import (
     without_overrides,
 )
 from lightning_hsdp.engine.proxy.full_tensor import call_natively, classes_in, is_in_place, is_lookup
-from lightning_hsdp.engine.proxy.records import record_of
 from lightning_hsdp.weights.replaced import ReplacedTensor
+from lightning_hsdp.weights.slots import RECORD
 
 if TYPE_CHECKING:
     from lightning_hsdp.engine.proxy.parameters import ParameterRecord
@@ -25,16 +26,20 @@ _WITHOUT_VALUES = {"__set__", "numel", "nelement", "size", "dim", "element_size"
 
 
 def _parameter(copy: Tensor) -> "ParameterRecord":
-    return record_of(copy)  # type: ignore[return-value]
+    return vars(copy)[RECORD]
 
 
 class GatheredParameter(nn.Parameter):
-    """A gathered copy, outside its module's own forward. What the copy cannot do right, it leaves to the shard."""
+    """A proxy that passes a use on to the shard if the copy is freed, rounded, or unknown to backward."""
 
+    # Its `__torch_function__` must run before that of our other classes.
     IS_PROXY = True
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self.requires_grad_(value) if name == "requires_grad" else super().__setattr__(name, value)
+        if name == "requires_grad":
+            self.requires_grad_(value)
+        else:
+            super().__setattr__(name, value)
 
     def __hash__(self) -> int:
         """In a dict or a set it is the same key as its parameter, even while it is another object."""
@@ -45,19 +50,25 @@ class GatheredParameter(nn.Parameter):
         with without_overrides():
             return super().requires_grad_(mode)  # type: ignore[return-value]
 
-    def full_tensor(self, **_: Any) -> Tensor:
+    def full_tensor(self, **_: object) -> Tensor:
         """For code that has kept the parameter, and takes it for a shard."""
         return _parameter(self).shard.full_tensor()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return _parameter(self).shard.__deepcopy__(memo)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return _parameter(self).shard.__reduce_ex__(protocol)
 
     @classmethod
     @compiled_only_inline
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         if torch.compiler.is_compiling():
             with without_overrides():
                 return func(*args, **(kwargs or {}))
@@ -65,34 +76,40 @@ class GatheredParameter(nn.Parameter):
 
 
 @functools.cache
-def proxy_class_for(whole: type[nn.Parameter]) -> type[GatheredParameter]:
-    """A subclass of ``nn.Parameter`` is still one."""
-    return GatheredParameter if whole is nn.Parameter else type(whole.__name__, (GatheredParameter, whole), {})
+def proxy_class_for(parameter_class: type[nn.Parameter]) -> type[GatheredParameter]:
+    """The proxy for a user's subclass of ``nn.Parameter`` is still an instance of that subclass."""
+    if parameter_class is nn.Parameter:
+        return GatheredParameter
+    return type(parameter_class.__name__, (GatheredParameter, parameter_class), {})
 
 
 @torch.compiler.disable
-def _call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _call(function: Callable[..., Any], types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if any(issubclass(cls, ReplacedTensor) for cls in classes_in(types, args)):
         return ReplacedTensor.__torch_function__(function, types, args, kwargs)
     if is_lookup(function) or (name := getattr(function, "__name__", "")) in _WITHOUT_VALUES:
         return call_natively(function, (), args, kwargs)
     copies = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, GatheredParameter)]
-    for copy in copies[:1]:
-        _parameter(copy).coordinator.refuse_other_threads(f"uses {_parameter(copy).label}")
-        _parameter(copy).tracker.write_back()
+    if copies:
+        first = _parameter(copies[0])
+        first.coordinator.refuse_other_threads(f"uses {first.label}")
+        first.tracker.write_back()
     if name in ("__eq__", "eq") and any(_parameter(copy).shard is other for copy in copies for other in args):
-        return torch.tensor(True)
-    if function is Tensor.detach:  # It must have the stored values.
+        return torch.tensor(True)  # A dict or a list is comparing the two objects of one parameter.
+    if function is Tensor.detach:  # The result must have the stored values.
         return _parameter(args[0]).gathered_data()
-    targets = tree_leaves(kwargs.get("out", (*args, *kwargs.values())[0] if is_in_place(function) else ()))
+
+    edited_in_place = (*args, *kwargs.values())[0] if is_in_place(function) else ()
+    targets = tree_leaves(kwargs.get("out", edited_in_place))
     if any(isinstance(each, GatheredParameter) for each in targets) or any(map(_needs_shard, copies)):
         args, kwargs = tree_map_only(GatheredParameter, lambda copy: _parameter(copy).shard, (args, kwargs))
     elif any(map(_would_round, copies)):
         args, kwargs = tree_map_only(GatheredParameter, _stored_weights, (args, kwargs))
     else:
         return call_natively(function, types, args, kwargs)
-    is_method = bool(args) and isinstance(args[0], DTensor) and getattr(Tensor, name, None) is function
-    result = (getattr(type(args[0]), name) if is_method else function)(*args, **kwargs)  # It overrides some.
+    if args and isinstance(args[0], DTensor) and getattr(Tensor, name, None) is function:
+        function = getattr(type(args[0]), name)  # `ShardedTensor` overrides some methods.
+    result = function(*args, **kwargs)
     return targets[0] if targets and isinstance(result, Tensor) else result
 
 
@@ -112,7 +129,7 @@ def _would_round(copy: GatheredParameter) -> bool:
 
 
 def _stored_weights(copy: GatheredParameter) -> Tensor:
-    """On the copy's device, which an offloaded shard is not."""
+    """The weights in the stored dtype and on the copy's device, where an offloaded shard is not."""
     parameter = _parameter(copy)
     return (
         parameter.shard

@@ -1,4 +1,4 @@
-"""``load_state_dict`` on a sharded module."""
+"""Lets ``load_state_dict`` on a sharded module take full tensors as well as shards."""
 
 import functools
 from typing import Any
@@ -15,7 +15,7 @@ from lightning_hsdp.mesh.placement import conform
 
 
 def accept_any_layout(module: nn.Module, coordinator: GatherCoordinator) -> RemovableHandle:
-    """Let it take whole tensors, and shards for tensors that are whole here."""
+    """Let the module load full tensors into shards, and shards into tensors that are not sharded here."""
     return module.register_load_state_dict_pre_hook(functools.partial(_before_load, coordinator))
 
 
@@ -25,12 +25,14 @@ def _before_load(
     state: dict[str, Any],
     prefix: str,
     options: dict[str, Any],
-    *_: Any,
+    *_: object,
 ) -> None:
+    """Replace each entry of ``state`` by one that is sharded as the module's own tensor is."""
     for name, own in (*own_parameters(module).items(), *own_buffers(module).items()):
         if isinstance(own, DTensor):
             options["assign_to_params_buffers"] = False  # Units and optimizers would go on with the old shards.
-        value = state.get(key := prefix + name)
+        key = prefix + name
+        value = state.get(key)
         if own is None or not isinstance(value, Tensor) or value.shape != own.shape:
             continue
         if isinstance(own, DTensor) and coordinator.mode is not Mode.SPMD:

@@ -1,4 +1,4 @@
-"""All of a model's sharded parameters: what becomes of their gathered copies, and what becomes of edits."""
+"""All of a model's sharded parameters around each all-gather and reshard, and the merging of their edits."""
 
 import functools
 from collections.abc import Iterator
@@ -15,7 +15,6 @@ from lightning_hsdp._torch.modules import own_parameters
 from lightning_hsdp._torch.tensors import (
     own_version,
     set_type,
-    versions,
     without_overrides,
 )
 from lightning_hsdp.engine.protocol import agreements
@@ -31,7 +30,7 @@ from lightning_hsdp.support.patches import Patches
 
 
 class ModelParameters:
-    """Watches the parameters of one model's units."""
+    """The records of one model's parameters: `of` has them by unit, and `all` in one list."""
 
     def __init__(
         self,
@@ -65,11 +64,13 @@ class ModelParameters:
         self.all = [parameter for parameters in self.of.values() for parameter in parameters]
         self.swapper = ParameterSwapper(self.of, tracker.coordinator, patches)
         self._by_shard = {id(parameter.shard): parameter for parameter in self.all}
-        # Parameters whose `.data` has taken an all-gather of its own: on this rank, and as all ranks have heard.
+        # Parameters whose `.data` has taken an all-gather of its own: on this rank, and on any rank.
         self.data_read_here: set[ParameterRecord] = set()
         self.data_read_anywhere: set[ParameterRecord] = set()
-        self._not_copied, self._has_warned = set(self.all), False
-        self._until_half = sum(parameter.spec.shape.numel() for parameter in self.all) // 2
+        self._has_warned = False
+        # For the warning that user code keeps plain copies of more than half of the weights.
+        self._not_copied = set(self.all)
+        self._elements_until_half = sum(parameter.spec.shape.numel() for parameter in self.all) // 2
 
     @property
     def shards(self) -> list[torch.Tensor]:
@@ -80,7 +81,7 @@ class ModelParameters:
         return self._by_shard.get(id(tensor))
 
     def of_module(self, module: nn.Module) -> list[ParameterRecord]:
-        """While it is sharded."""
+        """The records of the module's own parameters. Its shards must be swapped in."""
         return [found for param in own_parameters(module).values() if (found := self.find(param))]
 
     def after_all_gather(self, unit: Unit) -> None:
@@ -90,10 +91,11 @@ class ModelParameters:
         for parameter in self.of[unit]:
             parameter.has_unrounded = parameter.gathers_unrounded
             if parameter.left_memory:  # Those views count their edits together with the copy.
-                (parameter.version,) = versions([parameter.gathered])  # type: ignore[list-item]
+                parameter.mark_unedited()
         self.swapper.swap_in_gathered(unit)
 
     def before_reshard(self, unit: Unit) -> None:
+        """Save what would be lost with the gathered copies: their edits, and the memory of their views."""
         for parameter in self.edited_in(unit):
             parameter.before_use()
             if not in_backward():
@@ -109,36 +111,36 @@ class ModelParameters:
         unit.stays_gathered = False
 
     def _leave_memory(self, unit: Unit, viewed: list[ParameterRecord]) -> None:
-        """Autograd's views get their memory back with the unit's next gather. Those that user code holds must keep it."""
-        held = self._aliases.is_held(
-            [each.rows[0] for each in viewed], [each.data for each in viewed if each.data is not None]
+        """Autograd's views get their memory back with the unit's next all-gather. User code's views must keep it."""
+        referenced = self._aliases.is_referenced(
+            [each.gathered_rows for each in viewed], [each.data for each in viewed if each.data is not None]
         )
-        for parameter, is_held in zip(viewed, held, strict=True):
+        for parameter, is_referenced in zip(viewed, referenced, strict=True):
             # Backward does not gather the root again, and memory that numpy has seen cannot be freed in place.
-            if is_held or unit is self._root or not parameter.rows[0].untyped_storage().resizable():
-                parameter.leave_memory(follows=is_held or unit is self._root)
+            if is_referenced or unit is self._root or not parameter.gathered_rows.untyped_storage().resizable():
+                parameter.leave_memory(follows=is_referenced or unit is self._root)
             parameter.data = None
 
     @functools.cached_property
     def visible(self) -> dict[Unit, list[ParameterRecord]]:
-        """Those whose gathered copies user code can see."""
+        """The parameters whose gathered copies user code can see."""
         return {unit: [each for each in own if not each.is_rounded_for_autocast] for unit, own in self.of.items()}
 
     @contextmanager
     def keeping_edits(self, unit: Unit) -> Iterator[None]:
-        """They wait in the gathered copies to be merged. Writing them back now would keep only this rank's rows."""
-        is_shown = unit in self.swapper.units
-        classes = {each: type(each.gathered) for each in self.of[unit] if is_shown}
+        """Keep unmerged edits through a reshard and an all-gather. Writing them back would keep only this rank's rows."""
+        is_swapped_in = unit in self.swapper.units
+        classes = {each: type(each.gathered) for each in self.of[unit] if is_swapped_in}
         kept = {each: (each.version, each.gathered_values().clone()) for each in self.edited_in(unit)}
         for parameter in kept:
-            (parameter.version,) = versions([parameter.gathered])  # type: ignore[list-item]
+            parameter.mark_unedited()
         yield
         for parameter, (version, values) in kept.items():
             parameter.gathered_values().copy_(values)
             parameter.version = version
         for parameter, cls in classes.items():
             set_type(parameter.gathered, cls)
-        if not is_shown:
+        if not is_swapped_in:
             self.swapper.end_use(unit)
 
     def edited_in(self, unit: Unit) -> list[ParameterRecord]:
@@ -152,7 +154,7 @@ class ModelParameters:
 
     @torch.no_grad()
     def merge_edits(self, edited: list[ParameterRecord]) -> None:
-        """On all ranks, after a forward that has edited these copies. Each element takes the lowest rank's edit of it.
+        """All ranks call this after a forward has edited these copies. Each element takes the lowest rank's edit of it.
 
         So ``max_norm``, which rescales the rows that a rank has looked up, does what it does in one process.
         """
@@ -161,19 +163,21 @@ class ModelParameters:
                 raise RuntimeError(
                     f"{parameter.label} is split, so its own layer cannot change it in a forward. Leave it out of `tensor_parallel_plan`."
                 )
-            copy, shard = parameter.gathered_values(), parameter.shard
+            copy = parameter.gathered_values()
+            shard = parameter.shard
             if agreements.same_forward_edit(self._link.peers, int(checksum(copy))):
                 parameter.before_use()
                 continue
-            (parameter.version,), stored = versions([parameter.gathered]), whole(shard)  # type: ignore[list-item]
+            parameter.mark_unedited()
+            stored = whole(shard)
             parameter.has_unrounded = False
             merged = self._link.merge_edits(copy, stored)
             local(shard).copy_(merged[own_box(shard)])
             copy.copy_(merged)
 
     def refuse_different_edits(self) -> None:
-        """On all ranks, before a run. Each has kept only its rows of what it wrote, so the first's value is gone."""
-        flags = agreements.differently_edited(self._link.topology, [each.edits_alone for each in self.all])
+        """All ranks call this before a run. Each has kept only its rows of what it wrote, so no rank's value can win."""
+        flags = agreements.differently_edited(self._link.topology, [each.edits_after_run for each in self.all])
         if labels := [parameter.label for parameter, flag in zip(self.all, flags, strict=True) if flag]:
             raise RuntimeError(
                 f"The ranks have made different edits to {listed(labels, 3)} since the last run, and each holds only its rows."
@@ -187,7 +191,7 @@ class ModelParameters:
 
     @torch.no_grad()
     def follow_first_replica(self) -> bool:
-        """On all ranks: compare what random or plain values have gone into. Returns whether any of it was replaced."""
+        """All ranks call this to compare the weights that may differ between replicas. Returns whether any changed."""
         topology = self._link.topology
         flags = agreements.edited_on_any_rank(topology.world, [each.may_differ_across_replicas for each in self.all])
         if not (suspects := [parameter for parameter, flag in zip(self.all, flags, strict=True) if flag]):
@@ -213,8 +217,10 @@ class ModelParameters:
             self.data_read_here.add(parameter)
 
     def gather_unrounded(self) -> None:
-        """On all ranks, with every unit sharded: let a unit's own all-gather bring what `.data` will need again."""
-        for parameter in (each for each in self.data_read_anywhere if each.gathered is not None):
+        """Let a unit's own all-gather bring what ``.data`` will need again. All ranks call it, with all units sharded."""
+        for parameter in self.data_read_anywhere:
+            if parameter.gathered is None:
+                continue
             parameter.fsdp_param.round_after_gather()
             parameter.gathers_unrounded = True
             self.data_read_here.discard(parameter)
@@ -223,8 +229,8 @@ class ModelParameters:
     def _note_copy(self, parameter: ParameterRecord) -> None:
         if parameter in self._not_copied:
             self._not_copied.remove(parameter)
-            self._until_half -= parameter.spec.shape.numel()
-            if self._until_half < 0:
+            self._elements_until_half -= parameter.spec.shape.numel()
+            if self._elements_until_half < 0:
                 self._not_copied.clear()
                 rank_zero_warn(
                     "Your code keeps a plain copy of most of the weights, which takes the memory of a whole model on each rank."

@@ -1,4 +1,4 @@
-"""Refusing code which relies on ``p.data = x`` or ``p.grad = x`` to share the memory of ``x``, since here they copy it."""
+"""Refuses code that relies on ``p.data = x`` or ``p.grad = x`` to share the memory of ``x``, since here they copy it."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from lightning_hsdp.support.messages import rank_zero_warn
 
 
 class AssignmentOrigin:
-    """This rank's rows of a tensor that was assigned. They are kept until no other code holds their memory."""
+    """This rank's rows of a tensor that was assigned. They are kept until no other code refers to their memory."""
 
     def __init__(self, rows: Tensor, value: Tensor, owner: ShardRecord | None, is_from_an_optimizer: bool) -> None:
         self.storage = rows.untyped_storage()
@@ -29,23 +29,23 @@ class AssignmentOrigin:
         self._fingerprint = fingerprint(rows)
         # The sharded tensor whose memory it is, and how often that had been given other data.
         self._owner = ref(owner) if owner else None
-        self._assignments = owner and owner.assignments
+        self._assignments = owner.assignments if owner else None
         self.is_from_an_optimizer = is_from_an_optimizer
 
     @property
-    def is_given_up(self) -> bool:
-        """By its owner, whose memory now holds other data."""
+    def is_abandoned(self) -> bool:
+        """Whether its owner has been given other data since, so that the memory now has other values."""
         owner = self._owner() if self._owner else None
         return owner is not None and owner.assignments != self._assignments
 
-    def has_left(self, part: Tensor) -> bool:
-        """Whether it has been edited in a way that ``part`` has not."""
+    def was_edited_apart_from(self, local_shard: Tensor) -> bool:
+        """Whether it has been edited in a way that ``local_shard`` has not."""
         before = self._fingerprint
         self._fingerprint = fingerprint(self._rows())
-        return before != self._fingerprint and self.differs_from(part)
+        return before != self._fingerprint and self.differs_from(local_shard)
 
-    def differs_from(self, part: Tensor) -> bool:
-        return fingerprint(self._rows().to(part)) != fingerprint(part)
+    def differs_from(self, local_shard: Tensor) -> bool:
+        return fingerprint(self._rows().to(local_shard)) != fingerprint(local_shard)
 
     def overlaps(self, tensor: Tensor) -> bool:
         """Whether a tensor over the same storage has any bytes of the one that was assigned."""
@@ -62,30 +62,32 @@ def note_origin(record: ShardRecord, value: Tensor) -> None:
     for earlier in list(origins)[-2:]:  # A loop must not pile up its temporaries.
         if is_in_no_tensor(origins[earlier].storage):
             _check(earlier)
-    is_sharded = isinstance(value, DTensor)
     with without_overrides():
-        memory = local_and_spec(value)[0] if is_sharded else value  # type: ignore[arg-type]
-        if memory.layout == torch.strided:
-            rows = (
-                own_data(memory)
-                if is_sharded
-                else own_data(memory)[own_box(from_local_and_spec(record.local_shard, record.spec))]
-            )
-            if rows.shape == record.local_shard.shape:
-                owner = record_of(value) if is_sharded else None
-                origins[record] = AssignmentOrigin(
-                    rows, memory, owner, is_from_an_optimizer=record.coordinator.compares_reads
-                )
+        memory = local_and_spec(value)[0] if isinstance(value, DTensor) else value
+        if memory.layout != torch.strided:
+            return
+        if isinstance(value, DTensor):
+            rows = own_data(memory)
+            owner = record_of(value)
+        else:
+            rows = own_data(memory)[own_box(from_local_and_spec(record.local_shard, record.spec))]
+            owner = None
+        if rows.shape == record.local_shard.shape:
+            is_from_an_optimizer = record.coordinator.compares_reads
+            origins[record] = AssignmentOrigin(rows, memory, owner, is_from_an_optimizer)
 
 
 def check_data_origins(tracker: ShardTracker) -> None:
-    """Before a forward. Gradients may yet be cleared before anything uses them."""
-    for record in list(tracker.origins) if tracker.origins else ():
+    """Called before a forward. It skips gradients, which may yet be cleared before anything uses them."""
+    if not tracker.origins:
+        return
+    for record in list(tracker.origins):
         if record.gradient_of is None:
             _check(record)
 
 
 def check_origins_before_update(tracker: ShardTracker, trained: Sequence[Tensor]) -> None:
+    """Under DDP the update would change both sides of an assignment whose value user code still has."""
     for record in list(tracker.origins):
         _check(record)
     if not tracker.origins:
@@ -110,10 +112,11 @@ def check_origins_before_update(tracker: ShardTracker, trained: Sequence[Tensor]
 
 
 def _check(record: ShardRecord) -> None:
+    """Raise if the assigned tensor has changed, and forget it once nothing else can change it."""
     origin = record.tracker.origins[record]
-    if not origin.is_given_up and origin.has_left(record.local_shard):
+    if not origin.is_abandoned and origin.was_edited_apart_from(record.local_shard):
         raise _shared_memory_error(record)
-    if origin.is_given_up or is_in_no_tensor(origin.storage):
+    if origin.is_abandoned or is_in_no_tensor(origin.storage):
         del record.tracker.origins[record]
 
 

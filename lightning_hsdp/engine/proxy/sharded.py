@@ -1,9 +1,9 @@
-"""The class of the parameters and gradients that user code sees outside their unit's forward."""
+"""`ShardedTensor`, the class of the parameters and gradients that user code sees outside their unit's forward."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, SupportsIndex
 from weakref import ref
 
 import torch
@@ -20,6 +20,7 @@ from lightning_hsdp._torch.dtensor import (
     local_and_spec,
 )
 from lightning_hsdp._torch.tensors import (
+    OpOverload,
     compiled_only_inline,
     own_grad,
     set_own_grad,
@@ -30,9 +31,10 @@ from lightning_hsdp._torch.tensors import (
 )
 from lightning_hsdp.engine.protocol.gathers import UNNAMED, Mode
 from lightning_hsdp.engine.proxy import operators
-from lightning_hsdp.engine.proxy.full_tensor import call_last
+from lightning_hsdp.engine.proxy.full_tensor import call_after_proxies
+from lightning_hsdp.engine.proxy.gradient_hooks import GradientHook
 from lightning_hsdp.engine.proxy.origins import note_origin
-from lightning_hsdp.engine.proxy.records import ShardRecord, record_of
+from lightning_hsdp.engine.proxy.records import ShardRecord, record_of, required_record
 from lightning_hsdp.mesh.placement import awaits_sum, conform, is_split, whole, with_part
 from lightning_hsdp.parallel import unsplit
 from lightning_hsdp.sharding.undo import plain_parameter
@@ -40,44 +42,46 @@ from lightning_hsdp.support.messages import WHOLE_MODEL
 from lightning_hsdp.support.patches import Patches
 from lightning_hsdp.weights.slots import RECORD
 
-# The attribute of a tensor that looks plain to an optimizer.
-FACADE = "_hsdp_disguise"
+# The attribute under which a `FacadeTensor`, which looks plain to an optimizer, has its `Facade`.
+FACADE = "_hsdp_facade"
 
 
 class ShardedTensor(DTensor):
-    """A ``DTensor`` that gives the results of the whole tensor, on every rank or on one alone."""
+    """A ``DTensor`` that gives the results of the full tensor, whether every rank uses it or only one."""
 
     __slots__ = ()
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         return operators.run(func, args, kwargs or {}, adopt)
 
     if SubclassDispatch.IS_NEEDED:
-        __torch_function__ = staticmethod(call_last)
+        __torch_function__ = staticmethod(call_after_proxies)
 
     @property
-    def _record(self) -> Any:
-        return record_of(self)
+    def _record(self) -> ShardRecord:
+        return required_record(self)
 
     @property
     def data(self) -> Tensor:
-        self._record.tracker.write_back()
-        self._record.before_use()
-        alias = self._record.alias()
-        return adopt(from_local_and_spec(alias.local_shard, alias.spec), alias)
+        return operators.new_alias(self._record, adopt)
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        """The value is copied into the shard, since FSDP2 keeps referring to the shard's memory."""
         value = _to_assign(value)
         check_assignment(self._record.label, self, value)
-        if (assigned := record_of(value) if isinstance(value, DTensor) else None) is not self._record:
-            self._record.detach_aliases()
-            with torch.no_grad():
-                self.data.copy_(value)
-            if assigned:
-                self._record.take_back(assigned)
-            note_origin(self._record, value)
+        assigned = record_of(value) if isinstance(value, DTensor) else None
+        if assigned is self._record:
+            return
+        self._record.detach_aliases()
+        with torch.no_grad():
+            self.data.copy_(value)
+        if assigned is not None:
+            self._record.reattach_aliases(assigned)
+        note_origin(self._record, value)
 
     @property
     @compiled_only_inline
@@ -92,51 +96,56 @@ class ShardedTensor(DTensor):
     @compiled_only_inline
     def grad(self, value: Tensor | None) -> None:
         if value is None or type(value) is DTensor:  # From `zero_grad` and from FSDP2.
-            return set_own_grad(self, value)
+            set_own_grad(self, value)
+            return
         value = _to_assign(value)
         if not isinstance(value, DTensor):
             if value.shape != self.shape:
                 raise ValueError(f"The gradient of {self._record.label} must have its shape, but has {value.shape}.")
             self._record.coordinator.request_write(self._record.number, f"assigns the gradient of {self._record.label}")
-            written, self._record.may_differ_across_replicas = value, True
-            value = with_part(self, local(conform(value.detach(), self)).to(self.device, copy=True))
+            self._record.may_differ_across_replicas = True
+            full = value
+            value = with_part(self, local(conform(full.detach(), self)).to(self.device, copy=True))
+            assert isinstance(value, DTensor)
             self._record.adopt_gradient(value)
             if adopted := record_of(value):
-                adopted.note_written(written)
-                note_origin(adopted, written)
+                adopted.note_written(full)
+                note_origin(adopted, full)
         elif type(value) is ShardedTensor:
-            given: Any = record_of(value)
+            given = required_record(value)
             given.gradient_of = ref(self._record)
             self._record.may_differ_across_replicas |= given.may_differ_across_replicas
-        return set_own_grad(self, value)
+        set_own_grad(self, value)
 
     @grad.deleter
     def grad(self) -> None:
         set_own_grad(self, None)
 
-    def register_hook(self, hook: Callable[[Tensor], Any]) -> RemovableHandle:
-        is_parameter = self.is_leaf and self.requires_grad and hasattr(self._record, "add_hook")
-        return self._record.add_hook(hook) if is_parameter else super().register_hook(hook)
+    def register_hook(self, hook: GradientHook) -> RemovableHandle:
+        if self.is_leaf and self.requires_grad and self._record.hooks is not None:
+            return self._record.hooks.add(hook)
+        return super().register_hook(hook)
 
     def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> RemovableHandle:
-        self._record.has_hooks = True
+        if self._record.hooks is not None:
+            self._record.hooks.exist = True
         with without_overrides():
             return super().register_post_accumulate_grad_hook(hook)
 
-    def full_tensor(self, **_: Any) -> Tensor:
+    def full_tensor(self, **_: object) -> Tensor:
         if self.requires_grad and torch.is_grad_enabled():
             self._record.enter_graph(self)
-            return _Gathered.apply(self)
+            return _FullTensorFunction.apply(self)
         return self._record.fetch()
 
     def to_local(self, **options: Any) -> Tensor:
-        self._record.tracker.write_back()
-        self._record.before_use()
+        self._record.flush_edits()
         return super().to_local(**options)
 
     def data_ptr(self) -> int:
-        """Unless a library is reading memory, it only tells tensors apart, and a kernel that reads there fails."""
-        record, asked = self._record, self._record.tracker.with_memory
+        """A number that only tells tensors apart, unless a library has asked for `untyped_storage`. Reading there fails."""
+        record = self._record
+        asked = record.tracker.with_memory
         if record.coordinator.mode is Mode.SPMD and record.tracker.is_updating:
             raise RuntimeError(
                 f"The optimizer asks for the memory of {record.label}, which is sharded. Keep such a tensor in its `state` or make it in its first step, and hold no other optimizer inside this one."
@@ -151,10 +160,11 @@ class ShardedTensor(DTensor):
         return 2**62 + id(record)
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        """For libraries that read a ``state_dict``'s memory, as safetensors does: a whole copy's, until training goes on."""
+        """A full copy's storage, for libraries such as safetensors that read memory. It lasts until training goes on."""
         if not self._can_have_memory:
             return super().untyped_storage()
-        record, asked = self._record, self._record.tracker.with_memory
+        record = self._record
+        asked = record.tracker.with_memory
         if record not in asked:
             asked[record] = self.detach().view_as(self)
         return asked[record].untyped_storage()
@@ -179,19 +189,18 @@ class ShardedTensor(DTensor):
         value = self._record.fetch()
         return repr(nn.Parameter(value, self.requires_grad) if isinstance(self, nn.Parameter) else value)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        """A parameter's copy is plain and whole, since no unit will gather it."""
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
+        """A parameter's copy is a plain, full tensor, since no unit will gather it."""
         if not isinstance(self, nn.Parameter):
             return self.detach().clone().requires_grad_(self.requires_grad)
         self._record.note_copy()
         return plain_parameter(self, self._record.fetch()).__deepcopy__({})
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         record = self._record
         record.coordinator.refuse_other_threads(f"pickles {record.label}")
-        if record.coordinator.mode is Mode.SPMD or (
-            record.coordinator.mode is Mode.RUNNING and record.number != UNNAMED
-        ):
+        mode = record.coordinator.mode
+        if mode is Mode.SPMD or (mode is Mode.RUNNING and record.number != UNNAMED):
             value = record.fetch().cpu()
         elif is_split(self):
             cure = "An optimizer's state stays sharded after a run." if "optimizer's" in record.label else WHOLE_MODEL
@@ -204,11 +213,13 @@ class ShardedTensor(DTensor):
         return (plain_parameter(self, value) if isinstance(self, nn.Parameter) else value).__reduce_ex__(protocol)
 
 
-class _Gathered(torch.autograd.Function):
+class _FullTensorFunction(torch.autograd.Function):
+    """``full_tensor()`` inside a graph."""
+
     @staticmethod
     def forward(context: Any, tensor: ShardedTensor) -> Tensor:
         context.device = tensor.device
-        return record_of(tensor).fetch()  # type: ignore[union-attr]
+        return required_record(tensor).fetch()
 
     @staticmethod
     def backward(context: Any, *grads: Tensor) -> Tensor:
@@ -216,10 +227,14 @@ class _Gathered(torch.autograd.Function):
 
 
 class _CopiedSlice(DTensor):
+    """A slice that ``DTensor`` has made by an all-gather, and that is therefore no view."""
+
     __slots__ = ()
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         if any(type(each) is cls for each in tree_leaves(written_arguments(func, args, kwargs or {}))):
             raise RuntimeError(
                 "Inside an optimizer's `step`, rows that are taken from a sharded tensor are a copy, so this edit would be lost."
@@ -229,21 +244,22 @@ class _CopiedSlice(DTensor):
         return func(*args, **kwargs)
 
     if SubclassDispatch.IS_NEEDED:
-        __torch_function__ = staticmethod(call_last)
+        __torch_function__ = staticmethod(call_after_proxies)
 
 
 def refusing_edits(viewed: DTensor, view: DTensor) -> DTensor:
-    """For a view that torch's own class has made, which is a copy if it had to gather."""
+    """Make ``view`` refuse edits if torch's own class had to all-gather for it, since it is then a copy."""
     return from_local_and_spec(*local_and_spec(view), _CopiedSlice) if is_split(viewed) and not is_split(view) else view
 
 
 def _to_assign(value: Tensor) -> Tensor:
-    """A plain tensor or a ``DTensor``, in place of a split activation or of a tensor in facade."""
+    """A plain tensor or a ``DTensor``, in place of a split activation or of a `FacadeTensor`."""
     record = vars(value)[RECORD] if FACADE in vars(value) else None
     return adopt(from_local_and_spec(record.local_shard, record.spec), record) if record else unsplit(value)
 
 
 def adopt(tensor: DTensor, record: ShardRecord) -> DTensor:
+    """Turn it into a `ShardedTensor`, in place."""
     tensor.__class__ = ShardedTensor
     vars(tensor)[RECORD] = record
     return tensor
@@ -269,8 +285,8 @@ def check_assignment(label: str, old: Tensor, new: Tensor) -> None:
 
 @contextmanager
 def as_dtensors(tensors: Sequence[object]) -> Iterator[None]:
-    """For an optimizer, which all ranks run alike: its tensors are torch's own class meanwhile."""
-    ours: list[Any] = [each for each in tensors if each.__class__ is ShardedTensor]
+    """Give these tensors torch's own class meanwhile, for an optimizer that all ranks run alike."""
+    ours: list[object] = [each for each in tensors if each.__class__ is ShardedTensor]
     for tensor in ours:
         tensor.__class__ = DTensor
     try:

@@ -13,7 +13,8 @@ from lightning_hsdp.support.patches import temporarily
 
 if TYPE_CHECKING:
     from lightning_hsdp.engine.proxy.origins import AssignmentOrigin
-    from lightning_hsdp.engine.proxy.records import ShardRecord, WritableFullCopy
+    from lightning_hsdp.engine.proxy.records import ShardRecord
+    from lightning_hsdp.engine.proxy.writable_copy import WritableFullCopy
 
 
 class ShardTracker:
@@ -35,9 +36,10 @@ class ShardTracker:
         self.open_calls = 0
         # Whether this rank has had code in this run that may read a sharded tensor in the middle of a backward.
         self.reads_in_backward = False
-        # Where an optimizer is in its step, and what to call before it takes a tensor's memory.
+        # Where an optimizer is in its step.
         self.is_updating = False
         self.is_before_closure = False
+        # What to call before an optimizer takes a tensor's pointer, which may change its layout.
         self.before_memory_use: Callable[[], None] = lambda: None
 
     @property
@@ -45,18 +47,18 @@ class ShardTracker:
         return bool(self.full_copies)
 
     def write_back(self) -> None:
-        """Put the edits of all full copies into the shards. It comes before anything reads a shard or sends a request."""
+        """Put the edits of all full copies into the shards. This folder's `__init__.py` says when to call it."""
         if self.full_copies and not self._is_writing_back and not self.coordinator.is_other_thread:
             with temporarily(self, "_is_writing_back", True):
                 for copy in list(self.full_copies):
                     copy.write_back()
 
     def values_differ(self, tensors: Sequence[Tensor]) -> bool:
-        """Right after a write: whether the ranks have different values in these plain tensors."""
+        """Whether the ranks have different values in these plain tensors. All ranks call it, right after a write."""
         return bool(tensors) and self.coordinator.values_differ(lambda: hash(tuple(map(fingerprint, tensors))))
 
     def forget_own_values(self) -> None:
-        """Before training goes on with the shards alone."""
+        """Called before training goes on, since it uses only the shards."""
         if self.with_memory:
             self.with_memory.clear()
         if self.own_values:

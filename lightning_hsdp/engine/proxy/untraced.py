@@ -1,7 +1,7 @@
-"""Finding edits in a forward that torch does not count, and that would be lost with the gathered copy.
+"""Finds edits in a forward that torch's version counters miss, and that would be lost with the gathered copy.
 
 After each training forward, the device compares this rank's rows of the copies with the shards. The host reads the
-answers once they are there.
+results once they are there, so it never waits for them.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,25 +16,25 @@ from lightning_hsdp.support.messages import listed
 
 
 def differ_from_shards(parameters: Sequence[ParameterRecord]) -> Tensor:
-    """One flag on the device. They must be alike in their dtypes."""
-    copies, parts = zip(*[parameter.rows for parameter in parameters], strict=True)
-    if parts[0].device != copies[0].device:
-        parts = tuple(part.to(copies[0].device, non_blocking=True) for part in parts)
+    """One flag on the device, for whether any copy differs from its shard. All must have the same pair of dtypes."""
+    copies = [parameter.gathered_rows for parameter in parameters]
+    shards = [parameter.shard_rows for parameter in parameters]
+    if shards[0].device != copies[0].device:
+        shards = [shard.to(copies[0].device, non_blocking=True) for shard in shards]
     with without_autocast():
-        own = torch.cat(copies)
-        return own.view(torch.uint8).ne(torch.cat(parts).to(own.dtype).view(torch.uint8)).any()
+        rows = torch.cat(copies)
+        return rows.view(torch.uint8).ne(torch.cat(shards).to(rows.dtype).view(torch.uint8)).any()
 
 
 def _by_dtype(parameters: Sequence[ParameterRecord]) -> Iterable[list[ParameterRecord]]:
     alike: dict[tuple[torch.dtype, torch.dtype], list[ParameterRecord]] = {}
     for parameter in parameters:
-        own, part = parameter.rows
-        alike.setdefault((own.dtype, part.dtype), []).append(parameter)
+        alike.setdefault((parameter.gathered_rows.dtype, parameter.shard_rows.dtype), []).append(parameter)
     return alike.values()
 
 
 class UntracedEdits:
-    """For one model."""
+    """Compares one model's gathered copies with their shards, and raises once a difference is known."""
 
     def __init__(self, device: torch.device) -> None:
         self._verdicts = DeviceChecks(device, RuntimeError)
@@ -43,20 +43,22 @@ class UntracedEdits:
 
     @staticmethod
     def mark_detectable_edits(parameters: Sequence[ParameterRecord]) -> None:
-        """After any forward: two kinds of edit leave a trace on the memory, and so can be kept."""
+        """Called after any forward. Two kinds of edit leave a trace on the storage, and so can be written back."""
         for parameter in parameters:
-            own = parameter.rows[0]
-            if storage_address(parameter.gathered) != storage_address(own):  # type: ignore[arg-type]
+            rows = parameter.gathered_rows
+            assert parameter.gathered is not None
+            if storage_address(parameter.gathered) != storage_address(rows):
                 parameter.fsdp_param.return_to_own_memory()  # Compiled code has assigned to `.data`.
                 parameter.mark_edited()
-            elif not own.untyped_storage().resizable() and differ_from_shards([parameter]):  # Numpy has seen it.
+            elif not rows.untyped_storage().resizable() and differ_from_shards([parameter]):  # Numpy has seen it.
                 parameter.mark_edited()
 
     def after_forward(self, unedited: Sequence[ParameterRecord]) -> None:
         self._compared += [(alike, differ_from_shards(alike)) for alike in _by_dtype(unedited)]
 
     def after_step(self) -> None:
-        compared, self._compared = self._compared, []
+        compared = self._compared
+        self._compared = []
         if compared:
             groups, flags = zip(*compared, strict=True)
             self._verdicts.add(torch.stack(flags), lambda found: _message(groups[found.index(True)]), at_once=False)
