@@ -50,7 +50,8 @@ class ShardsLayout(OptimizerLayout):
     def stepping(self) -> Patches:
         """Let torch's own optimizers work on the local shards, since ``DTensor``'s dispatch is slow.
 
-        Their state is still made, and kept, as sharded tensors.
+        Their state is still made, and kept, as sharded tensors. A subclass, or a compiled step, still passes ``DTensor``s to
+        the fused kernels, and torch has no rule for some of those.
         """
         patches = Patches()
         run_fused_optimizers_on_local_shards(patches)

@@ -85,8 +85,8 @@ TABLE = {
     "_fully_shard.cls_to_fsdp_cls": "`fully_shard` would give the user's module another class.",
     "Module._forward_hooks": "Inside `unsharded()`, FSDP2's hooks and ours must not run.",
     "Module._is_fsdp_managed_module": "During a run, and inside `unsharded()`, `generate` need not keep the ranks in step.",
-    "Optimizer._init_group": "Torch's optimizers take half the time on plain parts that they take on DTensors.",
-    "torch.optim.sgd.sgd": "The same holds for SGD, which makes its state in this function.",
+    "Optimizer._init_group": "On DTensors in place of local shards, AdamW adds 9 to 15% to a step of `benchmarks.host`.",
+    "torch.optim.sgd.sgd": "SGD makes its state there. On DTensors it adds 3 to 8% with `foreach`, and 20% without.",
     **dict.fromkeys(
         (
             "Optimizer._optimizer_step_pre_hooks",
@@ -99,7 +99,7 @@ TABLE = {
     "Optimizer.register_step_pre_hook": "An overflow flag must reach the host, and sharded state must not update an unsharded model.",
     "Optimizer.register_step_post_hook": "The layout's update must end before the user's hooks read the weights.",
     "distributed.get_rank": "An optimizer that gives each rank other work needs whole tensors on each.",
-    "aten._fused_optimizers": "DTensor has no rule for fused SGD, and its rule for Adam is slower than the kernel.",
+    "aten._fused_optimizers": "DTensor has no rule for fused SGD or Adagrad, and its rule for Adam adds 4% to a step.",
     "aten._random_operators": "In an optimizer, DTensor's rule would give every shard the same numbers on a CPU.",
     "aten._slicing_operators": "In an optimizer, a slice of a DTensor is a copy, whose edits would be lost.",
     "_fsdp_param_group.record_function": "FSDP2 pays for profiler labels even when no profiler runs.",

@@ -97,7 +97,7 @@ def test_the_manual_lists_the_tested_options_of_the_table():
         package = library.replace("-", "_")
         keys = [key for key in known.TABLE if package in ("", key[0]) and name in ("", key[1])]
         assert keys, label
-        documented |= dict.fromkeys(keys, set(re.findall(r"`(\w+)`", options)))
+        documented |= {key: set(re.findall(r"`(\w+)`", options)) for key in keys}
     assert documented == {key: set(row.options.split()) for key, row in known.TABLE.items() if row.options}
     # The manual says that torch's optimizers, and no others, may have any options.
     assert all((row.options is None) == (package == "torch") for (package, _), row in known.TABLE.items())

@@ -98,7 +98,7 @@ def _swap_in_shard(parameter: ParameterRecord) -> None:
     fsdp_param = parameter.fsdp_param
     if not parameter.has_swapped_contents:
         fsdp_param.replace_in_modules(parameter.gathered, parameter.shard)
-    elif fsdp_param.swap_contents(parameter.gathered):
+    elif fsdp_param.swap_contents(parameter.public):
         parameter.gathered = fsdp_param.gathered
         parameter.has_swapped_contents = False
     else:
