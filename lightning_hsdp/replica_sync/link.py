@@ -64,6 +64,14 @@ class Link:
         for part in parts:
             self.copy_from_first([part], self.topology.same_shard.group)
 
+    def broadcast_in_place(self, tensor: Tensor, is_shard: bool) -> None:
+        """Take a shard from the first replica, or a full tensor from rank 0. One that is on the device needs no copy."""
+        moved = tensor.to(self.topology.device).contiguous()
+        if moved.numel():
+            dist.broadcast(as_bytes(moved), group=self.topology.same_shard.group if is_shard else None, group_src=0)
+            if moved is not tensor:
+                tensor.copy_(moved)
+
     def differ_across_replicas(self, checksums: Tensor) -> list[bool]:
         """For each checksum, whether the ranks that hold the same shard have different ones."""
         lowest, highest = bounds_over(self.topology.same_shard.group, checksums)
