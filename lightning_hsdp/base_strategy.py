@@ -18,7 +18,7 @@ from lightning_hsdp.engine.protocol.labels import BARRIER, BROADCASTING, GATHERI
 from lightning_hsdp.job import Job
 from lightning_hsdp.mesh.roles import ranks_per_batch
 from lightning_hsdp.mesh.topology import Topology
-from lightning_hsdp.parallel import Axis
+from lightning_hsdp.parallel import all_gather_with_gradient
 from lightning_hsdp.support.messages import RIGHT_IMPORTS
 
 T = TypeVar("T")
@@ -147,6 +147,5 @@ class BaseStrategy:
         if (
             sync_grads and (ours := self._reduction_group(group)) is not group
         ):  # Torch's backward on gloo takes only all ranks.
-            axis = Axis(ours, ours.size(), ours.rank())
-            return axis.spread(axis.join(tensor[None], 0, axis.size))
+            return all_gather_with_gradient(tensor, ours)
         return super().all_gather(tensor, self._reduction_group(group), sync_grads)  # type: ignore[misc]

@@ -12,6 +12,7 @@ NAMES = {
     "torch:UntypedStorage": "_cdata",
     "torch._dynamo": "config",
     "torch._dynamo.eval_frame": "skip_code",
+    "torch._dynamo.trace_rules": "_allowed_callable_ids",
     "torch._dynamo.exc": "SkipFrame",
     "torch._dynamo.variables:TensorVariable": "method_attr_data method_attr_grad? class_type",
     "torch._guards": "TracingContext",

@@ -49,7 +49,7 @@ def _fill_the_rest(
     lacking = {plain_name(key) for key in root.state_dict() if key not in keys}
     sources = {name: source for name, source in sources.items() if any(key.startswith(name) for key in lacking)}
     try:
-        pretrained = Pretrained(root, sources, HostGroup(), keys)
+        pretrained = Pretrained.after_load(root, sources, keys)
     except FileNotFoundError as error:
         raise FileNotFoundError(
             f"The checkpoint {path} leaves weights to the `pretrained` that it was trained from, which cannot be read. {error}"

@@ -38,8 +38,7 @@ def install_module_hooks(model: "ShardedModel", plan: UnitPlan, patches: Patches
         patches.undo_with("Module.register_hook", handle.remove)
     for module in model.module.modules():
         _adapt_to_shards(model, module, unit_around[module] if module in units else None, patches)
-    for region in model.parallel_layers.regions:
-        region.note_own_changes()
+    model.parallel_layers.note_own_changes()
 
     sharded = [slot for slot in model.slots if isinstance(slot.tensor, DTensor)]
     above_shards = {model.module, *(module for slot in sharded for path in slot.paths for module in path)}

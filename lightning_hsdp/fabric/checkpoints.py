@@ -21,7 +21,7 @@ from lightning_hsdp.job import Job
 from lightning_hsdp.mesh.axes import ranks_text
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.placement import whole
-from lightning_hsdp.sharding.apply import parameter_mesh
+from lightning_hsdp.parallel import parameter_mesh
 from lightning_hsdp.support.messages import listed, rank_zero_warn
 from lightning_hsdp.weights import huggingface
 

@@ -24,7 +24,7 @@ class SameBatchChecks:
         names: dict[int, str],
     ) -> None:
         self._module = module
-        self._split = layers
+        self._parallel_layers = layers
         self._coordinator = coordinator
         self._gradients = GradientChecks(topology, coordinator, names) if topology.shares_batches else None
         if self._gradients and layers.layers:
@@ -34,27 +34,27 @@ class SameBatchChecks:
     @property
     def has_backward_hooks(self) -> bool:
         """One may read a split weight, of which even an unsharded unit has only a slice."""
-        return bool(self._split.layers) and has_backward_hooks(self._module)
+        return bool(self._parallel_layers.layers) and has_backward_hooks(self._module)
 
     def before_batch(self, batch: object) -> None:
         if self._gradients:
-            self._split.on_next_input = None
+            self._parallel_layers.on_next_input = None
             self._gradients.inputs.start_batch(batch)
 
     def before_call_outside_step(self) -> None:
-        if self._gradients and self._split.layers:
+        if self._gradients and self._parallel_layers.layers:
             self._gradients.inputs.before_drawing("calls the model")
-            self._split.on_next_input = self._gradients.inputs.check_call
+            self._parallel_layers.on_next_input = self._gradients.inputs.check_call
 
     def _before_collective(self, action: str) -> None:
-        """A rank that is in a collective of a split layer cannot hear that another needs it for an all-gather."""
+        """A rank that is in a collective of a split layer cannot join an all-gather that another rank needs."""
         assert self._gradients is not None
         if self._coordinator.serves_in_backward:
             self._coordinator.request_batch_collective(action, is_compared=True)
         elif in_backward():
-            if self._split.axis.has_split_tensors:
+            if self._parallel_layers.axis.has_split_tensors:
                 self._gradients.compare_in_backward(action)
-        elif not any(region.is_open for region in self._split.regions):  # Its start has had a request.
+        elif not any(region.is_open for region in self._parallel_layers.regions):  # Its start has had a request.
             self._coordinator.request_batch_collective(action, is_compared=True)
 
     def _agree(self, has_doubts: bool) -> bool:
@@ -64,8 +64,8 @@ class SameBatchChecks:
         return self._coordinator.request_batch_collective("calls a split module", flag=has_doubts)
 
     def before_backward(self, loss: Tensor) -> None:
-        if self._gradients and self._split.layers:
-            self._gradients.check_loss(loss, self._split)
+        if self._gradients and self._parallel_layers.layers:
+            self._gradients.check_loss(loss, self._parallel_layers)
 
     def average_unsplit_gradients(self, params: Sequence[Tensor]) -> None:
         if self._gradients:

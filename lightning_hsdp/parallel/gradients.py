@@ -8,7 +8,6 @@ import itertools
 import math
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -31,7 +30,9 @@ from lightning_hsdp.support.messages import listed, who_says_what
 _BUCKET = 2**24
 # An accelerator may add in any order, which can even send a token to another expert. So there, a gradient must be far
 # from the group's mean, and after the first step for many steps in a row.
-_FAR_ON_CPU, _FAR, _STEPS_IN_A_ROW = 0.01, 0.2, 10
+_FAR_ON_CPU = 0.01
+_FAR = 0.2
+_STEPS_IN_A_ROW = 10
 _ABOUT_LOSSES = (
     "The ranks of a tensor group must compute the same loss, but theirs differ."
     " Nothing in a step may depend on the rank, and the targets must be the same."
@@ -40,7 +41,7 @@ _ABOUT_LOSSES = (
 
 
 class GradientChecks:
-    """For one model."""
+    """The checks of one model's loss and gradients."""
 
     def __init__(self, topology: Topology, coordinator: GatherCoordinator, names: dict[int, str]) -> None:
         self._peers = topology.same_batch.host
@@ -54,20 +55,21 @@ class GradientChecks:
         self._streaks: dict[tuple[int, ...], Tensor] = {}
 
     def compare_in_backward(self, action: str) -> None:
-        """The rest of the shard group is not listening there."""
+        """Only the ranks that share a batch take part, since the rest of the replica serves no requests in backward."""
         if actions := agreements.different_actions(self._peers, zlib.crc32(action.encode()), action):
             raise OutOfStepError(
                 f"The ranks of a tensor group must do the same in backward, but they differ ({who_says_what(actions)})."
                 " Compute with a split activation's gradient on every rank, also if only one logs the result."
             )
 
-    def check_loss(self, loss: Tensor, split: ParallelLayers) -> None:
+    def check_loss(self, loss: Tensor, parallel_layers: ParallelLayers) -> None:
         """An accelerator's losses may differ by rounding, unless the graph shows a better reason."""
         if isinstance(loss, DTensor):
             return
         self._coordinator.request_batch_collective("starts a backward")
-        is_strict = self._device.type == "cpu" or split.leaks_into(loss)
-        slack = 1e-6 if is_strict else math.inf if self._steps else 0.01
+        is_strict = self._device.type == "cpu" or parallel_layers.leaks_into(loss)
+        rounding = math.inf if self._steps else 0.01
+        slack = 1e-6 if is_strict else rounding
         value = loss.detach().real.double().sum().to(self._device, non_blocking=True)
         lowest, highest = bounds_over(self._group, value)
         self.inputs.device_checks.add(
@@ -84,13 +86,13 @@ class GradientChecks:
                 mine = flat.clone()
                 dist.all_reduce(flat.div_(self._peers.size), group=self._group)
                 wide = torch.promote_types(flat.dtype, torch.float32)
-                gaps, sizes = (
-                    torch.stack(foreach_norm(views_like(t, grads), 2, wide)) for t in (mine.sub_(flat), flat)
-                )
+                gaps = torch.stack(foreach_norm(views_like(mine.sub_(flat), grads), 2, wide))
+                sizes = torch.stack(foreach_norm(views_like(flat, grads), 2, wide))
             is_exact = self._device.type == "cpu"
             is_far = gaps > (_FAR_ON_CPU if is_exact else _FAR) * (sizes + 1e-3 * sizes.max())
             key = tuple(map(id, bucket))
-            self._streaks[key] = streaks = (self._streaks.get(key, 0) + 1) * is_far
+            streaks = (self._streaks.get(key, 0) + 1) * is_far
+            self._streaks[key] = streaks
             needed = 1 if is_exact or self._steps == 1 else _STEPS_IN_A_ROW
             self.inputs.device_checks.add(streaks >= needed, self._about_gradients(key), at_once=self._steps == 1)
 
@@ -103,7 +105,7 @@ class GradientChecks:
 
 def _buckets(params: list[Tensor]) -> Iterator[list[Tensor]]:
     """Each has one dtype, and lies on one device."""
-    kinds: dict[Any, list[Tensor]] = {}
+    kinds: dict[tuple[torch.dtype, bool], list[Tensor]] = {}
     for param in params:
         kinds.setdefault((param.dtype, local(param).is_cpu), []).append(param)
     for kind in kinds.values():

@@ -58,7 +58,7 @@ class SameBatchInputs:
         """Take the first rank's, if that differs."""
         self._compare([], _IN_A_STEP)
 
-    def start_batch(self, batch: Any) -> None:
+    def start_batch(self, batch: object) -> None:
         self._coordinator.request_batch_collective("starts a batch")
         self._check(batch, _IN_A_STEP, at_once=self._is_first)
         self._is_first = False
@@ -67,7 +67,7 @@ class SameBatchInputs:
         """Outside a step there is no batch, so this is what the first split layer gets."""
         self._check([whole], _IN_A_CALL, at_once=True)
 
-    def _check(self, batch: Any, about: tuple[str, str], at_once: bool) -> None:
+    def _check(self, batch: object, about: tuple[str, str], at_once: bool) -> None:
         leaves = [leaf for leaf in tree_leaves(batch) if not huggingface.is_cache(leaf)]
         tensors = [t for t in tensors_within(leaves, set()) if not isinstance(t, DTensor) and t.layout == torch.strided]
         others = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
@@ -77,7 +77,8 @@ class SameBatchInputs:
             self.device_checks.add(self._differ(on_device), message, at_once)
 
     def _compare(self, entries: list[str], about: tuple[str, str]) -> None:
-        described, drawn = zlib.crc32(repr(entries).encode()), _digest(random_states(self._device))
+        described = zlib.crc32(repr(entries).encode())
+        drawn = _digest(random_states(self._device))
         has_same_batch, has_same_random_state = agreements.same_inputs(self._peers, described, drawn)
         if not has_same_batch:
             rows = itertools.zip_longest(*agreements.reports(self._peers, entries), fillvalue="nothing")
@@ -92,7 +93,8 @@ class SameBatchInputs:
         samples = [tensor.flatten()[:: tensor.numel() // _SAMPLED | 1] for tensor in tensors]
         values = torch.cat([(t.real if t.is_complex() else t).double().nan_to_num(0, 0, 0) for t in samples])
         lowest, highest = bounds_over(self._group, values)
-        lengths, flags = [len(sample) for sample in samples], []
+        lengths = [len(sample) for sample in samples]
+        flags = []
         for tensor, gaps, sizes in zip(
             tensors, (highest - lowest).split(lengths), highest.maximum(-lowest).split(lengths), strict=True
         ):
@@ -100,7 +102,7 @@ class SameBatchInputs:
             flags.append(is_far | ((gaps > 0.1 * sizes).sum() > len(gaps) / 2))
         return torch.stack(flags)
 
-    def _about_tensors(self, entries: list[Any], about: tuple[str, str], flags: list[bool]) -> str:
+    def _about_tensors(self, entries: list[str | None], about: tuple[str, str], flags: list[bool]) -> str:
         return self._message(f"other values in {entries[flags.index(True)]}", about)
 
     def _message(self, found: str, about: tuple[str, str]) -> str:
@@ -108,7 +110,7 @@ class SameBatchInputs:
         return f"The ranks of a tensor group must get the same {about[0]}, but {ranks} got {found}. {about[1]}"
 
 
-def _described(value: Any) -> str | None:
+def _described(value: object) -> str | None:
     """With a checksum of what lies on the host."""
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         return f"an array of shape {value.shape} with checksum {zlib.crc32(value.tobytes())}"

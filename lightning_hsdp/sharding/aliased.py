@@ -30,8 +30,10 @@ def find_aliased(root: nn.Module, topology: Topology) -> set[str]:
         if slot.is_parameter and _stays_in_place(slot.tensor, topology.device) and not has_one_user(slot.tensor):
             by_storage[storage_id(slot.tensor)].append(slot)
     own = [slot.tensor for slots in by_storage.values() for slot in slots]
-    held = aliases.referenced_anywhere(by_storage, own) if by_storage else set()
-    mine = {slot.name for storage, slots in by_storage.items() if storage in held or _overlap(slots) for slot in slots}
+    referenced = aliases.referenced_anywhere(by_storage, own) if by_storage else set()
+    mine = {
+        slot.name for storage, slots in by_storage.items() if storage in referenced or _overlap(slots) for slot in slots
+    }
     names = sorted(set[str]().union(*topology.world.gather(mine)))
     if names:
         rank_zero_warn(
@@ -44,7 +46,7 @@ def find_aliased(root: nn.Module, topology: Topology) -> set[str]:
 def find_pinned(root: nn.Module, topology: Topology) -> set[str]:
     """On all ranks: the names of those that any rank cannot shard for another reason than their memory."""
     slots = [slot for slot in slots_of(root) if slot.is_parameter and issubclass(slot.tensor.__class__, nn.Parameter)]
-    scripted = _held_by_torchscript(root) if any_is_referenced_by_torch(slot.tensor for slot in slots) else set()
+    scripted = _in_scripted_modules(root) if any_is_referenced_by_torch(slot.tensor for slot in slots) else set()
     reasons: dict[str, Callable[[Tensor], bool]] = {
         "belong to a traced or scripted module too. To have them sharded, trace a `copy.deepcopy`": (
             lambda param: id(param) in scripted
@@ -55,7 +57,8 @@ def find_pinned(root: nn.Module, topology: Topology) -> set[str]:
         "have a class that overrides a tensor's methods. To have them sharded, use `nn.Parameter`": _overrides_tensor,
     }
     mine = {reason: {slot.name for slot in slots if applies(slot.tensor)} for reason, applies in reasons.items()}
-    everyones, found = topology.world.gather(mine), set[str]()
+    everyones = topology.world.gather(mine)
+    found: set[str] = set()
     for reason in reasons:
         if names := set[str]().union(*(each[reason] for each in everyones)):
             rank_zero_warn(f"Parameters such as `{min(names)}` stay whole on every rank, since they {reason}.")
@@ -63,7 +66,7 @@ def find_pinned(root: nn.Module, topology: Topology) -> set[str]:
     return found
 
 
-def _held_by_torchscript(root: nn.Module) -> set[int]:
+def _in_scripted_modules(root: nn.Module) -> set[int]:
     """The identities of the parameters of all scripted modules in the process, apart from the model's own."""
     gc.collect()
     own = set(map(id, root.modules()))

@@ -1,7 +1,7 @@
 """Which weights are gathered in half under autocast, and who sees those copies.
 
 Autocast rounds a weight only for the operators on its list. So a weight travels in half only if its layer's class is
-known to pass it to such an operator, and only that layer's ``forward`` gets the copy. The module goes on holding the
+known to pass it to such an operator, and only that layer's ``forward`` gets the copy. The module keeps the
 shard, from which any other code gets the stored values.
 """
 
@@ -11,17 +11,14 @@ import inspect
 import itertools
 from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType, MethodType
-from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
 from lightning_hsdp.config.settings import ShardingOptions
+from lightning_hsdp.parallel import Layer
 from lightning_hsdp.sharding.units import UnitPlan
 from lightning_hsdp.weights.slots import Slot
-
-if TYPE_CHECKING:
-    from lightning_hsdp.parallel.tensor.layers import Layer
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 # GPT-2's linear layer.
@@ -29,13 +26,13 @@ _CONV1D = "transformers.pytorch_utils", "Conv1D"
 _PARAMETERS = ("weight", "bias")
 
 
-def gathered_in_half(plan: UnitPlan, options: ShardingOptions, split: Sequence["Layer"] = ()) -> set[Slot]:
+def gathered_in_half(plan: UnitPlan, options: ShardingOptions, layers: Sequence[Layer] = ()) -> set[Slot]:
     """None of the root's, which any code in a step may use, and none with offload, whose shards are on the host."""
     if options.dtypes.autocast is None or options.dtypes.param is not None or options.cpu_offload:
         return set()
     found = set()
     # A split layer has its own way to compute with the parameters that it does not slice.
-    unsliced = {(layer.module, name) for layer in split for name in _PARAMETERS if name not in layer.slices}
+    unsliced = {(layer.module, name) for layer in layers for name in _PARAMETERS if name not in layer.slices}
     for unit, slots in list(plan.units.items())[:-1]:
         named = {name for module in unit.modules() for name in _layers_reached_into(module)}
         for slot in slots:
@@ -58,12 +55,13 @@ def _layers_reached_into(module: nn.Module) -> Iterator[str]:
 
     Only speed depends on this. Such a weight would otherwise take an all-gather of its own at each use.
     """
-    waiting, seen = ["forward"], {"forward"}
+    waiting = ["forward"]
+    seen = {"forward"}
     while waiting:
         method = inspect.getattr_static(module, waiting.pop(), None)
-        code = (
-            getattr(inspect.unwrap(method), "__code__", None) if isinstance(method, FunctionType | MethodType) else None
-        )
+        if not isinstance(method, FunctionType | MethodType):
+            continue
+        code = getattr(inspect.unwrap(method), "__code__", None)
         if code is not None:
             layers, names = _read(code)
             yield from layers

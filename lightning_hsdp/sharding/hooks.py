@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
+from lightning_hsdp import runtime
 from lightning_hsdp._torch.fsdp2.modules import hide_from_transformers
 from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp.support.patches import Patches
@@ -37,12 +38,25 @@ def checkpoint_activations(
     patches.replace(module, "Module.forward", checkpointed)
 
 
+@runtime.shared
+def _ignore_rnn_warning(patches: Patches) -> None:
+    before = list(warnings.filters)
+    warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+    added = warnings.filters[0]
+
+    def remove() -> None:
+        if added not in before:
+            warnings.filters = [each for each in warnings.filters if each != added]
+
+    patches.undo_with("warnings.filters.rnn", remove)
+
+
 def keep_weights_apart(module: nn.RNNBase, patches: Patches) -> None:
     """Stop an RNN from moving its gathered weights into cuDNN's buffer, where later gathers would not reach them.
 
     cuDNN then copies them in each call, which costs the same as flattening after each gather.
     """
-    warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+    _ignore_rnn_warning.keep_for(patches)
     patches.replace(module, "RNNBase.flatten_parameters", lambda: None)
 
 
@@ -57,9 +71,10 @@ def keep_dtypes(root: nn.Module, slots: list[Slot], units: list[Unit]) -> None:
 
     kept = {id(s.tensor) for s in slots if is_marked(s) or s.tensor.itemsize == 1 or not s.tensor.is_floating_point()}
     for unit in units:
-        for param in (param for param in unit.params if id(param.shard) in kept):
-            param.gather_in(None)
-            unit.has_mixed_dtypes = True
+        for param in unit.params:
+            if id(param.shard) in kept:
+                param.gather_in(None)
+                unit.has_mixed_dtypes = True
 
 
 def keep_layer_drop(root: nn.Module) -> bool:
@@ -73,7 +88,7 @@ def keep_layer_drop(root: nn.Module) -> bool:
 def match_input_dtype(module: nn.Module) -> RemovableHandle:
     """Autocast on CPU, unlike on CUDA, leaves norms alone, and they reject float32 input to half weights."""
 
-    def hook(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def hook(module: nn.Module, args: tuple[object, ...]) -> tuple[object, ...]:
         dtype = next(module.parameters(recurse=False)).dtype
         if args and isinstance(args[0], Tensor) and args[0].dtype == torch.float32:
             return (args[0].to(dtype), *args[1:])

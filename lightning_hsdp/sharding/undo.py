@@ -1,7 +1,5 @@
 """Turning a sharded model back into a plain one, and carrying what users have put on a parameter to its successor."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -49,7 +47,7 @@ def plain_parameter(shard: Tensor, value: Tensor) -> nn.Parameter:
     return param
 
 
-def whole_class(param: Any) -> type[nn.Parameter]:
+def whole_class(param: Tensor) -> type[nn.Parameter]:
     """The class that it has when it is whole."""
     return param.__class__ if issubclass(param.__class__, nn.Parameter) else vars(param).get(CLASS, nn.Parameter)
 
@@ -62,7 +60,7 @@ def _tags(param: Tensor) -> dict[str, object]:
 def take_place_of(old: Tensor, slot: Slot) -> None:
     """The slot has been given another tensor. Its modules get the old object back, with that one's contents."""
     new = slot.tensor
-    _hand_over(old, new)
+    _copy_hooks_and_tags(old, new)
     if become(old, new, whole_class(old)):
         slot.put(old)
     else:
@@ -70,7 +68,7 @@ def take_place_of(old: Tensor, slot: Slot) -> None:
         redirect_to(old, new)
 
 
-def _hand_over(old: Tensor, new: Tensor) -> None:
+def _copy_hooks_and_tags(old: Tensor, new: Tensor) -> None:
     """Keep its gradient hooks, and the tags that users put on parameters, such as one for no weight decay."""
     vars(new).update(_tags(old))
     if isinstance(new, DTensor) and whole_class(old) is not nn.Parameter:
@@ -78,5 +76,6 @@ def _hand_over(old: Tensor, new: Tensor) -> None:
     before, after = gradient_hooks(old)
     before = vars(old).get(HOOKS, before)
     if before and isinstance(new, DTensor):  # They belong on the gathered copy, which does not exist yet.
-        vars(new)[HOOKS], before = before, None
+        vars(new)[HOOKS] = before
+        before = None
     take_over_hooks(new, before, after)

@@ -23,12 +23,13 @@ from lightning_hsdp.weights.slots import Slot, children_first, slots_of
 _ROUTED = re.compile("expert|head|branch|adapter|task|route|lora", re.IGNORECASE)
 # In parameters. A smaller block computes for less time than its collectives take to start, so "auto" leaves it in the
 # root, unless all such blocks together would take too much memory when they are gathered at once.
-SMALL_BLOCK, _MOST_JOINED = 2**20, 2**23
+SMALL_BLOCK = 2**20
+_MOST_JOINED = 2**23
 
 
 @dataclass
 class UnitPlan:
-    """Who holds what. ``units`` lists children before their parents, and the root last."""
+    """Which unit owns which tensors. ``units`` lists children before their parents, and the root last."""
 
     units: dict[nn.Module, list[Slot]]
     # Parameters that stay whole on every rank. They are also listed under their unit.
@@ -44,12 +45,13 @@ class UnitPlan:
     def above_root_parameters(self) -> set[nn.Module]:
         """The modules whose calls may need the root's weights. As in a unit, those inside a joined block are left out."""
         *_, in_root = self.units.values()
-        joined, found = set(self.joined), set[nn.Module]()
-        for path in (
-            path for slot in in_root if slot.is_parameter and slot not in self.replicated for path in slot.paths
-        ):
-            end = next((depth for depth, module in enumerate(path, 1) if module in joined), len(path))
-            found.update(path[:end])
+        joined = set(self.joined)
+        sharded = [slot for slot in in_root if slot.is_parameter and slot not in self.replicated]
+        found: set[nn.Module] = set()
+        for slot in sharded:
+            for path in slot.paths:
+                end = next((depth for depth, module in enumerate(path, 1) if module in joined), len(path))
+                found.update(path[:end])
         return found
 
 
@@ -102,7 +104,7 @@ def _class_name(module: nn.Module) -> str:
     return plain_class(module).__name__
 
 
-def _instances(argument: str, wanted: Any, root: nn.Module) -> list[nn.Module]:
+def _instances(argument: str, wanted: type | str, root: nn.Module) -> list[nn.Module]:
     def matches(cls: type) -> bool:
         return wanted in (cls, cls.__name__, f"{cls.__module__}.{cls.__qualname__}")
 
@@ -137,7 +139,8 @@ def _automatic(module: nn.Module, declared: set[str]) -> Iterator[nn.Module]:
 def _too_small(blocks: list[nn.Module]) -> list[nn.Module]:
     """The smallest come first, and blocks of one size are treated alike."""
     sizes = {block: _size(block) for block in blocks}
-    joined = largest_joined = 0
+    joined = 0
+    largest_joined = 0
     for size, count in sorted(Counter(sizes.values()).items()):
         joined += size * count
         if size >= SMALL_BLOCK or joined > _MOST_JOINED:
@@ -172,7 +175,9 @@ def _by_size(module: nn.Module, policy: Any, chosen: list[nn.Module]) -> int:
     return size
 
 
-def ignored_slots(ignored: Any, root: nn.Module, slots: list[Slot]) -> set[Slot]:
+def ignored_slots(
+    ignored: Iterable[str | nn.Module | nn.Parameter] | None, root: nn.Module, slots: list[Slot]
+) -> set[Slot]:
     found: set[Slot] = set()
     by_tensor = {id(slot.tensor): slot for slot in slots}
     for item in ignored or ():
@@ -196,7 +201,8 @@ def plan_units(
     root: nn.Module, options: ShardingOptions, marked: Iterable[nn.Module] = (), kept_whole: Collection[str] = ()
 ) -> UnitPlan:
     """``marked`` are modules that the user made units by hand. They take the place of the automatic choice."""
-    chosen, joined = set(marked), []
+    chosen = set(marked)
+    joined = []
     if not (chosen and options.wrap_policy == "auto"):
         named = select("auto_wrap_policy", options.wrap_policy, root)
         joined = _too_small(named) if options.wrap_policy == "auto" else []

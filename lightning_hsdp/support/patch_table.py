@@ -3,7 +3,6 @@
 # Each target, with the reason why no public hook does the job.
 TABLE = {
     # From import on, since they come before any set-up.
-    "Module.load_state_dict": "Notes which weights the user has loaded, so that `pretrained` spares them.",
     "_AcceleratorConnector._check_and_init_precision": "It would build `FSDPPrecision`, which has no `64-true`.",
     "_CallbackConnector.on_trainer_init": "It would not say that a callback is for the other Lightning package.",
     "_CheckpointConnector._parse_ckpt_path": "Its search takes an error for an absence, before the ranks can agree.",
@@ -37,8 +36,10 @@ TABLE = {
     "sys.excepthook": "Fabric has no hook for an exception, which the other ranks must hear of.",
     "os._exit": "A Fabric rank that ends this way after its work must not be taken for dead.",
     # For as long as a model is sharded.
-    "Module.register_parameter": "A sharded parameter must not be replaced, and `parallelize_module` must leave a note.",
-    "Module.register_buffer": "One rank alone may save or read a buffer, so it must not be a split activation.",
+    "Module.register_parameter": "A sharded parameter must not be replaced, and torch's hook cannot be removed safely.",
+    "Module.register_buffer": "A buffer must not be a split activation, and torch's hook cannot be removed safely.",
+    "compiler.allow_in_graph": "The compiler must learn a split activation's class before it looks into these functions.",
+    "warnings.filters.rnn": "cuDNN would warn in each call that an RNN's gathered weights are not contiguous.",
     "flex_attention.py_impl": "It is no ordinary operator, and needs a rule for split activations.",
     "Module.register_hook": "The root is unsharded for any call, `load_state_dict` takes any layout, and a norm casts its input.",
     "Module.forward": "For recomputation, split layers and half copies, wrappers would change classes and names.",
@@ -48,6 +49,10 @@ TABLE = {
     "Module.__prepare_scriptable__": "TorchScript would keep the shards as the weights of its copy.",
     "PreTrainedModel.save_pretrained": "It would write one rank's shards.",
     "RNNBase.flatten_parameters": "It would move gathered weights to where later gathers do not reach them.",
+    # While a strategy has `pretrained`, or builds a model. The two `register_` rows above then note new tensors too.
+    "Module.load_state_dict": "It leaves no trace of which weights the user has loaded, and `pretrained` must spare them.",
+    "copy._reconstruct": "A copy of a module must inherit the notes on which of its weights were loaded.",
+    "Module.__getstate__": "Those notes must reach a spawned rank, and no other pickle.",
     # From set-up to teardown.
     "GradScaler.__class__": "The scaler, which may be the user's, becomes a subclass that checks shards.",
     "Module.zero_grad": "Inside a step, it would clear the gathered copies' gradients.",

@@ -13,8 +13,7 @@ from lightning_hsdp.checkpoint.opening import open_checkpoint, require_lightning
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.support.messages import RIGHT_IMPORTS
 from lightning_hsdp.trainer import internals
-from lightning_hsdp.weights.init.initialization import building_on_host
-from lightning_hsdp.weights.init.recording import Recording
+from lightning_hsdp.weights.init.initialization import RecordingWithLoads, building_on_host
 
 ModuleT = TypeVar("ModuleT", bound=LightningModule)
 
@@ -36,7 +35,7 @@ def load_from_checkpoint(
     with open_checkpoint(path, weights_only, HostGroup()) as stored:
         verify(stored, HostGroup())
         checkpoint = require_lightning_checkpoint(stored.load(None, 0, optimizers=False), stored.location)
-    recording = Recording()
+    recording = RecordingWithLoads()
     with warnings.catch_warnings(), building_on_host(), recording.running():
         warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
         module: Any = internals.instantiate_from_checkpoint(cls, checkpoint, strict=strict, **hyperparameters)

@@ -16,7 +16,7 @@ from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.engine.unsharding import FormerModel
 from lightning_hsdp.job import Job
 from lightning_hsdp.mesh.host import HostGroup
-from lightning_hsdp.sharding.apply import parameter_mesh
+from lightning_hsdp.parallel import parameter_mesh
 from lightning_hsdp.support.messages import listed, rank_zero_warn
 from lightning_hsdp.trainer import internals
 from lightning_hsdp.trainer.resume import Resume

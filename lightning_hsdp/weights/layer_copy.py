@@ -18,13 +18,13 @@ class LayerCopy:
     # The dtype of the autocast that would round the weight in the same way, if the copy is only fit for that.
     rounded_for: torch.dtype | None = None
 
-    def gathered_for(self, held: Tensor) -> Tensor | None:
-        """None outside the unit's forward, and if the module has ``held`` from ``functional_call``."""
+    def gathered_for(self, param: Tensor) -> Tensor | None:
+        """The copy to use for the module's ``param``. There is none outside the unit's forward, or under ``functional_call``."""
         gathered = self.gathered
-        if held is not self.shard or gathered is None or hasattr(type(gathered), "IS_PROXY"):
+        if param is not self.shard or gathered is None or hasattr(type(gathered), "IS_PROXY"):
             return None
-        if not torch.compiler.is_compiling() and gathered.requires_grad != held.requires_grad:
-            gathered.requires_grad_(held.requires_grad)
+        if not torch.compiler.is_compiling() and gathered.requires_grad != param.requires_grad:
+            gathered.requires_grad_(param.requires_grad)
         return gathered
 
     def is_too_coarse(self, gathered: Tensor) -> bool:

@@ -5,8 +5,9 @@ Another object takes its place, and the old one passes every use on to that succ
 
 import copy
 import functools
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,12 +17,14 @@ from lightning_hsdp._torch.autograd import take_over_hooks
 from lightning_hsdp._torch.tensors import set_own_data, set_type, tree_map_only
 from lightning_hsdp.weights.slots import REPLACED
 
+T = TypeVar("T")
+
 _SUCCESSOR = "_hsdp_successor"
 _OWN = {"__class__", "__dict__", "__deepcopy__", "__torch_function__", "__torch_dispatch__", REPLACED}
 
 
 class ReplacedTensor:
-    """Comes first among the bases of a tensor that another has taken the place of."""
+    """The first base of a tensor that another has replaced. It sends every use to that successor."""
 
     __slots__ = ()
 
@@ -31,37 +34,49 @@ class ReplacedTensor:
                 return getattr(successor(self), name)
         return super().__getattribute__(name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(successor(self), name, successor(value))
 
     def __delattr__(self, name: str) -> None:
         delattr(successor(self), name)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return copy.deepcopy(successor(self), memo)
 
     def __repr__(self) -> str:
         return repr(successor(self))
 
-    def full_tensor(self, **_: Any) -> Tensor:
+    def full_tensor(self, **_: object) -> Tensor:
         return successor(self)
 
     to_local = full_tensor
 
     @classmethod
     @torch.compiler.disable
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls,
+        func: Callable[..., T],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> T:
         args, kwargs = tree_map_only(ReplacedTensor, successor, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        cls,
+        func: Callable[..., T],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> T:
         """For a call from C++, such as a collective's."""
         return cls.__torch_function__(func, types, args, kwargs)
 
 
 def successor(tensor: Any) -> Any:
-    """What stands in its place now. That is the tensor itself, unless it has been replaced."""
+    """The tensor that is in its place now. That is the tensor itself, unless it has been replaced."""
     while isinstance(tensor, ReplacedTensor):
         tensor = vars(tensor)[_SUCCESSOR]
     return tensor

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -13,9 +12,13 @@ MODEL = "_hsdp_model"
 # Set on each parameter that another has taken the place of, to the parameter's name.
 REPLACED = "_hsdp_replaced"
 # Set on a sharded tensor: what the engine knows of it, and its gradient hooks.
-RECORD, HOOKS = "_hsdp_values", "_hsdp_hooks"
+RECORD = "_hsdp_values"
+HOOKS = "_hsdp_hooks"
 # Set on a shard whose parameter had a class of the user's, to that class.
 CLASS = "_hsdp_class"
+
+# The modules from the root down to one.
+ModulePath = tuple[nn.Module, ...]
 
 
 @dataclass(eq=False)
@@ -26,7 +29,7 @@ class Slot:
     names: list[str] = field(default_factory=list)
     holders: list[tuple[nn.Module, str]] = field(default_factory=list)
     # For each holder, the modules from the root down to it.
-    paths: list[tuple[nn.Module, ...]] = field(default_factory=list)
+    paths: list[ModulePath] = field(default_factory=list)
     # All of the model's slots, by the identity of the tensor that each was last given.
     _by_tensor: dict[int, "Slot"] = field(default_factory=dict, repr=False)
 
@@ -58,11 +61,11 @@ class Slot:
         slot = self._by_tensor.get(id(tensor))
         return slot if slot is not None and slot.tensor is tensor else None
 
-    def _table(self, module: nn.Module) -> dict[str, Any]:
+    def _table(self, module: nn.Module) -> dict[str, Tensor]:
         return own_parameters(module) if self.is_parameter else own_buffers(module)
 
 
-def walk(module: nn.Module, prefix: str = "", above: tuple[nn.Module, ...] = ()) -> Iterator[tuple[str, tuple]]:
+def walk(module: nn.Module, prefix: str = "", above: ModulePath = ()) -> Iterator[tuple[str, ModulePath]]:
     """Every route from the root to a module, as its key prefix and the modules on the way."""
     path = (*above, module)
     yield prefix, path
@@ -90,7 +93,7 @@ def plain_name(name: str) -> str:
     return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
 
 
-def tensors_within(value: Any, seen: set[int]) -> Iterator[Tensor]:
+def tensors_within(value: object, seen: set[int]) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif id(value) not in seen and not isinstance(value, nn.Module | type):

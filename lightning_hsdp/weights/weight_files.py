@@ -5,7 +5,7 @@ import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -15,8 +15,11 @@ from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.support.extras import require
 from lightning_hsdp.support.messages import listed, rank_zero_warn
 
-SINGLE, INDEX, ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"
-_WEIGHTS, _SETTINGS = ["model*.safetensors", INDEX], ["config.json", "generation_config.json"]
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+ADAPTER = "adapter_model.safetensors"
+_WEIGHTS = ["model*.safetensors", INDEX]
+_SETTINGS = ["config.json", "generation_config.json"]
 _DTYPES = {
     "BOOL": torch.bool,
     "F64": torch.float64,
@@ -114,9 +117,15 @@ def _choose_files(source: str, folder: Path, config: dict[str, Any], for_transfo
 
 
 @dataclass
-class _Place:
+class _FilePosition:
     path: Path
     offset: int
+
+
+class _HeaderEntry(TypedDict):
+    dtype: str
+    shape: list[int]
+    data_offsets: list[int]
 
 
 class WeightFiles:
@@ -127,7 +136,7 @@ class WeightFiles:
         self.config = _read_json(path / "config.json") if self.folder and (path / "config.json").is_file() else {}
         # Each tensor's shape and dtype, on the meta device.
         self.tensors: dict[str, Tensor] = {}
-        self._places: dict[str, _Place] = {}
+        self._positions: dict[str, _FilePosition] = {}
         files = _choose_files(source, path, self.config, for_transformers) if self.folder else [path]
         is_listed = (path / INDEX).is_file()
         for file in sorted(files, key=lambda file: file.name == SINGLE):
@@ -141,21 +150,22 @@ class WeightFiles:
                 if entry["dtype"] not in _DTYPES:
                     raise quantized(source, f"`{key}` is stored as {entry['dtype']}")
                 self.tensors[key] = torch.empty(entry["shape"], dtype=_DTYPES[entry["dtype"]], device="meta")
-                self._places[key] = _Place(file, start + entry["data_offsets"][0])
+                self._positions[key] = _FilePosition(file, start + entry["data_offsets"][0])
 
     def read(self, key: str, rows: slice | None = None) -> Tensor:
-        like, place = self.tensors[key], self._places[key]
+        like = self.tensors[key]
+        position = self._positions[key]
         result = torch.empty(
             like.shape if rows is None else (rows.stop - rows.start, *like.shape[1:]), dtype=like.dtype, device="cpu"
         )
-        with place.path.open("rb") as file:
-            file.seek(place.offset + (0 if rows is None else rows.start * math.prod(like.shape[1:]) * like.itemsize))
+        with position.path.open("rb") as file:
+            file.seek(position.offset + (0 if rows is None else rows.start * math.prod(like.shape[1:]) * like.itemsize))
             if file.readinto(as_bytes(result).numpy()) != result.nbytes:  # type: ignore[arg-type]
-                raise OSError(f"The file {place.path} was cut short while `pretrained` was reading it.")
+                raise OSError(f"The file {position.path} was cut short while `pretrained` was reading it.")
         return result
 
 
-def _read_header(path: Path) -> tuple[dict[str, Any], int]:
+def _read_header(path: Path) -> tuple[dict[str, _HeaderEntry], int]:
     """The entries of the file's tensors, and where their bytes begin."""
     safetensors = require("safetensors", "`pretrained`")
     try:

@@ -324,15 +324,17 @@ def test_loaded_weights_are_kept_and_a_random_start_is_replaced():
         return model
 
     def body():
+        trainer = hsdp("cpu", 2, {"pretrained": "base"})
+
         def outcome(model):
             with told() as messages:
-                found = predict(hsdp("cpu", 2, {"pretrained": "base"}), model)
+                found = predict(trainer, model)
             return found, about(messages, "`pretrained`")
 
         on_first = Wrapper(lambda: T.LlamaForCausalLM.from_pretrained("mine")) if rank() == 0 else empty()
         loaded = [on_first, by_state_dict(lambda: build("llama")), by_state_dict(empty().build, assign=True)]
         with pytest.raises(ValueError, match="Weights were loaded into tensors on the meta device"):
-            outcome(by_state_dict(empty().build))
+            predict(hsdp("cpu", 2, {"pretrained": "base"}), by_state_dict(empty().build))
         return list(map(outcome, loaded)), outcome(Wrapper(lambda: build("llama"))), outcome(empty())
 
     loaded, random, meta = run(body, 2)[0]

@@ -27,7 +27,7 @@ from lightning_hsdp.engine.proxy.tracker import ShardTracker
 from lightning_hsdp.engine.proxy.writable_copy import CopyKind
 from lightning_hsdp.engine.visits import Visits
 from lightning_hsdp.mesh.placement import box_in_slice, box_shape, slice_box
-from lightning_hsdp.parallel import Axis
+from lightning_hsdp.parallel import join_slices
 from lightning_hsdp.sharding.undo import whole_class
 from lightning_hsdp.support.messages import rank_zero_warn
 
@@ -179,7 +179,7 @@ class ParameterRecord(ShardRecord):
         if self.is_split:
             for dim, length in enumerate(self.spec.shape):
                 if grad.shape[dim] != length:
-                    grad = Axis.of(self.spec.mesh).join(grad, dim, length)
+                    grad = join_slices(grad, self.spec.mesh, dim, length)
         return grad
 
     # Views of the gathered copy

@@ -1,17 +1,18 @@
 """An activation of which each rank has a slice, and which acts as the whole tensor.
 
-It has the whole tensor's shape, and lies below autograd, so backward and custom functions meet it too. An operator runs
+It has the whole tensor's shape, and lies below autograd, so backward and custom functions get it too. An operator runs
 on the slices if `rules.py` knows that this gives its result. Any other gathers them first.
 """
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, SupportsIndex
 
 import torch
-from torch import Tensor
-from torch.nn.modules.module import register_module_buffer_registration_hook
+from torch import Tensor, nn
 
 from lightning_hsdp import runtime
 from lightning_hsdp._torch.autograd import is_filling_a_grad
+from lightning_hsdp._torch.compiler import OpOverload, allow_in_graph
 from lightning_hsdp._torch.tensors import (
     decomposed,
     give_full_tensors_to_flex_attention,
@@ -24,16 +25,20 @@ from lightning_hsdp._torch.tensors import (
     written_arguments,
 )
 from lightning_hsdp.parallel.tensor import rules
-from lightning_hsdp.parallel.tensor.axis import Axis, Cut, unsplit
+from lightning_hsdp.parallel.tensor.axis import Axis, AxisContext, Cut, unsplit
 from lightning_hsdp.parallel.tensor.parts import Geometry, Part
 from lightning_hsdp.support.messages import rank_zero_warn
 from lightning_hsdp.support.patches import Patches
+from lightning_hsdp.weights.registration import on_new_buffer
+
+# What the compiler keeps of a split tensor besides its slice: the two numbers of its `Cut`, and that of its axis.
+_Flattened = tuple[int, int, int]
 
 
-class _Memory:
+class _SharedMemory:
     """What a split tensor and its views have in common.
 
-    Once a view or an edit has crossed the slices, each rank keeps all of it in ``whole``, so that they stay aliases.
+    Once a view or an edit has reached beyond one slice, each rank keeps all of it in ``whole``, so that they stay aliases.
     """
 
     def __init__(self, part: Part) -> None:
@@ -45,20 +50,22 @@ class SplitTensor(Tensor):
     """``part`` and ``memory`` hold its values. It is made by `as_split`, or by an operator."""
 
     part: Part
-    memory: _Memory
+    memory: _SharedMemory
     __torch_function__ = no_torch_function
 
     @staticmethod
-    def __new__(cls, part: Part, memory: _Memory | None = None) -> "SplitTensor":
+    def __new__(cls, part: Part, memory: _SharedMemory | None = None) -> "SplitTensor":
         tensor = without_memory(cls, *part.geometry, part.local.dtype, part.local.device)
         tensor.part = part
-        tensor.memory = memory or _Memory(part)
+        tensor.memory = memory or _SharedMemory(part)
         refuse_pointers(tensor)
         return tensor
 
     @classmethod
     @torch.compiler.disable
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        cls, func: OpOverload, types: object, args: Any = (), kwargs: dict[str, object] | None = None
+    ) -> object:
         return _run(func, args, kwargs or {})
 
     @property
@@ -91,7 +98,7 @@ class SplitTensor(Tensor):
         return _Gather.apply(self)
 
     def take_memory_of(self, whole: Tensor) -> None:
-        self.memory = _Memory(self.part)
+        self.memory = _SharedMemory(self.part)
         self.memory.whole = whole.new_empty(0).set_(whole.untyped_storage())
         set_geometry(self, whole)
 
@@ -133,10 +140,10 @@ class SplitTensor(Tensor):
     def tolist(self) -> Any:
         return self.gather_for("`tolist`").tolist()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return self.gather_for("`pickle`").__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self.gather_for("`deepcopy`").clone()
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -145,24 +152,24 @@ class SplitTensor(Tensor):
 
     # For the compiler.
 
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+    def __tensor_flatten__(self) -> tuple[list[str], _Flattened]:
         return ["local"], (*self.part.cut, self.part.axis.number)
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, stride: Any) -> "SplitTensor":
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], context: _Flattened, shape: Sequence[int], stride: Sequence[int]
+    ) -> "SplitTensor":
         dim, outer, number = context
         return SplitTensor(Part(inner["local"], Cut(dim, outer), Axis.numbered(number), Geometry(shape, stride, 0)))
 
 
-def _as_tangent(grad: Tensor, context: Any, expected: type = SplitTensor) -> Tensor | None:
+def _as_tangent(grad: Tensor, context: _Flattened, expected: type = SplitTensor) -> Tensor | None:
     """For a compiled backward, which has counted on a gradient of the ``expected`` class and cut."""
     if expected is not SplitTensor:
         return grad.gather_for("a compiled backward") if isinstance(grad, SplitTensor) and expected is Tensor else None
     dim, outer, number = context
-    axis, whole = (
-        Axis.numbered(number),
-        grad.gather_for("a compiled backward") if isinstance(grad, SplitTensor) else grad,
-    )
+    axis = Axis.numbered(number)
+    whole = grad.gather_for("a compiled backward") if isinstance(grad, SplitTensor) else grad
     return SplitTensor(Part.of(axis.own(whole, Cut(dim, outer)).contiguous(), Cut(dim, outer), axis, grad.shape[dim]))
 
 
@@ -177,34 +184,41 @@ def split_activations(patches: Patches) -> None:
     """For as long as a model has split layers."""
     patches.replace(Tensor, "Tensor.__coerce_same_metadata_as_tangent__", _as_tangent)
     give_full_tensors_to_flex_attention(SplitTensor, _gathered_for_flex_attention, patches)
-    # One rank alone may save or read a buffer.
-    hook = register_module_buffer_registration_hook(lambda module, name, buffer: unsplit(buffer))
-    patches.undo_with("Module.register_buffer", hook.remove)
+    on_new_buffer(_unsplit_buffer, patches)
+    for function in (unsplit, _from_slice, _to_slice):
+        allow_in_graph(function, patches)
 
 
-def _replaced(value: Any, change: Any) -> Any:
+def _unsplit_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> Tensor | None:
+    """One rank alone may save or read a buffer."""
+    return None if buffer is None else unsplit(buffer)
+
+
+def _map_split(value: Any, change: Callable[[SplitTensor], object]) -> Any:
     """An operator's arguments, with each split tensor changed. It is ten times as quick as torch's ``tree_map``."""
     if isinstance(value, SplitTensor):
         return change(value)
     if type(value) in (list, tuple):
-        return type(value)([_replaced(each, change) for each in value])
-    return {key: _replaced(each, change) for key, each in value.items()} if type(value) is dict else value
+        return type(value)([_map_split(each, change) for each in value])
+    return {key: _map_split(each, change) for key, each in value.items()} if type(value) is dict else value
 
 
-def _run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     if (result := decomposed(operator, args, kwargs)) is not NotImplemented:
         return result
     if operator_name(operator) in rules.WITHOUT_VALUES:
         return operator(args[0].part.local, *args[1:], **kwargs)
     # A parameter's gradient has to be a plain tensor.
     if not is_filling_a_grad():
-        operands = _replaced((args, kwargs), lambda each: each.part if each.memory.whole is None else each.turn_whole())
+        operands = _map_split(
+            (args, kwargs), lambda each: each.part if each.memory.whole is None else each.turn_whole()
+        )
         if (result := rules.run(operator, *operands)) is not NotImplemented:
             return _wrapped(result, operator, args[0] if args else None)
     return _run_on_wholes(operator, args, kwargs)
 
 
-def _wrapped(result: Any, operator: Any, first: Any) -> Any:
+def _wrapped(result: Any, operator: OpOverload, first: Any) -> Any:
     if isinstance(result, Part):
         if isinstance(first, SplitTensor) and result.local is first.part.local:
             return first
@@ -219,7 +233,7 @@ def _wrapped(result: Any, operator: Any, first: Any) -> Any:
     )
 
 
-def _run_on_wholes(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run_on_wholes(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     name = operator_name(operator)
 
     def whole(tensor: SplitTensor, is_alias: bool = False) -> Tensor:
@@ -229,10 +243,10 @@ def _run_on_wholes(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     # Only torch's own operators are sure to say what they write.
     may_alias = operator.is_view or operator.namespace != "aten" or name == "set_"
-    _replaced(
+    _map_split(
         (args, kwargs) if may_alias else written_arguments(operator, args, kwargs), lambda each: whole(each, True)
     )
-    operands, keywords = _replaced((args, kwargs), whole)
+    operands, keywords = _map_split((args, kwargs), whole)
     result = operator(*operands, **keywords)
     if torch.Tag.inplace_view in operator.tags and isinstance(args[0], SplitTensor):
         args[0].take_memory_of(result)
@@ -248,69 +262,71 @@ def _warn_of_gather(name: str) -> None:
 
 class _FromSlice(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, local: Tensor, dim: int, length: int, axis: Axis) -> Tensor:
-        context.dim, context.axis = dim, axis
+    def forward(context: AxisContext, local: Tensor, dim: int, length: int, axis: Axis) -> Tensor:
+        context.dim = dim
+        context.axis = axis
         axis.has_split_tensors = True
         return SplitTensor(Part.of(local.detach(), Cut(dim), axis, length))
 
     @staticmethod
-    def backward(context: Any, grad: Tensor) -> Any:
+    def backward(context: AxisContext, grad: Tensor) -> tuple[Tensor, None, None, None]:
         return _to_slice(grad, context.dim, context.axis.number), None, None, None
 
 
 class _ToSlice(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, tensor: SplitTensor) -> Tensor:
-        context.dim, context.axis = tensor.part.cut.dim, tensor.part.axis
+    def forward(context: AxisContext, tensor: SplitTensor) -> Tensor:
+        context.dim = tensor.part.cut.dim
+        context.axis = tensor.part.axis
         context.length = tensor.shape[context.dim]
         return tensor.local.detach()
 
     @staticmethod
-    def backward(context: Any, grad: Tensor) -> Any:
+    def backward(context: AxisContext, grad: Tensor) -> Tensor:
         return _FromSlice.apply(grad, context.dim, context.length, context.axis)
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, tensor: SplitTensor) -> Tensor:
+    def forward(context: AxisContext, tensor: SplitTensor) -> Tensor:
         whole = tensor.gather_for("the next layer")
         return whole if tensor.memory.whole is None else whole.clone()
 
     @staticmethod
-    def backward(context: Any, grad: Tensor) -> Any:
+    def backward(context: AxisContext, grad: Tensor) -> Tensor:
         return grad
 
 
 class _PlainGradient(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, tensor: Tensor) -> Tensor:
+    def forward(context: AxisContext, tensor: Tensor) -> Tensor:
         return tensor.clone()
 
     @staticmethod
-    def backward(context: Any, grad: Tensor) -> Any:
+    def backward(context: AxisContext, grad: Tensor) -> Tensor:
         return unsplit(grad)
 
 
 def with_plain_gradient(whole: Tensor) -> Tensor:
-    """For a plain tensor that was computed from slices, whose backward must not meet a split one."""
+    """For a plain tensor that was computed from slices, whose backward must not get a split one."""
     return _PlainGradient.apply(whole) if whole.requires_grad else whole
 
 
 def split_dim(tensor: Tensor) -> int | None:
     """The dimension of which each rank has one chunk, if there is one."""
-    is_split = isinstance(tensor, SplitTensor) and tensor.part.cut.outer == 1
-    return tensor.part.cut.dim if is_split else None  # type: ignore[attr-defined]
+    if isinstance(tensor, SplitTensor) and tensor.part.cut.outer == 1:
+        return tensor.part.cut.dim
+    return None
 
 
-# The compiler puts these calls into its graph as they are, and looks inside only once it has the tensors' classes.
+# `split_activations` has the compiler put these two calls into its graph as they are, and look inside only once it has
+# the tensors' classes.
 
 
-@torch.compiler.allow_in_graph
 def _from_slice(local: Tensor, dim: int, length: int, axis: int) -> Tensor:
     return _FromSlice.apply(local, dim, length, Axis.numbered(axis))
 
 
-@torch.compiler.allow_in_graph
 def _to_slice(tensor: Tensor, dim: int, axis: int) -> Tensor:
     if isinstance(tensor, SplitTensor) and tensor.part.cut == Cut(dim) and tensor.memory.whole is None:
         return _ToSlice.apply(tensor)

@@ -4,25 +4,31 @@ A whole tensor is the same on all ranks of the group, and so is its gradient. Ea
 They come in pairs that are each other's backward, so a gradient penalty can differentiate them again.
 """
 
-import itertools
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
 from torch.distributed.device_mesh import DeviceMesh
 
+from lightning_hsdp import runtime
 from lightning_hsdp._torch.distributed import all_gather_in_graph, all_reduce_in_graph
 from lightning_hsdp._torch.tensors import is_traced
 from lightning_hsdp.mesh.axes import TENSOR
 from lightning_hsdp.mesh.placement import chunk
+from lightning_hsdp.support.patches import Patches
 
-_numbers = itertools.count()
-_axes: "WeakValueDictionary[int, Axis]" = WeakValueDictionary()
+
+@runtime.shared
+def _axes_by_number(patches: Patches) -> WeakValueDictionary[int, "Axis"]:
+    """Each axis has a lease on this table."""
+    return WeakValueDictionary()
 
 
 class Cut(NamedTuple):
@@ -39,7 +45,8 @@ class Cut(NamedTuple):
 class Axis:
     """This rank's place in its tensor group."""
 
-    group: Any
+    # None for a rank that is alone, and for an axis that only counts what it would send.
+    group: dist.ProcessGroup | None
     size: int
     rank: int
 
@@ -47,9 +54,10 @@ class Axis:
         # The engine's hook before each collective outside compiled code. It gets what this rank is about to do.
         self.before_collective: Callable[[str], None] = lambda action: None
         self.has_split_tensors = False
-        # Only a number can go into a compiled graph.
-        self.number = next(_numbers)
-        _axes[self.number] = self
+        # Only a number can go into a compiled graph. It is never used again, since a graph may outlive its axis.
+        self.number = uuid.uuid4().int % 2**62
+        self._table = _axes_by_number.lease()
+        self._table.state[self.number] = self
 
     @classmethod
     def of(cls, mesh: DeviceMesh) -> "Axis":
@@ -58,9 +66,12 @@ class Axis:
 
     @staticmethod
     def numbered(number: int) -> "Axis":
-        return _axes[int(number)]
+        axes = _axes_by_number.current
+        assert axes is not None
+        return axes[int(number)]
 
     def all_reduce(self, tensor: Tensor) -> None:
+        assert self.group is not None
         if is_traced(tensor):
             all_reduce_in_graph(tensor, self.group)
         else:
@@ -68,6 +79,7 @@ class Axis:
             dist.all_reduce(tensor, group=self.group)
 
     def all_gather(self, parts: list[Tensor], tensor: Tensor, user: str) -> None:
+        assert self.group is not None
         if is_traced(tensor):
             all_gather_in_graph(parts, tensor, self.group)
         else:
@@ -126,18 +138,29 @@ class Axis:
         return _Take.apply(unsplit(whole), dim % whole.ndim, self)
 
 
-@torch.compiler.allow_in_graph
 def unsplit(tensor: Tensor) -> Tensor:
     """On all ranks of the tensor group: a plain tensor in place of a `SplitTensor`, inside autograd."""
     return tensor.as_plain() if hasattr(type(tensor), "as_plain") else tensor  # type: ignore[attr-defined]
 
 
+def join_slices(part: Tensor, mesh: DeviceMesh, dim: int, length: int) -> Tensor:
+    """The full tensor from each rank's slice of a split parameter on ``mesh``, or of its gradient."""
+    return Axis.of(mesh).join(part, dim, length)
+
+
+def all_gather_with_gradient(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """The ranks' tensors, stacked. Backward gives each rank the sum of all ranks' gradients for its own tensor."""
+    axis = Axis(group, group.size(), group.rank())
+    return axis.spread(axis.join(tensor[None], 0, axis.size))
+
+
 def uses_a_slice(whole: Tensor, weights: set[int]) -> bool:
     """Whether its graph leads into a split region past any sum or join. ``weights`` are the identities of slices."""
-    waiting: list[Any] = [whole.grad_fn]
-    seen: set[Any] = {None}
+    waiting = [whole.grad_fn]
+    seen: set[Node] = set()
     while waiting:
-        if (node := waiting.pop()) not in seen:
+        node = waiting.pop()
+        if node is not None and node not in seen:
             seen.add(node)
             if not isinstance(node, BackwardCFunction):  # One of those is a sum or a join, or may hide one.
                 waiting += [edge[0] for edge in node.next_functions]
@@ -146,47 +169,59 @@ def uses_a_slice(whole: Tensor, weights: set[int]) -> bool:
     return False
 
 
+class AxisContext(Protocol):
+    """What the autograd functions of an axis keep for their backward."""
+
+    axis: Axis
+    dim: int
+    length: int
+
+
 class _SumOverRanks(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, term: Tensor, axis: Axis) -> Tensor:
-        context.axis, total = axis, term.clone(memory_format=torch.contiguous_format)
+    def forward(context: AxisContext, term: Tensor, axis: Axis) -> Tensor:
+        context.axis = axis
+        total = term.clone(memory_format=torch.contiguous_format)
         axis.all_reduce(total)
         # Torch 2.11's compiler gives a zero gradient to a function whose result was last written in place.
         return total.clone() if torch.compiler.is_compiling() else total
 
     @staticmethod
-    def backward(context: Any, grad: Tensor) -> Any:
+    def backward(context: AxisContext, grad: Tensor) -> tuple[Tensor, None]:
         return context.axis.spread(grad), None
 
 
 class _Spread(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, whole: Tensor, axis: Axis) -> Tensor:
+    def forward(context: AxisContext, whole: Tensor, axis: Axis) -> Tensor:
         context.axis = axis
         return whole.view_as(whole)
 
     @staticmethod
-    def backward(context: Any, grad: Tensor) -> Any:
+    def backward(context: AxisContext, grad: Tensor) -> tuple[Tensor, None]:
         return context.axis.sum(grad), None
 
 
 class _Join(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, part: Tensor, dim: int, length: int, axis: Axis) -> Tensor:
-        context.dim, context.axis = dim, axis
+    def forward(context: AxisContext, part: Tensor, dim: int, length: int, axis: Axis) -> Tensor:
+        context.dim = dim
+        context.axis = axis
         return axis.gather(part, Cut(dim), length, "a split layer")
 
     @staticmethod
-    def backward(context: Any, grad: Tensor) -> Any:
+    def backward(context: AxisContext, grad: Tensor) -> tuple[Tensor, None, None, None]:
         return context.axis.take(grad, context.dim), None, None, None
 
 
 class _Take(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, whole: Tensor, dim: int, axis: Axis) -> Tensor:
-        context.dim, context.length, context.axis = dim, whole.shape[dim], axis
+    def forward(context: AxisContext, whole: Tensor, dim: int, axis: Axis) -> Tensor:
+        context.dim = dim
+        context.length = whole.shape[dim]
+        context.axis = axis
         return axis.own(whole, Cut(dim)).clone(memory_format=torch.contiguous_format)
 
     @staticmethod
-    def backward(context: Any, grad: Tensor) -> Any:
+    def backward(context: AxisContext, grad: Tensor) -> tuple[Tensor, None, None]:
         return context.axis.join(grad, context.dim, context.length), None, None

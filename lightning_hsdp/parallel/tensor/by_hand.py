@@ -6,30 +6,28 @@ again. The module's forward then gets its slices as such ``DTensor``s, and runs 
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, TypeGuard
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
-from torch.nn.modules.module import (
-    register_module_parameter_registration_hook,
-)
+from torch.distributed.tensor import DTensor, Shard
 
 from lightning_hsdp import runtime
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.modules import own_buffers, own_parameters, take_forward_hooks
 from lightning_hsdp._torch.tensors import tree_leaves, tree_map_only, version
-from lightning_hsdp.mesh.placement import from_slice, split_of, whole
+from lightning_hsdp.mesh.placement import from_slice, whole
 from lightning_hsdp.parallel.tensor.activations import as_split, own_slice, split_dim, with_plain_gradient
 from lightning_hsdp.parallel.tensor.axis import Axis, unsplit
 from lightning_hsdp.parallel.tensor.layers import Forward, Layer, swapped_in
 from lightning_hsdp.support.patches import Patches
+from lightning_hsdp.weights.registration import on_new_parameter
 from lightning_hsdp.weights.replaced import redirect_to
 
 # For each module, the parameters that it had before it was split.
-_replaced: WeakKeyDictionary[nn.Module, dict[str, nn.Parameter]] = WeakKeyDictionary()
+_Originals = WeakKeyDictionary[nn.Module, dict[str, nn.Parameter]]
 
 
 @dataclass
@@ -38,41 +36,55 @@ class _Note:
 
     mesh: DeviceMesh | None = None
     # For each tensor, the dimension along which it is split, if any.
-    dims: dict[str, Any] = field(default_factory=dict)
+    dims: dict[str, int | None] = field(default_factory=dict)
     # Each hook, and whether it takes keyword arguments.
     before: list[tuple[Forward, bool]] = field(default_factory=list)
     after: list[tuple[Forward, bool]] = field(default_factory=list)
 
 
-_notes: WeakKeyDictionary[nn.Module, _Note] = WeakKeyDictionary()
+def _new_notes() -> WeakKeyDictionary[nn.Module, _Note]:
+    return WeakKeyDictionary()
 
 
-def _is_torchs_slice(tensor: Any) -> bool:
+def _notes() -> WeakKeyDictionary[nn.Module, _Note]:
+    """A note outlasts its run, but its mesh and hooks are of no use in another process group or in a module's copy."""
+    return runtime.for_this_world(_new_notes)
+
+
+def _is_torchs_slice(tensor: object) -> TypeGuard[DTensor]:
     return type(tensor) is DTensor and tensor.device_mesh.ndim == 1 and not vars(tensor).keys() - {"_is_param"}
 
 
-def _on_new_parameter(module: nn.Module, name: str, new: nn.Parameter | None) -> None:
-    old = own_parameters(module).get(name)
-    if _is_torchs_slice(new) and old is not None:
-        if isinstance(old, DTensor):  # The user ties it again.
-            _replaced.get(module, {}).pop(name, None)
-        else:
-            _replaced.setdefault(module, {})[name] = old
-
-
 @runtime.shared
-def watch_splits_by_hand(patches: Patches) -> None:
-    hook = register_module_parameter_registration_hook(_on_new_parameter)
-    patches.undo_with("Module.register_parameter", hook.remove)
+def watch_splits_by_hand(patches: Patches) -> _Originals:
+    """Keeps each parameter that ``parallelize_module`` replaces, since that has its ties and its initialization."""
+    originals = _Originals()
+
+    def keep_original(module: nn.Module, name: str, new: Tensor | None) -> Tensor | None:
+        old = own_parameters(module).get(name) if _is_torchs_slice(new) else None
+        if isinstance(old, DTensor):  # The user ties it again.
+            originals.get(module, {}).pop(name, None)
+        elif old is not None:
+            originals.setdefault(module, {})[name] = old
+        return new
+
+    on_new_parameter(keep_original, patches)
+    return originals
 
 
 def is_split_by_hand(root: nn.Module) -> bool:
-    return any(map(_is_torchs_slice, root.parameters())) or any(module in _notes for module in root.modules())
+    """Whether ``parallelize_module`` has split a part of the model, for this run or an earlier one."""
+    notes = _notes()
+    return any(map(_is_torchs_slice, root.parameters())) or any(module in notes for module in root.modules())
 
 
 def take_out(root: nn.Module, mesh: DeviceMesh) -> None:
     """On all ranks: make each module plain and whole again, with its ties."""
-    modules, wholes = dict(root.named_modules()), dict[int, Any]()
+    modules = dict(root.named_modules())
+    notes = _notes()
+    originals = watch_splits_by_hand.lease().state
+    # By the identity of each slice and of each original: the full tensor that takes its place, and the tensor itself.
+    wholes: dict[int, tuple[Tensor, Tensor]] = {}
     tensors = [
         (name, module, table, key, tensor)
         for name, module in modules.items()
@@ -80,14 +92,18 @@ def take_out(root: nn.Module, mesh: DeviceMesh) -> None:
         for key, tensor in table.items()
         if _is_torchs_slice(tensor)
     ]
-    for name, module, table, key, tensor in sorted(tensors, key=lambda each: each[3] not in _replaced.get(each[1], {})):
+    # Those with an original come first, so that a slice that the user has tied again gets that original too.
+    for name, module, table, key, tensor in sorted(tensors, key=lambda each: each[3] not in originals.get(each[1], {})):
         if tensor.device_mesh.mesh.tolist() != mesh.mesh.tolist():
             raise ValueError(
                 f"`{name}.{key}` was split by hand over ranks {tensor.device_mesh.mesh.tolist()}, but this rank's tensor group is {mesh.mesh.tolist()}."
                 ' Call `parallelize_module` on `device_mesh["tensor"]`.'
             )
-        note, old = _notes.setdefault(module, _Note()), _replaced.get(module, {}).pop(key, tensor)
-        note.mesh, note.dims[key] = tensor.device_mesh, split_of(tensor)
+        note = notes.setdefault(module, _Note())
+        note.mesh = tensor.device_mesh
+        (placement,) = tensor.placements
+        note.dims[key] = placement.dim if isinstance(placement, Shard) else None
+        old = originals.get(module, {}).pop(key, tensor)
         if id(old) not in wholes:
             wholes[id(old)] = _made_whole(f"{name}.{key}", tensor, old), old
         wholes[id(tensor)] = wholes[id(old)][0], tensor
@@ -100,11 +116,12 @@ def take_out(root: nn.Module, mesh: DeviceMesh) -> None:
         own.update({key: wholes[id(param)][0] for key, param in own.items() if id(param) in wholes})
         before, after = take_forward_hooks(module, "torch.distributed.tensor.")
         if before or after:
-            note = _notes.setdefault(module, _Note())
-            note.before, note.after = note.before + before, note.after + after
+            note = notes.setdefault(module, _Note())
+            note.before += before
+            note.after += after
 
 
-def _made_whole(name: str, split: DTensor, old: Any) -> Tensor:
+def _made_whole(name: str, split: DTensor, old: Tensor) -> Tensor:
     """The old parameter itself, if it can hold the values, since a meta one has its recorded initialization."""
     if split.is_meta and (old is split or version(split) or version(local(split))):
         raise ValueError(
@@ -122,17 +139,23 @@ def _made_whole(name: str, split: DTensor, old: Any) -> Tensor:
 
 @dataclass(eq=False)
 class ByHand(Layer):
-    note: _Note = field(default_factory=_Note)
-    mesh: Any = None
+    """A module that runs between the hooks of one of torch's styles."""
+
+    _: KW_ONLY
+    note: _Note
+    mesh: DeviceMesh
 
     def run(self, forward: Forward, axis: Axis, *args: Any, **kwargs: Any) -> Any:
-        module, note, tensors = self.module, self.note, {}
+        module = self.module
+        note = self.note
+        tensors = {}
         for name, dim in note.dims.items():
-            held = getattr(module, name)
-            part = self.own(name, axis) if name in self.slices else held
+            param = getattr(module, name)
+            part = self.own(name, axis) if name in self.slices else param
             part = part.full_tensor() if isinstance(part, DTensor) else part
             part = axis.take(part, dim) if dim is not None and name not in self.slices else part
-            tensors[name] = from_slice(part, note.mesh, dim, held.shape)
+            assert note.mesh is not None
+            tensors[name] = from_slice(part, note.mesh, dim, param.shape)
         if note.before:
             args, kwargs = self._between_styles(self._prepare, (args, kwargs), axis, stay=bool(note.dims))
         with swapped_in(module, tensors):
@@ -162,7 +185,8 @@ class ByHand(Layer):
         """
         before = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
         given = [_as_dtensor(tensor, self.mesh, axis) for tensor in before]
-        waiting, pairs = iter(given), iter(zip(before, given, strict=True))
+        waiting = iter(given)
+        pairs = iter(zip(before, given, strict=True))
 
         def convert(tensor: Tensor) -> Tensor:
             old, as_given = next(pairs)
@@ -189,7 +213,7 @@ def _as_dtensor(tensor: Tensor, mesh: DeviceMesh, axis: Axis) -> Tensor:
 def layers_in(root: nn.Module, mesh: DeviceMesh) -> list[Layer]:
     found: list[Layer] = []
     for name, module in root.named_modules():
-        if (note := _notes.get(module)) is not None:
+        if (note := _notes().get(module)) is not None:
             if note.mesh is not None and note.mesh.mesh.tolist() != mesh.mesh.tolist():
                 raise ValueError(
                     f"`{name}` was split by hand for an earlier run with `tensor_parallel_size={note.mesh.size()}`. Keep that size, or build the model anew."

@@ -3,7 +3,7 @@
 Its module goes on swapped_in the shard, which acts as the whole tensor. Only the code here sees a rank's slice.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -33,15 +33,15 @@ class Slice(LayerCopy):
     dim: int
     length: int
 
-    def of(self, held: Tensor, axis: Axis) -> Tensor:
-        """Where the gathered slice will not do, it is cut from what the module has ``held``."""
-        copy = self.gathered_for(held)
-        return _cut(held, self.dim, axis) if copy is None or self.is_too_coarse(copy) else copy
+    def of(self, param: Tensor, axis: Axis) -> Tensor:
+        """Where the gathered slice will not do, it is cut from the module's ``param``."""
+        copy = self.gathered_for(param)
+        return _cut(param, self.dim, axis) if copy is None or self.is_too_coarse(copy) else copy
 
 
 @torch.compiler.disable
-def _cut(held: Tensor, dim: int, axis: Axis) -> Tensor:
-    return axis.take(held.full_tensor() if isinstance(held, DTensor) else held, dim)
+def _cut(param: Tensor, dim: int, axis: Axis) -> Tensor:
+    return axis.take(param.full_tensor() if isinstance(param, DTensor) else param, dim)
 
 
 @contextmanager
@@ -134,9 +134,17 @@ class _InterceptCall(TorchFunctionMode):
     """Sends one function's call on one weight to ``compute``."""
 
     def __init__(self, function: Forward, weight: Tensor, compute: Callable[..., Tensor]) -> None:
-        self._function, self._weight, self._compute = function, weight, compute
+        self._function = function
+        self._weight = weight
+        self._compute = compute
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         is_ours = func is self._function and len(args) > 1 and args[1] is self._weight
         return self._compute(*args, **(kwargs or {})) if is_ours else func(*args, **(kwargs or {}))
 
@@ -159,7 +167,8 @@ class Linear(Layer):
         return _intercepted(mode, forward, *args, **kwargs)
 
     def _compute(self, axis: Axis, x: Tensor, bias: Tensor | None) -> Tensor:
-        weight, split = self.own("weight", axis), self.slices["weight"]
+        weight = self.own("weight", axis)
+        split = self.slices["weight"]
         if split.dim == 0:
             bias = None if bias is None else self.slices.get("bias", Slice(0, split.length)).of(bias, axis)
             output = F.linear(axis.spread(x), weight, bias)
@@ -179,13 +188,15 @@ class Embedding(Layer):
         if self.has_torchs_forward and len(args) == 1:
             return self._compute(axis, args[0], module.padding_idx)
 
-        def compute(ids: Tensor, _: Tensor, padding_idx: int | None = None, *__: Any, **___: Any) -> Tensor:
+        def compute(ids: Tensor, _: Tensor, padding_idx: int | None = None, *__: object, **___: object) -> Tensor:
             return self._compute(axis, ids, padding_idx)
 
         return _intercepted(_InterceptCall(F.embedding, module.weight, compute), forward, *args, **kwargs)
 
     def _compute(self, axis: Axis, ids: Tensor, padding: int | None) -> Tensor:
-        ids, weight, split = unsplit(ids), self.own("weight", axis), self.slices["weight"]
+        ids = unsplit(ids)
+        weight = self.own("weight", axis)
+        split = self.slices["weight"]
         if split.dim == 1:
             return axis.join(F.embedding(ids, weight, padding), -1, split.length)
         rows = axis.span(split.length)

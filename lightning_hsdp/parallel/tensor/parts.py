@@ -43,7 +43,8 @@ class Part:
         order = list(reversed(range(local.ndim)))
         if not local.is_contiguous():
             order.sort(key=local.stride)
-        stride, step = [0] * local.ndim, 1
+        stride = [0] * local.ndim
+        step = 1
         for dim in order:
             stride[dim] = step
             step = step * shape[dim]

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor.parallel import parallelize_module
+from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
 from lightning_hsdp._torch.modules import own_parameters
 from lightning_hsdp.config.options import TensorPlan
@@ -17,7 +17,7 @@ from lightning_hsdp.parallel.tensor import by_hand, styles
 from lightning_hsdp.parallel.tensor.layers import Embedding, Layer, Linear, Slice
 from lightning_hsdp.support.messages import listed
 from lightning_hsdp.weights import huggingface
-from lightning_hsdp.weights.slots import Slot, plain_name, slots_of, walk
+from lightning_hsdp.weights.slots import ModulePath, Slot, plain_name, slots_of, walk
 
 # The attributes in which attention modules keep the number of their heads, and the width of one.
 _HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "num_attention_heads", "num_key_value_heads", "n_kv_heads")
@@ -29,7 +29,7 @@ class _Target:
     """What a pattern can match: a module, or with a ``key`` one of its parameters."""
 
     name: str
-    path: tuple[nn.Module, ...]
+    path: ModulePath
     key: str | None = None
 
     @property
@@ -50,7 +50,7 @@ def _matching(pattern: str, targets: list[_Target], prefix: str | None = None) -
     return [target for target in targets if target.full_name and regex.search(target.full_name)]
 
 
-def _entries(root: nn.Module, plan: TensorPlan) -> Iterator[tuple[_Target, Any]]:
+def _entries(root: nn.Module, plan: TensorPlan) -> Iterator[tuple[_Target, str | ParallelStyle]]:
     """Each match, with its style."""
     targets = _targets(root)
     if isinstance(plan, Mapping):
@@ -102,10 +102,12 @@ def plan_layers(root: nn.Module, plan: TensorPlan, size: int, mesh: DeviceMesh |
             layers |= {layer.module: layer for layer in styles.layers_for(style, target.name, module, parent)}
             if style == "colwise" and module not in earlier:
                 _check_heads(target.name, module, parent, size)
-    layers |= {layer.module: layer for layer in by_hand.layers_in(root, mesh)} if mesh is not None else {}
+    if mesh is not None:
+        layers |= {layer.module: layer for layer in by_hand.layers_in(root, mesh)}
     slots = [slot for slot in slots_of(root) if slot.is_parameter]
-    for slot in (slot for slot in slots if len(slot.holders) > 1):
-        _follow_ties(slot, layers)
+    for slot in slots:
+        if len(slot.holders) > 1:
+            _follow_ties(slot, layers)
     for slot in slots:
         _give_slice(slot, layers, size)
     _check_pairs(list(layers.values()))
@@ -114,7 +116,8 @@ def plan_layers(root: nn.Module, plan: TensorPlan, size: int, mesh: DeviceMesh |
 
 def _check_heads(name: str, module: Any, parent: nn.Module, size: int) -> None:
     """An attention module must get whole heads."""
-    outputs, numbers = module.out_features, {k: v for k, v in vars(parent).items() if type(v) is int and v > 0}
+    outputs = module.out_features
+    numbers = {k: v for k, v in vars(parent).items() if type(v) is int and v > 0}
     counts = [outputs // numbers[key] for key in _HEAD_WIDTHS if key in numbers and outputs % numbers[key] == 0]
     counts += [numbers[key] for key in _HEAD_COUNTS if key in numbers and outputs % numbers[key] == 0]
     if heads := next((count for count in counts if count % size), None):
@@ -135,7 +138,9 @@ def _follow_ties(slot: Slot, layers: dict[nn.Module, Layer]) -> None:
             f"{listed([f'`{layer.name}`' for layer, _ in fixed])} share a weight, but split it along different dimensions."
             " Give them styles that split the same one, such as 'embedding_rowwise' and 'colwise_gather_output'."
         )
-    for layer, module, key, name in holders if dims else ():
+    if not dims:
+        return
+    for layer, module, key, name in holders:
         may_follow = key == "weight" and (layer is None or _is_closed(layer))
         if may_follow and (follower := styles.sharing(module, plain_name(name).rpartition(".")[0], *dims)):
             layers[module] = follower
@@ -161,10 +166,8 @@ def _give_slice(slot: Slot, layers: dict[nn.Module, Layer], size: int) -> None:
 
 
 def _check_pairs(layers: list[Layer]) -> None:
-    opening, closing = (
-        [each for each in layers if not each.gives_whole],
-        [each for each in layers if not each.takes_whole],
-    )
+    opening = [each for each in layers if not each.gives_whole]
+    closing = [each for each in layers if not each.takes_whole]
     if opening and not closing and not any(isinstance(layer, by_hand.ByHand) for layer in layers):
         raise ValueError(
             f"The style 'colwise' leaves the output of `{opening[0].name}` split, but no layer with the style 'rowwise' takes it."

@@ -22,6 +22,8 @@ from lightning_hsdp.weights.slots import walk
 
 
 class Region:
+    """One attention or MLP, inside its ``block`` and its transformers ``model``."""
+
     def __init__(self, module: nn.Module, block: nn.Module, model: nn.Module) -> None:
         self.module = module
         self._block = block
@@ -33,7 +35,7 @@ class Region:
         # The number of autograd's first node since it has changed to split tensors.
         self._split_from = 0
         self._users_hooks = self._hooks()
-        self._forwards: dict[nn.Module, Any] = {}
+        self._forwards: dict[nn.Module, object] = {}
         self._own_hooks: set[int] = set()
 
     def _hooks(self) -> set[int]:

@@ -1,18 +1,19 @@
 """The operators that give a slice of their result when they get a slice of their operands.
 
-A rule returns ``NotImplemented`` for a call that crosses the slices, which is then run on whole tensors. So a rule that
+A rule returns ``NotImplemented`` for a call that needs more than one slice, which is then run on whole tensors. So a rule that
 is missing costs time, and never changes a result. None of them is tied to a certain dimension.
 """
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_hsdp._torch.compiler import OpOverload
 from lightning_hsdp._torch.tensors import argument, operator_name, written_arguments
 from lightning_hsdp.parallel.tensor.axis import Cut
 from lightning_hsdp.parallel.tensor.parts import Geometry, Part, with_length
@@ -21,13 +22,13 @@ _aten: Any = torch.ops.aten
 
 
 class _NeedsFullTensor(Exception):
-    pass
+    """A rule raises it for a call that it cannot run on slices."""
 
 
 class _RuleCall:
     """An operator and its arguments, of which ``first`` is the first split one."""
 
-    def __init__(self, operator: Any, args: Any, kwargs: dict[str, Any], first: Part) -> None:
+    def __init__(self, operator: OpOverload, args: Any, kwargs: dict[str, Any], first: Part) -> None:
         self.operator = operator
         self.args = args
         self.kwargs = kwargs
@@ -42,8 +43,8 @@ class _RuleCall:
         dims = [dims] if isinstance(dims, int) else dims or range(ndim)
         return [dim % ndim for dim in dims]
 
-    def sliced(self, operand: Any, dim: int) -> Any:
-        """For an operand whose dimension ``dim`` meets the first one's cut. One that is broadcast there stays as it is."""
+    def sliced(self, operand: Part | Tensor, dim: int) -> Tensor:
+        """For an operand whose dimension ``dim`` lines up with the first one's cut. One that is broadcast there stays as it is."""
         cut = Cut(dim, self.first.cut.outer)
         if isinstance(operand, Part):
             if operand.cut != cut or operand.length != self.first.length:
@@ -55,8 +56,8 @@ class _RuleCall:
             raise _NeedsFullTensor
         return self.first.axis.own(operand, cut)
 
-    def on_slices(self, dim_in: Callable[[Any], int]) -> Any:
-        def convert(value: Any) -> Any:
+    def on_slices(self, dim_in: Callable[[Part | Tensor], int]) -> Any:
+        def convert(value: object) -> object:
             if isinstance(value, Part | Tensor):
                 return self.sliced(value, dim_in(value))
             return list(map(convert, value)) if isinstance(value, list | tuple) else value
@@ -64,28 +65,29 @@ class _RuleCall:
         return self.operator(*map(convert, self.args), **{key: convert(value) for key, value in self.kwargs.items()})
 
     def on_aligned_slices(self) -> Any:
-        """The operands' last dimensions meet, as in broadcasting."""
+        """The operands' last dimensions line up, as in broadcasting."""
         return self.on_slices(self.dim_in)
 
-    def dim_in(self, other: Any) -> int:
+    def dim_in(self, other: Part | Tensor) -> int:
         return self.first.cut.dim + other.ndim - self.first.ndim
 
 
-def _each(result: Any, change: Callable[[Tensor], Any]) -> Any:
+def _each(result: object, change: Callable[[Tensor], object]) -> object:
     if isinstance(result, list | tuple):
         return type(result)([_each(each, change) for each in result])
     return change(result) if isinstance(result, Tensor) else result
 
 
-def _elementwise(call: _RuleCall) -> Any:
+def _elementwise(call: _RuleCall) -> object:
     if call.kwargs.get("device", call.first.local.device) not in (None, call.first.local.device):
         raise _NeedsFullTensor  # A copy on the host outlives the step, and may be read by one rank.
     return _each(call.on_aligned_slices(), lambda local: call.first.like(local, call.dim_in(local)))
 
 
-def _along_other_dims(call: _RuleCall) -> Any:
+def _along_other_dims(call: _RuleCall) -> object:
     """It keeps the number of dimensions, or drops those that it works along."""
-    first, dims = call.first, call.dims(call.first.ndim)
+    first = call.first
+    dims = call.dims(first.ndim)
     if first.cut.dim in dims:
         raise _NeedsFullTensor
     without = first.cut.dim - sum(dim < first.cut.dim for dim in dims)
@@ -93,7 +95,7 @@ def _along_other_dims(call: _RuleCall) -> Any:
     return _each(result, lambda local: first.like(local, first.cut.dim if local.ndim == first.ndim else without))
 
 
-def _sum(call: _RuleCall) -> Any:
+def _sum(call: _RuleCall) -> object:
     first = call.first
     if first.cut.dim not in call.dims(first.ndim):
         return _along_other_dims(call)
@@ -104,14 +106,16 @@ def _sum(call: _RuleCall) -> Any:
     return first.axis.total(call.on_aligned_slices()).to(dtype)
 
 
-def _stack(call: _RuleCall) -> Any:
-    first, (new,) = call.first, call.dims(call.first.ndim + 1)
+def _stack(call: _RuleCall) -> object:
+    first = call.first
+    (new,) = call.dims(first.ndim + 1)
     return first.like(call.on_aligned_slices(), first.cut.dim + (new <= first.cut.dim))
 
 
-def _slice_backward(call: _RuleCall) -> Any:
+def _slice_backward(call: _RuleCall) -> object:
     """Also that of ``select``, which gives a dimension back."""
-    first, (_, shape, along, *rest) = call.first, call.args
+    first = call.first
+    _, shape, along, *rest = call.args
     along %= len(shape)
     dim = first.cut.dim + (len(shape) > first.ndim and along <= first.cut.dim)
     if dim == along:
@@ -121,7 +125,7 @@ def _slice_backward(call: _RuleCall) -> Any:
     )
 
 
-def _norm(call: _RuleCall) -> Any:
+def _norm(call: _RuleCall) -> object:
     """Over the last dimensions, or its backward, in which each rank has a term of the weights' gradients."""
     first = call.first
     if first.cut.dim >= first.ndim - len(call.argument("normalized_shape")):
@@ -130,31 +134,41 @@ def _norm(call: _RuleCall) -> Any:
     return _each(result, lambda t: first.like(t, first.cut.dim) if t.ndim == first.ndim else first.axis.total(t))
 
 
-def _product(call: _RuleCall) -> Any:
+def _product(call: _RuleCall) -> object:
     """Of two matrices, or of two stacks of them."""
-    first, (left, right) = call.first, call.args[:2]
-    rows, columns = first.ndim - 2, first.ndim - 1
+    first = call.first
+    left, right = call.args[:2]
+    rows = first.ndim - 2
+    columns = first.ndim - 1
     if first.cut.dim < rows:
         return first.like(call.on_aligned_slices(), first.cut.dim)
     is_kept = first.cut.dim == (rows if first is left else columns)
-    left_dim, right_dim = (columns, rows) if not is_kept else (rows, -1) if first is left else (-1, columns)
+    if not is_kept:
+        left_dim, right_dim = columns, rows
+    elif first is left:
+        left_dim, right_dim = rows, -1
+    else:
+        left_dim, right_dim = -1, columns
     local = call.operator(call.sliced(left, left_dim), call.sliced(right, right_dim), *call.args[2:])
     return first.like(local, first.cut.dim) if is_kept else first.axis.total(local)
 
 
-def _product_and_sum(call: _RuleCall) -> Any:
+def _product_and_sum(call: _RuleCall) -> object:
     term, left, right = call.args[:3]
     product = run(_aten.mm.default if left.ndim == 2 else _aten.bmm.default, (left, right), {})
-    beta, alpha = call.kwargs.get("beta", 1), call.kwargs.get("alpha", 1)
+    beta = call.kwargs.get("beta", 1)
+    alpha = call.kwargs.get("alpha", 1)
     if product is NotImplemented or len(call.args) > 3:
         raise _NeedsFullTensor
     product = product if alpha == 1 else run(_aten.mul.Tensor, (product, alpha), {})
     return product if beta == 0 else run(_aten.add.Tensor, (product, term), {"alpha": beta})
 
 
-def _attention(call: _RuleCall) -> Any:
+def _attention(call: _RuleCall) -> object:
     """Any device's kernel, and its backward. Each tensor for the heads begins with the batch and the heads."""
-    first, (query, key) = call.first, (call.argument("query"), call.argument("key"))
+    first = call.first
+    query = call.argument("query")
+    key = call.argument("key")
     if first.ndim != 4 or first.cut.dim > 1 or first.cut.outer > 1:
         raise _NeedsFullTensor
     if call.argument("dropout_p"):  # The kernel would give each rank's heads the same mask.
@@ -164,22 +178,24 @@ def _attention(call: _RuleCall) -> Any:
     if is_grouped and (heads[1] % first.axis.size or not isinstance(query, Part) or not isinstance(key, Part)):
         raise _NeedsFullTensor
 
-    def sliced(operand: Any) -> Any:
+    def sliced(operand: object) -> object:
         if isinstance(operand, Part) and operand.cut == first.cut:
             return operand.local
         if not isinstance(operand, Part | Tensor):
             return operand
         # A mask lacks the first dimensions if it is the same for all of them.
         is_mask = operand is call.argument("attn_mask", "attn_bias")
-        own = call.dim_in(operand) if is_mask else first.cut.dim if operand.ndim > 2 else -1
+        usual = first.cut.dim if operand.ndim > 2 else -1
+        own = call.dim_in(operand) if is_mask else usual
         if not is_mask and own >= 0 and not isinstance(operand, Part) and operand.shape[own] != first.length:
             raise _NeedsFullTensor
         return call.sliced(operand, own)
 
     result = call.operator(*map(sliced, call.args), **{name: sliced(value) for name, value in call.kwargs.items()})
-    dim, size = first.cut.dim, first.axis.size
+    dim = first.cut.dim
+    size = first.axis.size
 
-    def split(local: Tensor) -> Any:
+    def split(local: Tensor) -> Part | Tensor:
         if local.ndim < 3:
             return local
         return Part.of(local, first.cut, first.axis, local.shape[dim] * size if is_grouped else first.length)
@@ -187,7 +203,7 @@ def _attention(call: _RuleCall) -> Any:
     return _each(result, split)
 
 
-def _random(call: _RuleCall) -> Any:
+def _random(call: _RuleCall) -> object:
     """Each rank draws the whole tensor's numbers, so they are one process's, and the ranks' generators stay alike."""
     first = call.first
     if (
@@ -203,18 +219,20 @@ def _random(call: _RuleCall) -> Any:
         return first
     if call.operator is not _aten.native_dropout.default:
         return first.like(first.axis.own(drawn, first.cut).clone(), first.cut.dim)
-    chance, mask = call.args[1] * (call.args[2] is not False), first.axis.own(drawn[1], first.cut).clone()
+    chance = call.args[1] * (call.args[2] is not False)
+    mask = first.axis.own(drawn[1], first.cut).clone()
     kept = _aten.native_dropout_backward(first.local, mask, 1 / (1 - chance) if chance < 1 else 0.0)
     return first.like(kept, first.cut.dim), first.like(mask, first.cut.dim)
 
 
-def _same_view(call: _RuleCall) -> Any:
+def _same_view(call: _RuleCall) -> object:
     return replace(call.first, local=call.operator(call.first.local))
 
 
-def _view(call: _RuleCall) -> Any:
+def _view(call: _RuleCall) -> object:
     """One that moves, adds, drops or narrows other dimensions. The split one is found again by its length and stride."""
-    first, name = call.first, operator_name(call.operator)
+    first = call.first
+    name = operator_name(call.operator)
     wholes = call.operator(first.as_meta(), *call.args[1:], **call.kwargs)
     wanted = first.length, first.geometry.stride[first.cut.dim]
     views = wholes if isinstance(wholes, list | tuple) else [wholes]
@@ -240,8 +258,9 @@ def _view(call: _RuleCall) -> Any:
     return parts if views is wholes else parts[0]
 
 
-def _reshape(call: _RuleCall) -> Any:
-    first, size = call.first, call.first.axis.size
+def _reshape(call: _RuleCall) -> object:
+    first = call.first
+    size = first.axis.size
     if not isinstance(call.args[1], list | tuple):  # A dtype.
         raise _NeedsFullTensor
     whole = first.as_meta().view(call.args[1])
@@ -253,7 +272,8 @@ def _reshape(call: _RuleCall) -> Any:
         if before == 0 or turns == 0 or turns % before:
             break
         outer = int(turns // before)
-        if length % (outer * size) == 0 if is_even else (outer, length) == (1, first.length):
+        fits = length % (outer * size) == 0 if is_even else (outer, length) == (1, first.length)
+        if fits:
             own = length // size if is_even else first.local.shape[first.cut.dim]
             local = first.local.view(with_length(whole.shape, dim, own))
             return Part(local, Cut(dim, outer), first.axis, Geometry.of(whole))
@@ -261,7 +281,7 @@ def _reshape(call: _RuleCall) -> Any:
 
 
 WITHOUT_VALUES = {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full", "record_stream", "is_pinned"}
-_NAMES: dict[Callable[[_RuleCall], Any], str] = {
+_NAMES: dict[Callable[[_RuleCall], object], str] = {
     _elementwise: "clone _to_copy copy fill zero masked_fill where empty_like zeros_like ones_like full_like"
     " relu gelu silu elu celu mish leaky_relu softplus hardtanh hardswish hardsigmoid threshold native_dropout_backward"
     " gelu_backward silu_backward elu_backward mish_backward leaky_relu_backward softplus_backward hardtanh_backward"
@@ -283,8 +303,9 @@ _RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()
 
 
 @functools.cache
-def _rule_for(operator: Any) -> Callable[[_RuleCall], Any] | None:
-    name, tags = operator_name(operator), set(operator.tags)
+def _rule_for(operator: OpOverload) -> Callable[[_RuleCall], object] | None:
+    name = operator_name(operator)
+    tags = set(operator.tags)
     if operator.namespace != "aten" or tags & {torch.Tag.inplace_view, torch.Tag.data_dependent_output}:
         return None
     if name.startswith("_scaled_dot_product_") and "math" not in name:
@@ -299,7 +320,7 @@ def _rule_for(operator: Any) -> Callable[[_RuleCall], Any] | None:
     return _elementwise if is_pointwise or _RULES.get(name.removesuffix("_")) is _elementwise else None
 
 
-def _operands(values: Any) -> Iterator[Any]:
+def _operands(values: Iterable[object]) -> Iterator[Part | Tensor]:
     for value in values:
         if isinstance(value, list | tuple):
             yield from _operands(value)
@@ -307,7 +328,7 @@ def _operands(values: Any) -> Iterator[Any]:
             yield value
 
 
-def run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def run(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     """Each `Part` among the arguments and the results stands for a whole tensor."""
     operands = list(_operands([*args, *kwargs.values()]))
     first = next((each for each in operands if isinstance(each, Part)), None)
@@ -329,13 +350,15 @@ def run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return result
 
 
-def _take_strides_from_meta(result: Any, operator: Any, args: Any, kwargs: dict[str, Any]) -> None:
+def _take_strides_from_meta(result: Any, operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
     """A slice of length 1, such as one head, does not show where that dimension lies in the whole tensor's memory."""
 
     def meta(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return list(map(meta, value))
-        return value.as_meta() if isinstance(value, Part) else value.to("meta") if isinstance(value, Tensor) else value
+        if isinstance(value, Part):
+            return value.as_meta()
+        return value.to("meta") if isinstance(value, Tensor) else value
 
     parts = result if isinstance(result, list | tuple) else [result]
     if any(isinstance(each, Part) and each.ndim > 1 for each in parts):

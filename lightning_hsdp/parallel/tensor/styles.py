@@ -14,7 +14,9 @@ _LINEAR = {
     "rowwise_split_input": (1, True, True),
 }
 _EMBEDDING = {"embedding_rowwise": 0, "embedding_colwise": 1}
-SUMMED, _SHARED_KEYS, _UNSPLIT = "replicated_with_grad_allreduce", "mla_kv_a_proj", "replicate"
+SUMMED = "replicated_with_grad_allreduce"
+_SHARED_KEYS = "mla_kv_a_proj"
+_UNSPLIT = "replicate"
 STYLES = (*_LINEAR, *_EMBEDDING, SUMMED, _SHARED_KEYS, _UNSPLIT)
 _OTHER_SPELLINGS = {
     "colwise_rep": "colwise_gather_output",

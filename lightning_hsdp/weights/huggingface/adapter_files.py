@@ -31,7 +31,8 @@ def active_adapters(model: Any) -> list[str]:
 
 
 def config_text(model: Any, adapter: str) -> str:
-    settings, base = model.peft_config[adapter].to_dict(), base_of(model)
+    settings = model.peft_config[adapter].to_dict()
+    base = base_of(model)
     settings["base_model_name_or_path"] = _base_name(model, adapter) or settings["base_model_name_or_path"]
     if is_peft_model(model):
         settings["inference_mode"] = True
@@ -48,7 +49,8 @@ def _base_name(model: Any, adapter: str) -> str | None:
 
 def _was_resized(model: Any, adapter: str) -> bool:
     """PEFT asks the hub this. A save must not wait for the network, and the base's config is in the cache anyway."""
-    base, name = base_of(model), _base_name(model, adapter)
+    base = base_of(model)
+    name = _base_name(model, adapter)
     if name and is_model(base) and getattr(base.config, "vocab_size", None):
         config: Any = base.config
         with suppress(OSError, ValueError):
@@ -70,7 +72,8 @@ def key_map(model: Any, adapter: str) -> dict[str, Any]:
     hollow = hollow_copy(model, lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
     config = hollow.peft_config[adapter]
     computes_prompt = config.is_prompt_learning and not config.inference_mode
-    config.base_model_name_or_path, config.inference_mode = None, True
+    config.base_model_name_or_path = None
+    config.inference_mode = True
     slots = {plain_name(name): slot for slot in slots_of(hollow) for name in slot.names}
     state = {key: slots[key].tensor for key in map(plain_name, model.state_dict()) if key in slots}
     resized = _was_resized(model, adapter)
@@ -104,29 +107,33 @@ def key_map(model: Any, adapter: str) -> dict[str, Any]:
     }
 
 
-def key_map_by_names(held: Tensors, adapter: str, config: str) -> dict[str, Any]:
+def key_map_by_names(stored: Tensors, adapter: str, config: str) -> dict[str, Any]:
     """For the first checkpoints, which have no key map. An adapter's keys have its name, which its files leave out."""
     own = re.compile(rf"(\.modules_to_save)?\.{re.escape(adapter)}(?=\.|$)")
     bias = json.loads(config).get("bias") or "none"
     ending = {"none": (), "all": ("bias",)}.get(bias, (".base_layer.bias",))
-    encoder = [key for key in held if key.startswith(f"prompt_encoder.{adapter}.")]
-    keys = {own.sub("", key): [key] for key in held if own.search(key) or key.endswith(ending)}
+    encoder = [key for key in stored if key.startswith(f"prompt_encoder.{adapter}.")]
+    keys = {own.sub("", key): [key] for key in stored if own.search(key) or key.endswith(ending)}
     if encoder:
-        keys = {name.removeprefix("prompt_encoder."): keys[name] for name in keys if "prefix_task" in name} | {
-            name.removeprefix("prompt_encoder."): each for name, each in keys.items() if each[0] not in encoder
+        keys = {
+            name.removeprefix("prompt_encoder."): aliases
+            for name, aliases in keys.items()
+            if "prefix_task" in name or aliases[0] not in encoder
         }
     return {"keys": keys, "constants": {}, "encoder": encoder, "optional": [], "unsaved": []}
 
 
-def conversions_of(adapter: str, found: dict[str, Any], config: str, held: Tensors) -> list[Conversion]:
-    """What makes the adapter's file from the checkpoint's tensors, which ``held`` has on the meta device."""
-    conversions, optional = [], set(found["optional"])
-    missing = [key for key in found["encoder"] if key not in held]
+def conversions_of(adapter: str, found: dict[str, Any], config: str, stored: Tensors) -> list[Conversion]:
+    """What makes the adapter's file from the checkpoint's tensors, which ``stored`` has on the meta device."""
+    conversions = []
+    optional = set(found["optional"])
+    missing = [key for key in found["encoder"] if key not in stored]
     for name, aliases in found["keys"].items():
-        if (key := next(filter(held.__contains__, aliases), None)) is None:
-            missing += [] if name in optional else aliases[:1]
+        if (key := next(filter(stored.__contains__, aliases), None)) is None:
+            if name not in optional:
+                missing += aliases[:1]
         elif not (name == _PROMPT and found["encoder"]):
-            conversions.append(Conversion([key], {name: held[key]}))
+            conversions.append(Conversion([key], {name: stored[key]}))
     if missing or not (conversions or found["encoder"]):
         raise ValueError(
             f"The checkpoint must hold all that the adapter {adapter!r} needs, but lacks: {listed(missing) or 'all of it'}."
@@ -136,7 +143,7 @@ def conversions_of(adapter: str, found: dict[str, Any], config: str, held: Tenso
         conversions.append(Conversion([], {name: t.to("meta") for name, t in constants.items()}, lambda _: constants))
     if found["encoder"]:
         encode = partial(_encode_prompt, adapter, config)
-        inputs = {key: torch.zeros_like(held[key], device="cpu") for key in found["encoder"]}
+        inputs = {key: torch.zeros_like(stored[key], device="cpu") for key in found["encoder"]}
         conversions.append(Conversion(found["encoder"], {_PROMPT: encode(inputs)[_PROMPT].to("meta")}, encode))
     return conversions
 
@@ -152,7 +159,8 @@ def _encode_prompt(adapter: str, config_text: str, tensors: Tensors) -> Tensors:
     """PEFT saves what a prompt encoder computes, and not the encoder."""
     peft = require("peft", "Exporting a learned prompt")
     config = peft.PeftConfig.from_peft_type(**json.loads(config_text))
-    config.inference_mode, config.prompt_tuning_init = False, "RANDOM"
+    config.inference_mode = False
+    config.prompt_tuning_init = "RANDOM"
     cls = peft.PEFT_TYPE_TO_TUNER_MAPPING[config.peft_type]
     takes_words = "word_embeddings" in inspect.signature(cls).parameters
     encoder = cls(config, _NoWords(1, config.token_dim)) if takes_words else cls(config)

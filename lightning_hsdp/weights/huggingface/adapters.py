@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from lightning_hsdp._torch.modules import own_buffers, own_modules, own_parameters, plain_class
 from lightning_hsdp.weights.huggingface.models import ancestors, is_model, is_peft_model, outermost
+from lightning_hsdp.weights.slots import ModulePath
 
-Path = tuple[nn.Module, ...]
 # Set on a model, to the seed of its adapters' start. A start may rewrite the base, which a resume must do alike.
 SEED = "_hsdp_adapter_seed"
 
@@ -31,7 +31,7 @@ def _wrapped(module: nn.Module) -> nn.Module | None:
     return next((getattr(module, name, None) for kind, name in _WRAPPED.items() if kind in kinds), None)
 
 
-def _in_adapter(path: Path) -> bool:
+def _in_adapter(path: ModulePath) -> bool:
     return any(
         "BaseTunerLayer" in ancestors(layer, "peft") and child is not getattr(layer, "base_layer", None)
         for layer, child in itertools.pairwise(path)
@@ -42,7 +42,7 @@ def is_from_peft(module: nn.Module) -> bool:
     return bool(ancestors(module, "peft"))
 
 
-def belongs_to_adapter(path: Path) -> bool:
+def belongs_to_adapter(path: ModulePath) -> bool:
     """Whether the tensors of the module at the end of the path are PEFT's own, and in no base model's files."""
     in_table = any(
         isinstance(child, nn.ParameterDict | nn.ModuleDict) and "AuxiliaryTrainingWrapper" not in kinds
@@ -76,7 +76,7 @@ def was_read_from_file(tensor: Tensor) -> bool:
     return getattr(tensor, "_is_hf_initialized", False)
 
 
-def base_name(name: str, path: Path) -> str:
+def base_name(name: str, path: ModulePath) -> str:
     """The name that a tensor had before PEFT wrapped its layers. ``path`` leads from where the name begins."""
     parts = name.split(".")
     if len(parts) == len(path):
@@ -88,12 +88,12 @@ def is_trainable_copy(name: str) -> bool:
     return "modules_to_save." in name
 
 
-def initializes(path: Path) -> bool:
+def initializes(path: ModulePath) -> bool:
     """Whether a transformers model's own scheme applies to the module at the end of the path."""
     return any(map(is_model, path)) and not _in_adapter(path)
 
 
-def reset_adapters(path: Path) -> bool:
+def reset_adapters(path: ModulePath) -> bool:
     """Give a LoRA layer its usual start. Returns whether the module is PEFT's business and not the model's."""
     layer: Any = path[-1]
     if "LoraLayer" in ancestors(layer, "peft"):
@@ -137,7 +137,7 @@ def refuse_renumbered_layers(model: Any) -> None:
 def hollow_copy(module: nn.Module, replace: Callable[[Tensor], Tensor], without_adapters: bool = False) -> Any:
     """A copy of the tree of modules, unsharded, in which ``replace`` has given each tensor. Ties are kept."""
     copies: dict[int, Any] = {}
-    configs: dict[int, Any] = {}
+    configs: dict[int, object] = {}
 
     def copy_tensor(tensor: Tensor | None) -> Tensor | None:
         if tensor is not None and id(tensor) not in copies:

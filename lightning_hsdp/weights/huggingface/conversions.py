@@ -4,7 +4,7 @@ import copy
 import inspect
 import json
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -33,15 +33,19 @@ class Conversion:
 class _ModelForConversion:
     """What a conversion asks of a model. The real one may be wrapped by PEFT, or be in another process."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], config: Callable[[], Any], transforms: list[Any]) -> None:
-        self.get_parameter, self._config, self._weight_conversions = tensors.__getitem__, config, transforms
+    def __init__(
+        self, tensors: Mapping[str, Tensor], config: Callable[[], object], transforms: Sequence[object]
+    ) -> None:
+        self.get_parameter = tensors.__getitem__
+        self._config = config
+        self._weight_conversions = transforms
 
     @cached_property
-    def config(self) -> Any:
+    def config(self) -> object:
         return self._config()
 
 
-def for_loading(model: Any, wanted: Tensors, stored: Tensors) -> tuple[list[Conversion], list[Any]]:
+def for_loading(model: Any, wanted: Tensors, stored: Tensors) -> tuple[list[Conversion], list[object]]:
     """What ``from_pretrained`` makes of the stored keys, leaving out those that it has no use for.
 
     Also returns the transforms that took part, which are the ones that ``save_pretrained`` would undo.
@@ -90,7 +94,7 @@ def _was_used(transform: Any) -> bool:
     return not hasattr(transform, "was_used") or transform.was_used()
 
 
-def remember_transforms(model: nn.Module, transforms: list[Any]) -> None:
+def remember_transforms(model: nn.Module, transforms: Sequence[object]) -> None:
     vars(model)["_weight_conversions"] = transforms
 
 
@@ -135,7 +139,7 @@ def _from_data(data: dict[str, Any]) -> Any:
     return part
 
 
-def config_from(text: str) -> Any:
+def config_from(text: str) -> object:
     from transformers import CONFIG_MAPPING, PreTrainedConfig
 
     family = json.loads(text).get("model_type")
@@ -145,23 +149,28 @@ def config_from(text: str) -> Any:
         return cls.from_json_file(Path(folder, "config.json"))
 
 
-def for_saving(transforms: list[dict[str, Any]], config: str, held: Tensors, names: Iterable[str]) -> list[Conversion]:
+def for_saving(
+    transforms: list[dict[str, Any]], config: str, outlines: Tensors, names: Iterable[str]
+) -> list[Conversion]:
     """What ``save_pretrained`` makes of the named tensors, in groups that can be converted one at a time.
 
-    ``held`` has a meta tensor of its own for each of the model's names.
+    ``outlines`` has a meta tensor of its own for each of the model's names.
     """
     if not transforms:
-        return [Conversion([name], {name: held[name]}) for name in names]
+        return [Conversion([name], {name: outlines[name]}) for name in names]
     from transformers.core_model_loading import WeightConverter, rename_source_key, revert_weight_conversion
 
     built = list(map(_from_data, transforms))
-    revert = partial(revert_weight_conversion, _ModelForConversion(held, partial(config_from, config), built))
+    revert = partial(revert_weight_conversion, _ModelForConversion(outlines, partial(config_from, config), built))
     converters = [each.reverse_transform() for each in reversed(built) if isinstance(each, WeightConverter)]
     groups: dict[str, Tensors] = {}
     renamed: Tensors = {}
     for name in names:
         target, pattern = rename_source_key(name, [], converters)
-        (renamed if pattern is None else groups.setdefault(target, {}))[name] = held[name]
+        if pattern is None:
+            renamed[name] = outlines[name]
+        else:
+            groups.setdefault(target, {})[name] = outlines[name]
     # All in one call, since a renaming may depend on which other names there are.
     old_names = {id(tensor): name for name, tensor in renamed.items()}
     conversions = [Conversion([old_names[id(tensor)]], {name: tensor}) for name, tensor in revert(renamed).items()]

@@ -24,7 +24,7 @@ olmo_hybrid olmoe param2moe phi phi3 phi4_multimodal phimoe qwen2 qwen2_moe qwen
 qwen3_5_text qwen3_moe qwen3_next qwen4 qwen4_moe qwen4_moe_text qwen4_text sarvam_mla sarvam_moe seed_oss smollm3
 solar_open starcoder2 vaultgemma youtu
 """
-SHOWN = set(_NAMES.split())
+SHOWN = frozenset(_NAMES.split())
 _ATTENTION = {None, "eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention"}
 _LIBRARIES = {"torch", "transformers", "kernels", "lightning_hsdp"}
 _LAYERS = {nn.Linear, nn.Identity, nn.Dropout, nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.LayerNorm}
@@ -39,7 +39,7 @@ def is_shown(model: Any, block: nn.Module) -> bool:
     return is_listed and _home_of(block).startswith("transformers.models.")
 
 
-def calls_only_its_own_functions(model: Any, region: Any) -> bool:
+def calls_only_its_own_functions(model: Any, region: nn.Module) -> bool:
     """Patching one, such as the rotary embedding or the attention, is a usual way to change a family."""
     registry = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
     file = sys.modules[type(region).__module__]
@@ -51,7 +51,7 @@ def calls_only_its_own_functions(model: Any, region: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=1)
-def _are_from_the_libraries(functions: tuple[Any, ...]) -> bool:
+def _are_from_the_libraries(functions: tuple[object, ...]) -> bool:
     return all(map(_is_from_the_libraries, functions))
 
 
@@ -61,7 +61,7 @@ def _functions_defined_in(file: Any) -> list[str]:
     return [code.co_name for code in definitions if not inspect.isclass(vars(file).get(code.co_name))]
 
 
-def _is_from_the_libraries(function: Any) -> bool:
+def _is_from_the_libraries(function: object) -> bool:
     if isinstance(function, functools.partial):
         return _is_from_the_libraries(function.func)
     home = getattr(function, "__globals__", {}).get("__name__") or getattr(function, "__module__", None) or ""
@@ -75,9 +75,10 @@ def has_dropout(region: nn.Module) -> bool:
     return any(each.p for each in layers) or any(chances)
 
 
-def has_usual_inputs(arguments: dict[str, Any]) -> bool:
+def has_usual_inputs(arguments: dict[str, object]) -> bool:
     """A mask for each head would have to be cut, and of a gradient for a mask or a position each rank has only a term."""
-    mask, positions = arguments.get("attention_mask"), arguments.get("position_embeddings")
+    mask = arguments.get("attention_mask")
+    positions = arguments.get("position_embeddings")
     tensors = [each for each in tree_leaves([mask, positions]) if isinstance(each, Tensor)]
     is_for_each_head = isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[1] > 1
     return not (is_for_each_head or any(each.requires_grad for each in tensors))

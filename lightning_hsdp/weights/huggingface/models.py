@@ -69,7 +69,8 @@ def outermost(root: nn.Module, test: Callable[[nn.Module], bool]) -> dict[str, A
     last = None
     for name, module in root.named_modules():
         if (last is None or not name.startswith(last)) and test(module):
-            found[name], last = module, f"{name}." if name else ""
+            found[name] = module
+            last = f"{name}." if name else ""
     return found
 
 

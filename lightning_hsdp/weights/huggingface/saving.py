@@ -26,38 +26,38 @@ class ExportFolder:
     remarks: list[str] = field(default_factory=list)
 
 
-def folders_of(entry: Mapping[str, Any], held: Tensors, dtype: torch.dtype | None) -> list[ExportFolder]:
-    """``held`` are the checkpoint's tensors of this model, on the meta device. Without an entry, they stay as they are."""
+def folders_of(entry: Mapping[str, Any], stored: Tensors, dtype: torch.dtype | None) -> list[ExportFolder]:
+    """``stored`` are the checkpoint's tensors of this model, on the meta device. Without an entry, they stay as they are."""
     if "error" in entry:
         raise ValueError(
             f"This model cannot be exported as `save_pretrained` would write it ({entry['error']})."
             " Open the checkpoint with `lightning_hsdp.load_from_checkpoint`, and call that on the model."
         )
     if "adapter" in entry:
-        return _adapters(entry, held)
+        return _adapters(entry, stored)
     if "config.json" in entry:
-        return [_model(entry, held, dtype)]
-    return [ExportFolder([Conversion([name], {name: tensor}) for name, tensor in held.items()])]
+        return [_model(entry, stored, dtype)]
+    return [ExportFolder([Conversion([name], {name: tensor}) for name, tensor in stored.items()])]
 
 
-def _model(entry: Mapping[str, Any], held: Tensors, dtype: torch.dtype | None) -> ExportFolder:
+def _model(entry: Mapping[str, Any], stored: Tensors, dtype: torch.dtype | None) -> ExportFolder:
     left_out = {*entry.get("tied", ()), *entry.get("skipped", ())}
-    names = [name for name in held if name not in left_out]
-    if missing := [key for key in entry.get("keys", ()) if key not in held and key not in left_out]:
+    names = [name for name in stored if name not in left_out]
+    if missing := [key for key in entry.get("keys", ()) if key not in stored and key not in left_out]:
         raise ValueError(
             f"The checkpoint must hold the whole model, but lacks: {listed(missing, 5)}."
             " Open it with `lightning_hsdp.load_from_checkpoint` and call `save_pretrained`, or choose a part with `--prefix`."
         )
     settings = json.loads(entry["config.json"])
-    first = next((held[name].dtype for name in names if held[name].is_floating_point()), torch.float32)
+    first = next((stored[name].dtype for name in names if stored[name].is_floating_point()), torch.float32)
     _set_dtype(settings, str(dtype or entry.get("dtype") or first).removeprefix("torch."))
     configs = {"config.json": json.dumps(settings, indent=2, sort_keys=True) + "\n", **_generation(entry)}
     if transforms := entry.get("transforms", []):
         require("transformers", "Exporting a model whose files have other names than it has in memory")
-    contents = ExportFolder(conversions.for_saving(transforms, entry["config.json"], held, names), configs)
+    folder = ExportFolder(conversions.for_saving(transforms, entry["config.json"], stored, names), configs)
     if any("--" not in str(cls) for cls in settings.get("auto_map", {}).values()):
-        contents.remarks.append("The model's code is not in the checkpoint. Copy its .py files beside the config.")
-    return contents
+        folder.remarks.append("The model's code is not in the checkpoint. Copy its .py files beside the config.")
+    return folder
 
 
 def _set_dtype(settings: dict[str, Any], name: str) -> None:
@@ -71,21 +71,25 @@ def _generation(entry: Mapping[str, Any]) -> dict[str, str]:
     return {name: entry[name] for name in ["generation_config.json"] if name in entry}
 
 
-def _adapters(entry: Mapping[str, Any], held: Tensors) -> list[ExportFolder]:
+def _adapters(entry: Mapping[str, Any], stored: Tensors) -> list[ExportFolder]:
     """PEFT keeps the adapter named "default" in the folder itself, and each other one in a subfolder."""
-    active, text = entry["adapter"], entry["adapter_config.json"]
-    adapters = entry.get("adapters") or {active: {"config": text, **adapter_files.key_map_by_names(held, active, text)}}
+    active = entry["adapter"]
+    text = entry["adapter_config.json"]
+    adapters = entry.get("adapters") or {
+        active: {"config": text, **adapter_files.key_map_by_names(stored, active, text)}
+    }
     by_name = {}
     for name, found in adapters.items():
-        is_absent = not any(key in held for keys in (found["encoder"], *found["keys"].values()) for key in keys)
+        is_absent = not any(key in stored for keys in (found["encoder"], *found["keys"].values()) for key in keys)
         if is_absent and name != active:  # The checkpoint was filtered down to the adapter in training.
             continue
         if name != "default" and (name.startswith(".") or "/" in name or not name):
             raise ValueError(f"An adapter's name must do as the name of a folder, but one is {name!r}.")
-        made = adapter_files.conversions_of(name, found, found["config"], held)
-        by_name[name] = contents = ExportFolder(made, {"adapter_config.json": found["config"]}, is_adapter=True)
+        made = adapter_files.conversions_of(name, found, found["config"], stored)
+        folder = ExportFolder(made, {"adapter_config.json": found["config"]}, is_adapter=True)
+        by_name[name] = folder
         if unsaved := found["unsaved"]:
-            contents.remarks.append(
+            folder.remarks.append(
                 f"These were trained, but PEFT does not save them with an adapter: {listed(unsaved, 5)}."
                 " Name their modules in `modules_to_save`."
             )
@@ -103,7 +107,8 @@ def _as_transformers_saves(adapter: ExportFolder, entry: Mapping[str, Any]) -> E
         return {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
 
     def with_prefix(old: Conversion) -> Conversion:
-        return Conversion(old.inputs, renamed(old.outputs), old.function and (lambda inputs: renamed(old.run(inputs))))
+        function = None if old.function is None else lambda inputs: renamed(old.run(inputs))
+        return Conversion(old.inputs, renamed(old.outputs), function)
 
     configs = adapter.configs | _generation(entry)
     return replace(adapter, conversions=list(map(with_prefix, adapter.conversions)), configs=configs)

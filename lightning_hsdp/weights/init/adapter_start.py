@@ -6,21 +6,21 @@ read from the files one at a time, as PEFT asks for them. If it asks for any, th
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_hsdp.mesh.host import HostGroup
+from lightning_hsdp.weights import loaded
 from lightning_hsdp.weights.huggingface import adapters
 from lightning_hsdp.weights.init.lazy_tensors import LazyTensors
 from lightning_hsdp.weights.init.pretrained import Pretrained, holds_users_weights
 from lightning_hsdp.weights.slots import Slot, plain_name, slots_of
 
 # The name of a module, of one of its dicts, and a key of that.
-_Place = tuple[str, str, Any]
+_DictEntry = tuple[str, str, Hashable]
 
 
 class AdapterStart:
@@ -34,12 +34,14 @@ class AdapterStart:
         initialize: Callable[[list[Slot]], None],
         ranks: HostGroup,
     ) -> None:
-        self._slots, self._pretrained, self._initialize = slots, pretrained, initialize
+        self._slots = slots
+        self._pretrained = pretrained
+        self._initialize = initialize
         self._values: dict[str, Tensor] = {}
         self._weights = LazyTensors()
 
-        def plan() -> tuple[set[str], dict[_Place, Tensor]]:
-            extras: dict[_Place, Tensor] = {}
+        def plan() -> tuple[set[str], dict[_DictEntry, Tensor]]:
+            extras: dict[_DictEntry, Tensor] = {}
             for name, model in adapters.beyond_plain_lora(root).items():
                 extras |= self._start_again(f"{name}." if name else "", model)
             return set(self._values), extras
@@ -60,7 +62,7 @@ class AdapterStart:
             del self._values[slot.name]
         slot.put(value)
 
-    def _start_again(self, prefix: str, model: nn.Module) -> dict[_Place, Tensor]:
+    def _start_again(self, prefix: str, model: nn.Module) -> dict[_DictEntry, Tensor]:
         """Keeps the values of slots, and returns those of other tensors."""
         inside = set(map(id, (*model.parameters(), *model.buffers())))
         slots = [slot for slot in self._slots if id(slot.tensor) in inside]
@@ -72,10 +74,24 @@ class AdapterStart:
             return {}
 
         self._weights.was_read = False
+        unknown = list(filter(loaded.has_unknown_values, slots))
         again = self._adapt_copy(model, slots, is_filled)
         replaces = is_filled and self._weights.was_read
-        results = {plain_name(prefix + name): each.tensor for each in slots_of(again) for name in each.names}
-        for slot in slots if replaces else ():
+        if replaces:
+            results = {plain_name(prefix + name): each.tensor for each in slots_of(again) for name in each.names}
+            self._keep_values(slots, results)
+            self._pretrained.refuse_to_replace([slot for slot in unknown if slot.name in self._values])
+        extras = {(plain_name(f"{name}."), *rest): tensor for (name, *rest), tensor in _tensors_in_dicts(again)}
+        with self._weights.loading():
+            return {
+                ((prefix + name).rstrip("."), table, key): extras[plain_name(f"{name}."), table, key].detach().clone()
+                for (name, table, key), tensor in tables.items()
+                if tensor.is_meta or replaces
+            }
+
+    def _keep_values(self, slots: list[Slot], results: dict[str, Tensor]) -> None:
+        """Keep the copy's adapter, and the base weights that its start has rewritten."""
+        for slot in slots:
             result = next((results[name] for name in map(plain_name, slot.names) if name in results), None)
             if result is None or holds_users_weights(slot):
                 continue
@@ -84,13 +100,6 @@ class AdapterStart:
             is_copy = adapters.is_trainable_copy(slot.name)
             if adapters.belongs_to_adapter(slot.paths[0]) or not (is_copy or self._weights.is_as_read(result)):
                 self._values[slot.name] = result
-        extras = {(plain_name(f"{name}."), *rest): tensor for (name, *rest), tensor in _tensors_in_dicts(again)}
-        with self._weights.loading():
-            return {
-                ((prefix + name).rstrip("."), table, key): extras[plain_name(f"{name}."), table, key].detach().clone()
-                for (name, table, key), tensor in tables.items()
-                if tensor.is_meta or replaces
-            }
 
     def _adapt_copy(self, model: nn.Module, slots: list[Slot], is_filled: bool) -> nn.Module:
         def read(slot: Slot) -> Tensor:
@@ -112,12 +121,14 @@ class AdapterStart:
             raise _cannot_start(f"{type(error).__name__}: {error}") from error
 
 
-def _tensors_in_dicts(model: nn.Module) -> Iterator[tuple[_Place, Tensor]]:
+def _tensors_in_dicts(model: nn.Module) -> Iterator[tuple[_DictEntry, Tensor]]:
     """PEFT keeps some tensors, such as indices, in plain dicts by the adapter's name."""
     for name, module in model.named_modules():
-        tables = {key: value for key, value in vars(module).items() if type(value) is dict and not key.startswith("_")}
-        for table in tables if adapters.is_from_peft(module) else ():
-            yield from (((name, table, key), t) for key, t in tables[table].items() if isinstance(t, Tensor))
+        if not adapters.is_from_peft(module):
+            continue
+        for attribute, table in list(vars(module).items()):
+            if type(table) is dict and not attribute.startswith("_"):
+                yield from (((name, attribute, key), t) for key, t in table.items() if isinstance(t, Tensor))
 
 
 def _cannot_start(cause: str) -> ValueError:

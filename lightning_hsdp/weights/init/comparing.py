@@ -14,7 +14,8 @@ from lightning_hsdp.weights.slots import Slot
 
 # A tensor is hashed in about this many chunks, which keeps the device memory that it takes small.
 _CHUNKS = 64
-_SHORTEST_CHUNK, _LONGEST_CHUNK = 2**10, 2**18
+_SHORTEST_CHUNK = 2**10
+_LONGEST_CHUNK = 2**18
 
 
 def differing(slots: list[Slot], world: HostGroup) -> list[Slot]:

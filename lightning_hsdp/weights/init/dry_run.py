@@ -1,12 +1,11 @@
 """Running code that initializes a module, when only some of the tensors that it reaches may change.
 
 A model gets its values a unit at a time, but ``init_weights`` on the root goes over all units. Calling it again for each
-would take quadratic time, so it is rehearsed once on the meta device, and each unit replays its own part.
+would take quadratic time, so it is recorded once on the meta device, and each unit replays its own part.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +39,8 @@ class HideOtherTensors(TorchFunctionMode):
 
     def __init__(self, any_slot: Slot, exposed: Collection[Slot] = ()) -> None:
         super().__init__()
-        self._holder_of, self._exposed = any_slot.in_same_model, exposed
+        self._holder_of = any_slot.in_same_model
+        self._exposed = exposed
 
     def _hide(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, DTensor):
@@ -48,13 +48,19 @@ class HideOtherTensors(TorchFunctionMode):
         slot = None if tensor.is_meta else self._holder_of(tensor)
         return tensor if slot is None or slot in self._exposed else _on_meta(tensor)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         args, kwargs = tree_map_only(Tensor, self._hide, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
-class _Observer(TorchFunctionMode):
-    """Notices what a recording cannot stand in for."""
+class _ReplayObstacles(TorchFunctionMode):
+    """Notices code whose effect a recording would not repeat."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -62,10 +68,16 @@ class _Observer(TorchFunctionMode):
         self.asked: set[int] = set()
         self.brings_values = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         if func in (Tensor.is_meta.__get__, Tensor.device.__get__):  # type: ignore[attr-defined]
-            self.asked.add(storage_id(args[0]))
+            self.asked.add(storage_id(tensors[0]))
         elif any(t.is_meta for t in tensors) and any(not t.is_meta and t.numel() > 1 for t in tensors):
             self.brings_values = True
             raise RuntimeError("A recording would keep these values, for the whole model at once.")
@@ -73,18 +85,19 @@ class _Observer(TorchFunctionMode):
 
 
 class DryRun:
-    """What ``call`` does to the slots ``below`` a module."""
+    """A recording, on the meta device, of what ``call`` does to the slots ``below`` a module."""
 
     def __init__(self, call: Callable[[], None], below: list[Slot]) -> None:
-        self._recording, observer = Recording(), _Observer()
+        self._recording = Recording()
+        obstacles = _ReplayObstacles()
         self._seed = int(torch.randint(2**31, (), device="cpu"))
-        self._asked = observer.asked
+        self._asked = obstacles.asked
         with swapped_for_meta(below):
             self._before = {slot: slot.tensor.detach() for slot in below}
             try:
-                with self._recording.running(), observer, HideOtherTensors(below[0]):
+                with self._recording.running(), obstacles, HideOtherTensors(below[0]):
                     call()
-                self._is_usable = not observer.brings_values
+                self._is_usable = not obstacles.brings_values
             except Exception:  # If it is the code's own fault, the real call raises it again.
                 self._is_usable = False
             self._after = {slot: slot.tensor.detach() for slot in below if slot.tensor.is_meta}

@@ -10,11 +10,13 @@ import torch
 from torch import nn
 from torch.distributed.fsdp.wrap import enable_wrap
 
+from lightning_hsdp import runtime
 from lightning_hsdp.support.messages import rank_zero_warn
 from lightning_hsdp.support.patches import temporarily
 from lightning_hsdp.weights import huggingface
 from lightning_hsdp.weights.init.late_writes import late_writes_paused
 from lightning_hsdp.weights.init.recording import Recording
+from lightning_hsdp.weights.load_watch import LoadWatch, watch_loads
 
 # Set on a module that the user has made a unit. It stays for later runs, in which `configure_model` builds nothing.
 _UNIT = "_hsdp_unit"
@@ -30,15 +32,27 @@ class Initialization:
     recording: Recording = field(default_factory=Recording)
     # Names that a checkpoint is about to set, which need no values from us.
     restored: set[str] = field(default_factory=set)
-    _building: bool = False
+    _is_building: bool = False
+    # The watch is on only while this strategy needs it. A pickle or a copy of the strategy takes a lease of its own.
+    _load_watch: runtime.Lease[LoadWatch] | None = None
+
+    def __post_init__(self) -> None:
+        self._update_watch()
+
+    def _update_watch(self) -> None:
+        """``pretrained`` must spare loaded weights, and a load into a meta model must not be lost in silence."""
+        is_needed = self.pretrained or self._is_building or not self.recording.is_empty
+        self._load_watch = watch_loads.lease() if is_needed else None
 
     @contextmanager
     def building(self) -> Iterator[None]:
         """Around code that builds a model: record what it does on the meta device, and where it calls ``wrap``."""
         with ExitStack() as stack:
-            if not self._building:
-                stack.enter_context(temporarily(self, "_building", True))
-                stack.enter_context(late_writes_paused(then_watch=self.recording))
+            if not self._is_building:
+                stack.callback(self._update_watch)
+                stack.enter_context(temporarily(self, "_is_building", True))
+                self._update_watch()
+                stack.enter_context(late_writes_paused(then_record=self.recording))
                 stack.enter_context(self.recording.running())
                 stack.enter_context(enable_wrap(wrapper_cls=_wrap))
             yield
@@ -52,6 +66,15 @@ class Initialization:
         """Forget what was noted for the model that has just been set up."""
         self.recording = Recording()
         self.restored = set()
+        self._update_watch()
+
+
+class RecordingWithLoads(Recording):
+    """For a model that is built without a strategy. The watch on loads is on for as long as this recording exists."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._load_watch = watch_loads.lease()
 
 
 @contextmanager
@@ -69,7 +92,7 @@ def building_on_host() -> AbstractContextManager[object]:
     return torch.device("cpu") if _in_empty_init.get() else nullcontext()
 
 
-def _wrap(module: nn.Module, **overrides: Any) -> nn.Module:
+def _wrap(module: nn.Module, **overrides: object) -> nn.Module:
     if overrides:
         rank_zero_warn(f"`wrap` makes the module a unit, but its options have no effect: {', '.join(overrides)}.")
     vars(module)[_UNIT] = True

@@ -5,27 +5,54 @@ recording on again for any function that it is given to.
 """
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_hsdp._torch.tensors import tree_leaves
+from lightning_hsdp import runtime
+from lightning_hsdp._torch.tensors import set_type, tree_leaves
 from lightning_hsdp.support.patches import Patches
 from lightning_hsdp.weights.init.recording import SKIP_META, Recording
 
-# The recording that each watched tensor belongs to.
-_recordings = WeakIdKeyDictionary()
-# On the functions that skip a meta tensor, for as long as a parameter is watched.
-_patches = Patches()
+T = TypeVar("T")
+
+
+@runtime.shared
+def _recorded_tensors(patches: Patches) -> WeakIdKeyDictionary:
+    """Each recorded tensor's `_Membership`. It is not an attribute, which a parameter's pickle would take along."""
+    return WeakIdKeyDictionary()
+
+
+@runtime.shared
+def _record_skipped_inits(patches: Patches) -> None:
+    for target in SKIP_META:
+        patches.wrap(nn.init, target, partial(_initialize, target.removeprefix("init.")))
+
+
+@dataclass
+class _Membership:
+    """A tensor's recording. Its leases end when the tensor is collected, or is no longer recorded."""
+
+    recording: Recording
+    table: runtime.Lease[WeakIdKeyDictionary]
+    # Only a parameter has this one.
+    skipped_inits: runtime.Lease[None] | None
 
 
 class _RecordedTensor(Tensor):
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         return _record(func, args, kwargs or {})
 
 
@@ -34,59 +61,58 @@ class _RecordedParameter(_RecordedTensor, nn.Parameter):
 
 
 @contextmanager
-def late_writes_paused(then_watch: Recording | None = None) -> Iterator[None]:
-    """Inside the block, no tensor is watched. After it they are again, with those made during ``then_watch``."""
-    _patches.close()
+def late_writes_paused(then_record: Recording | None = None) -> Iterator[None]:
+    """Inside the block, all tensors are plain. After it they are recorded again, with those that ``then_record`` made."""
     try:
-        with _as_they_were(list(_recordings)):
+        with _as_plain_tensors(list(_recorded_tensors.current or ())):
             yield
     finally:
-        if then_watch is not None and not then_watch.is_empty:
+        if then_record is not None and not then_record.is_empty:
             # Only the garbage collector knows them all, with those of a `deepcopy`.
             plain = [each for each in gc.get_objects() if type(each) in (Tensor, nn.Parameter)]
-            for tensor in then_watch.users_tensors(plain):
-                _watch(tensor, then_watch)
-        if any(type(tensor) is _RecordedParameter for tensor in _recordings):
-            for target in SKIP_META:
-                _patches.wrap(nn.init, target, partial(_initialize, target.removeprefix("init.")))
+            for tensor in then_record.users_tensors(plain):
+                _keep_recording(tensor, then_record)
 
 
 def is_recorded(tensor: Tensor) -> bool:
     return isinstance(tensor, _RecordedTensor)
 
 
-def _watch(tensor: Any, recording: Recording) -> None:
-    if type(tensor) in (Tensor, nn.Parameter) and tensor.is_meta:
-        _recordings[tensor] = recording
-        tensor.__class__ = _RecordedParameter if type(tensor) is nn.Parameter else _RecordedTensor
+def _keep_recording(tensor: Tensor, recording: Recording) -> None:
+    if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_meta:
+        return
+    is_parameter = type(tensor) is nn.Parameter
+    table = _recorded_tensors.lease()
+    table.state[tensor] = _Membership(recording, table, _record_skipped_inits.lease() if is_parameter else None)
+    set_type(tensor, _RecordedParameter if is_parameter else _RecordedTensor)
 
 
 @contextmanager
-def _as_they_were(tensors: list[Any]) -> Iterator[list[Recording]]:
+def _as_plain_tensors(tensors: Sequence[Tensor]) -> Iterator[list[Recording]]:
     """Yields their recordings. One that has none, since it was made by ``type(param)(...)``, stays plain afterwards."""
-    known = [(tensor, _recordings.pop(tensor)) for tensor in tensors if tensor in _recordings]
+    table = _recorded_tensors.current
+    known = [(tensor, table.pop(tensor)) for tensor in tensors if table is not None and tensor in table]
     for tensor in tensors:
         if issubclass(type(tensor), _RecordedTensor):
-            # `nn.Parameter(watched)` gives a tensor of the same class, with a flag.
+            # `nn.Parameter(recorded)` gives a tensor of the same class, with a flag.
             is_parameter = vars(tensor).pop("_is_param", isinstance(tensor, _RecordedParameter))
-            tensor.__class__ = nn.Parameter if is_parameter else Tensor
+            set_type(tensor, nn.Parameter if is_parameter else Tensor)
     try:
-        yield [recording for _, recording in known]
+        yield [membership.recording for _, membership in known]
     finally:
-        for tensor, recording in known:
-            _watch(tensor, recording)
+        for tensor, membership in known:
+            _keep_recording(tensor, membership.recording)
 
 
-def _record(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    with _as_they_were(
-        [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _RecordedTensor)]
-    ) as recordings:
+def _record(function: Callable[..., T], args: Sequence[object], kwargs: Mapping[str, object]) -> T:
+    recorded = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _RecordedTensor)]
+    with _as_plain_tensors(recorded) as recordings:
         if not recordings:
             return function(*args, **kwargs)
         with recordings[0].running(is_late=True):
             result = function(*args, **kwargs)
     for leaf in tree_leaves(result):
-        _watch(leaf, recordings[0])
+        _keep_recording(leaf, recordings[0])
     return result
 
 

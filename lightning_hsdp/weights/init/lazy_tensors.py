@@ -1,15 +1,15 @@
 """Host tensors that are read when an operation needs them, and give their memory back when it moves on to others."""
 
 import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lightning_hsdp._torch.compiler import OpOverload
 from lightning_hsdp._torch.tensors import (
     TorchDispatchMode,
     storage_id,
@@ -20,7 +20,7 @@ from lightning_hsdp._torch.tensors import (
 
 
 @dataclass(eq=False)
-class _Entry:
+class _LazyEntry:
     memory: mmap.mmap
     tensor: Tensor
     read: Callable[[], Tensor]
@@ -32,8 +32,8 @@ class LazyTensors:
     """Its tensors are ordinary ones to the code that gets them, but have their values only inside ``loading``."""
 
     def __init__(self) -> None:
-        self._entries: dict[int, _Entry] = {}
-        self._evictable: set[_Entry] = set()
+        self._entries: dict[int, _LazyEntry] = {}
+        self._evictable: set[_LazyEntry] = set()
         self.was_read = False
 
     def tensor(self, like: Tensor, read: Callable[[], Tensor]) -> Tensor:
@@ -42,7 +42,7 @@ class LazyTensors:
         # Pages take memory only once they are written to.
         memory = mmap.mmap(-1, like.numel() * like.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         tensor = torch.frombuffer(memory, dtype=like.dtype).view(like.shape)
-        self._entries[storage_id(tensor)] = _Entry(memory, tensor.data, read)
+        self._entries[storage_id(tensor)] = _LazyEntry(memory, tensor.data, read)
         return tensor
 
     def is_as_read(self, tensor: Tensor) -> bool:
@@ -53,34 +53,47 @@ class LazyTensors:
     def loading(self) -> Iterator[None]:
         owner = self
 
-        class Operations(TorchDispatchMode):
-            def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        class LoadForOperators(TorchDispatchMode):
+            def __torch_dispatch__(
+                self,
+                func: OpOverload,
+                types: object,
+                args: Sequence[object] = (),
+                kwargs: dict[str, object] | None = None,
+            ) -> object:
                 takes_only_shape = "_like" in func.__name__ or func.__name__.startswith("new_")
                 if not (takes_only_shape or func.is_view):
-                    owner._bring(owner._among((args, kwargs)))
+                    owner._load(owner._among((args, kwargs)))
                 for entry in owner._among(written_arguments(func, args, kwargs or {})):
                     entry.is_changed = True
                     owner._evictable.discard(entry)
                 return func(*args, **(kwargs or {}))
 
-        class Escapes(TorchFunctionMode):
+        class LoadForArrays(TorchFunctionMode):
             """These use the memory without an operation, and an array goes on using it."""
 
-            def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            def __torch_function__(
+                self,
+                func: Callable[..., object],
+                types: object,
+                args: Sequence[object] = (),
+                kwargs: Mapping[str, object] | None = None,
+            ) -> object:
                 if func in (Tensor.numpy, Tensor.__array__, Tensor.tolist):
                     with without_dispatch_modes():
-                        owner._bring(entries := owner._among(args))
+                        entries = owner._among(args)
+                        owner._load(entries)
                     owner._evictable -= entries
                 return func(*args, **(kwargs or {}))
 
-        with Operations(), Escapes():
+        with LoadForOperators(), LoadForArrays():
             yield
 
-    def _among(self, tree: Any) -> set[_Entry]:
+    def _among(self, tree: object) -> set[_LazyEntry]:
         tensors = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and not leaf.is_sparse]
         return {self._entries[key] for key in map(storage_id, tensors) if key in self._entries}
 
-    def _bring(self, needed: set[_Entry]) -> None:
+    def _load(self, needed: set[_LazyEntry]) -> None:
         if absent := [entry for entry in needed if not entry.is_present]:
             for entry in self._evictable - needed:
                 entry.memory.madvise(mmap.MADV_DONTNEED)
@@ -88,4 +101,5 @@ class LazyTensors:
             self._evictable = (self._evictable & needed) | set(absent)
             for entry in absent:
                 entry.tensor.copy_(entry.read())
-                entry.is_present = self.was_read = True
+                entry.is_present = True
+                self.was_read = True

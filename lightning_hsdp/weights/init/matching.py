@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -66,8 +65,10 @@ def uses_of(model: nn.Module) -> Iterator[NamedUse]:
 class KeyMatch:
     """One model's tensors beside one source's keys."""
 
-    def __init__(self, model: Any, source: str, files: WeightFiles) -> None:
-        self.model, self.source, self.files = model, source, files
+    def __init__(self, model: nn.Module, source: str, files: WeightFiles) -> None:
+        self.model = model
+        self.source = source
+        self.files = files
         self._uses = list(uses_of(model))
         wanted = {use.name: _outline(use.slot.tensor) for use in self._uses}
         try:
@@ -76,7 +77,7 @@ class KeyMatch:
             if "quantization_config" in files.config:
                 raise quantized(source, "its config has a `quantization_config`") from error
             raise ValueError(f"`pretrained` must fit the model, but {source!r} does not. {error}") from error
-        self._origins = {
+        self._stored = {
             name: StoredTensor(files, each, name) for each in found for name in each.outputs if name in wanted
         }
         read = {key for each in found for key in each.inputs}
@@ -85,15 +86,16 @@ class KeyMatch:
 
     def _refuse_quantized(self, wanted: dict[str, Tensor]) -> None:
         """There are many formats. All store narrow numbers, or tensors that are needed to make sense of the weights."""
-        stored, declared = self.files.tensors, "quantization_config" in self.files.config
+        stored = self.files.tensors
+        declared = "quantization_config" in self.files.config
         parameters = {use.name for use in self._uses if use.slot.is_parameter and use.slot.tensor.is_floating_point()}
-        for name in filter(parameters.__contains__, self._origins):
-            for key in self._origins[name].conversion.inputs:
+        for name in filter(parameters.__contains__, self._stored):
+            for key in self._stored[name].conversion.inputs:
                 tensor = stored[key]
                 if not tensor.is_floating_point() or (tensor.itemsize == 1 and (declared or self._extra)):
                     raise quantized(self.source, f"`{key}` is stored as {tensor.dtype}")
         if packed := [key for key in self._extra if _is_packed(stored[key])]:
-            lacking = {_layer(name) for name in parameters if name not in self._origins}
+            lacking = {_layer(name) for name in parameters if name not in self._stored}
             prefix = getattr(self.model, "base_model_prefix", "")
             for key in packed:
                 if {_layer(key), f"{prefix}.{_layer(key)}", _layer(key).removeprefix(f"{prefix}.")} & lacking:
@@ -113,8 +115,8 @@ class KeyMatch:
         """The names that the model ties to another, though the files give them a value of their own."""
         names = []
         for uses in self._by_slot().values():
-            stored = [self._origins[name] for name in dict.fromkeys(use.name for use in uses) if name in self._origins]
-            names += [origin.name for origin in stored[1:] if not origin.equals(stored[0])]
+            stored = [self._stored[name] for name in dict.fromkeys(use.name for use in uses) if name in self._stored]
+            names += [each.name for each in stored[1:] if not each.equals(stored[0])]
         return names
 
     def untie(self, names: list[str]) -> None:
@@ -141,25 +143,31 @@ class KeyMatch:
         dtype = next(
             (use.slot.tensor.dtype for use in self._uses if use.slot.tensor.is_floating_point()), torch.float32
         )
-        names = set(models.kept_in_float32(self.model, dtype, self._origins))
+        names = set(models.kept_in_float32(self.model, dtype, self._stored))
         for use in self._uses:
             if use.name in names and use.slot.tensor.dtype == dtype and id(use.slot.tensor) not in kept:
                 use.slot.tensor.data = use.slot.tensor.data.float()
 
-    def origins(self, kept: set[int]) -> dict[int, StoredTensor]:
+    def stored_tensors(self, kept: set[int]) -> dict[int, StoredTensor]:
         """By the identity of each tensor, apart from those that are to be kept. Reports the differences."""
         groups = self._by_slot()
-        by_name = dict(self._origins)
+        by_name = dict(self._stored)
         for uses in groups.values():
-            stored = [self._origins[use.name] for use in uses if use.name in self._origins]
-            # `load_state_dict` leaves a tied tensor with its last value. A copy that PEFT made goes by its name.
-            origin = stored and stored[0 if models.is_model(self.model) else -1]
-            by_name.update({use.name: origin for use in uses if origin and not use.is_copy})
+            stored = [self._stored[use.name] for use in uses if use.name in self._stored]
+            if stored:
+                # `load_state_dict` leaves a tied tensor with its last value. A copy that PEFT made goes by its name.
+                chosen = stored[0 if models.is_model(self.model) else -1]
+                by_name.update({use.name: chosen for use in uses if not use.is_copy})
         body = set(map(id, getattr(self.model, "base_model", self.model).state_dict(keep_vars=True).values()))
 
-        found, missing, misshapen, fatal = {}, [], [], False
+        found = {}
+        missing = []
+        misshapen = []
+        # A misshapen head starts anew, but a misshapen body is another model.
+        fatal = False
         for slot, uses in groups.items():
-            name, tensor = uses[0].name, slot.tensor
+            name = uses[0].name
+            tensor = slot.tensor
             if id(tensor) in kept:
                 continue
             if name not in by_name:
@@ -173,7 +181,7 @@ class KeyMatch:
         report = "".join(
             f"\n  {kind}: {listed(list(dict.fromkeys(names)), 20)}" for kind, names in kinds.items() if names
         )
-        if fatal or not self._origins:
+        if fatal or not self._stored:
             raise ValueError(f"`pretrained` must fit the model, but {self.source!r} does not.{report}")
         if missing or misshapen:
             rank_zero_warn(

@@ -4,6 +4,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property, partial
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +14,10 @@ from lightning_hsdp.support.messages import listed
 from lightning_hsdp.weights import huggingface
 from lightning_hsdp.weights.init.dry_run import DryRun, HideOtherTensors, swapped_for_meta
 from lightning_hsdp.weights.init.recording import Recording, is_unset, unset_like
-from lightning_hsdp.weights.slots import Slot, children_first
+from lightning_hsdp.weights.slots import ModulePath, Slot, children_first
 
-# The modules from the root down to one, and something that initializes that one.
-_Path = tuple[nn.Module, ...]
-_Initializer = Callable[[_Path], None]
+# It initializes the module at the end of the path.
+_Initializer = Callable[[ModulePath], None]
 
 
 class Materializer:
@@ -41,7 +41,9 @@ class Materializer:
         device: torch.device,
     ) -> None:
         self._root = root
-        self._recording, self._param_init_fn, self._device = recording, param_init_fn, device
+        self._recording = recording
+        self._param_init_fn = param_init_fn
+        self._device = device
         # Modules go by their identity here, because a metric's hash changes with its tensors.
         self._below = _by_ancestor(slots)
         # Of the slots below each module, those that may still be on the meta device.
@@ -89,7 +91,7 @@ class Materializer:
                             raise _nothing_initializes([f"{prefix}.{name}".lstrip(".")])
                         table[name] = real
 
-    def _call_param_init_fn(self, path: _Path) -> None:
+    def _call_param_init_fn(self, path: ModulePath) -> None:
         assert self._param_init_fn is not None
         self._param_init_fn(path[-1])
 
@@ -103,7 +105,8 @@ class Materializer:
             for path in slot.paths
             for end in range(len(path) if holders_only else 1, len(path) + 1)
         }
-        below, exposed = _by_ancestor(slots), set(slots)
+        below = _by_ancestor(slots)
+        exposed = set(slots)
         before = {slot: slot.tensor.detach() for slot in slots}
 
         def run_on(device: torch.device) -> dict[Slot, Tensor]:
@@ -129,14 +132,16 @@ class Materializer:
             if not is_unset(value):
                 slot.put(value.detach().to(self._device, slot.tensor.dtype))
 
-    def _replayed(self, call: _Initializer, path: _Path, slots: list[Slot], device: torch.device) -> bool:
-        """For a module that later units need too, take the effect of the call from its one dry_run."""
+    def _replayed(self, call: _Initializer, path: ModulePath, slots: list[Slot], device: torch.device) -> bool:
+        """For a module that later units need too, take the effect of the call from its one dry run."""
         module = id(path[-1])
-        waiting, dry_run = self._waiting[module], self._dry_runs.get((call, module))
+        waiting = self._waiting[module]
+        dry_run = self._dry_runs.get((call, module))
         while waiting and not waiting[-1].tensor.is_meta:
             waiting.pop()
         if waiting and dry_run is None:
-            dry_run = self._dry_runs[call, module] = DryRun(partial(call, path), self._below[module])
+            dry_run = DryRun(partial(call, path), self._below[module])
+            self._dry_runs[call, module] = dry_run
         # The last call is a real one, in case it sets attributes from the tensors. But one that seeds a generator of its
         # own would repeat the first unit's numbers.
         return dry_run is not None and bool(waiting or dry_run.has_generator) and dry_run.replay(slots, device)
@@ -150,11 +155,12 @@ def _by_ancestor(slots: list[Slot]) -> dict[int, list[Slot]]:
     return found
 
 
-def _call_own_methods(path: _Path) -> None:
+def _call_own_methods(path: ModulePath) -> None:
     module = path[-1]
     for name in ("reset_parameters", "_reset_parameters"):
-        if _takes_arguments(method := getattr(module, name, None), 0):
-            method()  # type: ignore[misc]
+        method = getattr(module, name, None)
+        if _takes_arguments(method, 0):
+            method()
     if huggingface.reset_adapters(path):
         return
     schemes = (getattr(owner, "_init_weights", None) for owner in reversed(path))
@@ -163,14 +169,14 @@ def _call_own_methods(path: _Path) -> None:
     for name in ("_init_weights", "init_weights"):
         method = getattr(module, name, None)
         if _takes_arguments(method, 0) and not any(map(huggingface.is_model, module.modules())):
-            method()  # type: ignore[misc]
+            method()
 
 
 def _has_replaced_reset(module: nn.Module) -> bool:
     return _takes_arguments(vars(module).get("reset_parameters"), 0)
 
 
-def _call_replaced_reset(path: _Path) -> None:
+def _call_replaced_reset(path: ModulePath) -> None:
     if _has_replaced_reset(path[-1]):
         vars(path[-1])["reset_parameters"]()
 
@@ -182,9 +188,11 @@ def _nothing_initializes(names: list[str]) -> ValueError:
     )
 
 
-def _takes_arguments(method: object, number: int) -> bool:
+def _takes_arguments(method: object, number: int) -> TypeGuard[Callable[..., object]]:
+    if not callable(method):
+        return False
     try:
-        inspect.signature(method).bind(*[None] * number)  # type: ignore[arg-type]
+        inspect.signature(method).bind(*[None] * number)
     except (TypeError, ValueError):
         return False
     return True

@@ -1,6 +1,6 @@
 """Recording what constructors do to meta tensors, so that it can be done again with memory behind it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_hsdp._torch.compiler import OpOverload
 from lightning_hsdp._torch.names import require
 from lightning_hsdp._torch.tensors import (
     TorchDispatchMode,
@@ -20,6 +21,9 @@ from lightning_hsdp._torch.tensors import (
 from lightning_hsdp.mesh.flat import as_bytes
 from lightning_hsdp.support.messages import rank_zero_warn
 from lightning_hsdp.support.patches import Patches, temporarily
+
+_Args = Sequence[object]
+_Kwargs = dict[str, object]
 
 _UNSET_BYTE = 0xA5
 # These return at once for a meta tensor, so no operation shows them.
@@ -40,13 +44,15 @@ def is_unset(tensor: Tensor) -> bool:
 
 
 class _Operation(NamedTuple):
-    function: Callable[..., Any]
-    args: Any
-    kwargs: Any
+    """One call in the log, with the meta tensors that it has made."""
+
+    function: Callable[..., object]
+    args: _Args
+    kwargs: _Kwargs
     created: list[Tensor]
 
 
-def _on_meta(tree: Any) -> list[Tensor]:
+def _on_meta(tree: object) -> list[Tensor]:
     plain = (Tensor, torch.nn.Parameter)
     return [leaf for leaf in tree_leaves(tree) if type(leaf) in plain and leaf.is_meta]
 
@@ -66,29 +72,33 @@ class Recording:
     def running(self, is_late: bool = False) -> Iterator[None]:
         recording = self
 
-        class Operations(TorchDispatchMode):
-            def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        class RecordOperators(TorchDispatchMode):
+            def __torch_dispatch__(
+                self, func: OpOverload, types: object, args: _Args = (), kwargs: _Kwargs | None = None
+            ) -> object:
                 result = func(*args, **(kwargs or {}))
                 written = _on_meta(written_arguments(func, args, kwargs or {}))
                 recording._add(func, args, kwargs or {}, written, result)
                 return result
 
-        class Literals(TorchFunctionMode):
+        class RecordLiterals(TorchFunctionMode):
             """``torch.tensor`` drops its data before any operation runs."""
 
-            def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            def __torch_function__(
+                self, func: Callable[..., object], types: object, args: _Args = (), kwargs: _Kwargs | None = None
+            ) -> object:
                 result = func(*args, **(kwargs or {}))
-                if func is torch.tensor and result.is_meta and not _on_meta(args):
+                if func is torch.tensor and isinstance(result, Tensor) and result.is_meta and not _on_meta(args):
                     recording._add(func, args, {**(kwargs or {}), "device": result.device}, [], result)
                 return result
 
         require("Recording how a model is built or converted")
-        with Operations(), Literals(), Patches() as patches, temporarily(self, "_is_late", is_late):
+        with RecordOperators(), RecordLiterals(), Patches() as patches, temporarily(self, "_is_late", is_late):
             for target in SKIP_META:
                 patches.wrap(nn.init, target, self._skipped_init)
             yield
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["Recording"], tuple[()]]:
         if self._log:
             rank_zero_warn(
                 "A spawned process cannot replay the constructor of a meta model, whose values then come from its `reset_parameters`."
@@ -101,7 +111,9 @@ class Recording:
         # Some versions of torch do run it on meta, and the replay would then draw from a generator twice.
         return tensor if tensor.is_meta else original(tensor, *args, **kwargs)
 
-    def _add(self, function: Any, args: Any, kwargs: Any, written: list[Tensor], result: Any) -> None:
+    def _add(
+        self, function: Callable[..., object], args: _Args, kwargs: _Kwargs, written: list[Tensor], result: object
+    ) -> None:
         if not (written or _on_meta(result)):
             return
         if _generators_in((args, kwargs)):
@@ -117,7 +129,9 @@ class Recording:
         args, kwargs, created = tree_map_only(Tensor, _alias, (args, kwargs, created))
         self._log.append(_Operation(function, args, kwargs, created))
 
-    def _draw_now(self, function: Any, args: Any, kwargs: Any, written: list[Tensor]) -> tuple[Any, Any]:
+    def _draw_now(
+        self, function: Callable[..., object], args: _Args, kwargs: _Kwargs, written: list[Tensor]
+    ) -> tuple[_Args, _Kwargs]:
         """Advance the user's generator as a real tensor would. Returns the arguments with a copy from before that."""
         device = _generators_in((args, kwargs))[0].device
 
@@ -155,11 +169,14 @@ class Recording:
 
     def _history(self, tensor: Tensor) -> tuple[set[int], set[int]]:
         """The storages that the tensor's values come from, and the steps that wrote to them."""
-        needed, steps, waiting = set[int](), set[int](), [storage_id(tensor)]
+        needed: set[int] = set()
+        steps: set[int] = set()
+        waiting = [storage_id(tensor)]
         while waiting:
             if (storage := waiting.pop()) not in needed:
                 needed.add(storage)
-                steps.update(writers := self._writers.get(storage, []))
+                writers = self._writers.get(storage, [])
+                steps.update(writers)
                 waiting += [storage_id(t) for step in writers for t in _on_meta(self._log[step][1:3])]
         return needed, steps
 
@@ -183,7 +200,9 @@ class Recording:
 
         # A generator that the constructor passed works only on its own device.
         generators = _generators_in([self._log[step][1:3] for step in steps])
-        target, device = device, generators[0].device if generators else device
+        target = device
+        if generators:
+            device = generators[0].device
         memory = {
             storage: given[storage].to(device, copy=True).detach().flatten() for storage in needed if storage in given
         }
@@ -215,11 +234,11 @@ class Recording:
         return None if is_unset(value) else value.contiguous().to(target)
 
 
-def _call_on(device: torch.device, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _call_on(device: torch.device, function: Callable[..., object], args: _Args, kwargs: _Kwargs) -> object:
     return function(*args, **({**kwargs, "device": device} if "device" in kwargs else kwargs))
 
 
-def _generators_in(tree: Any) -> list[torch.Generator]:
+def _generators_in(tree: object) -> list[torch.Generator]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Generator)]
 
 

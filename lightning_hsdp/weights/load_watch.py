@@ -1,0 +1,123 @@
+"""Noting which tensors modules create, and which of them ``load_state_dict`` fills.
+
+Values do not show whether a constructor drew them or somebody loaded them. So a strategy that needs to know turns on
+this watch. It sees every module in the process, and keeps its notes outside them.
+"""
+
+import copy
+import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from multiprocessing.context import get_spawning_popen
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from lightning_hsdp import runtime
+from lightning_hsdp._torch.modules import own_buffers, own_parameters
+from lightning_hsdp.support.patches import Patches
+from lightning_hsdp.weights.init.late_writes import is_recorded
+from lightning_hsdp.weights.registration import on_new_buffer, on_new_parameter
+
+T = TypeVar("T")
+
+# "lost" is a load into a meta tensor, which keeps no values. They are strings, so that a pickle does not need our code.
+TensorEvent = Literal["created", "loaded", "lost"]
+# Set on a module that has been in a run, to the last `TensorEvent` of each of its tensors by name. It outlasts the watch.
+_EVENTS = "_hsdp_given"
+
+
+class LoadWatch:
+    """The last `TensorEvent` of each tensor since the watch began."""
+
+    def __init__(self) -> None:
+        # Modules go by their identity, because a metric's hash changes with its tensors.
+        self._events: dict[int, dict[str, TensorEvent]] = {}
+        self._references: dict[int, weakref.ref[nn.Module]] = {}
+
+    def events_of(self, module: nn.Module) -> Mapping[str, TensorEvent]:
+        return self._events.get(id(module), {})
+
+    def note(self, module: nn.Module, events: Mapping[str, TensorEvent]) -> None:
+        key = id(module)
+        if key not in self._events:
+            self._events[key] = {}
+            self._references[key] = weakref.ref(module, lambda _: self._forget(key))
+        self._events[key].update(events)
+
+    def _forget(self, key: int) -> None:
+        del self._events[key]
+        del self._references[key]
+
+    def on_registration(self, module: nn.Module, name: str, tensor: Tensor | None) -> Tensor | None:
+        """Only a new name counts. A tensor that replaces another is often made from it, as by a cast."""
+        if not torch.compiler.is_compiling() and not hasattr(module, name) and last_event(module, name) is None:
+            self.note(module, {name: "created"})
+        return tensor
+
+    def load_state_dict(
+        self,
+        original: Callable[..., T],
+        root: nn.Module,
+        /,
+        state_dict: Mapping[str, object],
+        *args: Any,
+        **kwargs: Any,
+    ) -> T:
+        with ExitStack() as stack:
+            if any(map(is_recorded, root.parameters())):  # The recording keeps the values.
+                stack.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", "for .*: copying from a non-meta parameter")
+            result = original(root, state_dict, *args, **kwargs)
+        for prefix, module in root.named_modules(remove_duplicate=False):
+            for name, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
+                key = f"{prefix}.{name}" if prefix else name
+                if tensor is not None and key in state_dict and not getattr(state_dict[key], "is_meta", True):
+                    self.note(module, {name: _load_into(tensor)})
+        return result
+
+    def make_copy(self, original: Callable[..., T], source: object, /, *args: Any, **kwargs: Any) -> T:
+        """A copy of a module has the history of its source. Many models build their layers with ``deepcopy``."""
+        result = original(source, *args, **kwargs)
+        if id(source) in self._events and isinstance(result, nn.Module):
+            self.note(result, self._events[id(source)])
+        return result
+
+    def get_state(self, original: Callable[[nn.Module], dict[str, object]], module: nn.Module) -> dict[str, object]:
+        """A spawned rank gets its model in a pickle, which is the only way for the notes to reach it."""
+        state = original(module)
+        if id(module) in self._events and get_spawning_popen() is not None:
+            state[_EVENTS] = {**vars(module).get(_EVENTS, {}), **self.events_of(module)}
+        return state
+
+
+@runtime.shared
+def watch_loads(patches: Patches) -> LoadWatch:
+    watch = LoadWatch()
+    on_new_parameter(watch.on_registration, patches)
+    on_new_buffer(watch.on_registration, patches)
+    patches.wrap(nn.Module, "Module.load_state_dict", watch.load_state_dict)
+    patches.wrap(nn.Module, "Module.__getstate__", watch.get_state)
+    patches.wrap(copy, "copy._reconstruct", watch.make_copy)
+    return watch
+
+
+def last_event(module: nn.Module, name: str) -> TensorEvent | None:
+    """None if the tensor is older than the watch, and has been in no run."""
+    watch = watch_loads.current
+    noted = None if watch is None else watch.events_of(module).get(name)
+    return noted or vars(module).get(_EVENTS, {}).get(name)
+
+
+def mark_loaded(module: nn.Module, name: str, tensor: Tensor) -> None:
+    """Note on the module itself that the tensor holds the user's weights."""
+    events = {name: _load_into(tensor)}
+    vars(module).setdefault(_EVENTS, {}).update(events)
+    if (watch := watch_loads.current) is not None:
+        watch.note(module, events)
+
+
+def _load_into(tensor: Tensor) -> TensorEvent:
+    return "lost" if tensor.is_meta else "loaded"
