@@ -26,9 +26,6 @@ from lightning_hsdp.support.patches import Patches
 from lightning_hsdp.weights.registration import on_new_parameter
 from lightning_hsdp.weights.replaced import redirect_to
 
-# For each module, the parameters that it had before it was split.
-_Originals = WeakKeyDictionary[nn.Module, dict[str, nn.Parameter]]
-
 
 @dataclass
 class _Note:
@@ -56,9 +53,9 @@ def _is_torchs_slice(tensor: object) -> TypeGuard[DTensor]:
 
 
 @runtime.shared
-def watch_splits_by_hand(patches: Patches) -> _Originals:
+def watch_splits_by_hand(patches: Patches) -> WeakKeyDictionary[nn.Module, dict[str, nn.Parameter]]:
     """Keeps each parameter that ``parallelize_module`` replaces, since that has its ties and its initialization."""
-    originals = _Originals()
+    originals: WeakKeyDictionary[nn.Module, dict[str, nn.Parameter]] = WeakKeyDictionary()
 
     def keep_original(module: nn.Module, name: str, new: Tensor | None) -> Tensor | None:
         old = own_parameters(module).get(name) if _is_torchs_slice(new) else None

@@ -143,12 +143,13 @@ def _product(call: _RuleCall) -> object:
     if first.cut.dim < rows:
         return first.like(call.on_aligned_slices(), first.cut.dim)
     is_kept = first.cut.dim == (rows if first is left else columns)
+    # The dimension of each operand that is sliced, where -1 is none.
     if not is_kept:
-        left_dim, right_dim = columns, rows
-    elif first is left:
-        left_dim, right_dim = rows, -1
+        left_dim = columns
+        right_dim = rows
     else:
-        left_dim, right_dim = -1, columns
+        left_dim = rows if first is left else -1
+        right_dim = -1 if first is left else columns
     local = call.operator(call.sliced(left, left_dim), call.sliced(right, right_dim), *call.args[2:])
     return first.like(local, first.cut.dim) if is_kept else first.axis.total(local)
 
