@@ -1,14 +1,11 @@
-"""Registering functions with the compiler for a limited time, and the type of the operators in its graphs."""
+"""Registering functions with the compiler for a limited time."""
 
 from collections.abc import Callable
 
 import torch
 from torch._dynamo.trace_rules import _allowed_callable_ids
-from torch._ops import OpOverload
 
 from lightning_hsdp.support.patches import Patches
-
-__all__ = ["OpOverload", "allow_in_graph"]
 
 
 def allow_in_graph(function: Callable[..., object], patches: Patches) -> None:

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from lightning_hsdp import runtime
 from lightning_hsdp._torch.autograd import is_filling_a_grad
-from lightning_hsdp._torch.compiler import OpOverload, allow_in_graph
+from lightning_hsdp._torch.compiler import allow_in_graph
 from lightning_hsdp._torch.tensors import (
+    OpOverload,
     decomposed,
     give_full_tensors_to_flex_attention,
     no_torch_function,

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_hsdp._torch.compiler import OpOverload
-from lightning_hsdp._torch.tensors import argument, operator_name, written_arguments
+from lightning_hsdp._torch.tensors import OpOverload, argument, operator_name, written_arguments
 from lightning_hsdp.parallel.tensor.axis import Cut
 from lightning_hsdp.parallel.tensor.parts import Geometry, Part, with_length
 

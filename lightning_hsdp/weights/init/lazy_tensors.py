@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_hsdp._torch.compiler import OpOverload
 from lightning_hsdp._torch.tensors import (
+    OpOverload,
     TorchDispatchMode,
     storage_id,
     tree_leaves,

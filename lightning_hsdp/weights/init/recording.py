@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_hsdp._torch.compiler import OpOverload
 from lightning_hsdp._torch.names import require
 from lightning_hsdp._torch.tensors import (
+    OpOverload,
     TorchDispatchMode,
     storage_id,
     tree_leaves,
