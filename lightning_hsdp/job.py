@@ -6,10 +6,11 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
+from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
@@ -46,11 +47,61 @@ from lightning_hsdp.weights.init.pretrained import warn_if_other_source
 from lightning_hsdp.weights.replaced import successor
 
 
-class Job:
-    """Connects the ranks, and holds what they share until teardown. ``strategy`` is one of Lightning's parallel ones."""
+class ClusterView(Protocol):
+    """A ``ClusterEnvironment`` of any Lightning package."""
 
-    def __init__(self, strategy: Any, precision: ShardedPrecision, interrupted: Callable[[], bool]) -> None:
-        settings, environment, device = strategy.settings, strategy.cluster_environment, strategy.root_device
+    @property
+    def main_address(self) -> str: ...
+
+    @property
+    def main_port(self) -> int: ...
+
+    def global_rank(self) -> int: ...
+
+    def world_size(self) -> int: ...
+
+
+class StrategyView(Protocol):
+    """What a job reads from its strategy, which is one of Lightning's parallel ones."""
+
+    @property
+    def settings(self) -> Settings: ...
+
+    @property
+    def cluster_environment(self) -> ClusterView | None: ...
+
+    @property
+    def checkpoint_io(self) -> object: ...
+
+    @property
+    def root_device(self) -> torch.device: ...
+
+    @property
+    def process_group_backend(self) -> str | None: ...
+
+    @property
+    def world_size(self) -> int: ...
+
+    @property
+    def num_processes(self) -> int: ...
+
+    @property
+    def node_rank(self) -> int: ...
+
+
+class Job:
+    """Connects the ranks, and owns what they share until teardown.
+
+    It keeps no reference to the strategy, so that a Fabric script can drop that. ``interrupted`` says whether the
+    adapter is handling an exception.
+    """
+
+    def __init__(self, strategy: StrategyView, precision: ShardedPrecision, interrupted: Callable[[], bool]) -> None:
+        settings = strategy.settings
+        device = strategy.root_device
+        environment = strategy.cluster_environment
+        backend = strategy.process_group_backend
+        assert environment is not None and backend is not None
         if CheckpointPlugin.of(strategy.checkpoint_io, settings.state_dict_type).is_async:
             settings = replace(settings, async_save=True)
         self.settings: Settings = settings
@@ -60,9 +111,7 @@ class Job:
         self.precision = precision
         self.patches = Patches()
         with store_server(environment).watched(settings.timeout or DEFAULT_TIMEOUT):  # Then the watchdog takes over.
-            connect(
-                environment, strategy.process_group_backend, device, settings.timeout, settings.sharding.cpu_offload
-            )
+            connect(environment, backend, device, settings.timeout, settings.sharding.cpu_offload)
             self.topology = build_topology(settings, device, strategy.num_processes, strategy.node_rank)
             self.link = Link(self.topology, settings.sharding.replica_sync)
             self.coordinator = self._coordinators.of(self.topology.replica.host)
@@ -85,7 +134,7 @@ class Job:
         self.options: ShardingOptions = replace(settings.sharding, dtypes=precision.dtypes)
         self.tracker.start_run()
         self._coordinators.start_run(self.topology, self.barriers.before_collective_of_all)
-        # Whether another rank with the same batches comes first, and speaks for both.
+        # Whether another rank with the same batches comes first, and writes the predictions for both.
         self.repeats_another_rank = self.topology.same_batch.rank > 0
         if self.topology.splits_layers:
             watch_splits_by_hand.keep_for(self.patches)
@@ -102,19 +151,26 @@ class Job:
         return Coordinators.current()
 
     def shard(
-        self, module: nn.Module, options: ShardingOptions, initialization: Initialization, convert: Any = None
+        self,
+        module: nn.Module,
+        options: ShardingOptions,
+        initialization: Initialization,
+        convert: Callable[[nn.Module], object] | None = None,
     ) -> ShardedModel:
         """Reuse the module's shards if they fit. If not, ``convert`` may first change the plain module."""
         with self.coordinator.spmd_region(), torch.inference_mode(False), late_writes_paused():
             check_untested_torch(self.topology, options.dtypes)
-            if (model := ShardedModel.of(module)) and model.reuse_or_undo(self.topology, options):
+            model = ShardedModel.of(module)
+            if model is not None and model.reuse_or_undo(self.topology, options):
                 warn_if_other_source(module, initialization.pretrained, initialization.restored)
             else:
                 self.topology.world.together(partial(_refuse_shards_of_another_model, module))
                 if convert is not None:
                     convert(module)
                 model = ShardedModel(module, self.link, self.tracker, options, initialization)
-        if options.dtypes.param is not None:  # A call outside a step would meet half weights.
+        if (
+            options.dtypes.param is not None
+        ):  # A call outside a step would otherwise give float32 inputs to half weights.
             model.schedule.autocast = self.precision.forward_context
         model.hide_from_transformers()
         model.barriers = self.barriers
@@ -123,7 +179,7 @@ class Job:
         return model
 
     def runner_for(self, optimizer: Optimizer, patches: Patches) -> OptimizerRunner:
-        """On all ranks. The first time in a run, this chooses the optimizer's layout."""
+        """All ranks must call it, since the first call in a run chooses the optimizer's layout."""
         runner = OptimizerRunner.of(optimizer)
         if runner is not None and runner.link is self.link:
             return runner
@@ -139,14 +195,15 @@ class Job:
             self._heartbeat.stop()
         self.supervisor.close()
 
-    def leave(self) -> None:
-        """Before the process ends. A replica that is behind may still need the last round that this one has sent."""
+    def finish_background_work(self) -> None:
+        """Before the process ends. A slower replica may still need the last round that this one has sent."""
         self.checkpoints.saver.wait()
         if self.link.async_rounds:
             self.link.round_executor.join()
             self._stop_threads()
 
     def fail(self, error: BaseException) -> None:
+        """End the run on this rank, and report the error to the others."""
         add_hint(error, self.topology.splits_layers)
         self.end_run(is_in_order=False)
         try:
@@ -175,11 +232,11 @@ def _refuse_shards_of_another_model(module: nn.Module) -> None:
 
 
 def _sync_metric(
-    group: Any,
+    group: ProcessGroup,
     sync: Callable[..., None],
     metric: Metric,
-    dist_sync_fn: Any = None,
-    process_group: Any = None,
+    dist_sync_fn: Callable[..., object] | None = None,
+    process_group: ProcessGroup | None = None,
     *args: Any,
     **kwargs: Any,
 ) -> None:

@@ -31,11 +31,12 @@ def _is_defined_in(value, module):
 
 
 def _end_fabric_jobs():
-    """They have no teardown."""
-    for strategy in list(process._running):
-        strategy.job.leave()
-        strategy.job.patches.close()
-    process._running.clear()
+    """Few tests call their teardown."""
+    if hooks := process.process_hooks.current:
+        for strategy in hooks.strategies():
+            strategy.job.finish_background_work()
+            strategy.job.patches.close()
+        hooks.launches.clear()
     coordinators = Coordinators.current()
     for coordinator in list(coordinators._running):
         coordinators.end_run(coordinator, is_in_order=False)

@@ -1,5 +1,7 @@
 """Every spelling of every option, and what each option does."""
 
+import inspect
+import re
 from datetime import timedelta
 
 import pytest
@@ -11,7 +13,7 @@ from lightning.pytorch.strategies import FSDPStrategy, Strategy
 from torch import nn
 from torch.distributed import fsdp
 
-from lightning_hsdp import DiLoCo, HSDPStrategy
+from lightning_hsdp import DiLoCo, HSDPStrategy, fabric
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.cli.models import instantiate
 from lightning_hsdp.config.options import Dtypes
@@ -85,6 +87,30 @@ def test_spellings_mean_the_same(argument, values, texts):
     strategies = [HSDPStrategy(**{argument: value}) for value in values] + [from_yaml(argument, text) for text in texts]
     assert all(settings(strategy) == settings(strategies[0]) for strategy in strategies)
     assert settings(strategies[0]) != settings(HSDPStrategy())
+
+
+@pytest.mark.parametrize("cls", [HSDPStrategy, fabric.HSDPStrategy])
+def test_a_subclass_passes_arguments_on_by_position_by_name_and_from_yaml(cls):
+    class Own(cls):
+        def __init__(self, label: str = "", **kwargs):
+            super().__init__(**kwargs)
+
+    assert cls(2, 3).settings == Own(shard_size=2, replicate_size=3).settings != cls().settings
+    with pytest.raises(TypeError):
+        cls(2, 3, (3, 2))
+    own, foreign = ("precision_plugin", "precision")[:: 1 if cls is HSDPStrategy else -1]
+    with pytest.raises(TypeError, match=f"unexpected keyword argument '{foreign}'"):
+        cls(**{foreign: None})
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_class_arguments(Own, "strategy")
+    parsed = parser.parse_string("strategy: {label: a, shard_size: 2, broadcast_buffers: false}").strategy
+    assert parsed.shard_size == 2 and parsed.broadcast_buffers is False and own in parsed
+
+
+def test_the_docstring_describes_every_argument():
+    assert re.findall(r"^ {4}(\w+): ", inspect.getdoc(HSDPStrategy), re.M) == list(
+        inspect.signature(HSDPStrategy).parameters
+    )
 
 
 def test_the_name_needs_no_gpu_and_is_an_fsdp_strategy():

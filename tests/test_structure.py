@@ -42,6 +42,7 @@ CORE = [
     "checkpoint",
     "health",
     "planning",
+    "arguments",
     "job",
     "base_strategy",
 ]

@@ -13,6 +13,7 @@ from lightning_hsdp.config import options
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.mesh.placement import conform, with_part
 from lightning_hsdp.trainer.last_round import ShardedAverage
+from lightning_hsdp.trainer.patches import lease_callback_checks
 from lightning_hsdp.weights.slots import plain_name
 
 
@@ -31,7 +32,10 @@ class EMA(Callback, ShardedAverage):
     def __init__(self, decay: float = 0.999, every: int = 1, keep_average: bool = True) -> None:
         if not 0 <= decay < 1:
             raise ValueError(f"`decay` must be at least 0 and below 1, but is {decay!r}.")
-        self.decay, self.every, self.keep_average = decay, options.count("every", every), keep_average
+        self.decay = decay
+        self.every = options.count("every", every)
+        self.keep_average = keep_average
+        self._leases = lease_callback_checks()
         self._average: dict[str, Tensor] = {}
         # While the model holds the average: its own weights.
         self._trained: dict[str, Tensor] = {}
@@ -42,20 +46,25 @@ class EMA(Callback, ShardedAverage):
         if model := ShardedModel.of(module):  # Inside an accumulation window, it may hold gathered copies.
             model.reshard()
         pairs = {}
-        for name, param in ((plain_name(name), param) for name, param in module.named_parameters()):
-            if name in self._average:
-                part, average = local(param).detach(), conform(self._average[name], param)
-                wide = torch.promote_types(part.dtype, torch.float32)
-                self._average[name] = with_part(param, local(average).to(part.device, wide))
-                pairs[name] = part, local(self._average[name])
+        for wrapped_name, param in module.named_parameters():
+            name = plain_name(wrapped_name)
+            if name not in self._average:
+                continue
+            part = local(param).detach()
+            average = conform(self._average[name], param)
+            wide = torch.promote_types(part.dtype, torch.float32)
+            self._average[name] = with_part(param, local(average).to(part.device, wide))
+            pairs[name] = part, local(self._average[name])
         return pairs
 
     @override
-    def parts(self, module: nn.Module) -> list[Tensor]:
+    def local_averages(self, module: nn.Module) -> list[Tensor]:
+        """This rank's shard of each average. DiLoCo's last round averages them across replicas."""
         return [average for _, average in self._pairs(module).values()]
 
     @override
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object, **__: object) -> None:
+        """Update the average, if ``every`` optimizer steps have passed."""
         if trainer.global_step - self._updated_at < self.every:
             return
         self._updated_at = trainer.global_step
@@ -67,14 +76,17 @@ class EMA(Callback, ShardedAverage):
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Count from this run's step, if the callback has served a longer run before."""
         self._updated_at = min(self._updated_at, trainer.global_step)
 
     def _use_average(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Put the average into the model, for an evaluation."""
         for name, (part, average) in self._pairs(pl_module).items():
             self._trained[name] = part.clone()
             part.copy_(average)
 
-    def _use_trained(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def _use_trained(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
+        """Put the trained weights back, after an evaluation."""
         for name, (part, _average) in self._pairs(pl_module).items():
             if name in self._trained:
                 part.copy_(self._trained.pop(name))
@@ -85,6 +97,7 @@ class EMA(Callback, ShardedAverage):
 
     @override
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Leave the average in the model, if ``keep_average`` is set."""
         if not self.keep_average:
             return
         for part, average in self._pairs(pl_module).values():
@@ -92,6 +105,7 @@ class EMA(Callback, ShardedAverage):
 
     @override
     def state_dict(self) -> dict[str, Any]:
+        """The average, as shards, and the step of its latest update."""
         return {"average": dict(self._average), "updated_at": self._updated_at}
 
     @override
@@ -102,4 +116,6 @@ class EMA(Callback, ShardedAverage):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._average, self._updated_at = state_dict["average"], state_dict["updated_at"]
+        """Take the average from a checkpoint. It is fitted to this run's mesh when it is first used."""
+        self._average = state_dict["average"]
+        self._updated_at = state_dict["updated_at"]

@@ -2,7 +2,6 @@
 
 import resource
 import sys
-from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -15,6 +14,7 @@ from lightning_hsdp.health.agreement import check_replicas
 from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.support.messages import rank_zero_warn
 from lightning_hsdp.support.stopwatch import Stopwatch
+from lightning_hsdp.trainer.patches import lease_callback_checks
 
 
 class Monitor(Callback):
@@ -25,7 +25,7 @@ class Monitor(Callback):
     - ``hsdp/peak_memory``: bytes on the fullest rank: allocated GPU memory, or on CPU the resident set.
     - ``hsdp/grad_norm``: at the latest step.
     - ``hsdp/slowest_rank`` and ``hsdp/slowest_rank_lag``: the rank that the others waited for most, and for how long.
-    - ``hsdp/delay_needed``: under ``DiLoCo(delay=...)``, the steps that the latest round took to cross.
+    - ``hsdp/delay_needed``: under ``DiLoCo(delay=...)``, the steps that the latest round's all-reduce took.
 
     With a delay, each replica measures itself alone, so that none waits for another, and the loggers get the first's.
 
@@ -37,7 +37,9 @@ class Monitor(Callback):
     def __init__(self, log_every: int | None = None, check_every: int | None = 100) -> None:
         self.log_every = None if log_every is None else options.count("log_every", log_every)
         self.check_every = None if check_every is None else options.count("check_every", check_every)
-        self._logged_at = self._checked_at = 0
+        self._leases = lease_callback_checks()
+        self._logged_at = 0
+        self._checked_at = 0
         self._batches = Stopwatch(torch.device("cpu"))
         self._has_warned = False
 
@@ -49,7 +51,9 @@ class Monitor(Callback):
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._logged_at = self._checked_at = trainer.global_step
+        """Start timing the waits. A Trainer with another strategy is refused here."""
+        self._logged_at = trainer.global_step
+        self._checked_at = trainer.global_step
         model = self._model(pl_module)
         self._batches = Stopwatch(model.topology.device)
         self._batches.enabled = True
@@ -58,15 +62,19 @@ class Monitor(Callback):
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Stop timing the waits."""
         self._model(pl_module).time_waits(False)
 
     @override
-    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+    def on_train_batch_start(self, *_: object, **__: object) -> None:
+        """Start the step's clock."""
         self._batches.start()
 
     @override
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
-        model, step = self._model(pl_module), trainer.global_step
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object, **__: object) -> None:
+        """Log, and compare the replicas, if either is due."""
+        model = self._model(pl_module)
+        step = trainer.global_step
         self._batches.stop()
         if step - self._logged_at >= (self.log_every or trainer.log_every_n_steps or 50):  # type: ignore[attr-defined]
             self._log(trainer, model, step - self._logged_at)
@@ -77,15 +85,15 @@ class Monitor(Callback):
             check_replicas(model)
 
     def _log(self, trainer: Trainer, model: ShardedModel, steps: int) -> None:
-        topology, is_apart = model.topology, model.link.async_rounds
+        topology = model.topology
         mine = (self._batches.take(), *model.take_waits(), _peak_memory(topology.device), model.sync.delay_needed)
-        if is_apart:
+        if model.link.async_rounds:
+            group = topology.replica.host
             model.coordinator.serve_until_all_arrive()
         else:
+            group = topology.world
             trainer.strategy.barrier()
-        everyones = agreements.reports(
-            topology.replica.host if is_apart else topology.world, (topology.world.rank, *mine)
-        )
+        everyones = agreements.reports(group, (topology.world.rank, *mine))
         ranks, seconds, replica_waits, waits, peaks, delays = zip(*everyones, strict=True)
         metrics = {
             "hsdp/step_time": max(seconds) / steps,
@@ -106,8 +114,11 @@ class Monitor(Callback):
     def _warn_of_short_delay(self, mode: DiLoCo, needed: int) -> None:
         if needed > mode.delay and not self._has_warned:
             self._has_warned = True
-            cures = f"Raise `delay` to {needed} or more" + ", and `every` above that" * (needed >= mode.every)
-            cures += ", or send less with `wire='int4'`" * (mode.wire != "int4")
+            cures = f"Raise `delay` to {needed} or more"
+            if needed >= mode.every:
+                cures += ", and `every` above that"
+            if mode.wire != "int4":
+                cures += ", or send less with `wire='int4'`"
             rank_zero_warn(
                 f"`delay={mode.delay}` is too short for the link: a round took {needed} steps to cross, so training waited for it. {cures}."
                 " If `hsdp/delay_needed` grows with `delay`, the cause is a replica that is slower than this one."

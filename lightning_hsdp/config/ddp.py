@@ -9,7 +9,7 @@ from lightning_hsdp.support.messages import rank_zero_warn
 
 
 class DDPArguments(TypedDict, total=False):
-    """None is the same as leaving one out."""
+    """None is the same as leaving one out. ``Any`` lets LightningCLI pass on a value, so that `check` can explain it."""
 
     broadcast_buffers: bool | None
     forward_sync_buffers: bool | None
@@ -73,7 +73,8 @@ _REFUSED = {
 }
 
 
-def check(given: Mapping[str, Any]) -> None:
+def check(given: Mapping[str, object]) -> None:
+    """Refuse or warn of each argument that would have no effect."""
     for argument, value in given.items():
         if argument not in DDPArguments.__annotations__:
             raise TypeError(f"`HSDPStrategy` got an unexpected keyword argument {argument!r}.")
@@ -87,7 +88,7 @@ def check(given: Mapping[str, Any]) -> None:
                 rank_zero_warn(f"`{argument}` is not needed, and has no effect: {fact}. Leave it out.")
 
 
-def buffer_sync(given: Mapping[str, Any]) -> BufferSync:
+def buffer_sync(given: Mapping[str, object]) -> BufferSync:
     """As in torch, ``forward_sync_buffers`` wins over the older name, and leaves the first broadcast alone."""
     for argument, if_false in (("forward_sync_buffers", BufferSync.AT_START), ("broadcast_buffers", BufferSync.NEVER)):
         if given.get(argument) is not None:

@@ -1,16 +1,15 @@
-"""The record of a strategy's arguments, which are checked once, here."""
+"""The record of a strategy's arguments, once `arguments.py` has checked them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from types import SimpleNamespace
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from lightning_hsdp.config import ddp, fsdp1, options
+from lightning_hsdp.config import options
 from lightning_hsdp.config.ddp import BufferSync
 from lightning_hsdp.config.options import Dtypes, Policy, TensorPlan
 
@@ -24,26 +23,30 @@ class MeshRequest:
     shard_size: int | None
     replicate_size: int | None
     strategy: str = "HYBRID_SHARD"
-    device_mesh: Any = None
-    process_group: Any = None
+    device_mesh: tuple[int, int] | DeviceMesh | Callable[[], DeviceMesh] | None = None
+    process_group: GroupPair | Callable[[], GroupPair] | None = None
     tensor_size: int = 1
 
     def checked(self) -> "MeshRequest":
+        """The same request, with a ``device_mesh`` that is a pair of sizes turned into those sizes."""
         for argument in ("shard_size", "replicate_size"):
             if getattr(self, argument) is not None:
                 options.count(argument, getattr(self, argument))
         if self.device_mesh is not None and self.process_group is not None:
             raise ValueError("`device_mesh` and `process_group` both describe the mesh. Give only one of them.")
-        is_made = isinstance(self.device_mesh, DeviceMesh) or callable(self.device_mesh)
-        if options.count("tensor_parallel_size", self.tensor_size) > 1 and (is_made or self.process_group is not None):
+        is_users_mesh = isinstance(self.device_mesh, DeviceMesh) or callable(self.device_mesh)
+        if options.count("tensor_parallel_size", self.tensor_size) > 1 and (
+            is_users_mesh or self.process_group is not None
+        ):
             raise ValueError(
                 "`tensor_parallel_size` cannot be added to a mesh or to groups of your own. Use `shard_size` instead."
             )
-        if self.device_mesh is None or is_made:
+        if self.device_mesh is None or is_users_mesh:
             return self
         return replace(self.with_sizes("device_mesh", self.device_mesh), device_mesh=None)
 
-    def with_sizes(self, argument: str, sizes: Any) -> "MeshRequest":
+    def with_sizes(self, argument: str, sizes: object) -> "MeshRequest":
+        """The same request with the (replicate, shard) sizes that ``argument`` implies."""
         if not isinstance(sizes, tuple | list) or len(sizes) != 2:
             raise ValueError(
                 f"`{argument}` must be a (replicate, shard) pair, a 2-D DeviceMesh or a function that returns one, but is {sizes!r}."
@@ -69,8 +72,9 @@ class ShardingOptions:
     forward_prefetch: bool = False
     accumulate_unsharded: bool = False
     find_unused_parameters: bool = False
+    # A wire's name, a `DiLoCo` or None. That class is in a higher layer.
     replica_sync: Any = None
-    ignored: Any = None
+    ignored: list[str | nn.Module | nn.Parameter] | None = None
     tensor_plan: TensorPlan | None = None
     buffer_sync: BufferSync = BufferSync.ALWAYS
     # These two come from the Trainer.
@@ -92,45 +96,7 @@ class Settings:
     param_init_fn: Callable[[nn.Module], None] | None
     timeout: timedelta | None
     stuck_exit_delay: timedelta | None
+    process_group_backend: str | None
     start_method: str
     unshard_after_run: bool | str
     optimizer_layout: str
-
-    @classmethod
-    def parse(cls, arguments: Mapping[str, Any], replica_sync: Any) -> "Settings":
-        """From a strategy's arguments by name. ``replica_sync`` has been parsed by the package of that name."""
-        given = SimpleNamespace(**arguments)
-        fsdp1.check_fixed_behavior(given)
-        ddp.check(given.ddp_arguments)
-        name = options.sharding_strategy(given.sharding_strategy)
-        sizes = given.shard_size, given.replicate_size
-        mesh = MeshRequest(*sizes, name, given.device_mesh, given.process_group, given.tensor_parallel_size).checked()
-        sharding = ShardingOptions(
-            name in ("HYBRID_SHARD", "FULL_SHARD"),
-            options.policy("auto_wrap_policy", given.auto_wrap_policy),
-            fsdp1.checkpointing_policy(given.activation_checkpointing_policy, given.activation_checkpointing),
-            options.cpu_offload(given.cpu_offload),
-            options.backward_prefetch(given.backward_prefetch),
-            options.flag("forward_prefetch", given.forward_prefetch),
-            options.flag("accumulate_unsharded", given.accumulate_unsharded),
-            options.flag("find_unused_parameters", given.find_unused_parameters),
-            replica_sync,
-            fsdp1.ignored(given.ignored_modules, given.ignored_states),
-            options.tensor_plan(given.tensor_parallel_plan, mesh.tensor_size),
-            ddp.buffer_sync(given.ddp_arguments),
-        )
-        return cls(
-            mesh,
-            sharding,
-            options.mixed_precision(given.mixed_precision),
-            options.state_dict_type(given.state_dict_type),
-            options.flag("async_save", given.async_save),
-            None if given.weights_only is None else options.flag("weights_only", given.weights_only),
-            options.pretrained(given.pretrained),
-            given.param_init_fn,
-            options.duration("timeout", given.timeout),
-            options.duration("stuck_exit_delay", given.stuck_exit_delay),
-            options.start_method(given.start_method),
-            options.unshard_after_run(given.unshard_after_run),
-            options.optimizer_layout(given.optimizer_layout),
-        )

@@ -1,4 +1,4 @@
-"""Sharing out the options that name parts of a model, when a job sets up several."""
+"""Matching the options that name parts of a model to each of the models that a script sets up."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,13 +16,17 @@ from lightning_hsdp.weights.slots import slots_of
 
 
 class OptionMatcher:
-    """A class, pattern or submodule need be in only one of the models. One that is in none is refused in `check`."""
+    """Gives each model those parts of the options that it has a match for.
+
+    A class, pattern or submodule need be in only one of the models. One that is in none is refused in `check`.
+    """
 
     def __init__(self) -> None:
         # For each thing that an option names: None once a model has had it, and until then the error.
         self._unmatched: dict[tuple[str, object], ValueError | None] = {}
 
     def _matches(self, argument: str, item: object, find: Callable[[], object]) -> bool:
+        """``find`` raises a ``ValueError`` if the model has no match for ``item``."""
         key = argument, item if isinstance(item, str) else id(item)
         try:
             find()
@@ -33,9 +37,12 @@ class OptionMatcher:
         return True
 
     def _policy(self, argument: str, policy: Policy, module: nn.Module) -> Policy:
+        def matches(item: object, as_policy: Policy) -> bool:
+            return self._matches(argument, item, partial(select, argument, as_policy, module))
+
         if isinstance(policy, list):
-            return [c for c in policy if self._matches(argument, c, partial(select, argument, [c], module))] or None
-        return policy if self._matches(argument, policy, partial(select, argument, policy, module)) else None
+            return [item for item in policy if matches(item, [item])] or None
+        return policy if matches(policy, policy) else None
 
     def _tensor_plan(self, plan: TensorPlan | None, module: nn.Module) -> TensorPlan | None:
         """An empty one leaves a model as it is, or as it has been split by hand."""
@@ -43,7 +50,9 @@ class OptionMatcher:
         if isinstance(plan, dict):
             return {k: v for k, v in plan.items() if self._matches(argument, k, partial(check_plan, module, {k: v}))}
         find = (lambda: None) if is_split_by_hand(module) else partial(check_plan, module, "auto")
-        return plan and (plan if self._matches(argument, plan, find) else {})
+        if plan is None:
+            return None
+        return plan if self._matches(argument, plan, find) else {}
 
     def options_for(self, module: nn.Module, options: ShardingOptions) -> ShardingOptions:
         slots = slots_of(module)
@@ -63,12 +72,16 @@ class OptionMatcher:
         """A source without a name is for the first model, and for later transformers models on the meta device."""
         models = huggingface.outermost(module, huggingface.is_model).values()
         wants_it = is_first or any(param.is_meta for model in models for param in model.parameters())
-        return {
-            name: source
-            for name, source in (sources or {}).items()
-            if (self._matches("pretrained", name, partial(pretrained_target, module, name)) if name else wants_it)
-        }
+        chosen = {}
+        for name, source in (sources or {}).items():
+            find = partial(pretrained_target, module, name)
+            applies = self._matches("pretrained", name, find) if name else wants_it
+            if applies:
+                chosen[name] = source
+        return chosen
 
     def check(self) -> None:
-        for error in filter(None, self._unmatched.values()):
-            raise error
+        """Before a forward, by when all models have been set up."""
+        for error in self._unmatched.values():
+            if error is not None:
+                raise error

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,9 @@ from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.engine.schedule import Phase
 from lightning_hsdp.job import Job
 
+T = TypeVar("T")
 _SAME_CALLS = "Every rank must run the same training forwards and backwards, so even out the data. Evaluation may be uneven under `torch.no_grad()`."
+AFTER_TEARDOWN = "`strategy.teardown()` has ended this run. To train on, call `fabric.launch()`, and set up the model and optimizer again."
 
 
 class ShardedModuleWrapper(nn.Module):
@@ -22,11 +24,24 @@ class ShardedModuleWrapper(nn.Module):
 
     def __init__(self, model: ShardedModel, number: int, job: Job, before_forward: Callable[[], None]) -> None:
         super().__init__()
-        self.module, self.model, self.number = model.module, model, number
-        self._job, self._before_forward = job, before_forward
+        self.module = model.module
+        self.model = model
+        self.number = number
+        self._job = job
+        self._before_forward = before_forward
         # Some models are trained in eval mode, which shows only at their first backward.
-        self.trains_in_eval = self.has_graph = False
+        self.trains_in_eval = False
+        # Whether any forward has added to an autograd graph.
+        self.has_graph = False
+        # Autograd's sequence number at the start of the latest forward.
         self._first_number = 0
+        self._may_train = True
+
+    def end_training(self) -> None:
+        """At the strategy's teardown. The model stays sharded, and can still be evaluated."""
+        self._may_train = False
+        self.trains_in_eval = False
+        self.model.reset()
 
     @torch.compiler.disable(recursive=False)
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -35,11 +50,14 @@ class ShardedModuleWrapper(nn.Module):
             return self._end(self.module(*args, **kwargs), running, training)
 
     @torch.compiler.disable
-    def _begin(self, running: ExitStack, inputs: list[Any]) -> bool:
+    def _begin(self, running: ExitStack, inputs: list[object]) -> bool:
         self._before_forward()
         training = torch.is_grad_enabled() and (self.module.training or self.trains_in_eval)
+        if training and not self._may_train:
+            raise RuntimeError(AFTER_TEARDOWN)
         if training and self.model.phase in (Phase.IDLE, Phase.UPDATE):
-            barriers, name = self._job.barriers, f"a training forward of model {self.number}"
+            barriers = self._job.barriers
+            name = f"a training forward of model {self.number}"
             barriers.before_training_call(name, _SAME_CALLS, starts_step=not self.model.is_accumulating)
             if barriers.buffers_differ and not self.model.is_accumulating:
                 self.model.buffers.share()
@@ -49,7 +67,7 @@ class ShardedModuleWrapper(nn.Module):
         return training
 
     @torch.compiler.disable
-    def _end(self, output: Any, running: ExitStack, training: bool) -> Any:
+    def _end(self, output: T, running: ExitStack, training: bool) -> T:
         running.close()
         self.has_graph |= next_number() > self._first_number
         # Such as a frozen teacher, for which no backward will come.

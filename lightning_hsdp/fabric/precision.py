@@ -5,31 +5,37 @@ from typing import Any
 import torch
 from lightning.fabric.plugins import DoublePrecision, FSDPPrecision, HalfPrecision, MixedPrecision, Precision
 from torch import nn
+from torch.amp import GradScaler
 from typing_extensions import override
 
-from lightning_hsdp.engine.precision import ShardedPrecision, cast_floats
+from lightning_hsdp.base_strategy import BasePrecision, PrecisionPlugin
+from lightning_hsdp.engine.precision import cast_floats
 
 
-class HSDPPrecision(ShardedPrecision, Precision):
-    """The strategy's precision plugin. ``Fabric(precision=...)`` makes one; build your own to pass a scaler."""
+class HSDPPrecision(BasePrecision, Precision):
+    """The strategy's precision plugin. ``Fabric(precision=...)`` makes one; build your own to pass a scaler.
+
+    Args:
+        precision: "32-true", "64-true", "bf16-mixed", "bf16-true", "16-mixed" or "16-true".
+        scaler: The ``GradScaler`` for "16-mixed". Defaults to torch's, with its default settings.
+    """
 
     # The module that `fabric.setup` is about to move to the device, which sharding does a unit at a time instead.
     setting_up: nn.Module | None = None
 
-    @classmethod
-    def replacing(cls, plugin: Precision) -> "HSDPPrecision":
-        if isinstance(plugin, HSDPPrecision):
-            return plugin
-        if type(plugin) not in (Precision, FSDPPrecision, MixedPrecision, HalfPrecision, DoublePrecision):
-            raise TypeError(
-                f"The precision plugin must be one of Fabric's plain ones or derive from `lightning_hsdp.fabric.HSDPPrecision`, but is {plugin!r}."
-            )
-        # Fabric makes a scaler for CUDA whatever the accelerator is.
-        has_scaler = isinstance(plugin, MixedPrecision) and (plugin.device != "cuda" or torch.cuda.is_available())
-        return cls(plugin.precision, plugin.scaler if has_scaler else None)  # type: ignore[attr-defined]
+    _REPLACEABLE = (Precision, FSDPPrecision, MixedPrecision, HalfPrecision, DoublePrecision)
+
+    @staticmethod
+    @override
+    def _scaler_of(plugin: PrecisionPlugin) -> GradScaler | None:
+        """Fabric makes a scaler for CUDA whatever the accelerator is."""
+        if isinstance(plugin, MixedPrecision) and (plugin.device != "cuda" or torch.cuda.is_available()):
+            return plugin.scaler
+        return None
 
     @override
     def convert_module(self, module: nn.Module) -> nn.Module:
+        """Leave the module as it is, since sharding converts it a unit at a time."""
         self.setting_up = module
         return module
 
@@ -40,13 +46,16 @@ class HSDPPrecision(ShardedPrecision, Precision):
 
     @override
     def convert_output(self, data: Any) -> Any:
+        """Cast a model's outputs back to the default dtype."""
         return cast_floats(data, None if self.dtypes.compute == torch.float32 else torch.get_default_dtype())
 
     @override
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        """Step the optimizer, through the scaler if there is one."""
         return self.update(optimizer, **kwargs)
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore the scaler, if there is one."""
         if self.scaler and state_dict:
             self.scaler.load_state_dict(state_dict)

@@ -2,10 +2,10 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from datetime import timedelta
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
@@ -16,24 +16,15 @@ from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment, Precision
 from lightning.fabric.strategies import STRATEGY_REGISTRY, DDPStrategy, ParallelStrategy
 from lightning.fabric.utilities.seed import pl_worker_init_function
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import (
-    BackwardPrefetch,
-    CPUOffload,
-    MixedPrecision,
-    MixedPrecisionPolicy,
-    ShardingStrategy,
-    StateDictType,
-)
+from torch.distributed import ProcessGroup, ReduceOp
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
-from typing_extensions import Unpack, override
+from typing_extensions import override
 
+from lightning_hsdp.arguments import parse_arguments, settings_from
 from lightning_hsdp.base_strategy import BaseStrategy
 from lightning_hsdp.checkpoint.optimizers import accept_whole_state, put_shards_in
-from lightning_hsdp.config.ddp import DDPArguments
-from lightning_hsdp.config.options import DEFAULT_TIMEOUT, Policy, TensorPlan
-from lightning_hsdp.config.settings import GroupPair, Settings
+from lightning_hsdp.config.settings import Settings
 from lightning_hsdp.engine import step
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.engine.protocol.labels import LOADING
@@ -43,16 +34,15 @@ from lightning_hsdp.engine.unsharding import unsharded
 from lightning_hsdp.fabric import checkpoints, internals, process
 from lightning_hsdp.fabric.checkpoints import full_tensors
 from lightning_hsdp.fabric.matching import OptionMatcher
-from lightning_hsdp.fabric.module import ShardedModuleWrapper, modules_reached_by
+from lightning_hsdp.fabric.module import AFTER_TEARDOWN, ShardedModuleWrapper, modules_reached_by
 from lightning_hsdp.fabric.precision import HSDPPrecision
 from lightning_hsdp.job import Job
 from lightning_hsdp.optim.runner import OptimizerRunner
 from lightning_hsdp.optim.state import parameters
 from lightning_hsdp.replica_sync.diloco import DiLoCo
-from lightning_hsdp.replica_sync.modes import parse_mode
 from lightning_hsdp.support.messages import listed, rank_zero_info, rank_zero_warn
 from lightning_hsdp.support.patches import Patches, temporarily
-from lightning_hsdp.weights.init.initialization import Initialization, empty_init_if
+from lightning_hsdp.weights.init.initialization import Initialization
 from lightning_hsdp.weights.replaced import ReplacedTensor
 from lightning_hsdp.weights.slots import plain_name
 
@@ -62,134 +52,104 @@ _Path = str | os.PathLike[str]
 class HSDPStrategy(BaseStrategy, DDPStrategy):
     """Shard each model inside each group of ``shard_size`` ranks, and replicate it across the groups.
 
-    The arguments are those of ``lightning_hsdp.HSDPStrategy``.
+    The arguments are those of ``lightning_hsdp.HSDPStrategy``, with Fabric's ``precision`` in place of
+    ``precision_plugin``.
     """
 
-    _NOT_COPIED = ("_job", "_matcher", "_modules", "_optimizers")
+    _NOT_COPIED = ("_job", "_launch", "_matcher", "_modules", "_optimizers")
+    _CHILD_LAUNCHER = internals.FabricLauncher
+    # None before `fabric.launch()`, and after `teardown`.
+    _launch: process.Launch | None = None
 
+    @settings_from(parse_arguments)
     def __init__(
         self,
-        shard_size: int | None = None,
-        replicate_size: int | None = None,
+        settings: Settings,
         *,
-        device_mesh: tuple[int, int] | DeviceMesh | Callable[[], DeviceMesh] | None = None,
-        process_group: GroupPair | Callable[[], GroupPair] | None = None,
-        sharding_strategy: str | int | ShardingStrategy = "HYBRID_SHARD",
-        auto_wrap_policy: Policy = "auto",
-        activation_checkpointing_policy: Policy = None,
-        cpu_offload: bool | CPUOffload | None = False,
-        mixed_precision: dict[str, str | None] | MixedPrecision | MixedPrecisionPolicy | None = None,
-        backward_prefetch: str | int | BackwardPrefetch | None = "BACKWARD_PRE",
-        forward_prefetch: bool = False,
-        accumulate_unsharded: bool = False,
-        find_unused_parameters: bool = False,
-        replica_sync: str | DiLoCo | None = None,
-        state_dict_type: str | int | StateDictType = "full",
-        async_save: bool = False,
-        weights_only: bool | None = None,
-        pretrained: str | dict[str, str] | None = None,
-        param_init_fn: Callable[[nn.Module], None] | None = None,
-        ignored_modules: str | list[str] | Iterable[nn.Module] | None = None,
-        ignored_states: Iterable[nn.Module] | Iterable[nn.Parameter] | None = None,
-        timeout: float | timedelta | None = DEFAULT_TIMEOUT,
-        stuck_exit_delay: float | timedelta | None = 15.0,
-        process_group_backend: str | None = None,
-        start_method: str = "popen",
-        unshard_after_run: bool | str = "auto",
-        optimizer_layout: str = "auto",
-        tensor_parallel_size: int = 1,
-        tensor_parallel_plan: TensorPlan = "auto",
-        activation_checkpointing: bool | Policy = None,
-        use_orig_params: bool = True,
-        sync_module_states: bool = True,
-        limit_all_gathers: bool = True,
-        device_id: int | None = None,
         accelerator: Accelerator | None = None,
         parallel_devices: list[torch.device] | None = None,
         cluster_environment: ClusterEnvironment | None = None,
         checkpoint_io: CheckpointIO | None = None,
         precision: Precision | None = None,
-        **ddp_arguments: Unpack[DDPArguments],
     ) -> None:
-        self.settings = Settings.parse(locals(), parse_mode(replica_sync))
         super().__init__(
-            accelerator,
-            parallel_devices,
-            cluster_environment,
-            checkpoint_io,
-            precision,
-            process_group_backend,
-            self.settings.timeout,
+            settings,
+            accelerator=accelerator,
+            parallel_devices=parallel_devices,
+            cluster_environment=cluster_environment,
+            checkpoint_io=checkpoint_io,
+            precision=precision,
         )
-        if unshard_after_run is True:
+        if settings.unshard_after_run is True:
             rank_zero_warn(
                 "`unshard_after_run=True` has no effect under Fabric, whose run has no end. Use `full_state_dict`."
             )
         self._backward_sync_control = internals.AccumulationControl()
-        self._initialization = Initialization(self.settings.param_init_fn, self.settings.pretrained)
         # Whether we are in an optimizer step, or loading an optimizer's state.
         self._owns_optimizer = False
 
     def __getstate__(self) -> dict[str, Any]:
         """After the launch, a copy has no use for what was recorded of the models."""
-        initialization = (
-            self._initialization
-            if self._job is None
-            else Initialization(self.settings.param_init_fn, self.settings.pretrained)
-        )
-        return super().__getstate__() | {"_initialization": initialization}
+        state = super().__getstate__()
+        if self._job is not None:
+            state["initialization"] = Initialization(self.settings.param_init_fn, self.settings.pretrained)
+        return state
 
     @property
     def precision(self) -> HSDPPrecision:
+        """The ``HSDPPrecision`` in use. One of Fabric's plain plugins is converted when it is set."""
         return self._precision or HSDPPrecision()  # type: ignore[return-value]
 
     @precision.setter
     def precision(self, plugin: Precision | None) -> None:
-        self._precision = plugin and HSDPPrecision.replacing(plugin)
+        self._precision = None if plugin is None else HSDPPrecision.replacing(plugin)
 
     # Launching
 
     @override
-    def _configure_launcher(self) -> None:
-        super()._configure_launcher()
-        if self.settings.start_method != "popen":
-            self._launcher = internals.FabricLauncher(self, self.settings.start_method)  # type: ignore[arg-type]
-        self._check_start_method()
-
-    @override
     def setup_environment(self) -> None:
-        if self._job is not None:  # `launch` has been called again.
+        """Connect the ranks, build the mesh and install the process's hooks."""
+        if self._launch is not None:  # `launch` has been called again.
             return
         ParallelStrategy.setup_environment(self)
         self._set_world_ranks()
-        self._process_group_backend = self._get_process_group_backend()
+        self._connect()
+
+    @override
+    def _start_job(self) -> None:
         self._job = Job(self, self.precision, interrupted=lambda: False)
         self._matcher = OptionMatcher()
         # Weakly, so that a model which the script has dropped is freed.
         self._modules: WeakValueDictionary[int, ShardedModuleWrapper] = WeakValueDictionary()
         self._optimizers: WeakKeyDictionary[ShardedModel, WeakSet[Optimizer]] = WeakKeyDictionary()
         self._count = 0
-        process.watch(self)
-        self.topology.touch_groups()
+        self._launch = process.start(self)
+
+    def _refuse_after_teardown(self) -> None:
+        if self._job is not None and self._launch is None:
+            raise RuntimeError(AFTER_TEARDOWN)
 
     # Setting up
 
     @contextmanager
     @override
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        """On the host, or with ``empty_init`` on the meta device: a whole model may not fit on the accelerator."""
-        with self._initialization.building(), empty_init_if(empty_init), self.precision.module_init_context():
+        """Build on the host, or with ``empty_init`` on the meta device: a full model may not fit on the accelerator."""
+        with self._building_model(empty_init, self.precision.module_init_context):
             yield
 
     @override
     def module_to_device(self, module: nn.Module) -> None:
+        """Move a module that is not sharded. Sharding moves the others, a unit at a time."""
         is_sharded = any(ShardedModel.of(each) for each in module.modules())
         if module is not self.precision.setting_up and not is_sharded:
             super().module_to_device(module)
 
     @override
     def setup_module(self, module: nn.Module) -> ShardedModuleWrapper:  # type: ignore[override]
+        """Shard a module in place, and return the wrapper through which Fabric calls it."""
         self.precision.setting_up = None
+        self._refuse_after_teardown()
         self._wait_for_all_ranks("`fabric.setup`")
         known = {key for model in self._models() if model.module is not module for key in model.names}
         if shared := [name for name, p in module.named_parameters() if id(p) in known or isinstance(p, ReplacedTensor)]:
@@ -199,18 +159,21 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
             )
         self._count += 1
         pretrained = self._matcher.pretrained_for(module, self.settings.pretrained, is_first=self._count == 1)
-        initialization = replace(self._initialization, pretrained=self.topology.world.first(pretrained))
+        initialization = replace(self.initialization, pretrained=self.topology.world.first(pretrained))
         model = self.job.shard(module, self._matcher.options_for(module, self.job.options), initialization)
         rank_zero_info(describe(model))
         internals.set_device_mesh(module, self.device_mesh)
-        self._modules[self._count] = stepped = ShardedModuleWrapper(model, self._count, self.job, self._matcher.check)
-        return stepped
+        wrapper = ShardedModuleWrapper(model, self._count, self.job, self._matcher.check)
+        self._modules[self._count] = wrapper
+        return wrapper
 
     @override
     def process_dataloader(self, dataloader: DataLoader) -> DataLoader:
-        """Fabric has seeded its workers by the global rank."""
+        """Seed the workers alike on ranks that share a batch. Fabric has seeded them by the global rank."""
         if getattr(dataloader.worker_init_fn, "func", None) is pl_worker_init_function:
-            dataloader.worker_init_fn = partial(pl_worker_init_function, rank=self.topology.data_parallel.rank)
+            seed_worker = partial(pl_worker_init_function, rank=self.topology.data_parallel.rank)
+            # Like Fabric's own function, it stays for as long as the loader.
+            Patches().replace(dataloader, "DataLoader.worker_init_fn", seed_worker)
         return dataloader
 
     def _models(self, optimizer: Optimizer | None = None) -> list[ShardedModel]:
@@ -220,6 +183,8 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
 
     @override
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        """Point an optimizer at the shards, and choose its layout. It may have been built before sharding."""
+        self._refuse_after_teardown()
         for model in self._models():
             model.schedule.swapper.swap_in_all_shards()
         by_copy = {key: shard for model in self._models() for key, shard in model.shards_by_copy().items()}
@@ -231,7 +196,8 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
             _warn_of_rounds_in_a_batch(self.job.link.mode, len(self._optimizers[model]))
         self._runner_for(optimizer)
         with suppress(AttributeError):  # A wrapper around another optimizer may have no hooks.
-            optimizer.register_load_state_dict_pre_hook(self._lay_out_state)
+            handle = optimizer.register_load_state_dict_pre_hook(self._lay_out_state)
+            self.job.patches.undo_with("Optimizer.register_load_state_dict_pre_hook", handle.remove)
         return optimizer
 
     def _runner_for(self, optimizer: Optimizer) -> OptimizerRunner:
@@ -245,8 +211,11 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
 
     @override
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
+        """Run backward through the models that the loss comes from, unsharding each unit in turn."""
+        self._refuse_after_teardown()
         modules = list(self._modules.values())
-        modules = modules_reached_by(tensor, modules, self.job) if self._count > 1 else modules
+        if self._count > 1:
+            modules = modules_reached_by(tensor, modules, self.job)
         for each in modules:
             each.trains_in_eval = not each.module.training
         models = list(dict.fromkeys(each.model for each in modules))
@@ -261,6 +230,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         return is_new or any(isinstance(param, ReplacedTensor) for param in parameters(optimizer))
 
     def _trained_by(self, optimizer: Optimizer) -> list[ShardedModel]:
+        self._refuse_after_teardown()
         self.job.coordinator.serve_until_all_arrive()
         if self._is_outdated(optimizer):
             self.setup_optimizer(optimizer)
@@ -275,6 +245,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         norm_type: float = 2.0,
         error_if_nonfinite: bool = True,
     ) -> Tensor:
+        """Clip the optimizer's gradients by their norm over all shards, and return that norm from before clipping."""
         if not float(norm_type) > 0:
             raise ValueError(f"`norm_type` must be above 0, but is {norm_type!r}.")
         self._prepare_clipping(optimizer)
@@ -287,6 +258,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
 
     @override
     def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
+        """Clamp each of the optimizer's gradients to at most ``clip_val`` in size."""
         self._prepare_clipping(optimizer)
         self.precision.clip_grad_by_value(optimizer, clip_val)
 
@@ -297,7 +269,9 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
 
     @override
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        models, closure = self._trained_by(optimizer), kwargs.pop("closure", None)
+        """Finish the gradient reductions, and step the optimizer in its layout."""
+        models = self._trained_by(optimizer)
+        closure = kwargs.pop("closure", None)
 
         def update(prepare: Callable[[], Any]) -> Any:
             if closure is not None:
@@ -308,12 +282,13 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         runner = self._runner_for(optimizer)
         with temporarily(self, "_owns_optimizer", True):
             result = step.optimizer_step(models, self.precision, runner, closure or (lambda: None), update)
-        for model in models:  # An evaluation may follow, before which the ranks do not meet.
+        for model in models:  # An evaluation may follow, with no barrier before it.
             model.buffers.note_step()
             model.buffers.share()
         return result
 
     def refuse_foreign_step(self, optimizer: Optimizer) -> None:
+        """Raise if an optimizer of a sharded model is stepped without Fabric's wrapper. A global hook calls this."""
         if not self._owns_optimizer and (self._models(optimizer) or self._is_outdated(optimizer)):
             raise RuntimeError(
                 f"This {type(optimizer).__name__} trains a sharded model, so its steps must go through Fabric."
@@ -328,7 +303,10 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
 
     @contextmanager
     def unsharded(self) -> Iterator[None]:
-        """Whole weights in all models, in their stored dtype. Every rank must enter; edits are kept."""
+        """A context in which all models have their full weights, in their stored dtype.
+
+        Every rank must enter it. Edits to the weights are kept.
+        """
         self._wait_for_all_ranks("`unsharded()`")
         with ExitStack() as stack:
             for model in self._models():
@@ -336,41 +314,52 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
             yield
 
     @override
-    def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        self._may_reduce(tensor, group)
+    def all_reduce(
+        self, tensor: Any, group: ProcessGroup | None = None, reduce_op: ReduceOp | str | None = "mean"
+    ) -> Any:
+        """All-reduce a tensor over ``group``, which by default has one rank for each batch."""
+        self._wait_before_reducing(tensor, group)
         return super().all_reduce(tensor, self._reduction_group(group), reduce_op)
 
     # Saving and loading
 
-    def _put_shards_back(self) -> None:
+    def _reshard_all(self) -> None:
         for model in self._models():
             if model.phase is Phase.UNSHARDED:
                 raise RuntimeError("A checkpoint cannot be used inside `strategy.unsharded()`. Do so after the block.")
             model.reshard()
 
     def full_state_dict(self, module: nn.Module) -> dict[str, Any]:
-        """A model's whole weights on the host of every rank. Every rank must call it."""
+        """Return a model's full weights on the host of every rank. Every rank must call it."""
         self._wait_for_all_ranks("`full_state_dict()`")
-        self._put_shards_back()
+        self._reshard_all()
         return {plain_name(key): value for key, value in copy.deepcopy(full_tensors(module.state_dict())).items()}
 
     @override
     def save_checkpoint(
-        self, path: _Path, state: dict[str, Any], storage_options: Any = None, filter: Any = None
+        self,
+        path: _Path,
+        state: dict[str, Any],
+        storage_options: object = None,
+        filter: checkpoints.Filters | None = None,
     ) -> None:
+        """Write a checkpoint in the form that ``state_dict_type`` names. Every rank must call it."""
         plugin = self._plugin(storage_options)
         self.job.barriers.before_save(any(model.is_in_training_batch for model in self._models()))
-        self._put_shards_back()
+        self._reshard_all()
         checkpoints.save(self.job, os.fspath(path), state, filter or {}, plugin)
+        if self._launch is None:  # After `teardown`, nothing would wait for it when the script ends.
+            self.wait_for_saves()
 
     @override
     def load_checkpoint(
         self, path: _Path, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
+        """Load a checkpoint into ``state``, on any mesh, and return its other entries. Every rank must call it."""
         if self._job is None:
             return checkpoints.load_without_ranks(os.fspath(path), state, weights_only, self._plugin())
         self._wait_for_all_ranks(LOADING)
-        self._put_shards_back()
+        self._reshard_all()
         with temporarily(self, "_owns_optimizer", not isinstance(state, Optimizer)):
             return checkpoints.load(self.job, os.fspath(path), state, strict, weights_only, self._plugin())
 
@@ -383,7 +372,21 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
 
     @override
     def teardown(self) -> None:
+        """Wait for saves, end the run, and remove the strategy's hooks from the process. Every rank must call it.
+
+        Fabric never calls this, and a script need not: the run otherwise ends with the process. Afterwards, models
+        can still be evaluated, saved and read by all ranks together. Training needs a new ``fabric.launch()`` and
+        ``fabric.setup``.
+
+        While an exception is being handled, as in a ``finally`` block, it only waits for saves. The other ranks may
+        not get here, and the hooks must still tell them of the failure.
+        """
         self.wait_for_saves()
+        if self._launch is not None and sys.exc_info()[1] is None:
+            process.end(self._launch, self.job)
+            self._launch = None
+            for wrapper in self._modules.values():
+                wrapper.end_training()
         super().teardown()
 
 

@@ -25,4 +25,5 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(_HOMES[name]), name)
 
 
-importer.install()
+# The hook is part of registering the strategy, so it lasts as long as this package.
+_lease = importer.import_hook.lease()

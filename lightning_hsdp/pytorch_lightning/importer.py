@@ -12,7 +12,9 @@ import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
-from typing import Any
+
+from lightning_hsdp import runtime
+from lightning_hsdp.support.patches import Patches
 
 _HERE = "lightning_hsdp.pytorch_lightning"
 _ADAPTER_MODULES = {f"lightning_hsdp.{part}": f"{_HERE}.{part}" for part in ("strategy", "trainer", "callbacks")}
@@ -49,7 +51,7 @@ def _register() -> None:
     importlib.import_module(f"{_HERE}.strategy")
 
 
-def _then_register(spec: Any) -> Any:
+def _then_register(spec: ModuleSpec | None) -> ModuleSpec | None:
     """Make ``strategy="hsdp"`` work there as soon as the package has been imported."""
     if spec is not None and spec.loader is not None:
         run = spec.loader.exec_module
@@ -58,11 +60,15 @@ def _then_register(spec: Any) -> Any:
             run(module)
             _register()
 
-        spec.loader.exec_module = run_and_register
+        vars(spec.loader)["exec_module"] = run_and_register  # The loader serves this one import.
     return spec
 
 
-def install() -> None:
-    sys.meta_path.insert(0, _Finder())
+@runtime.shared
+def import_hook(patches: Patches) -> None:
+    """Serves the second copy of the adapter, and registers its strategy now or when ``pytorch_lightning`` is imported."""
+    finder = _Finder()
+    sys.meta_path.insert(0, finder)
+    patches.undo_with("sys.meta_path", sys.meta_path.remove, finder)
     if "pytorch_lightning" in sys.modules:
         _register()

@@ -3,11 +3,12 @@
 # Each target, with the reason why no public hook does the job.
 TABLE = {
     # From import on, since they come before any set-up.
+    "sys.meta_path": "It registers the strategy with `pytorch_lightning` when that is imported, and serves its classes.",
+    # For as long as a Trainer's strategy, or one of our callbacks, exists.
     "_AcceleratorConnector._check_and_init_precision": "It would build `FSDPPrecision`, which has no `64-true`.",
     "_CallbackConnector.on_trainer_init": "It would not say that a callback is for the other Lightning package.",
     "_CheckpointConnector._parse_ckpt_path": "Its search takes an error for an absence, before the ranks can agree.",
     "_CheckpointConnector._hpc_resume_path": "It would pick an unfinished requeue checkpoint.",
-    "saving._load_state": "Under our `init_module(empty_init=True)`, it would load a checkpoint into meta tensors.",
     "config.nontraceable_tensor_subclasses": "The compiler would apply `DTensor`'s rules to a sharded tensor.",
     "_foreach_supported_types": "Torch would not use its foreach kernels on a subclass of `DTensor`.",
     # From the first set-up on, since shards outlive a run, and a Fabric script has no teardown.
@@ -24,17 +25,20 @@ TABLE = {
     "TensorVariable.method_attr_grad": "The compiler would go round `Parameter.grad`.",
     "autograd._engine_run_backward": "Any backward, whoever starts it, must gather the units that it passes through.",
     "aten._local_scalar_dense": "`item()` on a sum of shards would give one rank's share.",
-    "_FabricModule.zero_grad": "Between forward and backward, it would clear the gathered copies' gradients.",
-    "_FabricModule._register_backward_hook": "It would refuse `autograd.grad`, which we can serve.",
-    "_FabricOptimizer.zero_grad": "It would run its class's method, and so miss the patch on the optimizer.",
     **dict.fromkeys(
         ("jit.trace", "jit.trace_module", "export.export"),
         "It collects a module's parameters before any hook could gather them.",
     ),
     "profile._start_trace": "A parameter that it records as a gathered copy could not turn back into a shard.",
     "gc.callbacks": "A collection would hide a new view of a gathered weight among all the old objects.",
+    # From `fabric.launch()` until each strategy that was launched has been torn down.
+    "_FabricModule.zero_grad": "Between forward and backward, it would clear the gathered copies' gradients.",
+    "_FabricModule._register_backward_hook": "It would refuse `autograd.grad`, which we can serve.",
+    "_FabricOptimizer.zero_grad": "It would run its class's method, and so miss the patch on the optimizer.",
     "sys.excepthook": "Fabric has no hook for an exception, which the other ranks must hear of.",
     "os._exit": "A Fabric rank that ends this way after its work must not be taken for dead.",
+    "threading._register_atexit": "Fabric has no hook for a script's end, where a rank must serve its peers and finish saves.",
+    "optimizer.register_optimizer_step_pre_hook": "A step that goes round Fabric's wrapper would use unreduced gradients.",
     # For as long as a model is sharded.
     "Module.register_parameter": "A sharded parameter must not be replaced, and torch's hook cannot be removed safely.",
     "Module.register_buffer": "A buffer must not be a split activation, and torch's hook cannot be removed safely.",
@@ -84,10 +88,17 @@ TABLE = {
         ("_OptimizationLoop.run", "_EvaluationLoop.run", "_CheckpointConnector.dump_checkpoint", "_FitLoop.on_run_end"),
         "DiLoCo's last round must end before the user's hooks, and a strategy's come after those.",
     ),
+    "signal.signal": "Lightning's requeue handler would come only after set-up, and save at any point of a step.",
+    "DataLoader.worker_init_fn": "Workers must outlive a SIGTERM, and ranks that share a batch must seed them alike.",
+    "atexit.WorkerShield.close": "Workers must obey SIGTERM at exit, also if Lightning has skipped teardown.",
+    "Optimizer.register_load_state_dict_pre_hook": "A Fabric script may load a full state into a sharded optimizer.",
+    "LightningModule.register_state_dict_post_hook": "A child process would hand shards back to its parent.",
     "_SignalConnector._sigterm_notifier_fn": "It runs a collective at whatever point the signal arrives.",
     "_SignalConnector.teardown": "The watchdog must outlast the rest of the teardown, which may be stuck on a GPU.",
     # For one block of code.
+    "saving._load_state": "Under our `init_module(empty_init=True)`, it would load a checkpoint into meta tensors.",
     "_fully_shard.cls_to_fsdp_cls": "`fully_shard` would give the user's module another class.",
+    "warnings.filters": "Torch would warn of a load into meta tensors, which we fill right afterwards.",
     "Module._forward_hooks": "Inside `unsharded()`, FSDP2's hooks and ours must not run.",
     "Module._is_fsdp_managed_module": "During a run, and inside `unsharded()`, `generate` need not keep the ranks in step.",
     "Optimizer._init_group": "On DTensors in place of local shards, AdamW adds 9 to 15% to a step of `benchmarks.host`.",

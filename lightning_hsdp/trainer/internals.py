@@ -1,5 +1,6 @@
 """What the adapter reads from, and writes to, Lightning's private state."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -8,7 +9,7 @@ from lightning.fabric.utilities.data import _auto_add_worker_init_fn, _set_sampl
 from lightning.fabric.utilities.device_dtype_mixin import _DeviceDtypeModuleMixin
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.core.saving import _load_state
 from torch import Tensor, nn
@@ -19,8 +20,10 @@ from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.modules import move_metrics
 from lightning_hsdp.support.patches import temporarily
 
-random_state, set_random_state = _collect_rng_states, _set_rng_states
-add_worker_seeding, set_sampler_epoch = _auto_add_worker_init_fn, _set_sampler_epoch
+random_state = _collect_rng_states
+set_random_state = _set_rng_states
+add_worker_seeding = _auto_add_worker_init_fn
+set_sampler_epoch = _set_sampler_epoch
 instantiate_from_checkpoint = _load_state
 
 
@@ -34,6 +37,11 @@ def set_device(root: nn.Module, device: torch.device) -> None:
 
 def set_device_mesh(module: LightningModule, mesh: DeviceMesh | None) -> None:
     module._device_mesh = mesh
+
+
+def callbacks(trainer: Trainer) -> list[Callback]:
+    """The Trainer does not declare this attribute."""
+    return vars(trainer)["callbacks"]
 
 
 def run_hooks_and_clip(module: LightningModule, optimizer: Optimizer) -> None:
@@ -102,7 +110,7 @@ def last_saved(callback: ModelCheckpoint) -> str:
 
 def averaged_weights(trainer: Trainer) -> list[Tensor]:
     """Of callbacks that keep a running average of the model, such as ``WeightAveraging``."""
-    models = [getattr(callback, "_average_model", None) for callback in trainer.callbacks]  # type: ignore[attr-defined]
+    models = [getattr(callback, "_average_model", None) for callback in callbacks(trainer)]
     return [local(param) for model in models if isinstance(model, nn.Module) for param in model.parameters()]
 
 
@@ -116,19 +124,18 @@ def train_loaders(trainer: Trainer) -> list[Any]:
     return loader.flattened if loader is not None else []
 
 
-def samplers(loader: Any) -> list[Any]:
+def samplers(loader: object) -> list[object]:
     """A loader's samplers, including one that Lightning has wrapped to split it between ranks."""
     found = [getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)]
-    return found + [
-        vars(sampler.dataset)["_sampler"] for sampler in found if isinstance(sampler, DistributedSamplerWrapper)
-    ]
+    wrappers = [sampler for sampler in found if isinstance(sampler, DistributedSamplerWrapper)]
+    return found + [vars(wrapper.dataset)["_sampler"] for wrapper in wrappers]
 
 
-def with_train_loaders(trainer: Trainer, loaders: list[Any]) -> AbstractContextManager[None]:
+def with_train_loaders(trainer: Trainer, loaders: Sequence[object]) -> AbstractContextManager[None]:
     return temporarily(trainer.fit_loop._combined_loader, "_flattened", loaders)
 
 
-def iterator_has_ended(state: Any) -> bool | None:
+def iterator_has_ended(state: object) -> bool | None:
     """What the state of torchdata's loader says, or None for any other."""
     return state.get("_iterator_finished") if isinstance(state, dict) else None
 

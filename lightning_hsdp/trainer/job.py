@@ -1,15 +1,15 @@
-"""One call of ``fit``, ``validate``, ``test`` or ``predict``: where its ranks meet, and where they may stop."""
+"""One call of ``fit``, ``validate``, ``test`` or ``predict``: its barriers, and where its ranks may stop."""
 
 import gc
 from collections.abc import Callable
-from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_hsdp.engine.model import ShardedModel
+from lightning_hsdp.engine.precision import ShardedPrecision
 from lightning_hsdp.engine.protocol.labels import ENDING, EPOCH_END, EVALUATED, EVALUATING
-from lightning_hsdp.job import Job
+from lightning_hsdp.job import Job, StrategyView
 from lightning_hsdp.runtime import pending_signals
 from lightning_hsdp.trainer import internals
 from lightning_hsdp.trainer.last_round import LastRound
@@ -23,8 +23,8 @@ from lightning_hsdp.trainer.workers import WorkerShield
 class TrainerJob(Job):
     """A job that a Trainer drives."""
 
-    def __init__(self, trainer: Trainer, strategy: Any) -> None:
-        super().__init__(strategy, strategy.precision_plugin, lambda: trainer.interrupted)
+    def __init__(self, trainer: Trainer, strategy: StrategyView, precision: ShardedPrecision) -> None:
+        super().__init__(strategy, precision, lambda: trainer.interrupted)
         self._trainer = trainer
         self._unshard_after_run = strategy.settings.unshard_after_run
         self._local_ranks = strategy.num_processes
@@ -36,7 +36,8 @@ class TrainerJob(Job):
 
     def start_batch(self, model: ShardedModel, index: int) -> None:
         """A last batch ends a window and an epoch, so ranks must find out before it that they disagree."""
-        trainer, self.saving.has_trained = self._trainer, True
+        trainer = self._trainer
+        self.saving.has_trained = True
         ends_run = trainer.global_step + 1 == trainer.max_steps and (index + 1) % trainer.accumulate_grad_batches == 0
         last = trainer.fit_loop.epoch_loop.batch_progress.is_last_batch and not ends_run
         if trainer.lightning_module.automatic_optimization:
@@ -50,6 +51,7 @@ class TrainerJob(Job):
         self.barriers.before_training_call(name, starts_step=starts_step)
 
     def end_batch(self) -> None:
+        """Stop for a signal, if an optimizer step has just ended and the epoch goes on."""
         trainer = self._trainer
         at_end = internals.epoch_data_is_used_up(trainer) or trainer.global_step == trainer.max_steps
         if not (at_end or internals.is_accumulating(trainer)):
@@ -72,7 +74,7 @@ class TrainerJob(Job):
             model.buffers.before_validation()
 
     def start_evaluation_batch(self) -> None:
-        """Outside ``fit`` nothing is there to save, and ranks do not meet between batches, so each stops by itself."""
+        """Outside ``fit`` nothing is there to save, and no barrier lies between batches, so each rank stops by itself."""
         if pending_signals.bits & STOP and self._trainer.state.fn != TrainerFn.FITTING:
             stop(self._trainer, self)
 
@@ -91,7 +93,9 @@ class TrainerJob(Job):
         super().fail(error)
 
     def finish(self) -> None:
-        self.saving.is_over, model = True, ShardedModel.of(self._trainer.lightning_module)
+        """The strategy's teardown. After an exception it runs no collective, since the other ranks may be gone."""
+        self.saving.is_over = True
+        model = ShardedModel.of(self._trainer.lightning_module)
         if not self._trainer.interrupted:
             self.barriers.wait_for_all(ENDING)
             # Lightning skips `on_train_end` if the checkpoint that it has resumed leaves no step to take.
@@ -112,4 +116,4 @@ class TrainerJob(Job):
     def _unshards(self, model: ShardedModel) -> bool:
         if self._unshard_after_run == "auto":
             return fits_on_host(model, self._trainer.optimizers, self._local_ranks)
-        return self._unshard_after_run
+        return bool(self._unshard_after_run)

@@ -1,9 +1,10 @@
-"""What ``ckpt_path="last"`` and ``"hpc"`` mean. Both pick only whole checkpoints, and say what they pass over."""
+"""What ``ckpt_path="last"`` and ``"hpc"`` mean. Both pick only complete checkpoints, and say what they pass over."""
 
 import itertools
 import re
 import uuid
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
@@ -13,6 +14,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_hsdp.checkpoint.storage import commit
 from lightning_hsdp.checkpoint.storage.location import Location, side_by_side
+from lightning_hsdp.job import Job
 from lightning_hsdp.trainer import internals
 
 # Requeue checkpoints lie in `default_root_dir`, which other runs may share. Each has a ticket in this folder there,
@@ -61,7 +63,8 @@ def _requeues(trainer: Trainer) -> list[Location]:
 
 def reserve_requeue(trainer: Trainer) -> str:
     """A path that no other job takes, also if it is signalled at the same moment."""
-    root, first = Location.of(trainer.default_root_dir), max(map(_number, _requeues(trainer)), default=0) + 1
+    root = Location.of(trainer.default_root_dir)
+    first = max(map(_number, _requeues(trainer)), default=0) + 1
     (root / _TICKETS).make_dir()
     paths = (root / f"hpc_ckpt_{number}.ckpt" for number in itertools.count(first))
     return str(next(path for path in paths if _ticket(path).claim(f"{path.name} {uuid.uuid4().hex}".encode())))
@@ -83,8 +86,8 @@ def _own_requeue(trainer: Trainer) -> list[Location]:
 # The search
 
 
-def _sort_out(candidates: list[Location]) -> tuple[dict[Location, float], list[Location]]:
-    """The whole checkpoints with their times, and those that are there but not whole."""
+def _complete_and_broken(candidates: list[Location]) -> tuple[dict[Location, float], list[Location]]:
+    """The complete checkpoints with their times, and those that are there but incomplete."""
     times = dict(zip(candidates, side_by_side(commit.committed_at, candidates), strict=True))
     broken = [location for location, time in times.items() if time is None and location.exists()]
     return {location: time for location, time in times.items() if time is not None}, broken
@@ -108,9 +111,9 @@ def _other_names(callback: ModelCheckpoint) -> str:
     r"""A pattern for the names that a callback gives. "{epoch}" makes "epoch=.+(-v\d+)?\.ckpt"."""
     texts = re.split(r"\{([^:}]*)[^}]*\}", callback.filename or f"{{epoch}}{callback.CHECKPOINT_JOIN_CHAR}{{step}}")
     parts = list(map(re.escape, texts))
-    for place in range(1, len(parts), 2):
-        label = parts[place] + re.escape(callback.CHECKPOINT_EQUALS_CHAR) if callback.auto_insert_metric_name else ""
-        parts[place] = rf"{label}[-+ .\d]*(e[-+]\d+|nan|inf)?"
+    for index in range(1, len(parts), 2):
+        label = parts[index] + re.escape(callback.CHECKPOINT_EQUALS_CHAR) if callback.auto_insert_metric_name else ""
+        parts[index] = rf"{label}[-+ .\d]*(e[-+]\d+|nan|inf)?"
     return rf"{''.join(parts)}({re.escape(callback.CHECKPOINT_JOIN_CHAR)}v\d+)?{re.escape(callback.FILE_EXTENSION)}"
 
 
@@ -119,18 +122,21 @@ def find_last(trainer: Trainer, asked: bool = True) -> str | None:
 
     Where the user has not ``asked`` for "last", only one that is there but not whole counts as lacking.
     """
-    folders, candidates = _folders(trainer), [*_on_exception(trainer), *_own_requeue(trainer)]
+    folders = _folders(trainer)
+    candidates = [*_on_exception(trainer), *_own_requeue(trainer)]
     for callback, folder in folders.items():
         candidates += _named(
             folder, f"{re.escape(callback.CHECKPOINT_NAME_LAST)}.*{re.escape(callback.FILE_EXTENSION)}"
         )
-    times, broken = _sort_out(candidates)
-    if is_lacking := bool(broken) or (asked and not times):
+    times, broken = _complete_and_broken(candidates)
+    is_lacking = bool(broken) or (asked and not times)
+    if is_lacking:
         others = [
             each for c, folder in folders.items() if not c.save_weights_only for each in _named(folder, _other_names(c))
         ]
-        other_times, other_broken = _sort_out(others)
-        times, broken = other_times | times, broken or other_broken
+        other_times, other_broken = _complete_and_broken(others)
+        times = other_times | times
+        broken = broken or other_broken
     if not times:
         _refuse_if_damaged("last", broken)
         rank_zero_warn(
@@ -162,20 +168,39 @@ def _find_requeue(trainer: Trainer) -> str | None:
 
 
 def needs_search(trainer: Trainer, given: object) -> bool:
-    return given in ("last", "hpc") or (given is None and (SLURMEnvironment.detect() or bool(_on_exception(trainer))))
+    """Whether Lightning would look through folders for this ``ckpt_path``."""
+    if given is None:
+        return SLURMEnvironment.detect() or bool(_on_exception(trainer))
+    return given in ("last", "hpc")
 
 
-def search(trainer: Trainer, given: str | None, otherwise: Callable[[], str | None]) -> str | None:
-    """On every rank. Rank 0 looks for all, in Lightning's order. ``otherwise`` makes the choices that need no search."""
+@dataclass
+class CheckpointSearch:
+    """A ``ckpt_path`` that takes a search, which must wait until the ranks have connected."""
 
-    def look() -> str | None:
-        if given == "last":
-            return find_last(trainer)
-        if (given == "hpc" or SLURMEnvironment.detect()) and (requeue := _find_requeue(trainer)):
+    trainer: Trainer
+    # "last", "hpc" or None.
+    given: object
+    # Lightning's own choice, for where the search does not apply or finds no requeue checkpoint.
+    fallback: Callable[[], str | None]
+
+    def run(self, job: Job) -> str | None:
+        """Every rank must call it. Rank 0 searches for all."""
+        self.trainer.strategy.barrier()
+        return job.topology.world.on_first(self._find)
+
+    def _find(self) -> str | None:
+        """The candidates come in Lightning's order."""
+        if self.given == "last":
+            return find_last(self.trainer)
+        if (self.given == "hpc" or SLURMEnvironment.detect()) and (requeue := _find_requeue(self.trainer)):
             return requeue
-        if given is None and _on_exception(trainer) and trainer.state.fn == TrainerFn.FITTING:
-            return find_last(trainer, asked=False)
-        return otherwise()
+        if self.given is None and _on_exception(self.trainer) and self.trainer.state.fn == TrainerFn.FITTING:
+            return find_last(self.trainer, asked=False)
+        return self.fallback()
 
-    trainer.strategy.barrier()
-    return trainer.strategy.topology.world.on_first(look)  # type: ignore[attr-defined]
+
+class DefersCheckpointSearch:
+    """A strategy that keeps a search from when Lightning parses ``ckpt_path`` until it loads the checkpoint."""
+
+    checkpoint_search: CheckpointSearch | None = None

@@ -22,12 +22,13 @@ from lightning_hsdp.trainer.saving import Saving
 class ShardedAverage:
     """A callback that keeps a running average of the weights in shards, and so has one for each replica."""
 
-    def parts(self, module: nn.Module) -> list[Tensor]:
+    def local_averages(self, module: nn.Module) -> list[Tensor]:
+        """This rank's shard of each average, to be edited in place."""
         raise NotImplementedError
 
 
 class LastRound:
-    """Each method is called on all ranks, and only if the replicas train alone."""
+    """Each method is called on all ranks, and only under local SGD, that is DiLoCo."""
 
     def __init__(self, trainer: Trainer, job: Job, saving: Saving) -> None:
         self._trainer = trainer
@@ -44,7 +45,7 @@ class LastRound:
     def after_batch(self) -> None:
         """Before ``on_train_batch_end``, unless the optimizer's step may yet come in that hook.
 
-        Replicas may not meet here, so only a limit counts, of which all ranks know.
+        Replicas share no barrier here, so only a step or epoch limit counts, which all ranks know.
         """
         has_stepped = self._job.coordinator.optimizer_steps > self._steps_before_batch
         ends_epoch = internals.epoch_data_is_used_up(self._trainer)
@@ -68,6 +69,7 @@ class LastRound:
             self._finish_if_all_stop(ends_epoch=False)
 
     def before_train_end(self) -> None:
+        """Finish the round, and save the last step's checkpoints again if that has changed the weights."""
         self.finish()
         for callback in self._trainer.checkpoint_callbacks:
             if isinstance(callback, ModelCheckpoint):
@@ -78,7 +80,8 @@ class LastRound:
 
     @property
     def _is_between_steps(self) -> bool:
-        trainer, model = self._trainer, ShardedModel.of(self._trainer.lightning_module)
+        trainer = self._trainer
+        model = ShardedModel.of(trainer.lightning_module)
         is_training = trainer.state.fn == TrainerFn.FITTING and self._saving.has_trained and not trainer.interrupted
         return is_training and model is not None and model.phase is Phase.IDLE
 
@@ -91,14 +94,16 @@ class LastRound:
             self.finish()
 
     def finish(self, applies_round: bool = False) -> None:
+        """Make the replicas' weights, and any running averages of them, equal."""
         model = ShardedModel.of(self._trainer.lightning_module)
         assert model is not None
         self._job.barriers.wait_for_all(TRAINED)
         step.between_batches(model)
         have_changed = step.finish_round(model, applies_round)
         averages = internals.averaged_weights(self._trainer)
-        for callback in self._trainer.callbacks:  # type: ignore[attr-defined]
-            averages += callback.parts(model.module) if isinstance(callback, ShardedAverage) else []
+        for callback in internals.callbacks(self._trainer):
+            if isinstance(callback, ShardedAverage):
+                averages += callback.local_averages(model.module)
         differed = average_what_differs(averages, self._job.link)
         if agreements.on_any_rank(self._job.topology.world, have_changed or differed):
             self._saving.outdate_this_steps_saves()

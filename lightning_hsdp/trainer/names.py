@@ -26,6 +26,7 @@ NAMES = {
     f"{pl}.loops.fetchers": "_DataFetcher",
     f"{pl}.plugins:Precision": "_after_closure",
     f"{pl}.strategies:FSDPStrategy": "_configure_launcher _launcher _layer_sync _precision_plugin _process_group_backend _get_process_group_backend",
+    f"{pl}.strategies.launchers.multiprocessing": "_WorkerOutput",
     f"{pl}.strategies.launchers.multiprocessing:_MultiProcessingLauncher": "_recover_results_in_main_process",
     f"{pl}.trainer.call": "_call_and_handle_interrupt _call_configure_model _interrupt",
     f"{pl}.utilities.combined_loader:CombinedLoader": "_flattened",

@@ -5,55 +5,68 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.plugins import DoublePrecision, FSDPPrecision, HalfPrecision, MixedPrecision, Precision
-from torch import Tensor
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_hsdp.engine.precision import ShardedPrecision
+from lightning_hsdp.base_strategy import BasePrecision, PrecisionPlugin
+from lightning_hsdp.trainer import internals
 
 
-class HSDPPrecision(ShardedPrecision, Precision):
-    """The strategy's precision plugin. ``Trainer(precision=...)`` makes one; build your own to pass a scaler."""
+class HSDPPrecision(BasePrecision, Precision):
+    """The strategy's precision plugin. ``Trainer(precision=...)`` makes one; build your own to pass a scaler.
 
-    @classmethod
-    def replacing(cls, plugin: Precision) -> "HSDPPrecision":
-        if isinstance(plugin, HSDPPrecision):
-            return plugin
-        if type(plugin) not in (Precision, FSDPPrecision, MixedPrecision, HalfPrecision, DoublePrecision):
-            raise TypeError(
-                f"The precision plugin must be one of Lightning's plain ones or derive from `HSDPPrecision`, but is a {type(plugin).__name__}."
-            )
-        # `FSDPPrecision` makes its own scaler, for FSDP1 on CUDA.
-        return cls(plugin.precision, plugin.scaler if isinstance(plugin, MixedPrecision) else None)
+    Args:
+        precision: "32-true", "64-true", "bf16-mixed", "bf16-true", "16-mixed" or "16-true".
+        scaler: The ``GradScaler`` for "16-mixed". Defaults to torch's, with its default settings.
+    """
+
+    _REPLACEABLE = (Precision, FSDPPrecision, MixedPrecision, HalfPrecision, DoublePrecision)
+
+    @staticmethod
+    @override
+    def _scaler_of(plugin: PrecisionPlugin) -> GradScaler | None:
+        """``FSDPPrecision`` makes its own scaler, which is for FSDP1 on CUDA."""
+        return plugin.scaler if isinstance(plugin, MixedPrecision) else None
 
     @override
     def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
+        """Scale the loss under "16-mixed", and run the ``on_before_backward`` hooks."""
         return super().pre_backward(self.scale(tensor), module)
 
     @override
-    def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:  # type: ignore[override]
-        """The closure already ends with Lightning's hooks and clipping."""
+    def optimizer_step(  # type: ignore[override]
+        self, optimizer: Optimizer, model: nn.Module, closure: Callable[[], Any], **kwargs: Any
+    ) -> Any:
+        """Step the optimizer. The closure already ends with Lightning's hooks and clipping."""
         return self.update(optimizer, closure, **kwargs)
 
     def has_backward_hook(self, model: LightningModule) -> bool:
+        """Whether code of the user's may run in place of the plain backward."""
         is_overridden = getattr(model.backward, "__func__", None) is not LightningModule.backward
         return is_overridden or type(self) is not HSDPPrecision
 
     def has_hooks_before_clipping(self, model: LightningModule) -> bool:
+        """Whether code of the user's may read or change gradients between backward and clipping."""
+        callbacks = internals.callbacks(model.trainer)
         hooks = [
             (model.clip_gradients, LightningModule.clip_gradients),
             (model.configure_gradient_clipping, LightningModule.configure_gradient_clipping),
             (model.on_before_optimizer_step, LightningModule.on_before_optimizer_step),
-            *((each.on_before_optimizer_step, Callback.on_before_optimizer_step) for each in model.trainer.callbacks),  # type: ignore[attr-defined]
+            *((each.on_before_optimizer_step, Callback.on_before_optimizer_step) for each in callbacks),
         ]
         overridden = any(getattr(hook, "__func__", None) is not default for hook, default in hooks)
         return overridden or type(self) is not HSDPPrecision
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self.scaler:  # Under the name that DDP looks for.
+        """Store the scaler's state under the name that DDP looks for."""
+        if self.scaler:
             checkpoint["MixedPrecision"] = checkpoint.pop(type(self).__qualname__)
 
     @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Restore the scaler from a checkpoint of this strategy, of DDP or of ``FSDPStrategy``."""
         if self.scaler and (state := checkpoint.get("MixedPrecision") or checkpoint.get("FSDPPrecision")):
             self.scaler.load_state_dict(state)

@@ -1,6 +1,6 @@
 """Stopping all ranks at one step boundary when any of them gets SIGTERM or SLURM's requeue signal.
 
-A handler only notes the signal. The ranks pass that around when they next meet, and act on it after the batch.
+A handler only notes the signal. The ranks share that at their next barrier, and act on it after the batch.
 """
 
 import os
@@ -21,23 +21,27 @@ from lightning_hsdp.support.patches import Patches
 from lightning_hsdp.trainer import internals, last
 
 # Bits, since a process may get both signals. A requeue outranks a stop when the ranks take their maximum.
-STOP, REQUEUE = 1, 2
+STOP = 1
+REQUEUE = 2
 
 
-def note_signal(wish: int, *_: object) -> None:
-    pending_signals.bits |= wish
+def note_signal(bit: int, *_: object) -> None:
+    pending_signals.bits |= bit
 
 
 def handle_requeue_signal(trainer: Trainer, patches: Patches) -> None:
     """Lightning leaves a signal alone that has a handler. Its own would come after set-up, and save at any point."""
     environment = getattr(trainer.strategy, "cluster_environment", None)
-    number = environment.requeue_signal if isinstance(environment, SLURMEnvironment) and environment.auto_requeue else 0
-    if number and signal.getsignal(number) == signal.SIG_DFL and threading.current_thread() is threading.main_thread():
-        patches.callback(signal.signal, number, signal.signal(number, partial(note_signal, REQUEUE)))
+    if not (isinstance(environment, SLURMEnvironment) and environment.auto_requeue and environment.requeue_signal):
+        return
+    number = environment.requeue_signal
+    if signal.getsignal(number) == signal.SIG_DFL and threading.current_thread() is threading.main_thread():
+        previous = signal.signal(number, partial(note_signal, REQUEUE))
+        patches.undo_with("signal.signal", signal.signal, number, previous)
 
 
 def stop_if_agreed(trainer: Trainer, job: Job) -> None:
-    """On all ranks at once."""
+    """Stop, after a requeue checkpoint if one is due, if any rank was signalled. All ranks must call it."""
     if not job.barriers.agreed_signals:
         return
     job.barriers.wait_for_all("stopping for a signal")
@@ -53,7 +57,9 @@ def stop_if_agreed(trainer: Trainer, job: Job) -> None:
 
 
 def stop(trainer: Trainer, job: Job) -> NoReturn:
-    pending_signals.bits = job.barriers.agreed_signals = 0
+    """End the run as Lightning does after a SIGTERM."""
+    pending_signals.bits = 0
+    job.barriers.agreed_signals = 0
     internals.mark_sigterm(trainer)
     raise SIGTERMException
 

@@ -1,4 +1,4 @@
-"""Ending a run with the whole model on the host of every rank, and nothing of it on the device."""
+"""Ending a run with the full model on the host of every rank, and nothing of it on the device."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ _LARGEST_SHARE = 0.5
 
 
 def fits_on_host(model: ShardedModel, optimizers: Sequence[Optimizer], local_ranks: int) -> bool:
-    """On all ranks, which get one answer. None of them takes any memory before all have measured."""
+    """All ranks must call it, and get one answer. None of them takes any memory before all have measured."""
     needed = local_ranks * _bytes_per_rank(model, optimizers)
     needed, free = agreements.worst_host_memory(model.topology.world, needed, free_host_memory())
     if needed <= _LARGEST_SHARE * free:
@@ -37,7 +37,7 @@ def fits_on_host(model: ShardedModel, optimizers: Sequence[Optimizer], local_ran
 
 
 def _bytes_per_rank(model: ShardedModel, optimizers: Sequence[Optimizer]) -> int:
-    """The whole weights and buffers, and this rank's part of the training state, which moves to the host with them."""
+    """The full weights and buffers, and this rank's part of the training state, which moves to the host with them."""
     states = [list(inner.state.values()) for optimizer in optimizers for inner in innermost(optimizer)]
     sync_states = [model.sync.shared_state(), model.sync.own_state()]
     parts = [local(leaf) for leaf in leaves([states, sync_states]).values() if isinstance(leaf, Tensor)]
@@ -46,7 +46,7 @@ def _bytes_per_rank(model: ShardedModel, optimizers: Sequence[Optimizer]) -> int
 
 
 def unshard(model: ShardedModel, optimizers: Sequence[Optimizer]) -> FormerModel:
-    """On all ranks. The shards are garbage once the caller has let go of ``model``."""
+    """All ranks must call it. The shards are garbage once the caller has dropped ``model``."""
     kept = _KeptState(model.link, model.sync)
     return replace(unshard_for_good(model, optimizers), sync=kept)
 

@@ -1,0 +1,156 @@
+"""What the adapters change in Lightning and in the process has an owner and an end."""
+
+import copy
+import gc
+import os
+import pickle
+import sys
+import threading
+
+import lightning as L
+import pytest
+import pytorch_lightning as pl
+import torch
+from lightning.fabric.wrappers import _FabricModule, _FabricOptimizer
+from lightning.pytorch.core import saving
+from lightning.pytorch.demos.boring_classes import BoringModel
+from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
+from lightning.pytorch.trainer.connectors.callback_connector import _CallbackConnector
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+from torch.optim.optimizer import _global_optimizer_pre_hooks
+
+from lightning_hsdp import HSDPStrategy, read_checkpoint
+from lightning_hsdp.callbacks import EMA, Monitor
+from tests.adapters.test_fabric import Plain, sgd, steps
+from tests.adapters.ways import fabric_for, loss_of
+from tests.ranks import run, run_fresh
+from tests.support import QUIET, Net, alone, assert_close, assert_equal, batches, weights
+
+
+def patched_in_lightning():
+    attributes = [
+        saving._load_state,
+        _AcceleratorConnector._check_and_init_precision,
+        _CallbackConnector.on_trainer_init,
+        _CheckpointConnector._parse_ckpt_path,
+        _CheckpointConnector._hpc_resume_path.fget,
+    ]
+    return sum(
+        "lightning_hsdp" in getattr(getattr(each, "__code__", None), "co_filename", "lightning_hsdp")
+        for each in attributes
+    )
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, None], ids=["copy", "deepcopy", "pickle"])
+def test_lightning_is_patched_only_while_a_strategy_or_a_copy_of_it_exists(duplicate):
+    def body():
+        assert patched_in_lightning() == 0
+        strategy = HSDPStrategy()
+        assert patched_in_lightning() == 4
+        other = (duplicate or pickle.dumps)(strategy)
+        del strategy
+        if duplicate is None:
+            assert patched_in_lightning() == 0
+            other = pickle.loads(other)
+        trainer = L.Trainer(strategy=other, accelerator="cpu", precision="64-true", **QUIET)
+        assert trainer.precision == "64-true"  # `FSDPPrecision` would refuse it.
+        del trainer, other
+        gc.collect()
+        assert patched_in_lightning() == 0
+
+    run_fresh(body, 1)
+
+
+def test_a_callback_for_the_other_package_is_refused_under_any_strategy():
+    def body():
+        for make in (EMA, lambda: pickle.loads(pickle.dumps(Monitor()))):
+            gc.collect()
+            assert patched_in_lightning() == 0
+            with pytest.raises(TypeError, match="is for another Lightning package"):
+                pl.Trainer(accelerator="cpu", callbacks=[make()])
+
+    run_fresh(body, 1)
+
+
+def test_a_checkpoint_that_is_loaded_under_fabrics_empty_init_keeps_its_weights():
+    def body():
+        saved = BoringModel().state_dict()
+        torch.save({"state_dict": saved, "pytorch-lightning_version": L.__version__}, "boring.ckpt")
+        with fabric_for("cpu").init_module(empty_init=True):
+            loaded = BoringModel.load_from_checkpoint("boring.ckpt", map_location="cpu")
+        assert_equal(loaded.state_dict(), saved)
+
+    run(body, 1)
+
+
+def process_hooks():
+    return [
+        sys.excepthook,
+        os._exit,
+        len(threading._threading_atexits),
+        list(_global_optimizer_pre_hooks),
+        _FabricModule.zero_grad,
+        _FabricModule._register_backward_hook,
+        vars(_FabricOptimizer).get("zero_grad"),
+    ]
+
+
+def test_fabrics_teardown_ends_the_run_and_the_script_can_go_on():
+    def body():
+        fabric_for("cpu").strategy.teardown()  # Its imports may register exit functions of their own.
+        before = process_hooks()
+        fabric = fabric_for("cpu", options={"async_save": True})
+        assert all(now != then for now, then in zip(process_hooks(), before, strict=True))
+        module = Net()
+        model, optimizer = fabric.setup(module, sgd(module))
+        trained = steps(fabric, model, optimizer, 2)
+        fabric.strategy.teardown()
+        fabric.strategy.teardown()
+        after = process_hooks()
+        assert after[:2] + after[3:] == before[:2] + before[3:]
+        assert not any("on_exit" in repr(each) for each in threading._threading_atexits)
+
+        batch = batches(1)[0]
+        with torch.no_grad():
+            assert loss_of(fabric, model, batch).isfinite()
+        assert fabric.all_reduce(torch.ones(()), reduce_op="sum") == 2
+        assert_equal(fabric.strategy.full_state_dict(model), trained)
+        fabric.save("after.ckpt", {"model": model})
+        fabric.barrier()
+        assert read_checkpoint("after.ckpt")
+        for train in (lambda: loss_of(fabric, model, batch), optimizer.step, lambda: fabric.setup(Net())):
+            with pytest.raises(RuntimeError, match="has ended this run"):
+                train()
+
+        fabric.launch()
+        model, optimizer = fabric.setup(module, sgd(module))
+        return steps(fabric, model, optimizer, 2)
+
+    def twice():
+        module = Plain()
+        alone("cpu", module, 2)
+        return alone("cpu", module, 2)
+
+    assert_close(run_fresh(body, 2)[0], twice())
+
+
+def test_a_teardown_leaves_another_fabric_running_and_one_in_an_exception_keeps_the_hooks():
+    def body():
+        first = fabric_for("cpu")
+        second = fabric_for("cpu")
+        module = Net()
+        model, optimizer = second.setup(module, sgd(module))
+        first.strategy.teardown()
+        try:
+            raise ZeroDivisionError
+        except ZeroDivisionError:
+            second.strategy.teardown()
+        steps(second, model, optimizer, 2)
+        if second.global_rank == 0:  # The other rank serves this all-gather only while the run lasts.
+            module.head.weight.tolist()
+        second.barrier()
+        with pytest.raises(RuntimeError, match="must go through Fabric"):
+            optimizer.optimizer.step()
+        return weights(model)
+
+    assert_close(run(body, 2)[0], alone("cpu", Plain(), 2))
