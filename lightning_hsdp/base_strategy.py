@@ -91,8 +91,8 @@ class BaseStrategy:
     _job: Job | None = None
     # The attributes that a copy leaves behind.
     _NOT_COPIED: ClassVar[tuple[str, ...]]
-    # Makes the launcher for a `start_method` other than "popen", from the strategy and that method.
-    _CHILD_LAUNCHER: ClassVar[Callable[..., object]]
+    # The launcher for a `start_method` other than "popen".
+    _CHILD_LAUNCHER: ClassVar[type]
 
     def __init__(self, settings: Settings, **lightning_arguments: object) -> None:
         self.settings = settings
@@ -186,7 +186,7 @@ class BaseStrategy:
         super()._configure_launcher()  # type: ignore[misc]
         start_method = self.settings.start_method
         if start_method != "popen":
-            self._launcher: Any = type(self)._CHILD_LAUNCHER(self, start_method)
+            self._launcher: Any = self._CHILD_LAUNCHER(self, start_method)
         is_interactive = hasattr(sys, "ps1") or sys.flags.interactive
         if self._launcher is not None and is_interactive and start_method != "fork":
             raise RuntimeError(

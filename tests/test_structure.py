@@ -42,6 +42,7 @@ CORE = [
     "checkpoint",
     "health",
     "planning",
+    "lightning_check",
     "arguments",
     "job",
     "base_strategy",
@@ -49,7 +50,15 @@ CORE = [
 LAYERS = [*CORE, "trainer", "strategy", "callbacks", "fabric", "pytorch_lightning", "cli", "__init__", "__main__"]
 LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric"}
 TABLES = ["_torch.names", "trainer.names", "pytorch_lightning.trainer.names", "fabric.names"]
-WITH_PRIVATE_NAMES = ("_torch/", "trainer/internals", "trainer/patches", "trainer/launcher", "fabric/internals")
+WITH_PRIVATE_NAMES = (
+    "_torch/",
+    "trainer/internals",
+    "trainer/patches",
+    "trainer/launcher",
+    "trainer/assumptions",
+    "fabric/internals",
+    "fabric/assumptions",
+)
 
 
 def imports(tree):

@@ -31,7 +31,7 @@ from lightning_hsdp.engine.protocol.labels import LOADING
 from lightning_hsdp.engine.schedule import Phase
 from lightning_hsdp.engine.summary import describe
 from lightning_hsdp.engine.unsharding import unsharded
-from lightning_hsdp.fabric import checkpoints, internals, process
+from lightning_hsdp.fabric import checkpoints, internals, names, process
 from lightning_hsdp.fabric.checkpoints import full_tensors
 from lightning_hsdp.fabric.matching import OptionMatcher
 from lightning_hsdp.fabric.module import AFTER_TEARDOWN, ShardedModuleWrapper, modules_reached_by
@@ -111,6 +111,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         """Connect the ranks, build the mesh and install the process's hooks."""
         if self._launch is not None:  # `launch` has been called again.
             return
+        names.check_version()
         ParallelStrategy.setup_environment(self)
         self._set_world_ranks()
         self._connect()

@@ -106,9 +106,7 @@ def test_fabrics_teardown_ends_the_run_and_the_script_can_go_on():
         trained = steps(fabric, model, optimizer, 2)
         fabric.strategy.teardown()
         fabric.strategy.teardown()
-        after = process_hooks()
-        assert after[:2] + after[3:] == before[:2] + before[3:]
-        assert not any("on_exit" in repr(each) for each in threading._threading_atexits)
+        assert process_hooks() == before
 
         batch = batches(1)[0]
         with torch.no_grad():
