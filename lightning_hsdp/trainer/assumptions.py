@@ -163,7 +163,7 @@ def _before_fetch() -> None:
         expect_calls(experiment.owners, calls),
     ):
         # A `DataLoader` would ask for the process group that does not exist.
-        experiment.trainer.fit(experiment.module, iter(torch.ones(2, 1)))
+        experiment.trainer.fit(experiment.module, torch.ones(2, 1))
 
 
 def _training_order() -> None:
