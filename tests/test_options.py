@@ -246,16 +246,16 @@ def test_prefetch_moves_gathers_earlier(device):
 def test_gradients_stay_sharded_while_they_accumulate(device):
     class Watching(Net):
         def on_after_backward(self):
-            self.held.append(sum(local(p.grad).numel() for p in self.parameters() if p.grad is not None))
+            self.gradient_sizes.append(sum(local(p.grad).numel() for p in self.parameters() if p.grad is not None))
 
     def body():
         model = Watching(width=8)
-        model.held = []
+        model.gradient_sizes = []
         fit(hsdp(device, 2, STAY_SHARDED, accumulate_grad_batches=2), model, 2)
-        return model.held, sum(local(param).numel() for param in model.parameters())
+        return model.gradient_sizes, sum(local(param).numel() for param in model.parameters())
 
     results = run(body)
-    assert all(held == [share, share] for held, share in results)
+    assert all(sizes == [share, share] for sizes, share in results)
     assert results[0][1] + results[1][1] == sum(param.numel() for param in Net(width=8).parameters())
 
 

@@ -46,12 +46,12 @@ class OptionMatcher:
 
     def _tensor_plan(self, plan: TensorPlan | None, module: nn.Module) -> TensorPlan | None:
         """An empty one leaves a model as it is, or as it has been split by hand."""
+        if plan is None:
+            return None
         argument = "tensor_parallel_plan"
         if isinstance(plan, dict):
             return {k: v for k, v in plan.items() if self._matches(argument, k, partial(check_plan, module, {k: v}))}
         find = (lambda: None) if is_split_by_hand(module) else partial(check_plan, module, "auto")
-        if plan is None:
-            return None
         return plan if self._matches(argument, plan, find) else {}
 
     def options_for(self, module: nn.Module, options: ShardingOptions) -> ShardingOptions:

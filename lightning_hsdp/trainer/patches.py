@@ -144,7 +144,7 @@ def _search_then_resume(
 
 
 def _patch_training_loop(trainer: Trainer, job: TrainerJob, patches: Patches) -> None:
-    """The patches stand in the order in which a ``fit`` reaches them."""
+    """The patches are listed in the order in which a ``fit`` reaches them."""
     fit_loop = trainer.fit_loop
     epoch_loop = fit_loop.epoch_loop
     patches.wrap(fit_loop, "_FitLoop.setup_data", job.resume.set_up_loaders)

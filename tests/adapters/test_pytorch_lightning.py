@@ -56,7 +56,7 @@ def test_mixing_packages_names_the_right_import(mix):
         MIXED[mix]()
 
 
-def test_yaml_and_pickles_name_the_twin():
+def test_yaml_and_pickles_name_the_class_for_this_package():
     parser = ArgumentParser(exit_on_error=False)
     parser.add_argument("--strategy", type=pl.strategies.Strategy)
     text = (
@@ -67,7 +67,7 @@ def test_yaml_and_pickles_name_the_twin():
     assert type(strategy) is ours.HSDPStrategy and strategy.settings.sharding.replica_sync == ours.DiLoCo(5)
 
 
-def test_plan_recommends_the_twin(capsys):
+def test_plan_recommends_the_class_for_this_package(capsys):
     assert main(["plan", f"{__name__}.OldNet", "--devices=2", "--memory=1GB", "--json"]) == 0
     assert "lightning_hsdp.pytorch_lightning.HSDPStrategy" in json.loads(capsys.readouterr().out)["yaml"]
 
