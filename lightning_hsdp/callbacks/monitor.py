@@ -106,6 +106,7 @@ class Monitor(Callback):
             metrics["hsdp/grad_norm"] = norm.item()
         if None not in delays:
             metrics["hsdp/delay_needed"] = float(max(delays))
+            assert isinstance(model.link.mode, DiLoCo)
             self._warn_of_short_delay(model.link.mode, max(delays))
         trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
         for logger in trainer.loggers:

@@ -1,9 +1,10 @@
 """The interface of a mode, and the default one: torch's own all-reduce."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import local
@@ -19,34 +20,44 @@ class ReplicaSync:
     runs_in_fsdp = False
     # The name under which checkpoints hold this mode's state. Released checkpoints fix it.
     saved_as: str | None = None
-    # Whether weights differ between the replicas right now.
-    in_round = False
-    # Whether `advance` has a round to send or to apply.
-    is_due = False
-    # Whether replicas that will train alone still average each gradient.
-    is_warming_up = False
     # Whether the run is known to end with this batch, so that its step must leave no round in flight.
     is_last_batch = False
     # In a mode with a delay, the one that would have hidden the last round.
     delay_needed: int | None = None
 
-    def __init__(self, link: Link, params: dict[str, Any]) -> None:
-        self._link, self._params = link, params
+    def __init__(self, link: Link, params: Mapping[str, Tensor]) -> None:
+        self._link = link
+        self._params = params
         self._names = {id(param): name for name, param in params.items()}
         # Raises if another replica will never send what this one waits for. The job that runs the model sets it.
         self.check_others: Callable[[], None] = lambda: None
 
+    @property
+    def in_round(self) -> bool:
+        """Whether weights differ between the replicas right now."""
+        return False
+
+    @property
+    def is_due(self) -> bool:
+        """Whether `advance` has a round to send or to apply."""
+        return False
+
+    @property
+    def is_warming_up(self) -> bool:
+        """Whether replicas that will train independently still average each gradient."""
+        return False
+
     def before_backward(self, loss_scale: Callable[[], Tensor | None]) -> None:
         """``loss_scale`` gives what 16-mixed multiplies this backward's gradients by."""
 
-    def start(self, params: list[nn.Parameter], ready: Any) -> None:
+    def start(self, params: Sequence[Tensor], ready: torch.Event | None) -> None:
         """These gradients are final. On an accelerator they may be read after the event ``ready``, if there is one."""
 
-    def start_late(self, params: list[nn.Parameter]) -> None:
+    def start_late(self, params: Sequence[Tensor]) -> None:
         """These had gradients earlier in the accumulation window, but none in its last backward."""
         self.start(params, None)
 
-    def wait_for(self, params: list[nn.Parameter]) -> None:
+    def wait_for(self, params: Sequence[Tensor]) -> None:
         """These gradients are about to be added to."""
 
     def finish(self) -> None:
@@ -56,23 +67,23 @@ class ReplicaSync:
         """The gradients are final inside the replica, and those that it has not used are None."""
 
     def before_step(self, optimizer: Optimizer) -> None:
-        pass
+        """This optimizer is about to step."""
 
     def after_step(self) -> None:
-        pass
+        """An optimizer step has ended."""
 
     def advance(self) -> None:
-        """After optimizer steps, at a point where any weight may change, since no backward needs it any more."""
+        """Sends or applies a round that is due. Any weight may change here, since no backward needs it any more."""
 
     def apply_round(self) -> None:
-        """The one in flight, if any, without waiting for its step."""
+        """Applies the round in flight, if there is one, without waiting for its step."""
 
     def restart(self) -> None:
-        """Before a run that resumes nothing, and so has new optimizers too."""
+        """Drops the state before a run that resumes nothing, and so has new optimizers too."""
         self.load_state({}, None)
 
     def finish_round(self) -> bool:
-        """Leave the replicas in agreement. Returns whether this rank's weights have changed for that."""
+        """Leaves the replicas in agreement. Returns whether this rank's weights have changed for that."""
         return False
 
     def shared_state(self) -> dict[str, Any]:
@@ -93,5 +104,5 @@ class AllReduce(ReplicaSync):
 
     runs_in_fsdp = True
 
-    def start_late(self, params: list[nn.Parameter]) -> None:
+    def start_late(self, params: Sequence[Tensor]) -> None:
         self._link.average_over_replicas([local(param.grad) for param in params if param.grad is not None])

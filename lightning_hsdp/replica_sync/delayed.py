@@ -1,4 +1,4 @@
-"""DiLoCo with a delay: a round crosses the link while training goes on.
+"""DiLoCo with a delay: a round is exchanged while training goes on.
 
 With ``every=50`` and ``delay=5``, a rank copies its weights to the host after step 50. A thread there averages their
 change, and takes the outer step from the old anchor to the next. After step 55, the rank's weights become that anchor
@@ -13,6 +13,7 @@ The thread works on copies. So a checkpoint need not wait for it, and holds what
 import math
 import time
 import warnings
+from collections.abc import Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
@@ -23,18 +24,21 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import local
-from lightning_hsdp.replica_sync.diloco import DiLoCo, Rounds
+from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.replica_sync.exact import can_average, checksums
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.replica_sync.outer import HostOuterOptimizer
+from lightning_hsdp.replica_sync.rounds import Rounds
 from lightning_hsdp.support.messages import listed
 
 _HOST = torch.device("cpu")
-# Seconds between looks for a reason why a round will never arrive.
-_LOOK_EVERY = 0.25
+# Seconds between checks for a reason why a round will never arrive.
+_POLL_EVERY = 0.25
 
 
 class _Arrival(NamedTuple):
+    """The result of a round's exchange."""
+
     outer: HostOuterOptimizer
     # The parameters whose anchors differed between the replicas.
     averaged: list[str]
@@ -44,7 +48,9 @@ class _Arrival(NamedTuple):
     time: float
 
 
-class _Sent(NamedTuple):
+class _SentRound(NamedTuple):
+    """Host copies of what this rank contributes to a round."""
+
     trained: dict[str, Tensor]
     untrained: dict[str, Tensor]
     # For each parameter in the order of their names. It is 0 for one that has been trained.
@@ -53,14 +59,16 @@ class _Sent(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Flight:
-    sent: _Sent
+class _RoundInFlight:
+    sent: _SentRound
     arrival: Future[_Arrival]
     # None if the round was sent again after a resume.
     started: float | None
 
 
-def _cross(before: HostOuterOptimizer, sent: _Sent, settings: DiLoCo) -> _Arrival:
+def _exchange(before: HostOuterOptimizer, sent: _SentRound, settings: DiLoCo) -> _Arrival:
+    """Runs on the executor's thread, and leaves ``before`` as it is for checkpoints."""
+
     def copies(parts: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: part.clone() if name in sent.trained else part for name, part in parts.items()}
 
@@ -68,7 +76,8 @@ def _cross(before: HostOuterOptimizer, sent: _Sent, settings: DiLoCo) -> _Arriva
     outer = before.with_state(anchors, copies(before.momenta), copies(before.averager.residuals))
     averaged = outer.agree_on_anchors()
     outer.step(sent.trained, sent.reached, settings.outer_lr, settings.outer_momentum)
-    return _Arrival(outer, averaged, *outer.average_others(sent.checksums, sent.untrained), time.perf_counter())
+    differing, means = outer.average_others(sent.checksums, sent.untrained)
+    return _Arrival(outer, averaged, differing, means, time.perf_counter())
 
 
 class DelayedRounds(Rounds):
@@ -76,9 +85,9 @@ class DelayedRounds(Rounds):
 
     _outer: HostOuterOptimizer
 
-    def __init__(self, link: Link, params: dict[str, Any]) -> None:
-        super().__init__(link, params)
-        self._flight: _Flight | None = None
+    def __init__(self, link: Link, params: Mapping[str, Tensor], settings: DiLoCo) -> None:
+        super().__init__(link, params, settings)
+        self._flight: _RoundInFlight | None = None
         # The parameters that have trained since the last round was sent.
         self._trained: set[str] = set()
         # The others that differed between the replicas when the last round to arrive was sent.
@@ -91,11 +100,11 @@ class DelayedRounds(Rounds):
             partial(HostOuterOptimizer, self._params, self._settings.wire, executor.group, _HOST)
         ).result()
 
-    def _home(self, name: str) -> torch.device:
+    def _state_device(self, name: str) -> torch.device:
         return _HOST
 
     @property
-    def is_due(self) -> bool:  # type: ignore[override]
+    def is_due(self) -> bool:
         return self._steps >= (self._settings.delay if self._flight else self._settings.every)
 
     def before_step(self, optimizer: Optimizer) -> None:
@@ -124,16 +133,18 @@ class DelayedRounds(Rounds):
         is_other = torch.tensor([name not in self._trained for name in parts], device=_HOST)
         sums = torch.zeros(len(parts), dtype=torch.long, device=_HOST)
         others = [part for name, part in parts.items() if name not in self._trained]
-        sums[is_other] = checksums(others, self._link.topology.device).cpu() if others else 0
+        if others:
+            sums[is_other] = checksums(others, self._link.topology.device).cpu()
         untrained = [name for name in self._differing if name not in self._trained and can_average(parts[name])]
-        sent = _Sent(self._download(sorted(self._trained)), self._download(untrained), sums, self._reached)
+        sent = _SentRound(self._download(sorted(self._trained)), self._download(untrained), sums, self._reached)
         self._steps = 0
         self._reached = set()
         self._trained = set()
         self._send(sent, time.perf_counter())
 
     def _download(self, names: list[str]) -> dict[str, Tensor]:
-        device, copies = self._link.topology.device, {}
+        device = self._link.topology.device
+        copies = {}
         for name in names:
             part = local(self._params[name]).detach()
             copies[name] = torch.empty(part.shape, dtype=part.dtype, device=_HOST, pin_memory=not part.is_cpu)
@@ -142,28 +153,32 @@ class DelayedRounds(Rounds):
             torch.get_device_module(device).current_stream(device).synchronize()
         return copies
 
-    def _send(self, sent: _Sent, started: float | None) -> None:
-        arrival = self._link.round_executor.run(partial(_cross, self._outer, sent, self._settings))
-        self._flight = _Flight(sent, arrival, started)
+    def _send(self, sent: _SentRound, started: float | None) -> None:
+        arrival = self._link.round_executor.run(partial(_exchange, self._outer, sent, self._settings))
+        self._flight = _RoundInFlight(sent, arrival, started)
 
-    def _wait_for(self, flight: _Flight) -> _Arrival:
-        while wait([flight.arrival], _LOOK_EVERY).not_done:
+    def _wait_for(self, flight: _RoundInFlight) -> _Arrival:
+        while wait([flight.arrival], _POLL_EVERY).not_done:
             self.check_others()
         return flight.arrival.result()
 
     @torch.no_grad()
     def apply_round(self) -> None:
-        if (flight := self._flight) is None:
+        flight = self._flight
+        if flight is None:
             return
         due = time.perf_counter()
-        outer, averaged, self._differing, means, arrived = self._wait_for(flight)
+        outer, averaged, differing, means, arrived = self._wait_for(flight)
+        self._differing = differing
         for name, sent in (flight.sent.trained | flight.sent.untrained).items():
-            part, anchor = local(self._params[name]), means[name] if name in means else outer.anchors[name]
+            part = local(self._params[name])
+            anchor = means[name] if name in means else outer.anchors[name]
             # In this order, weights that have not moved since they were sent become the very same on all replicas.
             progress = part.to(anchor.dtype).sub_(sent.to(part.device, non_blocking=True))
             part.copy_(progress.add_(anchor.to(part.device)))
         outer.anchors = {name: outer.anchors.get(name, self._outer.anchors[name]) for name in sorted(self._trained)}
-        self._outer, self._flight = outer, None
+        self._outer = outer
+        self._flight = None
         if flight.started is not None and self._steps:
             self.delay_needed = math.ceil(self._steps * (arrived - flight.started) / (due - flight.started))
         if averaged and not self._has_warned and self._link.topology.same_shard.rank == 0:
@@ -188,13 +203,17 @@ class DelayedRounds(Rounds):
 
     def load_state(self, shared: dict[str, Any], own: dict[str, Any] | None) -> str | None:
         """Where the round in flight cannot be sent again, its change is still in the weights, and joins the next."""
-        reset, self._flight, self.delay_needed = super().load_state(shared, own), None, None
+        reset = super().load_state(shared, own)
+        self._flight = None
+        self.delay_needed = None
         self._trained = set(self._outer.anchors)
         self._differing = [name for name in shared.get("differing", ()) if name in self._params]
         if own and "sent" in own:
             self._trained &= set(shared["trained"])
             sums = torch.zeros(len(self._params), dtype=torch.long, device=_HOST)
-            sums = own["checksums"].clone() if len(own.get("checksums", ())) == len(sums) else sums
-            trained, untrained = self._at_home(own["sent"]), self._at_home(own.get("untrained", {}))
-            self._send(_Sent(trained, untrained, sums, trained.keys() - own.get("sent_unreached", ())), None)
+            if len(own.get("checksums", ())) == len(sums):
+                sums = own["checksums"].clone()
+            trained = self._copied_to_state_device(own["sent"])
+            untrained = self._copied_to_state_device(own.get("untrained", {}))
+            self._send(_SentRound(trained, untrained, sums, trained.keys() - own.get("sent_unreached", ())), None)
         return reset

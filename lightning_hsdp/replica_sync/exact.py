@@ -1,4 +1,4 @@
-"""Plain means over replicas that otherwise train alone. Each rank takes them with its peers in the other replicas."""
+"""Uncompressed means over replicas that otherwise train independently, among the ranks that hold the same shard."""
 
 from collections.abc import Sequence
 
@@ -50,7 +50,7 @@ def average_gradients(params: Sequence[Tensor], link: Link) -> None:
 
 
 def _average(parts: list[Tensor], link: Link) -> None:
-    """In at least float32."""
+    """Averages in place, computing in at least float32."""
     bucket: list[Tensor] = []
     size = 0
     for part in parts:
@@ -61,4 +61,5 @@ def _average(parts: list[Tensor], link: Link) -> None:
             link.average_over_replicas(wide)
             for each, mean in zip(bucket, wide, strict=True):
                 each.copy_(mean)
-            bucket, size = [], 0
+            bucket = []
+            size = 0

@@ -1,44 +1,48 @@
-"""Where exchanges run while training goes on. Models share a executor, so that all ranks launch them in one order."""
+"""Where exchanges run while training goes on. Models share an executor, so that all ranks launch them in one order."""
 
 import atexit
 import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from functools import partial
+from typing import TypeVar
 
 import torch
+import torch.distributed as dist
 
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.support.background import fulfil
+from lightning_hsdp.support.patches import Patches
 
 T = TypeVar("T")
 
 
 class ThreadExecutor:
-    """Beside backward on the CPU. Gloo's collectives block their caller, so they run on a thread of their own."""
+    """Runs exchanges beside backward on the CPU. Gloo's collectives block their caller, so they need a thread."""
 
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(1, "hsdp-replica-sync")
         self._running: list[Future[object]] = []
 
-    def run(self, work: Callable[[], object], ready: Any) -> None:
+    def run(self, work: Callable[[], object], ready: torch.Event | None) -> None:
         self._running.append(self._pool.submit(work))
 
     def join(self) -> None:
-        running, self._running = self._running, []
+        running = self._running
+        self._running = []
         for future in running:
             future.result()
 
 
 class StreamExecutor:
-    """Beside backward on an accelerator. NCCL's collectives block only the current stream, and not their caller."""
+    """Runs exchanges beside backward on an accelerator. NCCL's collectives block only the current stream."""
 
     def __init__(self, device: torch.device) -> None:
         self._module = torch.get_device_module(device)
         self._stream = self._module.Stream(device)
 
-    def run(self, work: Callable[[], object], ready: Any) -> None:
+    def run(self, work: Callable[[], object], ready: torch.Event | None) -> None:
         self._stream.wait_stream(self._module.current_stream())
         if ready is not None:
             self._stream.wait_event(ready)
@@ -50,33 +54,42 @@ class StreamExecutor:
 
 
 class RoundExecutor:
-    """Beside many steps, over a gloo group that nothing else uses. The work may touch nothing on a device.
+    """Runs exchanges beside many steps, over a gloo group that nothing else uses. They may touch nothing on a device.
 
-    Unlike an executor, it does not keep a process that has failed or been signalled from ending.
+    Unlike a `ThreadPoolExecutor`, it does not keep a process that has failed or been signalled from ending.
     """
 
     def __init__(self, ranks: HostGroup) -> None:
+        assert ranks.group is not None
         self._ranks = ranks
-        self.group: Any = ranks.group
-        self._queue: queue.Queue[tuple[Future[Any], Callable[[], Any]]] = queue.Queue()
-        threading.Thread(target=self._serve, name="hsdp-rounds", daemon=True).start()
-        atexit.register(self._abandon)
+        self.group: dist.ProcessGroup = ranks.group
+        self._queue: queue.Queue[Callable[[], None]] = queue.Queue()
+        # It lasts from a `run` to the next `join`, which is while an exchange may be in flight.
+        self._exit_hook: Patches | None = None
+        threading.Thread(target=self._work, name="hsdp-rounds", daemon=True).start()
 
     def run(self, work: Callable[[], T]) -> Future[T]:
+        if self._exit_hook is None:
+            self._exit_hook = Patches()
+            atexit.register(self._abort)
+            self._exit_hook.undo_with("atexit.abort_round", atexit.unregister, self._abort)
         future: Future[T] = Future()
-        self._queue.put((future, work))
+        self._queue.put(partial(fulfil, future, work))
         return future
 
     def join(self) -> None:
         self._queue.join()
+        if self._exit_hook is not None:
+            self._exit_hook.close()
+            self._exit_hook = None
 
-    def _serve(self) -> None:
+    def _work(self) -> None:
         while True:
-            fulfil(*self._queue.get())
+            self._queue.get()()
             self._queue.task_done()
 
-    def _abandon(self) -> None:
-        """Python may abort if it exits while a thread is inside torch."""
+    def _abort(self) -> None:
+        """Makes an exchange in flight fail, since Python may crash if it exits while a thread is inside torch."""
         if self._queue.unfinished_tasks:
             self._ranks.disconnect(self._ranks.neighbors)
-            self.join()
+            self._queue.join()

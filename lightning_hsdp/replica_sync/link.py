@@ -1,7 +1,6 @@
-"""The slow link between the replicas, and what crosses it whatever the mode is."""
+"""The slow link between the replicas, and what is sent over it whatever the mode is."""
 
 from functools import cached_property
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,6 +11,7 @@ from lightning_hsdp.mesh.groups import host_group
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.mesh.roles import Role
 from lightning_hsdp.mesh.topology import Topology
+from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.replica_sync.executors import RoundExecutor, StreamExecutor, ThreadExecutor
 from lightning_hsdp.runtime import for_this_world
 
@@ -19,17 +19,18 @@ from lightning_hsdp.runtime import for_this_world
 class Link:
     """One job's way to the other replicas. ``mode`` is the parsed ``replica_sync`` argument."""
 
-    def __init__(self, topology: Topology, mode: Any) -> None:
+    def __init__(self, topology: Topology, mode: str | DiLoCo | None) -> None:
         self.topology = topology
-        self.mode: Any = mode if topology.replicas > 1 else None
+        # None is the default all-reduce, and a string names the wire format of the gradients.
+        self.mode = mode if topology.replicas > 1 else None
         # Whether weights differ between the replicas from one step to the next.
-        self.local_sgd: bool = getattr(self.mode, "is_local_sgd", False)
-        # Whether, besides, nothing at all crosses between them in a step, so that one may be steps ahead of another.
-        self.async_rounds = bool(getattr(self.mode, "delay", 0))
+        self.local_sgd = isinstance(self.mode, DiLoCo)
+        # Whether, besides, they exchange nothing at all in a step, so that one may be steps ahead of another.
+        self.async_rounds = isinstance(self.mode, DiLoCo) and self.mode.delay > 0
         # The ranks that average each step's gradients, on the host and on the device.
         self.peers = topology.replica.host if self.local_sgd else topology.world
         self.peer_group = topology.replica.group if self.local_sgd else None
-        # Whether this step averages the gradients of replicas that otherwise train alone.
+        # Whether this step averages the gradients of replicas that otherwise train independently.
         self.is_warm_up_step = False
         # Whether an optimizer runs its closure again in one step. A line search does so as often as its replica needs.
         self.repeats_closure = False
@@ -38,7 +39,7 @@ class Link:
             self.round_executor = for_this_world(RoundExecutor, self.on_host("rounds"))
 
     def on_host(self, purpose: str) -> HostGroup:
-        """On all ranks: this one and those in the same place in the other replicas."""
+        """A host group of the ranks that hold the same shard. All ranks must call this together."""
         return host_group(purpose, self.topology.timeout, self.topology.rows(Role.SAME_SHARD))
 
     @cached_property
@@ -47,10 +48,11 @@ class Link:
         return ThreadExecutor() if self.topology.device.type == "cpu" else StreamExecutor(self.topology.device)
 
     def share_overflow(self, flag: Tensor) -> None:
+        """Sets the loss scaler's flag on all ranks that step together if any of them has set it."""
         dist.all_reduce(flag, dist.ReduceOp.MAX, self.peer_group if self.async_rounds else None)
 
     def average_over_peers(self, tensors: list[Tensor]) -> None:
-        """For the gradients of parameters that are whole on every rank."""
+        """Averages the gradients of parameters that every rank has in full."""
         mean_over(self.peer_group, tensors, self.topology.device)
 
     def average_over_replicas(self, tensors: list[Tensor]) -> None:
@@ -60,7 +62,7 @@ class Link:
         for_each_dtype(buffers, self.topology.device, lambda t: dist.broadcast(as_bytes(t), group=group, group_src=0))
 
     def copy_from_first_replica(self, parts: list[Tensor]) -> None:
-        """One at a time, since together they may be a whole shard of the model."""
+        """Broadcasts them one at a time, since together they may be a whole shard of the model."""
         for part in parts:
             self.copy_from_first([part], self.topology.same_shard.group)
 
@@ -80,9 +82,9 @@ class Link:
     def merge_edits(self, edited: Tensor, stored: Tensor) -> Tensor:
         """Each element as the lowest of the `peers` that has changed it has it, and otherwise as it is ``stored``."""
         rank = self.peers.rank
-        nobody = self.peers.size
-        editor = torch.where(edited != stored.to(edited.dtype), rank, nobody).int()
+        no_editor = self.peers.size
+        editor = torch.where(edited != stored.to(edited.dtype), rank, no_editor).int()
         dist.all_reduce(editor, dist.ReduceOp.MIN, self.peer_group)
         edits = torch.where(editor == rank, edited.to(stored.dtype), 0)
         dist.all_reduce(edits, group=self.peer_group)
-        return torch.where(editor < nobody, edits, stored)
+        return torch.where(editor < no_editor, edits, stored)

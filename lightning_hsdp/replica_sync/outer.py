@@ -1,8 +1,7 @@
 """DiLoCo's outer optimizer: the weights that all replicas share, and the step that moves them."""
 
 import copy
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import torch
 import torch.distributed as dist
@@ -23,19 +22,24 @@ _ABSENT = 2**40
 class OuterOptimizer:
     """Nesterov SGD on this rank's parts, whose gradient is the replicas' mean change. ``device`` is the group's."""
 
-    def __init__(self, params: dict[str, Any], wire: str, group: dist.ProcessGroup, device: torch.device) -> None:
-        self._names, self._group, self._device = sorted(params), group, device
-        self._whole = {name for name, param in params.items() if not isinstance(param, DTensor)}
-        self._copied = {name for name, param in params.items() if name not in self._whole and is_copied(param)}
-        self.averager, self._exact = Averager(WIRES[wire], group, device), Averager(WIRES["fp32"], group, device)
+    def __init__(self, params: Mapping[str, Tensor], wire: str, group: dist.ProcessGroup, device: torch.device) -> None:
+        self._names = sorted(params)
+        self._group = group
+        self._device = device
+        self._replicated = {name for name, param in params.items() if not isinstance(param, DTensor)}
+        self._copied = {name for name, param in params.items() if name not in self._replicated and is_copied(param)}
+        self.averager = Averager(WIRES[wire], group, device)
+        self._exact = Averager(WIRES["fp32"], group, device)
         # The weights at the start of the round, for the parameters that have trained in it.
         self.anchors: dict[str, Tensor] = {}
         self.momenta: dict[str, Tensor] = {}
 
     def with_state(self, anchors: dict[str, Tensor], momenta: dict[str, Tensor], residuals: dict[str, Tensor]) -> Self:
-        """Another one, which leaves this one as it is."""
+        """A copy that has this state. The original stays as it is."""
         other = copy.copy(self)
-        other.anchors, other.momenta, other.averager = anchors, momenta, copy.copy(self.averager)
+        other.anchors = anchors
+        other.momenta = momenta
+        other.averager = copy.copy(self.averager)
         other.averager.residuals = residuals
         return other
 
@@ -64,11 +68,11 @@ class OuterOptimizer:
     def _buckets(self, names: Iterable[str]) -> list[tuple[list[str], Averager]]:
         """Rounding a value along with a shard or a slice would differ between the ranks that hold copies of it.
 
-        So whole parameters go apart, and exactly, and the copies in a tensor group go apart too.
+        So replicated parameters go apart, and exactly, and the copies in a tensor group go apart too.
         """
         names = set(names)
-        buckets = [(sorted(names & self._whole), self._exact)]
-        for kind in (names - self._whole - self._copied, names & self._copied):
+        buckets = [(sorted(names & self._replicated), self._exact)]
+        for kind in (names - self._replicated - self._copied, names & self._copied):
             filled = BUCKET
             for name in sorted(kind):
                 if filled >= BUCKET:
@@ -80,7 +84,7 @@ class OuterOptimizer:
 
 
 class HostOuterOptimizer(OuterOptimizer):
-    """For state on the host, where it can be compared without making a device wait."""
+    """An outer optimizer whose state is on the host, where it can be compared without making a device wait."""
 
     def _add(self, total: Tensor, term: Tensor, factor: float) -> None:
         """All hosts must get the same bits, and whether a CPU fuses ``alpha``'s product depends on its model."""
@@ -89,9 +93,9 @@ class HostOuterOptimizer(OuterOptimizer):
     def agree_on_anchors(self) -> list[str]:
         """Average those that differ, as after an edit before their first step, and return their names."""
         sums = [int(checksum(self.anchors[name])) if name in self.anchors else _ABSENT for name in self._names]
-        bounds = torch.tensor([sums, [-each for each in sums]], device=self._device)
-        dist.all_reduce(bounds, dist.ReduceOp.MAX, self._group)
-        unequal = {name: high for name, high, low in zip(self._names, *bounds.tolist(), strict=True) if high != -low}
+        lowest, highest = bounds_over(self._group, torch.tensor(sums, device=self._device))
+        bounds = zip(self._names, lowest.tolist(), highest.tolist(), strict=True)
+        unequal = {name: high for name, low, high in bounds if low != high}
         if uneven := [f"`{name}`" for name, high in unequal.items() if high == _ABSENT]:
             raise RuntimeError(
                 f"Under DiLoCo all replicas must train the same parameters in a round, but only some have trained {listed(uneven, 3)}."

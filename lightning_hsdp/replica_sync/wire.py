@@ -1,6 +1,7 @@
-"""Encodings for the slow link, and averaging a flat tensor over the replicas with one of them."""
+"""Wire formats for the slow link, and averaging a flat tensor over the replicas with one of them."""
 
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
@@ -16,12 +17,14 @@ SMALL_BLOCK = 64
 
 
 class Wire:
-    """Sends values as they are. An encoding overrides `encode` and `decode`."""
+    """The format that sends values as they are. A compressed one subclasses `EncodedWire`."""
 
+    # What users write as `replica_sync` or as DiLoCo's `wire`.
     name = "fp32"
+    # With the scales. `lightning-hsdp plan` estimates traffic from this.
     bytes_per_value = 4.0
     # The largest rounding error that two replicas carry over into their next exchange, as a share of the new values'
-    # norm. It is about ten times what the encoding usually rounds away.
+    # norm. It is about ten times what the encoding usually rounds away. 0 turns error feedback off.
     carries = 0.0
 
     @property
@@ -33,16 +36,20 @@ class Wire:
         dist.all_reduce(flat.div_(group.size()), group=group)
 
 
-class _Encoded(Wire):
+class EncodedWire(Wire, ABC):
+    """A compressed format. The replicas exchange encoded bytes, and sum the decoded values in float32."""
+
+    @abstractmethod
     def encode(self, rows: Tensor) -> Tensor:
         """Rows of float32 whose length is a multiple of `BLOCK`, as rows of bytes."""
-        raise NotImplementedError
 
+    @abstractmethod
     def decode(self, payload: Tensor) -> Tensor:
-        raise NotImplementedError
+        """Rows of bytes from `encode`, as rows of float32."""
 
     def average(self, flat: Tensor, group: dist.ProcessGroup, error: Tensor | None) -> None:
-        replicas, length = group.size(), flat.numel()
+        replicas = group.size()
+        length = flat.numel()
         # Two replicas can swap everything at once for the same bytes, which saves a round trip and a rounding.
         chunks = replicas if replicas > 2 else 1
         rows = torch.nn.functional.pad(flat.float(), (0, -length % (chunks * BLOCK))).view(chunks, -1)
@@ -60,7 +67,8 @@ class _Encoded(Wire):
         if error is not None:
             rows -= decoded[group.rank()] if chunks == 1 else self.decode(payload)
         if chunks > 1:
-            exact, mean = mean, self.decode(_all_gather(self.encode(mean), group))
+            exact = mean
+            mean = self.decode(_all_gather(self.encode(exact), group))
             if error is not None:  # Only this replica knows its chunk's second error, so it carries all of it.
                 rows[group.rank()].add_(exact[0] - mean[group.rank()], alpha=replicas)
         if error is not None:
@@ -74,7 +82,7 @@ def _all_gather(row: Tensor, group: dist.ProcessGroup) -> Tensor:
     return rows
 
 
-class BFloat16(_Encoded):
+class BFloat16(EncodedWire):
     name = "bf16"
     bytes_per_value = 2.0
 
@@ -91,7 +99,7 @@ def _scales(blocks: Tensor, levels: int) -> Tensor:
     return (largest / levels).clamp_(min=torch.finfo(torch.float32).tiny)
 
 
-class Int8(_Encoded):
+class Int8(EncodedWire):
     """A row's values, then its scales."""
 
     name = "int8"
@@ -110,7 +118,7 @@ class Int8(_Encoded):
         return values.mul_(payload[:, length:].view(torch.float32).unsqueeze(-1)).flatten(1)
 
 
-class Int4(_Encoded):
+class Int4(EncodedWire):
     """A row's values from -7 to 7, then its scales. A byte is 16 times a value plus the one half a block after it."""
 
     name = "int4"
@@ -148,7 +156,9 @@ class Averager:
 
     def __init__(self, wire: Wire, group: dist.ProcessGroup, device: torch.device, non_blocking: bool = False) -> None:
         """``non_blocking`` leaves it to the caller to wait for the device before it reads offloaded tensors."""
-        self._wire, self._group, self._device = wire, group, device
+        self._wire = wire
+        self._group = group
+        self._device = device
         self._non_blocking = non_blocking and device.type != "cpu"
         self.residuals: dict[str, Tensor] = {}
         # An encoding may use a collective that needs connections of its own, and set-up is the time to make them.
@@ -171,7 +181,7 @@ class Averager:
     def _average_with_feedback(self, flat: Tensor, parts: dict[str, Tensor], scale: Tensor | None) -> None:
         for name, part in parts.items():
             if name not in self.residuals:
-                self.residuals[name] = self._kept(torch.zeros_like(part, dtype=torch.float32))
+                self.residuals[name] = self._pinned_if_needed(torch.zeros_like(part, dtype=torch.float32))
         with flattened([self.residuals[name] for name in parts], self._device, self._non_blocking) as error:
             if scale is not None:
                 error *= scale
@@ -185,10 +195,12 @@ class Averager:
             # An overflow skips one step. Left in here, it would return in every later one.
             error.nan_to_num_(0.0, 0.0, 0.0)
 
-    def _kept(self, residual: Tensor) -> Tensor:
+    def _pinned_if_needed(self, residual: Tensor) -> Tensor:
         return residual.pin_memory() if self._non_blocking and residual.is_cpu else residual
 
-    def load(self, residuals: dict[str, Tensor], params: dict[str, Any]) -> None:
+    def load(self, residuals: dict[str, Tensor], params: Mapping[str, Tensor]) -> None:
         self.residuals = {
-            n: self._kept(r.to(local(params[n]).device, copy=True)) for n, r in residuals.items() if n in params
+            name: self._pinned_if_needed(residual.to(local(params[name]).device, copy=True))
+            for name, residual in residuals.items()
+            if name in params
         }
