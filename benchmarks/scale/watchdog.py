@@ -75,7 +75,7 @@ def job(size, port):
         return [
             failures.Failures(
                 SimpleNamespace(rank=rank, size=size, first=lambda _: f"job of {size}"),
-                lambda rank=rank: [1000, 0, int(rank < size - 1)],
+                lambda rank=rank: watchdog.Position(1000, 0, int(rank < size - 1)),
                 lambda: begun,
                 TIMEOUT,
                 None,
@@ -85,7 +85,7 @@ def job(size, port):
 
 
 def steady_share(ranks, cpu_seconds):
-    gap, before, started = ranks[0].watchdog.pace / len(ranks), cpu_seconds(), time.monotonic()
+    gap, before, started = ranks[0].watchdog.interval / len(ranks), cpu_seconds(), time.monotonic()
     beats = round(STEADY_SECONDS / gap)
     for turn, rank in zip(range(beats), itertools.cycle(ranks)):
         time.sleep(max(started + turn * gap - time.monotonic(), 0))
@@ -119,7 +119,7 @@ def main():
             seconds = stall_seconds(ranks, clock, cpu_seconds)
             shares = (steady, steady + 100 * seconds / TIMEOUT.total_seconds())
             verdicts = (measure.verdict(share, AT_MOST_PERCENT) for share in shares)
-            rows.append([f"{size:,}", f"{ranks[0].watchdog.pace:g}", *verdicts, f"{seconds:.2f}"])
+            rows.append([f"{size:,}", f"{ranks[0].watchdog.interval:g}", *verdicts, f"{seconds:.2f}"])
     measure.table(
         "The watchdogs' use of the store's thread",
         [

@@ -44,7 +44,7 @@ _HINTS = {
     ),
 }
 
-_WITH_TENSOR_AXIS = {
+_WITH_SPLIT_LAYERS = {
     ("Sizes of tensors must match", "must match the size of tensor", "must have same reduction dim"): (
         "With `tensor_parallel_size`, a transformers model computes on this rank's heads and features, which do not fit a whole tensor such as a tuned prefix."
         " If that is the cause, pass the model's `tp_plan` as `tensor_parallel_plan`."
@@ -57,8 +57,13 @@ _WITH_TENSOR_AXIS = {
 }
 
 
-def add_hint(error: BaseException, has_tensor_axis: bool = False) -> None:
-    for signs, hint in (_HINTS | _WITH_TENSOR_AXIS if has_tensor_axis else _HINTS).items():
-        if len(error.args) == 1 and isinstance(text := error.args[0], str) and any(sign in text for sign in signs):
+def add_hint(error: BaseException, splits_layers: bool = False) -> None:
+    """Appends to the error's message the first hint for which it contains one of the phrases."""
+    if len(error.args) != 1 or not isinstance(error.args[0], str):
+        return
+    text = error.args[0]
+    hints = _HINTS | _WITH_SPLIT_LAYERS if splits_layers else _HINTS
+    for phrases, hint in hints.items():
+        if any(phrase in text for phrase in phrases):
             error.args = (f"{text}\n{hint}",)
             return

@@ -15,12 +15,12 @@ _CGROUP_FILES = {
 
 
 def free_host_memory(root: Path = Path("/")) -> int:
-    """In bytes. A container or a SLURM job may have far less than the machine, which psutil does not show."""
+    """The bytes that are free. A container or a SLURM job may have far less than the machine, which psutil does not show."""
     return min([psutil.virtual_memory().available, *_free_in_cgroups(root)])
 
 
 def _free_in_cgroups(root: Path) -> Iterator[int]:
-    """Under each limit on this process's cgroup, and on those above it."""
+    """The bytes that are free under each limit on this process's cgroup, and on those above it."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:  # Only Linux has cgroups.

@@ -15,7 +15,7 @@ from lightning_hsdp.health.watchdog import Position
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.support.patches import temporarily
 
-# Seconds between looks for ranks that went past a save inside a training step, and are now stuck in FSDP2.
+# Seconds between checks for ranks that went past a save inside a training step, and are now stuck in FSDP2.
 _SAVE_IN_STEP_WITHIN = 20.0
 
 
@@ -43,13 +43,13 @@ class Supervisor:
 
     def have_all_failed_here(self) -> bool:
         self._saver.drain()  # A verdict starts the watchdogs' clocks, which a save must not race.
-        return self.failures.failed_together(sys.exc_info()[1], will_meet=True)
+        return self.failures.failed_together(sys.exc_info()[1], enters_barrier=True)
 
     def raise_failed_save(self) -> None:
         self._saver.wait()
 
     def absent_ranks(self) -> list[int]:
-        return self.failures.roll_call(_SAVE_IN_STEP_WITHIN)
+        return self.failures.absent_ranks(_SAVE_IN_STEP_WITHIN)
 
     def waiting_at(self, barrier: Waiting) -> AbstractContextManager[None]:
         return temporarily(self.failures.watchdog, "waiting", barrier)
@@ -58,10 +58,11 @@ class Supervisor:
         self.failures.watchdog.stop()
 
     def _position(self) -> Position:
-        return [self.progress.world_barriers, self.progress.replica_barriers, self._link.topology.world.collectives]
+        collectives = self._link.topology.world.collectives
+        return Position(self.progress.world_barriers, self.progress.replica_barriers, collectives)
 
     def _collectives_begun(self) -> dict[str, int | None]:
-        """Those of each group that carries the model's data, by a name that its members share."""
+        """The count for each group that carries the model's data, by a name that its members share."""
         topology = self._link.topology
         uncounted = []
         if dist.get_backend() == "gloo":  # It also counts the user's sends and receives, which need not be even.

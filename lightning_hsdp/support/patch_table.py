@@ -93,8 +93,13 @@ TABLE = {
     "atexit.WorkerShield.close": "Workers must obey SIGTERM at exit, also if Lightning has skipped teardown.",
     "Optimizer.register_load_state_dict_pre_hook": "A Fabric script may load a full state into a sharded optimizer.",
     "LightningModule.register_state_dict_post_hook": "A child process would hand shards back to its parent.",
+    "atexit.leave_lifelines": "A rank that exits without a teardown must not be taken for dead.",
+    "atexit.abort_round": "Python may crash if it exits while a thread exchanges a delayed round.",
+    "os.register_at_fork": "A forked child would keep a dead rank's lifeline open. The hook stays, but then does nothing.",
     "_SignalConnector._sigterm_notifier_fn": "It runs a collective at whatever point the signal arrives.",
     "_SignalConnector.teardown": "The watchdog must outlast the rest of the teardown, which may be stuck on a GPU.",
+    # From a failure that closed the connections until the process ends.
+    "atexit.exit_timer": "At exit, NCCL would wait for kernels that the other ranks will never match.",
     # For one block of code.
     "saving._load_state": "Under our `init_module(empty_init=True)`, it would load a checkpoint into meta tensors.",
     "_fully_shard.cls_to_fsdp_cls": "`fully_shard` would give the user's module another class.",
