@@ -1,33 +1,38 @@
 """Building a model on the meta device from a LightningCLI config, an import path or a Hugging Face config."""
 
 import importlib
-import os
-import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import yaml
-from jsonargparse import ArgumentParser
+from jsonargparse import ArgumentParser, Namespace
 from torch import nn
 
 from lightning_hsdp.base_strategy import BaseStrategy
 from lightning_hsdp.config.yaml_limits import check_limits
-from lightning_hsdp.planning.plan import ConfiguredModel
+from lightning_hsdp.planning.inputs import ConfiguredModel
 from lightning_hsdp.strategy import HSDPStrategy
 from lightning_hsdp.support.extras import require
 
+T = TypeVar("T")
 _MAX_DEPTH = 64
 
 
-def load_model(text: str, model_class: str | None, init_args: dict[str, Any]) -> ConfiguredModel:
-    if os.getcwd() not in sys.path:  # As `python -m` would have it, so that the user's own modules are found.
-        sys.path.append(os.getcwd())
+def load_model(text: str, model_class: str | None, init_args: dict[str, object]) -> ConfiguredModel:
+    """``text`` is the path of a YAML file, an import path, or the name or path of a Hugging Face config."""
     path = Path(text).expanduser()
     if path.suffix.lower() in (".yaml", ".yml"):
         return _from_config(path, model_class, init_args)
-    if not path.exists() and "/" not in text and (factory := _imported(text)) is not None:
-        return _source(_build(text, lambda: factory(**init_args)))
+    if not path.exists() and "/" not in text:
+        factory = _imported(text)
+        if factory is not None:
+            return _with_default_settings(_build(text, lambda: factory(**init_args)))
+    return _with_default_settings(_from_transformers(text, path, init_args))
+
+
+def _from_transformers(text: str, path: Path, init_args: dict[str, object]) -> nn.Module:
     transformers = require(
         "transformers", f"{text!r} is neither a YAML file nor an import path, and a Hugging Face config"
     )
@@ -38,17 +43,17 @@ def load_model(text: str, model_class: str | None, init_args: dict[str, Any]) ->
             f"{text!r} must be a YAML file, an import path or a Hugging Face config, but is none: {error}"
         ) from error
     cls = getattr(transformers, (config.architectures or [""])[0], None)
-    return _source(_build(text, lambda: cls(config) if cls else transformers.AutoModelForCausalLM.from_config(config)))
+    return _build(text, lambda: cls(config) if cls else transformers.AutoModelForCausalLM.from_config(config))
 
 
-def _source(model: nn.Module, **sections: Any) -> ConfiguredModel:
+def _with_default_settings(model: nn.Module) -> ConfiguredModel:
     is_old_style = any(cls.__module__.startswith("pytorch_lightning.") for cls in type(model).__mro__)
-    return ConfiguredModel(
-        model, HSDPStrategy().settings, f"lightning_hsdp{'.pytorch_lightning' * is_old_style}.HSDPStrategy", **sections
-    )
+    package = "lightning_hsdp.pytorch_lightning" if is_old_style else "lightning_hsdp"
+    return ConfiguredModel(model, HSDPStrategy().settings, f"{package}.HSDPStrategy")
 
 
-def _imported(text: str) -> Any:
+def _imported(text: str) -> Callable[..., object] | None:
+    """What the import path names, or None if there is no such module."""
     module, _, name = text.replace(":", ".").rpartition(".")
     try:
         return getattr(importlib.import_module(module), name) if module else None
@@ -58,18 +63,21 @@ def _imported(text: str) -> Any:
         return None
 
 
-def instantiate(parser: Any, config: Any) -> Any:
+def instantiate(parser: ArgumentParser, config: Namespace) -> Namespace:
     """jsonargparse 4.49 renamed the method."""
-    return (parser.instantiate if hasattr(parser, "instantiate") else parser.instantiate_classes)(config)
+    if hasattr(parser, "instantiate"):
+        return parser.instantiate(config)
+    return parser.instantiate_classes(config)
 
 
-def _instantiate(kind: Any, value: Any) -> Any:
+def _instantiate(kind: type[T], value: dict[str, object]) -> T:
+    """An object from its ``class_path`` and ``init_args``, as LightningCLI builds it."""
     parser = ArgumentParser(exit_on_error=False)
     parser.add_argument("--value", type=kind)
     return instantiate(parser, parser.parse_object({"value": value})).value
 
 
-def _from_config(path: Path, model_class: str | None, init_args: dict[str, Any]) -> ConfiguredModel:
+def _from_config(path: Path, model_class: str | None, init_args: dict[str, object]) -> ConfiguredModel:
     with path.open("rb") as file:
         check_limits(yaml.parse(file, yaml.SafeLoader), path, _MAX_DEPTH)
         file.seek(0)
@@ -77,24 +85,27 @@ def _from_config(path: Path, model_class: str | None, init_args: dict[str, Any])
     if not isinstance(config, dict):
         raise ValueError(f"{path} must be a LightningCLI config, with `model` and `trainer` sections.")
     config = config.get("fit", config)
-    model, trainer = _section(config, "model"), _section(config, "trainer")
+    model = _section(config, "model")
+    trainer = _section(config, "trainer")
     if "class_path" not in model:
         if model_class is None:
             raise ValueError(f"{path} does not name the model's class. Add `--model-class package.module.Class`.")
         model = {"class_path": model_class.replace(":", "."), "init_args": model}
     model["init_args"] = {**(model.get("init_args") or {}), **init_args}
     built = _build(model["class_path"], lambda: _instantiate(nn.Module, model))
-    source = _source(built, trainer=trainer, optimizer=_section(config, "optimizer"))
+    configured = _with_default_settings(built)
+    configured.trainer = trainer
+    configured.optimizer = _section(config, "optimizer")
     strategy = _section(trainer, "strategy")
     name = str(strategy.get("class_path", ""))
     arguments = {**(strategy.get("init_args") or {}), **(strategy.get("dict_kwargs") or {})}
     if "HSDP" in name or name.endswith("FSDPStrategy"):  # Ours takes the arguments of FSDPStrategy.
-        cls = name if "HSDP" in name and "." in name else source.strategy_class
-        source.settings = _instantiate(BaseStrategy, {"class_path": cls, "init_args": arguments}).settings
-        source.strategy_args = arguments
+        cls = name if "HSDP" in name and "." in name else configured.strategy_class
+        configured.settings = _instantiate(BaseStrategy, {"class_path": cls, "init_args": arguments}).settings
+        configured.strategy_args = arguments
     elif arguments:
-        source.notes.append(f"The arguments of the config's {name} are LEFT OUT: {', '.join(arguments)}.")
-    return source
+        configured.notes.append(f"The arguments of the config's {name} are LEFT OUT: {', '.join(arguments)}.")
+    return configured
 
 
 def _section(config: dict[str, Any], name: str) -> dict[str, Any]:
@@ -104,7 +115,7 @@ def _section(config: dict[str, Any], name: str) -> dict[str, Any]:
     return {"class_path": section} if isinstance(section, str) else section
 
 
-def _build(name: str, factory: Any) -> nn.Module:
+def _build(name: str, factory: Callable[[], object]) -> nn.Module:
     try:
         with torch.device("meta"):
             model = factory()

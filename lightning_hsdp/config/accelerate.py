@@ -1,7 +1,8 @@
 """Reading Accelerate's FSDP settings, from a config file or the environment, as arguments of the strategy."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,12 +13,14 @@ from lightning_hsdp.config import options
 from lightning_hsdp.config.yaml_limits import check_limits
 from lightning_hsdp.support.messages import rank_zero_info
 
-MAX_BYTES, MAX_DEPTH = 2**18, 8
+MAX_BYTES = 2**18
+MAX_DEPTH = 8
 
 T = TypeVar("T")
-_BOOLEANS = dict.fromkeys(("y", "yes", "t", "true", "on", "1"), True) | dict.fromkeys(
-    ("n", "no", "f", "false", "off", "0"), False
-)
+_BOOLEANS = {
+    **dict.fromkeys(("y", "yes", "t", "true", "on", "1"), True),
+    **dict.fromkeys(("n", "no", "f", "false", "off", "0"), False),
+}
 _OLD_NAMES = {
     "backward_prefetch_policy": "backward_prefetch",
     "transformer_cls_to_wrap": "transformer_layer_cls_to_wrap",
@@ -60,11 +63,10 @@ def _boolean(label: str, text: str) -> bool:
 
 
 def _integer(label: str, text: str) -> int:
-    try:
-        if (number := float(text)) == int(number):
+    with suppress(ValueError):
+        number = float(text)
+        if number.is_integer():
             return int(number)
-    except (ValueError, OverflowError):
-        pass
     raise ValueError(f"`{label}` must be a whole number, but is {text!r}.")
 
 
@@ -144,28 +146,30 @@ def _read_environment() -> tuple[dict[str, _Setting], dict[str, _Setting]]:
     settings: dict[str, _Setting] = {}
     top: dict[str, _Setting] = {}
     for variable, value in sorted(os.environ.items()):
-        name, setting = variable.lower(), _Setting(value.strip().strip("'\""), variable, _ENVIRONMENT)
+        name = variable.lower()
+        prefix = next(filter(name.startswith, _SECTIONS.values()), None)
+        setting = _Setting(value.strip().strip("'\""), variable, _ENVIRONMENT)
         if name == "accelerate_mixed_precision":
             _add(top, "mixed_precision", setting)
-        elif prefix := next(filter(name.startswith, _SECTIONS.values()), None):
+        elif prefix is not None:
             _add(settings, name.removeprefix(prefix), setting)
     return settings, top
 
 
 class _Translation:
-    """Takes settings out of ``left`` as it maps them."""
+    """Maps Accelerate's settings to the strategy's ``arguments``. Those that stay in ``unmapped`` are ignored."""
 
     def __init__(self, settings: dict[str, _Setting]) -> None:
-        self.left = settings
-        self.arguments: dict[str, Any] = {}
+        self.unmapped = settings
+        self.arguments: dict[str, object] = {}
         self.notes: list[str] = []
 
     def take(self, name: str, parse: Callable[[str, str], T], default: T) -> T:
-        return self.left.pop(name).read(parse) if name in self.left else default
+        return self.unmapped.pop(name).read(parse) if name in self.unmapped else default
 
-    def run(self, overrides: dict[str, Any]) -> None:
-        if "version" in self.left and self.left["version"].read(_integer) not in (1, 2):
-            raise self.left["version"].refuse("it must be 1 or 2")
+    def run(self, overrides: Mapping[str, object]) -> None:
+        if "version" in self.unmapped and self.unmapped["version"].read(_integer) not in (1, 2):
+            raise self.unmapped["version"].refuse("it must be 1 or 2")
         version = self.take("version", _integer, 1)
         self._mesh(overrides, version)
         self._units()
@@ -179,55 +183,63 @@ class _Translation:
             ("backward_prefetch", "backward_prefetch", _one_of(options.PREFETCH)),
             ("ignored_modules", "ignored_modules", options.pattern),
         ):
-            if name in self.left:
-                self.arguments[argument] = self.left.pop(name).read(parse)
+            if name in self.unmapped:
+                self.arguments[argument] = self.unmapped.pop(name).read(parse)
         if self.take("activation_checkpointing", _boolean, False):
             self.arguments["activation_checkpointing_policy"] = "auto"
-        for name in filter(self.left.__contains__, _ALWAYS):
-            self.take(name, _boolean, False)
-            self.notes.append(f"{name} ({_ALWAYS[name]})")
+        for name, reason in _ALWAYS.items():
+            if name in self.unmapped:
+                self.take(name, _boolean, False)
+                self.notes.append(f"{name} ({reason})")
 
-    def _mesh(self, overrides: dict[str, Any], version: int) -> None:
-        if (tensor_size := self.take("tp_size", _size, 1)) > 1:
+    def _mesh(self, overrides: Mapping[str, object], version: int) -> None:
+        tensor_size = self.take("tp_size", _size, 1)
+        if tensor_size > 1:
             self.arguments["tensor_parallel_size"] = tensor_size
         for name, kind in (("cp_size", "context"), ("sp_size", "sequence")):
-            if (setting := self.left.pop(name, None)) and setting.read(_integer) != 1:
+            setting = self.unmapped.pop(name, None)
+            if setting is not None and setting.read(_integer) != 1:
                 raise setting.refuse(f"HSDPStrategy has no {kind} parallelism. Set it to 1")
         replicas = self.take("dp_replicate_size", _size, 1)
         shards = self.take("dp_shard_size", _size, 1)
 
-        name = self.take("sharding_strategy", _one_of(options.SHARDING), "")
-        reshards = None
-        # `accelerate launch` always sets both variables. The one that the user left out is FULL_SHARD or true.
-        if setting := self.left.pop("reshard_after_forward", None):
-            if setting.text.lower() in _BOOLEANS:
-                reshards = setting.read(_boolean)
-                if reshards and version == 1 and name in _ZERO2:
-                    self.notes.append(f"{setting.label} (in version 1, the sharding strategy decides)")
-                    reshards = False
-            elif name in ("", named := setting.read(_one_of(options.SHARDING))) or (
-                name == "FULL_SHARD" and setting.where == _ENVIRONMENT
-            ):
-                name = named
-            else:
-                raise setting.refuse(f"the sharding strategy is {name}")
-        name = name or "FULL_SHARD"
-        if reshards is None:
-            reshards = name not in _ZERO2
+        name, reshards = self._sharding_strategy(version)
         own_mesh = any(overrides.get(key) for key in ("shard_size", "replicate_size", "device_mesh", "process_group"))
         if name.startswith("HYBRID") or replicas > 1 or own_mesh:
             name = "HYBRID_SHARD" if reshards else "HYBRID_SHARD_ZERO2"
         elif name != "NO_SHARD":
             name = "FULL_SHARD" if reshards else "SHARD_GRAD_OP"
         self.arguments["sharding_strategy"] = name
-        # Both sizes are 1 by default, so that pair says nothing.
         flat = "HYBRID" not in options.sharding_strategy(overrides.get("sharding_strategy", "HYBRID_SHARD"))
+        # Both sizes are 1 by default, so that pair says nothing.
         if replicas * shards > 1 and not (own_mesh or flat):
             self.arguments.update(replicate_size=replicas, shard_size=shards)
 
+    def _sharding_strategy(self, version: int) -> tuple[str, bool]:
+        """Its name, and whether weights are resharded after forward.
+
+        Accelerate's `reshard_after_forward` holds either a boolean or, in FSDP's version 1, the strategy's name.
+        """
+        name = self.take("sharding_strategy", _one_of(options.SHARDING), "")
+        setting = self.unmapped.pop("reshard_after_forward", None)
+        if setting is None:
+            return name or "FULL_SHARD", name not in _ZERO2
+        # `accelerate launch` always sets both variables. The one that the user left out is FULL_SHARD or true.
+        if setting.text.lower() in _BOOLEANS:
+            reshards = setting.read(_boolean)
+            if reshards and version == 1 and name in _ZERO2:
+                self.notes.append(f"{setting.label} (in version 1, the sharding strategy decides)")
+                reshards = False
+            return name or "FULL_SHARD", reshards
+        named = setting.read(_one_of(options.SHARDING))
+        is_launchers_default = name == "FULL_SHARD" and setting.where == _ENVIRONMENT
+        if name not in ("", named) and not is_launchers_default:
+            raise setting.refuse(f"the sharding strategy is {name}")
+        return named, named not in _ZERO2
+
     def _units(self) -> None:
         kind = self.take("auto_wrap_policy", _one_of(_WRAP), "NO_WRAP")
-        policy: Any = None
+        policy: list[str] | str | int | None = None
         if kind == "TRANSFORMER_BASED_WRAP":
             names = self.take("transformer_layer_cls_to_wrap", lambda _, text: text, "").split(",")
             policy = [name.strip() for name in names if name.strip()] or "auto"
@@ -246,18 +258,21 @@ def _size(label: str, text: str) -> int:
 
 def _trainer_arguments(top: dict[str, _Setting]) -> list[str]:
     arguments = []
-    if setting := top.pop("mixed_precision", None):
+    setting = top.pop("mixed_precision", None)
+    if setting is not None:
         if setting.text.lower() not in _PRECISION:
             raise setting.refuse("HSDPStrategy supports only no, fp16 and bf16")
         arguments.append(f"precision={_PRECISION[setting.text.lower()]!r}")
     nodes = top.pop("num_machines").read(_size) if "num_machines" in top else 1
     arguments.append(f"num_nodes={nodes}")
-    if "num_processes" in top and (processes := top.pop("num_processes").read(_integer)) > 0:
+    processes = top.pop("num_processes").read(_integer) if "num_processes" in top else 0
+    if processes > 0:
         arguments.append(f"devices={processes // nodes}")
     return arguments
 
 
 def accelerate_arguments(path: str | os.PathLike[str] | None, overrides: dict[str, Any]) -> dict[str, Any]:
+    """The strategy's arguments for a config file, or for the environment if ``path`` is None. It logs the mapping."""
     settings, top = _read_environment() if path is None else _read_file(Path(path).expanduser())
     source = "the environment" if path is None else str(path)
     kind = top.pop("distributed_type", None)
@@ -272,7 +287,7 @@ def accelerate_arguments(path: str | os.PathLike[str] | None, overrides: dict[st
     translation.run(overrides)
     for_trainer = _trainer_arguments(top)
     mapped = [f"{key}={value!r}" for key, value in translation.arguments.items() if key not in overrides]
-    ignored = [*translation.notes, *(setting.label for setting in (*translation.left.values(), *top.values()))]
+    ignored = [*translation.notes, *(setting.label for setting in (*translation.unmapped.values(), *top.values()))]
     parts = (
         ("Mapped", mapped),
         ("Overridden", list(overrides)),

@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from enum import Enum
-from typing import Any
 
 import torch
 from torch import nn
@@ -73,7 +72,8 @@ _PRECISIONS = {
 
 def dtypes_for(precision: str, given: Dtypes | None = None) -> Dtypes:
     """What Lightning's ``precision`` implies, apart from what was ``given`` as ``mixed_precision``."""
-    if (implied := _PRECISIONS.get(precision)) is None:
+    implied = _PRECISIONS.get(precision)
+    if implied is None:
         raise ValueError(f"`precision` must be one of {', '.join(_PRECISIONS)}, but is {precision!r}.")
     return replace(given, stored=implied.stored, autocast=implied.autocast) if given else implied
 
@@ -96,34 +96,42 @@ def sharding_strategy(value: object) -> str:
     return choice("sharding_strategy", value, SHARDING)
 
 
-def start_method(value: Any) -> str:
-    if value not in ("popen", "fork", "spawn", "forkserver"):
+def start_method(value: object) -> str:
+    if not isinstance(value, str) or value not in ("popen", "fork", "spawn", "forkserver"):
         raise ValueError(f"`start_method` must be 'popen', 'fork', 'spawn' or 'forkserver', but is {value!r}.")
     return value
 
 
-def unshard_after_run(value: Any) -> bool | str:
-    if not isinstance(value, bool) and value != "auto":
+def unshard_after_run(value: object) -> bool | str:
+    if isinstance(value, bool):
+        return value
+    if value != "auto":
         raise ValueError(f"`unshard_after_run` must be 'auto', True or False, but is {value!r}.")
-    return value
+    return "auto"
 
 
-def optimizer_layout(value: Any) -> str:
-    if value not in ("auto", "shards", "owners", "whole"):
+def optimizer_layout(value: object) -> str:
+    if not isinstance(value, str) or value not in ("auto", "shards", "owners", "whole"):
         raise ValueError(f"`optimizer_layout` must be 'auto', 'shards', 'owners' or 'whole', but is {value!r}.")
     return value
 
 
-def tensor_plan(value: Any, size: int) -> TensorPlan | None:
-    """None without a tensor axis. The names of styles are checked by `sharding/tensor/`, which has them."""
-    is_mapping = isinstance(value, Mapping) and value and all(isinstance(pattern, str) for pattern in value)
-    if value != "auto" and not (is_mapping and all(isinstance(s, str | ParallelStyle) for s in value.values())):
+def tensor_plan(value: object, size: int) -> TensorPlan | None:
+    """None without a tensor axis. The names of styles are checked by `parallel/tensor/`, which has them."""
+    if value == "auto":
+        return None if size == 1 else "auto"
+    if not isinstance(value, Mapping) or not value or not all(_is_plan_entry(*entry) for entry in value.items()):
         raise ValueError(
             f"`tensor_parallel_plan` must be 'auto', or a mapping from patterns of module names to the names of styles or to torch's styles, but is {value!r}."
         )
-    if is_mapping and size == 1:
+    if size == 1:
         rank_zero_warn("`tensor_parallel_plan` has no effect, since `tensor_parallel_size` is 1.")
-    return None if size == 1 else dict(value) if is_mapping else "auto"
+        return None
+    return dict(value)
+
+
+def _is_plan_entry(pattern: object, style: object) -> bool:
+    return isinstance(pattern, str) and isinstance(style, str | ParallelStyle)
 
 
 def backward_prefetch(value: object) -> bool:
@@ -160,7 +168,9 @@ def cpu_offload(value: object) -> bool:
         return bool(value.offload_params)
     if isinstance(value, OffloadPolicy):
         return isinstance(value, CPUOffloadPolicy)
-    return value is not None and flag("cpu_offload", value)
+    if value is None:
+        return False
+    return flag("cpu_offload", value)
 
 
 def pattern(argument: str, value: str) -> str:
@@ -224,7 +234,7 @@ def mixed_precision(value: object) -> Dtypes | None:
     return Dtypes(param, reduce or param, output)
 
 
-def policy(argument: str, value: Any) -> Policy:
+def policy(argument: str, value: object) -> Policy:
     """None, "auto", a parameter count, a torch policy, or a list of classes and class names."""
     if isinstance(value, str):
         text = value.strip()

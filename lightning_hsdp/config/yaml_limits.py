@@ -7,7 +7,8 @@ from pathlib import Path
 import yaml
 
 # What all aliases together may stand for, in characters. Each value counts as ten more than it has.
-MAX_REPEATED, _PER_VALUE = 1_000_000, 10
+MAX_REPEATED = 1_000_000
+_PER_VALUE = 10
 
 
 @dataclass
@@ -22,7 +23,9 @@ class _Extent:
 def check_limits(events: Iterable[yaml.Event], path: Path, max_depth: int) -> None:
     """Takes the events of ``yaml.parse``, and stops at the first that goes too far."""
     anchors: dict[str | None, _Extent] = {}
-    around, repeated = [_Extent()], 0
+    # The collections that are open, from the document inwards.
+    around = [_Extent()]
+    repeated = 0
 
     def refuse(event: yaml.Event, reason: str) -> ValueError:
         assert event.start_mark is not None
@@ -30,17 +33,20 @@ def check_limits(events: Iterable[yaml.Event], path: Path, max_depth: int) -> No
 
     for event in events:
         if isinstance(event, yaml.CollectionStartEvent):
-            value = anchors[event.anchor] = _Extent(depth=1, is_open=True)
+            value = _Extent(depth=1, is_open=True)
+            anchors[event.anchor] = value
         elif isinstance(event, yaml.CollectionEndEvent):
             value = around.pop()
             value.is_open = False
         elif isinstance(event, yaml.ScalarEvent):
-            value = anchors[event.anchor] = _Extent(_PER_VALUE + len(event.value))
+            value = _Extent(_PER_VALUE + len(event.value))
+            anchors[event.anchor] = value
         elif isinstance(event, yaml.AliasEvent):
             value = anchors.get(event.anchor, _Extent())  # PyYAML reports an unknown one.
             if value.is_open:
                 raise refuse(event, f"the alias `*{event.anchor}` must not be inside the value that it stands for.")
-            if (repeated := repeated + value.size) > MAX_REPEATED:
+            repeated += value.size
+            if repeated > MAX_REPEATED:
                 raise refuse(
                     event,
                     f"aliases must stand for at most {MAX_REPEATED:,} characters in all, but with `*{event.anchor}` they stand for more."

@@ -4,7 +4,7 @@ import inspect
 import logging
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +35,8 @@ class Activations:
 
 @dataclass
 class CountingAxis(Axis):
+    """A tensor axis that sends nothing, and counts the bytes that a rank would send."""
+
     sent: float = 0
 
     def all_reduce(self, tensor: Tensor) -> None:
@@ -45,23 +47,30 @@ class CountingAxis(Axis):
 
 
 class _Meter(TorchDispatchMode):
+    """Tracks the bytes of the storages that operators make, and their peak."""
+
     def __init__(self) -> None:
         super().__init__()
         self._live: dict[int, int] = {}
-        self._total = self.peak = 0
+        self._total = 0
+        self.peak = 0
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if SplitTensor in types:  # What it does with its slice comes here again.
             return NotImplemented
         result = func(*args, **(kwargs or {}))
         inputs = {storage_id(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
         for leaf in tree_leaves(result):
-            if (
-                isinstance(leaf, Tensor)
-                and leaf.device.type != "meta"
-                and (key := storage_id(leaf)) not in inputs
-                and key not in self._live
-            ):
+            if not isinstance(leaf, Tensor) or leaf.device.type == "meta":
+                continue
+            key = storage_id(leaf)
+            if key not in inputs and key not in self._live:
                 self._live[key] = leaf.untyped_storage().nbytes()
                 self._total += self._live[key]
                 weakref.finalize(leaf.untyped_storage(), self._free, key)
@@ -75,21 +84,18 @@ class _Meter(TorchDispatchMode):
 @contextmanager
 def _quietly() -> Iterator[None]:
     """Fake tensors log a traceback for each error that they also raise."""
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(level)
+    with Patches() as patches, warnings.catch_warnings():
+        patches.undo_with("logging.disable", logging.disable, logging.root.manager.disable)
+        logging.disable(logging.ERROR)
+        warnings.simplefilter("ignore")
+        yield
 
 
-def _without_dropout(attention: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
+def _without_dropout(attention: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """With dropout, attention on CPU keeps the whole matrix of scores, which the kernels for GPUs do not."""
-    return (
-        attention(*args[:4], 0.0, *args[5:], **kwargs) if args[4:] else attention(*args, **kwargs | {"dropout_p": 0.0})
-    )
+    if len(args) > 4:
+        return attention(*args[:4], 0.0, *args[5:], **kwargs)
+    return attention(*args, **kwargs | {"dropout_p": 0.0})
 
 
 def measure(
@@ -110,8 +116,10 @@ def measure(
             cast = dtype and slot.is_parameter and not isinstance(slot.module, RunningStatsNorm)
             slot.put(torch.empty(slot.tensor.shape, dtype=dtype if cast else slot.tensor.dtype, device="cpu"))
             used = slot.tensor
-            if own := split.slice_of(slot):
-                own.shard, used = used, nn.Parameter(split.axis.take(used.detach(), own.dim), used.requires_grad)
+            own = split.slice_of(slot)
+            if own:
+                own.shard = used
+                used = nn.Parameter(split.axis.take(used.detach(), own.dim), used.requires_grad)
                 own.gathered = used
             if used.requires_grad:
                 used.register_post_accumulate_grad_hook(lambda param: setattr(param, "grad", None))
@@ -124,31 +132,42 @@ def measure(
         with _Meter() as meter:
             with torch.autocast("cpu", dtypes.compute, cache_enabled=False) if half else nullcontext():
                 loss, method = _loss(model.train(), shape, None if half else dtypes.compute)
-            forward, meter.peak = meter.peak, 0
+            forward = meter.peak
+            meter.peak = 0
             loss.backward()
     return Activations(forward, meter.peak, method, getattr(split.axis, "sent", 0))
 
 
-def _loss(model: Any, shape: tuple[int, ...], dtype: torch.dtype | None) -> tuple[Tensor, str]:
+def _loss(model: nn.Module, shape: tuple[int, ...], dtype: torch.dtype | None) -> tuple[Tensor, str]:
+    """A loss for a batch of zeros, and the words for how it was computed."""
+    inner = next(iter(huggingface.outermost(model, huggingface.is_model).values()), None)
+    if inner is not None:
+        return _transformers_loss(inner, shape, dtype)
     first = next(module for module in model.modules() if any(p.ndim for p in module.parameters(recurse=False)))
-    inner = list(huggingface.outermost(model, huggingface.is_model).values())
-    takes_tokens = inner[0].main_input_name == "input_ids" if inner else isinstance(first, nn.Embedding)
+    batch = torch.zeros(shape, dtype=torch.long if isinstance(first, nn.Embedding) else dtype)
+    training_step = getattr(model, "training_step", None)
+    if training_step is not None:
+        with suppress(Exception):  # The batch that a step expects can only be guessed.
+            result = training_step((batch, batch), 0)
+            loss = result["loss"] if isinstance(result, dict) else result
+            return loss.mean(), "`training_step`"
+    return _without_loss(model(batch))
+
+
+def _transformers_loss(model: nn.Module, shape: tuple[int, ...], dtype: torch.dtype | None) -> tuple[Tensor, str]:
+    input_name = str(model.main_input_name)
+    takes_tokens = input_name == "input_ids"
     batch = torch.zeros(shape, dtype=torch.long if takes_tokens else dtype)
-    if inner:
-        accepted = inspect.signature(inner[0].forward).parameters
-        arguments = {inner[0].main_input_name: batch, **({"use_cache": False} if "use_cache" in accepted else {})}
-        if (
-            "labels" in accepted
-            and takes_tokens
-            and not type(inner[0]).__name__.endswith(("SequenceClassification", "Choice"))
-        ):
-            return inner[0](**arguments, labels=batch).loss, "the transformers model with its own loss"
-        output = inner[0](**arguments)
-    else:
-        if hasattr(model, "training_step"):
-            with suppress(Exception):  # The batch that a step expects can only be guessed.
-                loss: Any = model.training_step((batch, batch), 0)
-                return (loss["loss"] if isinstance(loss, dict) else loss).mean(), "`training_step`"
-        output = model(batch)
+    accepted = inspect.signature(model.forward).parameters
+    arguments: dict[str, object] = {input_name: batch}
+    if "use_cache" in accepted:
+        arguments["use_cache"] = False
+    labels_each_token = takes_tokens and not type(model).__name__.endswith(("SequenceClassification", "Choice"))
+    if "labels" in accepted and labels_each_token:
+        return model(**arguments, labels=batch).loss, "the transformers model with its own loss"
+    return _without_loss(model(**arguments))
+
+
+def _without_loss(output: object) -> tuple[Tensor, str]:
     outputs = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.requires_grad]
     return outputs[0].mean(), "`forward` alone, without the loss"

@@ -2,22 +2,22 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from lightning_hsdp.planning.estimate import Estimate
+from lightning_hsdp.planning.report import LinkAdvice
 from lightning_hsdp.replica_sync.diloco import DiLoCo
 from lightning_hsdp.replica_sync.wire import WIRES
 
 # The most exact mode that needs the link for about half a step, which backward hides. `docs/slow-links.md` has these.
 _UP_TO = {None: 0.5, "bf16": 1, "int8": 2, "int4": 4}
-# A delay is this many times the steps that a round should take to cross.
+# A delay is this many times the steps that a round should take on the link.
 _MARGIN = 1.5
 
 
-def mode_for(ratio: float) -> str | dict[str, Any] | None:
-    """As it is written in YAML."""
+def mode_for(ratio: float) -> str | dict[str, int | str] | None:
+    """The mode, as it is written in YAML, for a float32 gradient that takes ``ratio`` steps on the link."""
     for mode, limit in _UP_TO.items():
         if ratio <= limit:
             return mode
@@ -27,22 +27,25 @@ def mode_for(ratio: float) -> str | dict[str, Any] | None:
 
 def _gradient_bytes(run: Estimate, shards: int, mode: str | None) -> int:
     """What a node sends to other replicas in a step. A shard group that spans nodes sends more, whatever the mode."""
-    with_it, without = (
-        replace(run, options=replace(run.options, replica_sync=each)).traffic(shards)["between_nodes"]
-        for each in (mode, DiLoCo(every=2**62))
-    )
-    return with_it - without
+
+    def between_nodes(sync: str | DiLoCo | None) -> int:
+        return replace(run, options=replace(run.options, replica_sync=sync)).traffic(shards)["between_nodes"]
+
+    never = DiLoCo(every=2**62)
+    return between_nodes(mode) - between_nodes(never)
 
 
-def advise(
-    run: Estimate, shards: int, link: float | None, step: float | None
-) -> tuple[dict[str, Any] | None, list[str]]:
+def advise(run: Estimate, shards: int, link: float | None, step: float | None) -> tuple[LinkAdvice | None, list[str]]:
     """The recommendation, if there is a ``link`` and replicas send over it, and notes for the plan."""
-    if not (exact := _gradient_bytes(run, shards, "fp32")):
-        return None, [
-            "No `replica_sync` is recommended, since no gradient crosses between replicas on different nodes."
-        ] * bool(link)
-    notes, default = [], _gradient_bytes(run, shards, None)
+    notes: list[str] = []
+    exact = _gradient_bytes(run, shards, "fp32")
+    if not exact:
+        if link:
+            notes.append(
+                "No `replica_sync` is recommended, since no gradient crosses between replicas on different nodes."
+            )
+        return None, notes
+    default = _gradient_bytes(run, shards, None)
     is_half = run.options.dtypes.compute == torch.bfloat16
     if is_half and run.options.replica_sync is None and default == exact:
         notes.append(

@@ -1,5 +1,6 @@
 """What a run's optimizers hold, send and compute, in the layouts that the run would give them."""
 
+import operator
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_hsdp._torch.tensors import tree_leaves
@@ -26,7 +28,7 @@ OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
 
 @dataclass(frozen=True)
 class Needs:
-    """Of one optimizer, on the rank that has most. A wrapper has no layout, and its state is sharded."""
+    """What one optimizer needs, on the rank that has most. A wrapper has no layout, and its state is sharded."""
 
     name: str
     layout: str | None
@@ -47,21 +49,24 @@ class Needs:
         by_tensor = {id(weight.tensor): weight for weight in weights}
         return replace(self, costs=[(by_tensor[id(weight.tensor)], cost) for weight, cost in self.costs])
 
-    def _ranks(self, shards: int) -> int:
-        """Of a replica."""
+    def _replica_size(self, shards: int) -> int:
         return shards * max((weight.tensor_size for weight, _ in self.costs), default=1)
 
     def _loads(self, shards: int) -> list[Cost]:
-        """Of the ranks that differ."""
-        state, work, owned = 0.0, 0.0, []
+        """Each rank's load, or only one if all ranks have the same."""
+        state = 0.0
+        work = 0.0
+        owned = []
         for weight, cost in self.costs:
             if self.layout == "owners" and weight.sharded:
                 owned.append(cost)
             else:
                 size = max(weight.tensor.numel(), 1)
                 share = size if self._is_whole else weight.share(shards)
-                state, work = state + cost.state * share / size, work + cost.work * share / size
-        assign_owners(owned, loads := [Cost(0, 0)] * (self._ranks(shards) if owned else 1))
+                state += cost.state * share / size
+                work += cost.work * share / size
+        loads = [Cost(0, 0)] * (self._replica_size(shards) if owned else 1)
+        assign_owners(owned, loads)
         return [Cost(load.state + round(state), load.work + round(work)) for load in loads]
 
     def state(self, shards: int) -> int:
@@ -71,30 +76,37 @@ class Needs:
         return max(load.work for load in self._loads(shards))
 
     def _bytes(self, shards: int | None = None) -> int:
-        """On one rank, or by default whole."""
+        """The bytes of its parameters on one rank, or by default in full."""
         return sum((w.share(shards) if shards else w.tensor.numel()) * w.stored for w, _ in self.costs)
 
     def temporary(self, shards: int, on_cpu: bool) -> int:
-        """During its step. On CPU, torch's optimizers take one parameter at a time."""
-        copies, ranks = not (self.works_in_place or on_cpu), self._ranks(shards)
+        """The further bytes that it takes during its step. On CPU, torch's optimizers take one parameter at a time."""
+        copies = 0 if self.works_in_place or on_cpu else 1
+        ranks = self._replica_size(shards)
         if self.layout == "owners" and ranks > 1:
             # Weights and gradients, each as they leave, as they arrive and whole.
             bucket = max((max(BUCKET, w.tensor.numel()) * w.stored for w, _ in self.costs), default=0)
             largest = max((w.tensor.numel() * w.stored for w, _ in self.costs), default=0)
             all_owned = 0 if self.takes_buckets else 2 * (self._bytes() // ranks + largest)
             return 6 * min(bucket, max(largest, self._bytes(shards))) + all_owned
-        return self._bytes() * (copies + 2 * (ranks > 1)) if self._is_whole else self._bytes(shards) * copies
+        if not self._is_whole:
+            return copies * self._bytes(shards)
+        if ranks > 1:
+            copies += 2  # The weights and the gradients are gathered.
+        return copies * self._bytes()
 
     def moved(self, shards: int) -> float:
         """The bytes that one rank's collectives carry in a step, with the part that stays where it is."""
         if self.layout == "owners":
-            return (3 + self.edits_gradients) * self._bytes() / self._ranks(shards)
-        return 2 * self._bytes() * self._is_whole
+            transfers = 4 if self.edits_gradients else 3
+            return transfers * self._bytes() / self._replica_size(shards)
+        return 2 * self._bytes() if self._is_whole else 0
 
 
-def find_optimizers(model: Any, flag: str | None, config: dict[str, Any]) -> tuple[list[Optimizer], list[str]]:
-    """From the flag, the config or the module, whichever comes first. The second result is for the plan's notes."""
-    if not (params := [param for param in model.parameters() if param.requires_grad]):
+def find_optimizers(model: nn.Module, flag: str | None, config: dict[str, Any]) -> tuple[list[Optimizer], list[str]]:
+    """The optimizers of the flag, the config or the module, whichever comes first, and notes for the plan."""
+    params = [param for param in model.parameters() if param.requires_grad]
+    if not params:
         return [], []
     if flag:
         try:
@@ -107,7 +119,9 @@ def find_optimizers(model: Any, flag: str | None, config: dict[str, Any]) -> tup
         if config:
             arguments = {**(config.get("init_args") or {}), **(config.get("dict_kwargs") or {})}
             return [_factory(config["class_path"])(params, **{k: _number(v) for k, v in arguments.items()})], []
-        if found := [leaf for leaf in tree_leaves(model.configure_optimizers()) if isinstance(leaf, Optimizer)]:
+        configure = operator.methodcaller("configure_optimizers")
+        found = [leaf for leaf in tree_leaves(configure(model)) if isinstance(leaf, Optimizer)]
+        if found:
             return found, []
         cause = "the module returns none"
     except Exception as error:  # It may be missing, or need a Trainer.
@@ -121,7 +135,7 @@ def _factory(name: str) -> Callable[..., Optimizer]:
     return OPTIMIZERS.get(name) or pkgutil.resolve_name(name if "." in name or ":" in name else f"torch.optim.{name}")
 
 
-def _number(value: Any) -> Any:
+def _number(value: object) -> object:
     """YAML reads 1e-3 as a string, and LightningCLI as a number."""
     try:
         return float(value) if isinstance(value, str) else value
@@ -130,20 +144,34 @@ def _number(value: Any) -> Any:
 
 
 def needs_of(optimizers: list[Optimizer], weights: list[Weight], wanted: str) -> list[Needs]:
-    trained, found = {id(weight.tensor): weight for weight in weights if weight.reduced}, []
+    """``wanted`` is the `optimizer_layout` argument."""
+    trained = {id(weight.tensor): weight for weight in weights if weight.reduced}
 
-    def costs(optimizer: Optimizer, of: Callable[[Any], Cost]) -> list[tuple[Weight, Cost]]:
-        pairs = [(trained[id(param)], of(param)) for param in parameters(optimizer) if id(param) in trained]
+    def costs(optimizer: Optimizer, cost_of: Callable[[Tensor], Cost]) -> list[tuple[Weight, Cost]]:
+        """The state is scaled to the dtype in which the run stores each weight."""
+        pairs = [(trained[id(param)], cost_of(param)) for param in parameters(optimizer) if id(param) in trained]
         return [(w, cost._replace(state=cost.state * w.stored // w.tensor.itemsize)) for w, cost in pairs]
 
+    def of_wrapper(wrapper: Optimizer, inner: list[Optimizer]) -> Needs:
+        own_state = {} if any(wrapper.state is each.state for each in inner) else wrapper.state
+        own_costs = costs(wrapper, lambda param: Cost(bytes_in(own_state.get(param)), 0))
+        return Needs(type(wrapper).__name__, None, own_costs)
+
+    def of_innermost(optimizer: Optimizer) -> Needs:
+        known = look_up(optimizer)
+        return Needs(
+            type(optimizer).__name__,
+            layout_for(optimizer) if wanted == "auto" else wanted,
+            costs(optimizer, Costs(optimizer).of),
+            works_in_place=type(optimizer) is torch.optim.SGD or bool(optimizer.defaults.get("fused")),
+            takes_buckets=bool(known),
+            edits_gradients=known is None or known.edits_gradients,
+        )
+
+    found = []
     for optimizer in optimizers:
-        if (inner := innermost(optimizer)) != [optimizer]:
-            own = {} if any(optimizer.state is each.state for each in inner) else optimizer.state
-            held = costs(optimizer, lambda param, own=own: Cost(bytes_in(own.get(param)), 0))  # type: ignore[misc]
-            found.append(Needs(type(optimizer).__name__, None, held))
-        for each in inner:
-            in_place = type(each) is torch.optim.SGD or bool(each.defaults.get("fused"))
-            known, layout = look_up(each), layout_for(each) if wanted == "auto" else wanted
-            edits = known is None or known.edits_gradients
-            found.append(Needs(type(each).__name__, layout, costs(each, Costs(each).of), in_place, bool(known), edits))
+        inner = innermost(optimizer)
+        if inner != [optimizer]:
+            found.append(of_wrapper(optimizer, inner))
+        found.extend(map(of_innermost, inner))
     return found

@@ -31,20 +31,23 @@ class Weight:
     def share(self, shards: int) -> int:
         """Elements on one rank, with padding."""
         shape = [math.ceil(n / self.tensor_size) if d == self.split_dim else n for d, n in enumerate(self.tensor.shape)]
-        return math.ceil(shape[0] / shards) * math.prod(shape[1:]) if self.sharded else math.prod(shape)
+        if self.sharded:
+            shape[0] = math.ceil(shape[0] / shards)
+        return math.prod(shape)
 
 
-def weights_by_unit(layout: UnitPlan, options: ShardingOptions, split: ParallelLayers) -> list[list[Weight]]:
-    """The root comes last."""
-    half = gathered_in_half(layout, options, split.layers)
+def weights_by_unit(unit_plan: UnitPlan, options: ShardingOptions, split: ParallelLayers) -> list[list[Weight]]:
+    """The weights of each unit. The root comes last."""
+    half = gathered_in_half(unit_plan, options, split.layers)
 
     def weight(slot: Slot) -> Weight:
-        tensor, sharded = slot.tensor, slot.is_parameter and slot not in layout.replicated
+        tensor = slot.tensor
+        sharded = slot.is_parameter and slot not in unit_plan.replicated
         stored = options.dtypes.stored if options.dtypes.stored and tensor.is_floating_point() else tensor.dtype
-        reduced = options.dtypes.reduce_for(stored).itemsize * tensor.requires_grad
+        reduced = options.dtypes.reduce_for(stored).itemsize if tensor.requires_grad else 0
         gathered = (options.dtypes.autocast if slot in half else options.dtypes.param) or stored
         dim = getattr(split.slice_of(slot), "dim", None)
-        gradient = (options.dtypes.param or stored).itemsize * tensor.requires_grad
+        gradient = (options.dtypes.param or stored).itemsize if tensor.requires_grad else 0
         return Weight(tensor, stored.itemsize, gathered.itemsize, gradient, reduced, sharded, split.axis.size, dim)
 
-    return [list(map(weight, slots)) for slots in layout.units.values()]
+    return [list(map(weight, slots)) for slots in unit_plan.units.values()]

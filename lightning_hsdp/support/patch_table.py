@@ -124,6 +124,8 @@ TABLE = {
     "aten._random_operators": "In an optimizer, DTensor's rule would give every shard the same numbers on a CPU.",
     "aten._slicing_operators": "In an optimizer, a slice of a DTensor is a copy, whose edits would be lost.",
     "_fsdp_param_group.record_function": "FSDP2 pays for profiler labels even when no profiler runs.",
+    "logging.disable": "In `plan`, fake tensors log a traceback for each error that they also raise.",
+    "sys.path": "`plan` must find the user's modules in the working directory, as `python -m` would.",
     "functional.scaled_dot_product_attention": "`plan` must count attention as a GPU's kernels keep it.",
     **dict.fromkeys(
         ("init._no_grad_trunc_normal_", "init.orthogonal_", "init.dirac_", "init.sparse_"),
