@@ -10,7 +10,7 @@ DEMO_ARGS := --config configs/laptop.yaml --trainer.enable_progress_bar=false $(
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup setup-simulator setup-oldest setup-newest setup-floors api demo lint bench bench-libraries
-.PHONY: test test-all test-slow test-simulated test-cuda test-versions test-newest test-floors test-package
+.PHONY: test test-all test-slow test-simulated test-cuda test-versions test-newest test-newest-all test-floors test-package
 
 setup: $(VENV)/.ready
 
@@ -26,6 +26,10 @@ demo: setup
 	$(DEMO) fit $(DEMO_ARGS) --trainer.max_epochs=1
 	$(DEMO) fit $(DEMO_ARGS) --ckpt_path=last --trainer.devices=2 --data.batch_size=16
 	$(DEMO) predict $(DEMO_ARGS) --ckpt_path=last --trainer.devices=1 --trainer.strategy.shard_size=1
+
+# Writes docs/api.md from the docstrings.
+api: setup
+	$(BIN)/python -m docs.generate_api
 
 # actionlint is a Go program. Without one on the PATH, conda-forge's build is installed.
 ACTIONLINT := $(or $(shell command -v actionlint),.venv-actionlint/bin/actionlint)
@@ -105,6 +109,9 @@ test-versions: test test-slow test-simulated setup-oldest setup-newest
 
 test-newest: setup-newest
 	$(call test_with,newest,-m quick,-m "essential or (quick and not device)")
+
+test-newest-all: setup-newest
+	$(call test_with,newest)
 
 test-package: setup
 	TORCH="$(TORCH)" PYTHON="$(abspath $(BIN))/python" .ci/test-package

@@ -16,9 +16,13 @@ jobs:
       fail-fast: false
       matrix:
         target: [lint, test, test-slow, test-simulated, test-newest, test-package]
+        python: ["3.11"]
+        include:
+          - target: test-floors
+            python: "3.10"
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
       - run: make ${{ matrix.target }}
