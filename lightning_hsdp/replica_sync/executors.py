@@ -64,32 +64,33 @@ class RoundExecutor:
         self._ranks = ranks
         self.group: dist.ProcessGroup = ranks.group
         self._queue: queue.Queue[Callable[[], None]] = queue.Queue()
-        # It lasts from a `run` to the next `join`, which is while an exchange may be in flight.
-        self._exit_hook: Patches | None = None
+        # The exit hook exists only while an exchange is in flight. The lock keeps it in step with the queue.
+        self._exit_hook = Patches()
+        self._lock = threading.Lock()
         threading.Thread(target=self._work, name="hsdp-rounds", daemon=True).start()
 
     def run(self, work: Callable[[], T]) -> Future[T]:
-        if self._exit_hook is None:
-            self._exit_hook = Patches()
-            atexit.register(self._abort)
-            self._exit_hook.undo_with("atexit.abort_round", atexit.unregister, self._abort)
         future: Future[T] = Future()
-        self._queue.put(partial(fulfil, future, work))
+        with self._lock:
+            if not self._queue.unfinished_tasks:
+                atexit.register(self._abort)
+                self._exit_hook.undo_with("atexit.abort_round", atexit.unregister, self._abort)
+            self._queue.put(partial(fulfil, future, work))
         return future
 
     def join(self) -> None:
         self._queue.join()
-        if self._exit_hook is not None:
-            self._exit_hook.close()
-            self._exit_hook = None
 
     def _work(self) -> None:
         while True:
             self._queue.get()()
-            self._queue.task_done()
+            with self._lock:
+                if self._queue.unfinished_tasks == 1:
+                    self._exit_hook.close()
+                self._queue.task_done()
 
     def _abort(self) -> None:
         """Makes an exchange in flight fail, since Python may crash if it exits while a thread is inside torch."""
         if self._queue.unfinished_tasks:
             self._ranks.disconnect(self._ranks.neighbors)
-            self._queue.join()
+            self.join()
