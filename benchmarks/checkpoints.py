@@ -60,11 +60,14 @@ class Measure(L.Callback):
     """Runs inside `fit`, since only there does a save go to the background."""
 
     def __init__(self, folder, rounds):
-        self.folder, self.rounds = folder, rounds
+        self.folder = folder
+        self.rounds = rounds
 
     def on_train_end(self, trainer, module):
         module.zero_grad()
-        strategy, folder, stock_group = trainer.strategy, self.folder, dist.new_group(backend="gloo")
+        strategy = trainer.strategy
+        folder = self.folder
+        stock_group = dist.new_group(backend="gloo")
         checkpoints = strategy.job.checkpoints
 
         def ours(name, sharded=True, background=False):
@@ -132,14 +135,17 @@ def main():
     arguments = parser.parse_args()
     measure.run_ranks("benchmarks.checkpoints", 4, sys.argv[1:])
     measure.start("cpu")
-    times, memory = [], []
+    times = []
+    memory = []
     for megabytes in arguments.megabytes:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as own:
-            callback, model = Measure(measure.from_all_ranks(own)[0], arguments.rounds), Stack(megabytes)
+            callback = Measure(measure.from_all_ranks(own)[0], arguments.rounds)
+            model = Stack(megabytes)
             measure.quiet_trainer("cpu", HSDPStrategy(2), max_steps=1, callbacks=[callback]).fit(
                 model, torch.utils.data.DataLoader(torch.ones(4, 1024))
             )
-        state, t = 12 * sum(param.numel() for param in model.parameters()), callback.times
+        state = 12 * sum(param.numel() for param in model.parameters())
+        t = callback.times
         ratios = (
             measure.verdict(t["blocking"] / t["stock"], 1.25),
             measure.verdict(t["pause"] / t["blocking"], 0.2, digits=3),

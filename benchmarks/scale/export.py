@@ -12,7 +12,7 @@ import transformers
 
 from benchmarks.measure import hush, table
 from benchmarks.scale._growth import cpu_seconds, growth
-from lightning_hsdp.checkpoint.format.layout import SECTION
+from lightning_hsdp.checkpoint.schema import SECTION, Section
 from lightning_hsdp.cli.main import main as command
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.weights import huggingface
@@ -36,7 +36,7 @@ def prepare(cls, count, folder):
     folder.mkdir()
     module = build(cls, count)
     state = module.state_dict()
-    torch.save({"state_dict": state, SECTION: {"models": huggingface.describe(module)}}, folder / "full")
+    torch.save({"state_dict": state, SECTION: Section(models=huggingface.describe(module)).to_dict()}, folder / "full")
 
     def export(kind):
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as said:

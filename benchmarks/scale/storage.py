@@ -21,13 +21,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from benchmarks import fake_mesh, measure
 from lightning_hsdp.checkpoint import opening
 from lightning_hsdp.checkpoint.format import full_writer, index
-from lightning_hsdp.checkpoint.format.layout import SECTION, key_of
+from lightning_hsdp.checkpoint.format.layout import RANK_STATE, key_of
 from lightning_hsdp.checkpoint.format.snapshot import to_bytes
+from lightning_hsdp.checkpoint.schema import SECTION, Section
 from lightning_hsdp.checkpoint.storage import commit, integrity
 from lightning_hsdp.checkpoint.storage.location import Location
 from lightning_hsdp.mesh.host import HostGroup
 
-RANKS, TENSORS, SHARDS = (64, 1_024, 16_384), (1_000, 10_000), fake_mesh.SHARDS
+RANKS = (64, 1_024, 16_384)
+TENSORS = (1_000, 10_000)
+SHARDS = fake_mesh.SHARDS
 # Finding the checkpoint, its index and its meta.pt, and the size of the file that the rank verifies.
 CONSTANT = 10
 
@@ -35,7 +38,9 @@ CONSTANT = 10
 class Counted(fsspec.AbstractFileSystem):
     """A folder on the disk that acts as an object store, and notes each request."""
 
-    protocol, async_impl, root_marker = "counted", True, "/"
+    protocol = "counted"
+    async_impl = True
+    root_marker = "/"
     requests = []
 
     def info(self, path, **_):
@@ -53,28 +58,34 @@ def own_state():
 
 def write_folder(folder, ranks, tensors):
     """As in a real save, the replicas take turns by a hash of the name."""
-    part, own = to_bytes(torch.ones(2, 4)), to_bytes(own_state())
-    items, contents = {}, defaultdict(list)
+    part = to_bytes(torch.ones(2, 4))
+    own = to_bytes(own_state())
+    items = {}
+    contents = defaultdict(list)
     for number in range(tensors):
-        items[path := ("model", f"layer{number}")] = index.IndexEntry((2 * SHARDS, 4), torch.float32)
+        path = ("model", f"layer{number}")
+        items[path] = index.IndexEntry((2 * SHARDS, 4), torch.float32)
         replica = zlib.crc32(key_of(path).encode()) % (ranks // SHARDS)
         for shard in range(SHARDS):
             contents[replica * SHARDS + shard].append((path, part, (slice(2 * shard, 2 * shard + 2), slice(0, 4))))
-    section = {"format": integrity.FORMAT, "sharded": dict.fromkeys(map(key_of, items), 0)}
+    section = Section(format=integrity.FORMAT, sharded=dict.fromkeys(map(key_of, items), 0))
     folder.mkdir()
     digests = {}
     for rank in range(ranks):
-        items[path := ("hsdp_ranks", str(rank), "state")] = index.IndexEntry()
+        path = (RANK_STATE, str(rank), "state")
+        items[path] = index.IndexEntry()
         with open(folder / (name := f"__{rank}_0.distcp"), "wb") as file:
             stream = integrity.ChecksumWriter(file)
             for key, data, box in [*contents[rank], (path, own, ())]:
                 items[key].pieces.append(index.Piece(name, stream.size, stream.write(data), box))
         digests[name] = stream.digest()
     with open(folder / commit.META, "wb") as file:
-        (stream := integrity.ChecksumWriter(file)).save({SECTION: section})
+        stream = integrity.ChecksumWriter(file)
+        stream.save({SECTION: section.to_dict()})
     digests[commit.META] = stream.digest()
     with open(folder / commit.INDEX, "wb") as file:
-        (stream := integrity.ChecksumWriter(file)).write(index.dump(items))
+        stream = integrity.ChecksumWriter(file)
+        stream.write(index.dump(items))
         stream.write_footer(id="0", files=digests)
 
 
@@ -82,11 +93,12 @@ def load(path, ranks):
     """The checkpoint as rank 0 gets it in a resume, and the seconds that took."""
     with fake_mesh.joined(ranks // SHARDS):
         mesh = DeviceMesh("cpu", torch.arange(ranks).view(-1, SHARDS), mesh_dim_names=("replicate", "shard"))
-        world, started = HostGroup(dist.group.WORLD), time.perf_counter()
-        with opening.open_checkpoint(path, None, world) as stored:
-            opening.verify(stored, world)
-            checkpoint = stored.load(mesh, 0, optimizers=True)
-        assert list(checkpoint[SECTION]["ranks"]) == [0]
+        world = HostGroup(dist.group.WORLD)
+        started = time.perf_counter()
+        with opening.open_checkpoint(path, None, world) as reader:
+            opening.verify(reader, world)
+            checkpoint = reader.load(mesh, 0, optimizers=True)
+        assert list(Section.of(checkpoint).ranks) == [0]
         return checkpoint, time.perf_counter() - started
 
 
@@ -103,8 +115,8 @@ def sharded_row(ranks, tensors):
 
 def full_row(ranks):
     with tempfile.TemporaryDirectory() as scratch:
-        section = {"ranks": dict.fromkeys(range(ranks), own_state())}
-        full_writer.write({"state_dict": {}, SECTION: section}, file := Location.of(f"{scratch}/saved"))
+        section = Section(ranks=dict.fromkeys(range(ranks), own_state()))
+        full_writer.write({"state_dict": {}, SECTION: section.to_dict()}, file := Location.of(f"{scratch}/saved"))
         return [f"{ranks:,}", f"{file.size() / 1e6:.0f}", f"{min(load(file.path, ranks)[1] for _ in range(3)):.3f}"]
 
 

@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_hsdp.checkpoint.format.layout import SECTION
 from lightning_hsdp.checkpoint.opening import CheckpointReader
+from lightning_hsdp.checkpoint.schema import Section
 from lightning_hsdp.checkpoint.storage.integrity import ReportProgress
 from lightning_hsdp.checkpoint.storage.swapping import scratch_in, swap_files
 from lightning_hsdp.support.extras import require
@@ -31,29 +31,33 @@ class Export:
 
     def __init__(
         self,
-        stored: CheckpointReader,
+        reader: CheckpointReader,
         checkpoint: dict[str, Any],
         prefix: str | None,
         dtype: torch.dtype | None,
         file_size: int,
     ) -> None:
-        self._stored, self._dtype, self._file_size = stored, dtype, file_size
+        self._reader = reader
+        self._dtype = dtype
+        self._file_size = file_size
         weights = {key: value for key, value in checkpoint["state_dict"].items() if isinstance(value, Tensor)}
-        models = {plain_name(key): entry for key, entry in checkpoint.get(SECTION, {}).get("models", {}).items()}
-        self._prefix = prefix = _choose_prefix(prefix, models)
-        held = {
+        models = {plain_name(key): entry for key, entry in (Section.of(checkpoint).models or {}).items()}
+        prefix = _choose_prefix(prefix, models)
+        self._prefix = prefix
+        chosen = {
             key.removeprefix(prefix): torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             for key, tensor in weights.items()
             if key.startswith(prefix)
         }
-        if not held:
+        if not chosen:
             starts = sorted({key.partition(".")[0] + "." for key in weights})
             raise ValueError(
                 f"`--prefix` must begin some keys, but {prefix!r} begins none. They begin with: {listed(starts)}"
             )
-        self._parts = folders_of(models.get(prefix, {}), held, dtype)
+        self._parts = folders_of(models.get(prefix, {}), chosen, dtype)
         sizes = [size for part in self._parts for size in self._sizes(part)]
-        self.size, self.count = sum(sizes), len(sizes)
+        self.size = sum(sizes)
+        self.count = len(sizes)
         self.remarks = [remark for part in self._parts for remark in part.remarks]
 
     def _dtype_of(self, tensor: Tensor) -> torch.dtype:
@@ -76,7 +80,8 @@ class Export:
 
     def _files(self, part: ExportFolder) -> dict[str, int]:
         """The number of tensors in each file, by its name."""
-        counts, filled = [0], 0
+        counts = [0]
+        filled = 0
         for size in self._sizes(part):
             if counts[-1] and filled + size > self._file_size and not part.is_adapter:
                 counts.append(0)
@@ -88,9 +93,9 @@ class Export:
         return {f"model-{n:05}-of-{len(counts):05}.safetensors": count for n, count in enumerate(counts, start=1)}
 
     def _tensors(self, part: ExportFolder, progress: ReportProgress) -> Iterator[tuple[str, Tensor]]:
-        stored = self._stored.weights([self._prefix + name for each in part.conversions for name in each.inputs])
+        inputs = self._reader.weights([self._prefix + name for each in part.conversions for name in each.inputs])
         for conversion in part.conversions:
-            read = islice(stored, len(conversion.inputs))
+            read = islice(inputs, len(conversion.inputs))
             results = conversion.run({key.removeprefix(self._prefix): tensor for key, tensor in read})
             for name in conversion.outputs:
                 tensor = results.pop(name)
@@ -100,7 +105,8 @@ class Export:
     def _write_part(self, part: ExportFolder, folder: Path, progress: ReportProgress) -> None:
         save_file = require("safetensors.torch", "`export`").save_file
         folder.mkdir(exist_ok=True)
-        tensors, files = self._tensors(part, progress), self._files(part)
+        tensors = self._tensors(part, progress)
+        files = self._files(part)
         weight_map: dict[str, str] = {}
         for file, count in files.items():
             found = _unshared(islice(tensors, count))
@@ -119,7 +125,8 @@ class Export:
 
 def _unshared(tensors: Iterator[tuple[str, Tensor]]) -> dict[str, Tensor]:
     """safetensors refuses tensors that share memory, as tied ones and the parts of a fused one do."""
-    found, storages = {}, set()
+    found = {}
+    storages = set()
     for name, tensor in tensors:
         is_part = tensor.untyped_storage().nbytes() != tensor.nbytes or not tensor.is_contiguous()
         if is_part or tensor.data_ptr() in storages:
@@ -129,7 +136,7 @@ def _unshared(tensors: Iterator[tuple[str, Tensor]]) -> dict[str, Tensor]:
     return found
 
 
-def _choose_prefix(given: str | None, models: dict[str, Any]) -> str:
+def _choose_prefix(given: str | None, models: Collection[str]) -> str:
     if given is not None:
         return given if given.endswith(".") or not given else f"{given}."
     if len(models) > 1:

@@ -3,7 +3,6 @@
 ``models`` maps the prefix of a model's keys in the checkpoint's ``state_dict`` to the model. A Trainer has one, under "".
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -15,11 +14,14 @@ from torch.optim import Optimizer
 
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.modules import module_versions, with_module_versions
-from lightning_hsdp.checkpoint import buffers, opening, optimizers, plain_state, replicas
-from lightning_hsdp.checkpoint.format.layout import SECTION, rewrite
+from lightning_hsdp.checkpoint import opening, optimizer_metadata, optimizers, per_rank, plain_state
+from lightning_hsdp.checkpoint.format.layout import KeyPath, rewrite
+from lightning_hsdp.checkpoint.participants import Participants
 from lightning_hsdp.checkpoint.plugin import CheckpointPlugin
 from lightning_hsdp.checkpoint.saver import Saver
+from lightning_hsdp.checkpoint.schema import MeshSizes, RankState, Section
 from lightning_hsdp.checkpoint.storage.integrity import FORMAT
+from lightning_hsdp.checkpoint.storage.location import Location
 from lightning_hsdp.config.settings import Settings
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.engine.precision import ShardedPrecision
@@ -33,8 +35,7 @@ from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.support.messages import rank_zero_warn
 from lightning_hsdp.weights.slots import plain_name
 
-Models = Mapping[str, ShardedModel]
-Saved = Mapping[str, ShardedModel | FormerModel]
+ModelsToSave = Mapping[str, ShardedModel | FormerModel]
 
 
 def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
@@ -42,6 +43,7 @@ def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str
 
 
 def state_dict(module: nn.Module) -> dict[str, Any]:
+    """The module's shards, under names without the prefixes of wrappers such as ``torch.compile``."""
     if model := ShardedModel.of(module):
         if model.phase is Phase.UNSHARDED:
             raise RuntimeError("A checkpoint cannot be saved inside `strategy.unsharded()`. Save it after the block.")
@@ -50,104 +52,162 @@ def state_dict(module: nn.Module) -> dict[str, Any]:
 
 
 def load_weights(module: nn.Module, state: Mapping[str, Any], strict: bool) -> None:
-    live, params = {plain_name(key): key for key in module.state_dict()}, dict(module.named_parameters())
-    state = _renamed(state, lambda key: live.get(plain_name(key), key))
-    for key, value in state.items():  # Extra state and metrics take the very tensor that they are given.
+    live_keys = {plain_name(key): key for key in module.state_dict()}
+    params = dict(module.named_parameters())
+    state = _renamed(state, lambda key: live_keys.get(plain_name(key), key))
+    for key, value in state.items():  # Extra state and metrics keep the very tensor that they are given.
         if isinstance(value, Tensor) and not isinstance(value, DTensor) and key not in params:
             state[key] = value.clone()
-    with model.coordinator.spmd_region() if (model := ShardedModel.of(module)) else nullcontext():
+    model = ShardedModel.of(module)
+    with model.coordinator.spmd_region() if model else nullcontext():
         module.load_state_dict(state, strict=strict)
 
 
-def _names(models: Saved) -> dict[int, str]:
+def _parameter_names(models: ModelsToSave) -> dict[int, str]:
+    """Each parameter's key in the checkpoint, by its identity."""
     return {key: prefix + name for prefix, model in models.items() for key, name in model.names.items()}
 
 
 class Checkpoints:
-    """Adds our section to a checkpoint in Lightning's layout, and restores from one. Every rank makes each call."""
+    """Saves a checkpoint in Lightning's layout with our section, and restores from one. Both adapters use it."""
 
     def __init__(
         self, link: Link, coordinator: GatherCoordinator, settings: Settings, precision: ShardedPrecision
     ) -> None:
-        self._link, self._topology, self._settings, self._precision = link, link.topology, settings, precision
-        writers = host_group("checkpoint", link.topology.timeout)
+        self._link = link
+        self._topology = link.topology
         self._coordinator = coordinator
-        self.saver = Saver(link.topology.world, writers, link.topology.device, coordinator.serving)
+        self._settings = settings
+        self._precision = precision
+        self._mesh = MeshSizes.of(self._topology.mesh)
+        self.all_ranks = Participants.all_ranks(self._topology, host_group("checkpoint", self._topology.timeout))
+        self.saver = Saver(self.all_ranks, self._topology.device, coordinator.serving)
+
+    # Saving
 
     def save(
         self,
         checkpoint: dict[str, Any],
+        section: Section,
         path: str,
-        models: Saved,
+        models: ModelsToSave,
         live: Sequence[Optimizer],
+        participants: Participants,
         may_be_async: bool,
         plugin: CheckpointPlugin,
     ) -> None:
-        """The checkpoint's section holds what the adapter adds: ``own`` for this rank's state, and ``models``."""
+        """Complete the section that an adapter has begun, and write the checkpoint. All participants make this call.
+
+        A save by one replica blocks. It does not wait for queued background saves, since those need all ranks.
+        """
+        checkpoint = dict(checkpoint)
         if self._topology.splits_layers:
             with self._coordinator.serving():
                 checkpoint = rewrite(checkpoint, lambda _, value: unsplit(value))
-        names, topology, section = _names(models), self._topology, checkpoint[SECTION]
-        section |= {"format": FORMAT, "mesh": list(topology.mesh.shape)}
-        section["optimizer_params"] = [optimizers.parameter_names(optimizer, names) for optimizer in live]
-        if "optimizer_states" in checkpoint:  # Not `save_weights_only`.
-            optimizers.add_what_owners_have(checkpoint, live, topology, self._coordinator)
-            wholes = {number: optimizers.whole_entries(optimizer, names) for number, optimizer in enumerate(live)}
-            section |= {"whole_state": wholes} if any(wholes.values()) else {}
-            replicas.add_state(checkpoint, models, self._link, self._precision.scaler)
-            buffers.add_own(checkpoint, models, topology.world)
+                if section.own is not None:
+                    section.own = rewrite(section.own, lambda _, value: unsplit(value))
+        self._complete_section(checkpoint, section, models, live, participants)
+        section.store_in(checkpoint)
+
+        is_sharded = self._settings.state_dict_type == "sharded"
+        if participants is self.all_ranks:
+            saver = self.saver
+            background = self._settings.async_save and may_be_async
+        else:
+            saver = Saver(participants, self._topology.device, self._coordinator.serving)
+            background = False
+        with self._coordinator.spmd_region():
+            saver.save(checkpoint, participants.ranks.first(path), is_sharded, background, plugin)
+
+    def _complete_section(
+        self,
+        checkpoint: dict[str, Any],
+        section: Section,
+        models: ModelsToSave,
+        live: Sequence[Optimizer],
+        participants: Participants,
+    ) -> None:
+        """Fill the section's fields, which may replace the checkpoint's ``optimizer_states``."""
+        names = _parameter_names(models)
+        section.format = FORMAT
+        section.mesh = self._mesh
+        section.saved_by = list(participants.members) if participants.is_one_replica else None
+        section.optimizer_params = [optimizer_metadata.parameter_names(optimizer, names) for optimizer in live]
+        section.own = section.own or RankState()
+        if "optimizer_states" in checkpoint:  # `save_weights_only` leaves them out.
+            optimizer_metadata.add_to(checkpoint, section, live, names, self._topology, self._coordinator)
+            per_rank.add_replica_sync(section, section.own, models)
+            if self._link.local_sgd and participants.members[0] not in self._topology.replica.members:
+                section.own.replica = per_rank.replica_state(checkpoint, self._precision.scaler)
+            per_rank.add_buffers(checkpoint, section.own, models, participants.ranks)
             if any(model.is_accumulating for model in models.values()):
                 rank_zero_warn(
                     "This checkpoint is saved between two optimizer steps, so a run resumed from it lacks the gradients accumulated so far."
                     " Make `val_check_interval` a multiple of `accumulate_grad_batches`."
                 )
         params = {prefix + name: param for prefix, model in models.items() for name, param in model.params.items()}
-        is_sharded, background = self._settings.state_dict_type == "sharded", self._settings.async_save and may_be_async
         with self._coordinator.spmd_region():
-            plain_state.set_apart(checkpoint, params, optimizers.not_on_shards(live, names), topology)
-            self.saver.save(checkpoint, topology.world.first(path), is_sharded, background, plugin)
+            updated_whole = optimizer_metadata.not_on_shards(live, names)
+            plain_state.set_apart(checkpoint, section, params, updated_whole, self._topology)
+
+    # Loading
 
     def load(
         self, path: str, weights_only: bool | None, mesh: DeviceMesh | None, resuming: bool, plugin: CheckpointPlugin
     ) -> dict[str, Any]:
-        """Verify and read. No weight changes here. When ``resuming``, the section's ``own`` is this rank's, or None."""
+        """Verify and read a checkpoint on all ranks, without changing any weight.
+
+        Sharded tensors come as this rank's shards on ``mesh``. When ``resuming``, the result also has the optimizers'
+        state, and `Section.own` is this rank's state if that fits the run.
+        """
         world = self._topology.world
-        weights_only = self._settings.weights_only if weights_only is None else weights_only
+        if weights_only is None:
+            weights_only = self._settings.weights_only
         self.saver.wait()
-        with opening.open_checkpoint(world.first(path), weights_only, world, plugin) as stored:
-            opening.verify(stored, world)
-            checkpoint = world.together(lambda: stored.load(mesh, world.rank, resuming))
-        section = checkpoint.get(SECTION, {})
-        if resuming and "mesh" in section:
-            saved_for = math.prod(section["mesh"]), math.prod(section["mesh"][2:])
-            has_same_data = saved_for == (world.size, self._topology.same_batch.size)
-            section["own"] = section["ranks"].get(world.rank) if has_same_data else None
-            world.together(lambda: plain_state.put_back(checkpoint, self._topology, stored.location, weights_only))
-            plain_state.warn_if_from_one_shard(checkpoint)
-            if self._link.local_sgd and (own := self._own_on_same_mesh(section)):
-                checkpoint = replicas.with_own_tensors(checkpoint, own)
+        with opening.open_checkpoint(world.first(path), weights_only, world, plugin) as reader:
+            opening.verify(reader, world)
+            checkpoint = world.together(lambda: reader.load(mesh, world.rank, resuming))
+        if resuming:
+            checkpoint = self._with_own_state(checkpoint, reader.location, weights_only)
         return checkpoint if self._topology.gathers_on_host else rewrite(checkpoint, self._to_device)
 
-    def _own_on_same_mesh(self, section: dict[str, Any]) -> dict[str, Any] | None:
-        return section.get("own") if section.get("mesh") == list(self._topology.mesh.shape) else None
+    def _with_own_state(self, checkpoint: dict[str, Any], file: Location, weights_only: bool | None) -> dict[str, Any]:
+        section = Section.of(checkpoint)
+        if section.mesh is None:
+            return checkpoint
+        world = self._topology.world
+        section.select_own_state(self._mesh, world.rank)
+        world.together(lambda: plain_state.put_back(checkpoint, section, self._topology, file, weights_only))
+        plain_state.warn_if_from_one_shard(checkpoint, section)
+        section.store_in(checkpoint)
+        own = section.own_state_on(self._mesh)
+        if self._link.local_sgd and own is not None and own.replica is not None:
+            return per_rank.with_replicas_tensors(checkpoint, own.replica)
+        return checkpoint
 
-    def _to_device(self, _: Any, value: Any) -> Any:
-        """A hook may gather a restored shard, so it must lie where the user's mesh can send it."""
+    def _to_device(self, _: KeyPath, value: object) -> object:
+        """A hook may all-gather a restored shard, so it must lie where the user's mesh can send it."""
         return with_part(value, local(value).to(self._topology.device)) if isinstance(value, DTensor) else value
 
-    def load_optimizers(self, checkpoint: Mapping[str, Any], models: Models, live: Mapping[int, Optimizer]) -> None:
-        """After the weights. ``live`` has each optimizer under the number of the state that it is to get."""
-        section, names = checkpoint.get(SECTION, {}), _names(models)
-        own = self._own_on_same_mesh(section)
-        replica = replicas.load_state(section, own, models, live)
-        buffers.load_own(own, models)
-        if self._link.async_rounds:
-            replicas.load_own_scale(own, self._precision.scaler)
+    def load_optimizers(
+        self, checkpoint: Mapping[str, Any], models: Mapping[str, ShardedModel], live: Mapping[int, Optimizer]
+    ) -> None:
+        """Restore the optimizers and each rank's own state, after the weights.
+
+        ``live`` has each optimizer under the number of the state that it is to get.
+        """
+        section = Section.of(checkpoint)
+        names = _parameter_names(models)
+        own = section.own_state_on(self._mesh)
+        replicas_states = per_rank.load_replica_sync(section, own, models, live)
+        if own is not None:
+            per_rank.load_buffers(own, models)
+            if self._link.async_rounds:
+                per_rank.load_loss_scale(own, self._precision.scaler)
         by_fsdp1 = any("_fsdp_wrapped_module" in key for key in module_versions(checkpoint["state_dict"]))
         for number, optimizer in live.items():
-            state = replica.get(number, checkpoint["optimizer_states"][number])
-            saved_names = section["optimizer_params"][number] if section.get("optimizer_params") else None
-            plain = optimizers.plain_entries(optimizer, section, number, names)
+            state = replicas_states.get(number, checkpoint["optimizer_states"][number])
+            plain = optimizer_metadata.plain_entries(optimizer, section, number, names)
             with self._coordinator.spmd_region():
-                optimizers.load_state(optimizer, state, saved_names, names, plain, by_fsdp1)
-            optimizers.restore_draws(optimizer, section.get("optimizer_draws", {}).get(number, []))
+                optimizers.load_state(optimizer, state, section.parameter_names(number), names, plain, by_fsdp1)
+            optimizer_metadata.restore_seeds(optimizer, section, number)

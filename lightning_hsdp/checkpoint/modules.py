@@ -1,5 +1,6 @@
-"""Filling a plain module, which may be on the meta device, from a checkpoint's whole weights."""
+"""Filling a plain module, which may be on the meta device, from a checkpoint's full weights."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from lightning_hsdp._torch.modules import move_metrics
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.support.messages import listed
 from lightning_hsdp.weights import huggingface
+from lightning_hsdp.weights.huggingface.description import ModelDescription
 from lightning_hsdp.weights.init.adapter_start import AdapterStart
 from lightning_hsdp.weights.init.late_writes import late_writes_paused
 from lightning_hsdp.weights.init.materialize import Materializer
@@ -21,9 +23,13 @@ _HOST = torch.device("cpu")
 
 @late_writes_paused()
 def fill_module(
-    module: nn.Module, weights: dict[str, Any], models: dict[str, Any], recording: Recording, path: object
+    module: nn.Module,
+    weights: dict[str, Any],
+    models: Mapping[str, ModelDescription],
+    recording: Recording,
+    path: object,
 ) -> None:
-    """After ``load_state_dict``, from which meta tensors took nothing, and tied ones only one value."""
+    """Complete a ``load_state_dict``, from which meta tensors took nothing, and tied ones only one value."""
     keys = set(weights)
     tensors = len(slots_of(module))
     huggingface.restore(module, models, keys)

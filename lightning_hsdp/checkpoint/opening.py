@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 from lightning_hsdp.checkpoint.format.fabric import as_fabric_state
 from lightning_hsdp.checkpoint.format.full_reader import FullReader, download
@@ -20,34 +20,43 @@ _ATTEMPTS = 5
 
 
 class ReplacedCheckpointError(OSError):
-    pass
+    """Another save has taken the place of the one that was being read."""
+
+
+class _Found(NamedTuple):
+    """What the first rank finds at a checkpoint's path, and tells the others."""
+
+    path: str
+    # The file whose presence shows that the checkpoint is complete.
+    marker: str
+    # None for a full checkpoint.
+    header: FolderHeader | None
 
 
 @contextmanager
 def open_checkpoint(
     path: str | os.PathLike[str], weights_only: bool | None, ranks: HostGroup, plugin: CheckpointPlugin = NO_PLUGIN
 ) -> Iterator[CheckpointReader]:
-    """All that is read inside comes from one save, whatever a running job does meanwhile."""
+    """Open a checkpoint on all ``ranks``. All that is read in the block comes from one save, whatever a job does."""
     with ExitStack() as cleanup:
         for attempt in range(1, _ATTEMPTS + 1):
             try:
-                stored = _open(Location.of(path), weights_only, ranks, cleanup, plugin)
+                reader = _open(Location.of(path), weights_only, ranks, cleanup, plugin)
                 break
             except ReplacedCheckpointError:
                 cleanup.close()
                 if attempt == _ATTEMPTS:
                     raise
-        with (
-            _blaming_a_newer_save(stored.location, stored.head.index_bytes)
-            if isinstance(stored, ShardedReader)
-            else nullcontext()
-        ):
-            yield stored
+        if isinstance(reader, ShardedReader):
+            with _detecting_replacement(reader.location, reader.header.index_bytes):
+                yield reader
+        else:
+            yield reader
 
 
 @contextmanager
-def _blaming_a_newer_save(folder: Location, index: bytes) -> Iterator[None]:
-    """Its files are missing or differ from the index if the next save has taken their place."""
+def _detecting_replacement(folder: Location, index: bytes) -> Iterator[None]:
+    """A folder's files are also missing or differ from the index if the next save has taken their place."""
     try:
         yield
     except (FileNotFoundError, integrity.DamagedCheckpointError) as error:
@@ -59,8 +68,7 @@ def _blaming_a_newer_save(folder: Location, index: bytes) -> Iterator[None]:
         raise
 
 
-def _look(location: Location) -> tuple[str, str, FolderHeader | None]:
-    """Where the checkpoint lies, the file that makes it whole, and for a folder its head."""
+def _find(location: Location) -> _Found:
     if not (found := commit.find(location)):
         if location.is_dir():
             raise FileNotFoundError(
@@ -68,31 +76,31 @@ def _look(location: Location) -> tuple[str, str, FolderHeader | None]:
             )
         cause = " It is a link to nothing." if location.is_link() else " Check the path."
         raise FileNotFoundError(f"There is no checkpoint at {location}.{cause}")
-    place, proof = found
-    if place == proof:
-        return str(place), str(proof), None
-    index = proof.read_all()
-    with _blaming_a_newer_save(place, index):
-        return str(place), str(proof), FolderHeader.read(place, index)
+    place, marker = found
+    if place == marker:
+        return _Found(str(place), str(marker), None)
+    index = marker.read_all()
+    with _detecting_replacement(place, index):
+        return _Found(str(place), str(marker), FolderHeader.read(place, index))
 
 
 def _open(
     location: Location, weights_only: bool | None, ranks: HostGroup, cleanup: ExitStack, plugin: CheckpointPlugin
 ) -> CheckpointReader:
-    path, proof, head = ranks.on_first(lambda: _look(location))
+    path, marker, header = ranks.on_first(lambda: _find(location))
     place = Location.of(path)
 
     def check_visible() -> None:
-        if ranks.rank > 0 and place.is_local and not becomes_visible(Location.of(proof), ranks.rank):
+        if ranks.rank > 0 and place.is_local and not becomes_visible(Location.of(marker), ranks.rank):
             raise FileNotFoundError(
                 f"There is no checkpoint at {location} on rank {ranks.rank}. Keep it on storage that all nodes share."
             )
 
     ranks.together(check_visible)
-    if head is not None:
-        folder = ranks.together(lambda: ShardedReader(place, head, weights_only))
+    if header is not None:
+        folder = ranks.together(lambda: ShardedReader(place, header, weights_only))
         if ranks.size == 1:
-            with _blaming_a_newer_save(place, head.index_bytes):
+            with _detecting_replacement(place, header.index_bytes):
                 folder.keep_files_open(cleanup)
         return folder
     copy = place if place.is_local else download(place, ranks, cleanup)
@@ -110,12 +118,13 @@ def _check_same_file(file: FullReader, ranks: HostGroup) -> None:
         )
 
 
-def verify(stored: CheckpointReader, ranks: HostGroup, progress: integrity.ReportProgress = integrity.silently) -> None:
-    """Each rank checks a run of the blocks, so the checkpoint is read once in all, and a rank opens few files."""
+def verify(reader: CheckpointReader, ranks: HostGroup, progress: integrity.ReportProgress = integrity.silently) -> None:
+    """Check all checksums. Each rank takes a range of the blocks, so it opens few files, and each byte is read once."""
 
     def check() -> None:
-        blocks = stored.blocks()
-        start, end = (len(blocks) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
+        blocks = reader.blocks()
+        start = len(blocks) * ranks.rank // ranks.size
+        end = len(blocks) * (ranks.rank + 1) // ranks.size
         integrity.check_blocks(blocks[start:end], progress)
 
     ranks.together(check)
@@ -140,6 +149,6 @@ def read_checkpoint(path: str | os.PathLike[str], weights_only: bool | None = No
 def read_in_one_process(
     path: str | os.PathLike[str], weights_only: bool | None, plugin: CheckpointPlugin
 ) -> dict[str, Any]:
-    with open_checkpoint(path, weights_only, HostGroup(), plugin) as stored:
-        verify(stored, HostGroup())
-        return as_fabric_state(require_lightning_checkpoint(stored.load(None, None, optimizers=True), stored.location))
+    with open_checkpoint(path, weights_only, HostGroup(), plugin) as reader:
+        verify(reader, HostGroup())
+        return as_fabric_state(require_lightning_checkpoint(reader.load(None, None, optimizers=True), reader.location))

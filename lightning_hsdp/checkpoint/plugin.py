@@ -3,12 +3,27 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, TypeVar
+
+Method = TypeVar("Method")
+
+
+class CheckpointIOLike(Protocol):
+    """A ``CheckpointIO`` from any of Lightning's packages, none of which this layer imports."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: str, storage_options: object = None) -> None: ...
+
+    def load_checkpoint(self, path: str, *, weights_only: bool | None = None) -> dict[str, Any]: ...
+
+    def remove_checkpoint(self, path: str) -> None: ...
 
 
 @dataclass(frozen=True)
 class CheckpointPlugin:
-    """A method is None where the plugin has ``TorchCheckpointIO``'s, since ours does the same with checksums."""
+    """The methods that the user has overridden.
+
+    A method is None where the plugin has ``TorchCheckpointIO``'s, since ours does the same with checksums.
+    """
 
     name: str = "TorchCheckpointIO"
     save: Callable[[dict[str, Any], str], None] | None = None
@@ -18,10 +33,11 @@ class CheckpointPlugin:
     is_async: bool = False
 
     @classmethod
-    def of(cls, checkpoint_io: Any, state_dict_type: str, storage_options: Any = None) -> "CheckpointPlugin":
-        """``checkpoint_io`` is from any of Lightning's packages."""
+    def of(
+        cls, checkpoint_io: CheckpointIOLike, state_dict_type: str, storage_options: object = None
+    ) -> "CheckpointPlugin":
         is_async = False
-        while _is_lightnings(type(checkpoint_io), "async_plugin"):
+        while _is_lightnings(type(checkpoint_io), "async_plugin") and hasattr(checkpoint_io, "checkpoint_io"):
             checkpoint_io = checkpoint_io.checkpoint_io
             is_async = True
         name = type(checkpoint_io).__name__
@@ -31,8 +47,9 @@ class CheckpointPlugin:
                 " Derive it from `TorchCheckpointIO`, and pass `async_save=True`."
             )
 
-        methods = checkpoint_io.save_checkpoint, checkpoint_io.load_checkpoint, checkpoint_io.remove_checkpoint
-        save, load, remove = (None if _is_lightnings(method, "torch_io") else method for method in methods)
+        save = _if_overridden(checkpoint_io.save_checkpoint)
+        load = _if_overridden(checkpoint_io.load_checkpoint)
+        remove = _if_overridden(checkpoint_io.remove_checkpoint)
         if state_dict_type == "sharded" and (save or load or remove):
             raise ValueError(
                 f"`state_dict_type` must be 'full' with a `{name}`, which handles one file, but is 'sharded'."
@@ -42,13 +59,18 @@ class CheckpointPlugin:
             raise TypeError(
                 "`storage_options` must be left out, unless a `CheckpointIO` of your own takes them. Configure remote storage through fsspec instead."
             )
-        return cls(name, save and partial(save, storage_options=storage_options), load, remove, is_async)
+        save_with_options = partial(save, storage_options=storage_options) if save is not None else None
+        return cls(name, save_with_options, load, remove, is_async)
 
 
 NO_PLUGIN = CheckpointPlugin()
 
 
+def _if_overridden(method: Method) -> Method | None:
+    return None if _is_lightnings(method, "torch_io") else method
+
+
 def _is_lightnings(definition: object, module: str) -> bool:
-    """For a class or a method. A wrapper from ``functools.wraps`` names the module of what it wraps."""
+    """Whether Lightning defines a class or a method there. ``functools.wraps`` gives a wrapper the same module."""
     is_wrapper = hasattr(definition, "__wrapped__")
     return not is_wrapper and getattr(definition, "__module__", "").endswith(f".plugins.io.{module}")

@@ -23,17 +23,18 @@ class HostBuffers:
         self._buffers: dict[KeyPath, Tensor] = {}
         self._stream = None if device.type == "cpu" else torch.Stream(device)
 
-    def hold(self, snapshot: Snapshot, may_be_unchanged: bool, wait: Callable[[], None]) -> Callable[[], None]:
+    def stage(self, snapshot: Snapshot, may_be_unchanged: bool, wait: Callable[[], None]) -> Callable[[], None]:
         """Put copies in the place of the snapshot's parts, and return the function that waits for them to arrive.
 
-        ``wait`` sees to it that no save still reads the buffers. ``save_last=True`` saves one step twice in a row, and
+        ``wait`` returns once no save still reads the buffers. ``save_last=True`` saves one step twice in a row, and
         the second save can share the first one's copy.
         """
         parts = snapshot.parts
-        large = stale = {path: part for path, part in parts.items() if part.nbytes > _SMALL}
-        if may_be_unchanged and all(self._holds(path, part) for path, part in large.items()):
+        large = {path: part for path, part in parts.items() if part.nbytes > _SMALL}
+        if may_be_unchanged and all(self._has_copy_of(path, part) for path, part in large.items()):
             stale = {}
         else:
+            stale = large
             wait()
             if not all(self._fits(path, part) for path, part in large.items()):
                 self._buffers.clear()
@@ -42,10 +43,10 @@ class HostBuffers:
             path: self._buffers[path] if path in large else part.to("cpu", non_blocking=True, copy=True)
             for path, part in parts.items()
         }
-        beside = {path: part for path, part in stale.items() if path in snapshot.trained and not part.is_cpu}
-        for path in stale.keys() - beside.keys():
+        on_side_stream = {path: part for path, part in stale.items() if path in snapshot.trained and not part.is_cpu}
+        for path in stale.keys() - on_side_stream.keys():
             self._buffers[path].copy_(stale[path], non_blocking=True)
-        return self._download(beside)
+        return self._download(on_side_stream)
 
     def _download(self, parts: dict[KeyPath, Tensor]) -> Callable[[], None]:
         """Copy on a stream of our own, beside the next forward. Whatever next uses a shard waits for it first."""
@@ -59,7 +60,7 @@ class HostBuffers:
                 part.record_stream(self._stream)
         arrived = self._stream.record_event()
 
-        def hold_back_training() -> None:
+        def make_training_wait() -> None:
             for stream in {main, torch.accelerator.current_stream(self._device)}:
                 stream.wait_event(arrived)
 
@@ -67,14 +68,14 @@ class HostBuffers:
             with torch.accelerator.device_index(self._device.index):  # The writer's thread starts on device 0.
                 arrived.synchronize()
 
-        before_next_use(hold_back_training)
+        before_next_use(make_training_wait)
         return wait
 
     def _fits(self, path: KeyPath, part: Tensor) -> bool:
         buffer = self._buffers.get(path)
         return buffer is not None and (buffer.shape, buffer.dtype) == (part.shape, part.dtype)
 
-    def _holds(self, path: KeyPath, part: Tensor) -> bool:
+    def _has_copy_of(self, path: KeyPath, part: Tensor) -> bool:
         return self._fits(path, part) and as_words(self._buffers[path].to(part.device)).equal(as_words(part))
 
 
@@ -90,15 +91,17 @@ def _allocate(parts: dict[KeyPath, Tensor]) -> dict[KeyPath, Tensor]:
 
 
 def pack(sizes: dict[KeyPath, int]) -> list[tuple[int, dict[KeyPath, int]]]:
-    """Slabs, each with its size and its tenants' offsets. Torch rounds pinned memory up to a power of two anyway."""
+    """Slabs, each with its size and its tensors' offsets. Torch rounds pinned memory up to a power of two anyway."""
     left = {path: size + -size % _ALIGNMENT for path, size in sorted(sizes.items(), key=lambda item: -item[1])}
     slabs = []
     while left:
         # The largest that what is left can fill, or else the smallest that takes the largest tensor.
         size = max(1 << sum(left.values()).bit_length() - 1, 1 << (max(left.values()) - 1).bit_length())
-        offsets, filled = {}, 0
+        offsets = {}
+        filled = 0
         for path in list(left):
             if filled + left[path] <= size:
-                offsets[path], filled = filled, filled + left.pop(path)
+                offsets[path] = filled
+                filled += left.pop(path)
         slabs.append((size, offsets))
     return slabs

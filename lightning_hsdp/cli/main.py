@@ -4,15 +4,15 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from lightning_hsdp.cli import consolidate, export, inspect, plan, verify
+from lightning_hsdp.cli import checkpoint_commands, plan
 from lightning_hsdp.cli.common import plain
 from lightning_hsdp_cli import parse_arguments
 
 _COMMANDS = {
-    "inspect": inspect.run,
-    "verify": verify.run,
-    "consolidate": consolidate.run,
-    "export": export.run,
+    "inspect": checkpoint_commands.inspect,
+    "verify": checkpoint_commands.verify,
+    "consolidate": checkpoint_commands.consolidate,
+    "export": checkpoint_commands.export,
     "plan": plan.run,
 }
 

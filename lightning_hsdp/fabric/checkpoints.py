@@ -1,7 +1,7 @@
 """``fabric.save`` and ``fabric.load``, through the formats that the Trainer uses."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -9,12 +9,13 @@ from torch.optim import Optimizer
 
 from lightning_hsdp._torch.modules import module_versions, move_metrics, with_module_versions
 from lightning_hsdp._torch.tensors import tree_leaves
-from lightning_hsdp.checkpoint.format.fabric import as_fabric_state, from_fabric_state
-from lightning_hsdp.checkpoint.format.layout import SECTION, rewrite
+from lightning_hsdp.checkpoint.format.fabric import FABRIC_ENTRIES, as_fabric_state, from_fabric_state
+from lightning_hsdp.checkpoint.format.layout import rewrite
 from lightning_hsdp.checkpoint.manager import load_weights, state_dict
 from lightning_hsdp.checkpoint.opening import read_in_one_process
 from lightning_hsdp.checkpoint.plain_state import checksum
 from lightning_hsdp.checkpoint.plugin import CheckpointPlugin
+from lightning_hsdp.checkpoint.schema import SECTION, FabricKeys, RankState, Section
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.fabric.module import ShardedModuleWrapper
 from lightning_hsdp.job import Job
@@ -25,18 +26,24 @@ from lightning_hsdp.parallel import parameter_mesh
 from lightning_hsdp.support.messages import listed, rank_zero_warn
 from lightning_hsdp.weights import huggingface
 
+T = TypeVar("T")
 Filters = Mapping[str, Callable[[str, Any], bool]]
 
 
-def _plain(value: Any) -> Any:
-    return value.module if isinstance(value, ShardedModuleWrapper) else value
+def _unwrapped(module: nn.Module) -> nn.Module:
+    return module.module if isinstance(module, ShardedModuleWrapper) else module
 
 
-def _of_type(state: Mapping[str, Any], kind: type) -> dict[str, Any]:
-    return {key: _plain(value) for key, value in state.items() if isinstance(value, kind)}
+def _modules_in(state: Mapping[str, object]) -> dict[str, nn.Module]:
+    return {key: _unwrapped(value) for key, value in state.items() if isinstance(value, nn.Module)}
+
+
+def _optimizers_in(state: Mapping[str, object]) -> dict[str, Optimizer]:
+    return {key: value for key, value in state.items() if isinstance(value, Optimizer)}
 
 
 def _sharded(modules: Mapping[str, nn.Module], prefixes: Mapping[str, str]) -> dict[str, ShardedModel]:
+    """The sharded ones among the modules, by their prefix."""
     return {
         prefixes[key]: model
         for key, module in modules.items()
@@ -44,9 +51,10 @@ def _sharded(modules: Mapping[str, nn.Module], prefixes: Mapping[str, str]) -> d
     }
 
 
-def _contents(key: str, value: Any, filters: Filters) -> Any:
+def _contents(key: str, value: object, filters: Filters) -> object:
+    """What is saved for one entry of the state."""
     if isinstance(value, nn.Module):
-        value = state_dict(_plain(value))
+        value = state_dict(_unwrapped(value))
     elif hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         value = value.state_dict()
     if key not in filters or not isinstance(value, dict):
@@ -56,7 +64,11 @@ def _contents(key: str, value: Any, filters: Filters) -> Any:
 
 
 def save(job: Job, path: str, state: Mapping[str, Any], filters: Filters, plugin: CheckpointPlugin) -> None:
-    modules, optimizers, world = _of_type(state, nn.Module), _of_type(state, Optimizer), job.topology.world
+    """Convert the state to Lightning's layout, and save it on all ranks."""
+    modules = _modules_in(state)
+    optimizers = _optimizers_in(state)
+    participants = job.checkpoints.all_ranks
+    ranks = participants.ranks
     # A lone model's tensors keep their own names, as under the Trainer.
     prefixes = {key: f"{key}." if len(modules) > 1 else "" for key in modules}
 
@@ -65,25 +77,30 @@ def save(job: Job, path: str, state: Mapping[str, Any], filters: Filters, plugin
             raise ValueError(f"The key {SECTION!r} is the strategy's own. Give that entry of the state another name.")
         if nested := [b for a in prefixes.values() for b in prefixes.values() if a != b and b.startswith(a)]:
             raise ValueError(f"No model's key may begin with another's and a dot, as {nested[0][:-1]!r} does.")
-        contents = {key: _contents(key, value, filters) for key, value in state.items()}
+        contents: dict[str, Any] = {key: _contents(key, value, filters) for key, value in state.items()}
         if empty := [
             f"{key}.{name}" for key in modules for name, t in contents[key].items() if getattr(t, "is_meta", 0)
         ]:
             raise ValueError(f"These have no values yet: {listed(empty, 3)}. Save after `fabric.setup`.")
         return contents
 
-    section = {
-        "fabric": {"modules": prefixes, "optimizers": list(optimizers)},
-        "models": {
-            prefixes[key] + name: each for key, m in modules.items() for name, each in huggingface.describe(m).items()
-        },
-        "scaler": job.precision.state_dict(),
+    descriptions = {
+        prefixes[key] + name: description
+        for key, module in modules.items()
+        for name, description in huggingface.describe(module).items()
     }
-    checkpoint = from_fabric_state({**world.together(collect), SECTION: section})
-    own = _what_differs(checkpoint["fabric"], world)
-    section |= {"own": {"fabric": own}, "differs_by_rank": world.maximum([bool(own)]) == [1]}
+    section = Section(
+        fabric=FabricKeys(prefixes, list(optimizers)), models=descriptions, scaler=job.precision.state_dict()
+    )
+    contents = ranks.together(collect)
+    section.store_in(contents)
+    checkpoint = from_fabric_state(contents)
+    differing = _what_differs(checkpoint[FABRIC_ENTRIES], ranks)
+    section.own = RankState(fabric=differing)
+    section.differs_by_rank = ranks.anywhere([bool(differing)])[0]
     models = _sharded(modules, prefixes)
-    job.checkpoints.save(checkpoint, path, models, list(optimizers.values()), may_be_async=True, plugin=plugin)
+    live = list(optimizers.values())
+    job.checkpoints.save(checkpoint, section, path, models, live, participants, may_be_async=True, plugin=plugin)
 
 
 def _what_differs(entries: dict[str, Any], world: HostGroup) -> dict[str, Any]:
@@ -102,7 +119,7 @@ def load(
     checkpoint = job.checkpoints.load(path, weights_only, mesh, resuming=True, plugin=plugin)
     saved = _own_view(checkpoint, job.topology.mesh.shape)
     if isinstance(state, nn.Module):  # From `load_raw`.
-        _load_module(_plain(state), saved, strict)
+        _load_module(_unwrapped(state), saved, strict)
         return {}
     if isinstance(state, Optimizer):
         state.load_state_dict(saved)
@@ -112,7 +129,8 @@ def load(
             f"The checkpoint {path} has no {missing[0]!r}. Its keys are {listed(list(map(repr, saved)))}. To load only those, pass `strict=False`."
         )
     wanted = {key: value for key, value in (state or {}).items() if key in saved}
-    modules, optimizers = _of_type(wanted, nn.Module), _of_type(wanted, Optimizer)
+    modules = _modules_in(wanted)
+    optimizers = _optimizers_in(wanted)
     for key, module in modules.items():
         _load_module(module, saved[key], strict)
     if optimizers:
@@ -128,7 +146,7 @@ def load(
 
 
 def load_without_ranks(path: str, state: Any, weights_only: bool | None, plugin: CheckpointPlugin) -> dict[str, Any]:
-    """Before ``fabric.launch``, or in the parent of child processes that have ended."""
+    """Load before ``fabric.launch``, or in the parent of child processes that have ended."""
     if state:
         raise RuntimeError(
             "`fabric.load` can restore objects only on the ranks, after `fabric.launch()`."
@@ -137,20 +155,23 @@ def load_without_ranks(path: str, state: Any, weights_only: bool | None, plugin:
     return read_in_one_process(path, weights_only, plugin)
 
 
-def _detached(value: Any) -> Any:
-    """A tensor may be mapped from the file."""
+def _detached(value: T) -> T:
+    """The value with copies of its tensors, which may be mapped from the file."""
     return rewrite(value, lambda _, each: each.clone() if isinstance(each, Tensor) else each)
 
 
 def _own_view(checkpoint: dict[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
     """The entries as this rank has saved them."""
-    section, saved = checkpoint.get(SECTION, {}), dict(as_fabric_state(checkpoint))
+    section = Section.of(checkpoint)
+    saved = dict(as_fabric_state(checkpoint))
     saved.pop(SECTION, None)
-    if section.get("differs_by_rank") and section["own"] is None:
+    if section.own is not None:
+        saved.update(section.own.fabric or {})
+    elif section.differs_by_rank:
         rank_zero_warn(
-            f"The checkpoint holds entries that differ between {ranks_text(section['mesh'])}, which cannot be mapped onto {ranks_text(shape)}. Every rank gets rank 0's."
+            f"The checkpoint holds entries that differ between {section.describe_ranks()}, which cannot be mapped onto {ranks_text(shape)}. Every rank gets rank 0's."
         )
-    return saved | (section.get("own") or {}).get("fabric", {})
+    return saved
 
 
 def _load_module(module: nn.Module, weights: Mapping[str, Any], strict: bool) -> None:
@@ -175,12 +196,12 @@ def _load_optimizers(
     modules: dict[str, nn.Module],
     optimizers: dict[str, Optimizer],
 ) -> None:
-    section = checkpoint.get(SECTION, {})
-    keys = section.get("fabric")
-    if keys is None or not optimizers.keys() <= set(keys["optimizers"]):  # They were saved as plain dicts.
-        keys = {"modules": {key: f"{key}." for key in modules}, "optimizers": list(optimizers)}
+    section = Section.of(checkpoint)
+    keys = section.fabric
+    if keys is None or not optimizers.keys() <= set(keys.optimizers):  # They were saved as plain dicts.
+        keys = FabricKeys({key: f"{key}." for key in modules}, list(optimizers))
         checkpoint = {"state_dict": {}, "optimizer_states": [saved[key] for key in optimizers]}
-    live = {keys["optimizers"].index(key): optimizer for key, optimizer in optimizers.items()}
-    if job.precision.scaler and section.get("scaler"):
-        job.precision.scaler.load_state_dict(section["scaler"])
-    job.checkpoints.load_optimizers(checkpoint, _sharded(modules, keys["modules"]), live)
+    live = {keys.optimizers.index(key): optimizer for key, optimizer in optimizers.items()}
+    if job.precision.scaler and section.scaler:
+        job.precision.scaler.load_state_dict(section.scaler)
+    job.checkpoints.load_optimizers(checkpoint, _sharded(modules, keys.modules), live)

@@ -1,7 +1,7 @@
 """Resuming at the end of an epoch, where the unbroken run starts each loader exactly once for the next one."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
@@ -12,20 +12,20 @@ from lightning_hsdp.trainer import internals
 _NOTHING = object()
 
 
-class Unstarted:
-    """Takes a loader's place while Lightning would start it too early, which takes data out of a stream."""
+class UnstartedLoader:
+    """An empty replacement for a loader, while Lightning would start it too early and so take data out of a stream."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Sized) -> None:
         self._loader = loader
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return iter(())
 
     def __len__(self) -> int:
         return len(self._loader)
 
 
-def restore_after_epoch(loader: Any, state: Any, is_limited: bool) -> None:
+def restore_after_epoch(loader: Any, state: object, is_limited: bool) -> None:
     """Load a state from an epoch's last batch, so that the next iterator begins the following epoch.
 
     ``is_limited`` says whether the Trainer ends epochs before their data runs out.

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 from lightning.pytorch import LightningModule
 
-from lightning_hsdp.checkpoint.format.layout import SECTION
 from lightning_hsdp.checkpoint.modules import fill_module
 from lightning_hsdp.checkpoint.opening import open_checkpoint, require_lightning_checkpoint, verify
+from lightning_hsdp.checkpoint.schema import Section
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.support.messages import RIGHT_IMPORTS
 from lightning_hsdp.trainer import internals
@@ -32,14 +32,14 @@ def load_from_checkpoint(
     """
     if not issubclass(cls, LightningModule):
         raise TypeError(f"`cls` must be a `{LightningModule.__module__}.LightningModule`. {RIGHT_IMPORTS}")
-    with open_checkpoint(path, weights_only, HostGroup()) as stored:
-        verify(stored, HostGroup())
-        checkpoint = require_lightning_checkpoint(stored.load(None, 0, optimizers=False), stored.location)
+    with open_checkpoint(path, weights_only, HostGroup()) as reader:
+        verify(reader, HostGroup())
+        checkpoint = require_lightning_checkpoint(reader.load(None, 0, optimizers=False), reader.location)
     recording = RecordingWithLoads()
     with warnings.catch_warnings(), building_on_host(), recording.running():
         warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
         module: Any = internals.instantiate_from_checkpoint(cls, checkpoint, strict=strict, **hyperparameters)
     with building_on_host():
-        fill_module(module, checkpoint["state_dict"], checkpoint.get(SECTION, {}).get("models", {}), recording, path)
+        fill_module(module, checkpoint["state_dict"], Section.of(checkpoint).models or {}, recording, path)
     internals.set_device(module, torch.device("cpu"))
     return module

@@ -1,7 +1,7 @@
 """Each rank's random state and place in its data, so that a resumed run goes on as the unbroken one would have."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -11,14 +11,15 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DataLoader
 
+from lightning_hsdp.checkpoint.schema import LoopState, MeshSizes, Section
 from lightning_hsdp.mesh.axes import ranks_text
 from lightning_hsdp.support.patches import Patches
 from lightning_hsdp.trainer import internals
-from lightning_hsdp.trainer.loaders import Unstarted, restore_after_epoch
+from lightning_hsdp.trainer.loaders import UnstartedLoader, restore_after_epoch
 
 
 def _random_state(device: torch.device) -> dict[str, Any]:
-    """In types that ``weights_only`` accepts. Only this rank's GPU is asked, so that no other gets a context."""
+    """The generators' state, in types that ``weights_only`` accepts. Asking another rank's GPU would give it a context."""
     state = internals.random_state(include_cuda=False)
     kind, keys, *rest = state["numpy"]
     state["numpy"] = (kind, keys.tolist(), *rest)
@@ -33,7 +34,7 @@ def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
         torch.get_device_module(device).set_rng_state(state["device"].clone(), device)
 
 
-def _generators(loaders: list[Any]) -> list[torch.Generator]:
+def _generators(loaders: Sequence[object]) -> list[torch.Generator]:
     """The loaders' and samplers' own generators, which no ``state_dict`` holds from one epoch to the next."""
     owners = [owner for loader in loaders for owner in (loader, *internals.samplers(loader))]
     found = [getattr(owner, "generator", None) for owner in owners]
@@ -48,53 +49,58 @@ class Resume:
     """Notes this rank's own state as a run goes, and puts a loaded one back at the moments that the loops need it."""
 
     def __init__(self, trainer: Trainer, device: torch.device, patches: Patches) -> None:
-        self._trainer, self._device = trainer, device
+        self._trainer = trainer
+        self._device = device
+        # Lightning declares its trackers as their base class, which lacks the counters that are used here.
         self._epochs: Any = trainer.fit_loop.epoch_progress
-        self._loaded: dict[str, Any] | None = None
-        self._before_read_ahead: list[Any] | None = None
+        # The loaded state, until the first batch is fetched.
+        self._loaded: LoopState | None = None
+        self._before_read_ahead: list[object] | None = None
         self._validated = True
         self._prepared_in = -1
         # For each sampler that Lightning has wrapped: the random state from which it drew this epoch's order.
         self._orders: list[dict[str, Any] | None] = []
         # Undone for each new set of loaders, so that the old ones can be freed.
         self._sampler_patches = patches.enter_context(Patches())
-        self._is_set_up, self._unstarted = False, ExitStack()
+        self._is_set_up = False
+        # What is undone once Lightning has set up the loaders.
+        self._unstarted = ExitStack()
 
     def _datamodule_key(self) -> str:
         return type(self._trainer.datamodule).__qualname__  # type: ignore[attr-defined]
 
-    def own_state(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    def loop_state(self, checkpoint: dict[str, Any]) -> LoopState:
         trainer = self._trainer
         loaders = _fit_loop_state(checkpoint).get("combined_loader")
-        return {
-            "random": self._capture(internals.train_loaders(trainer)),
-            "orders": self._orders,
-            "loaders": self._before_read_ahead if loaders and internals.reads_ahead(trainer) else loaders,
-            "loaders_made_in": internals.loaders_made_in(trainer),
-            "datamodule": checkpoint.get(self._datamodule_key()),
-            "epoch_over": internals.epoch_data_is_used_up(trainer),
-            "next_epoch": self._epochs.total.started,
-            "validation_due": not self._validated and trainer.training and internals.validation_follows(trainer),
-        }
+        return LoopState(
+            random=self._capture(internals.train_loaders(trainer)),
+            orders=self._orders,
+            loaders=self._before_read_ahead if loaders and internals.reads_ahead(trainer) else loaders,
+            datamodule=checkpoint.get(self._datamodule_key()),
+            loaders_made_in=internals.loaders_made_in(trainer),
+            epoch_over=internals.epoch_data_is_used_up(trainer),
+            next_epoch=self._epochs.total.started,
+            validation_due=not self._validated and trainer.training and internals.validation_follows(trainer),
+        )
 
-    def load(self, checkpoint: dict[str, Any], own: dict[str, Any] | None, saved_mesh: list[int]) -> None:
-        """Put this rank's state where Lightning will find it. ``own`` is None if the ranks now share the data otherwise."""
+    def load(self, checkpoint: dict[str, Any], section: Section, mesh: MeshSizes) -> None:
+        """Put this rank's state where Lightning will find it, or warn that it does not fit the run's ``mesh``."""
         loop = _fit_loop_state(checkpoint)
-        if own is None:
-            had_position = loop.pop("combined_loader", None)
-            now = ranks_text(self._trainer.strategy.device_mesh.shape)  # type: ignore[attr-defined]
-            rank_zero_warn(
-                f"The checkpoint holds state for each of {ranks_text(saved_mesh)}, which cannot be mapped onto {now}."
+        saved = section.own.loop if section.own is not None else None
+        if saved is None:
+            message = (
+                f"The checkpoint holds state for each of {section.describe_ranks()}, which cannot be mapped onto {ranks_text(mesh.shape)}."
                 " Weights, optimizers, schedulers and counters are restored, but random generators are not."
-                + " The data loaders start their epoch from its beginning."
-                * bool(had_position)
             )
+            if loop.pop("combined_loader", None):
+                message += " The data loaders start their epoch from its beginning."
+            rank_zero_warn(message)
             return
-        if own["loaders"]:
-            loop["combined_loader"] = copy.deepcopy(own["loaders"])
-        if own["datamodule"] is not None and self._datamodule_key() in checkpoint:
-            checkpoint[self._datamodule_key()] = own["datamodule"]
-        self._loaded = own
+        if saved.loaders:
+            loop["combined_loader"] = copy.deepcopy(saved.loaders)
+        if saved.datamodule is not None and self._datamodule_key() in checkpoint:
+            checkpoint[self._datamodule_key()] = saved.datamodule
+        self._loaded = saved
 
     def prepare_loader(self, loader: object) -> None:
         if not self._trainer.training:
@@ -102,15 +108,16 @@ class Resume:
         # Lightning starts the first iterator before it tells the sampler the epoch.
         internals.set_sampler_epoch(loader, self._epochs.current.processed)
         if self._epochs.current.processed != self._prepared_in:
-            self._prepared_in, self._orders = self._epochs.current.processed, []
+            self._prepared_in = self._epochs.current.processed
+            self._orders = []
             self._sampler_patches.close()
         index = len(self._orders)
         self._orders.append(None)
 
         def draw_order() -> None:
-            saved = self._loaded["orders"] if self._loaded and not self._loaded["epoch_over"] else []
-            if index < len(saved) and saved[index]:
-                self._apply(saved[index], [loader])
+            saved = self._loaded.orders if self._loaded and not self._loaded.epoch_over else []
+            if index < len(saved) and (state := saved[index]):
+                self._apply(state, [loader])
             self._orders[index] = self._capture([loader])
 
         for sampler in internals.samplers(loader):
@@ -121,7 +128,8 @@ class Resume:
         return [loader for loader in internals.train_loaders(self._trainer) if hasattr(loader, "load_state_dict")]
 
     def _not_starting_loaders(self) -> AbstractContextManager[None]:
-        return internals.with_train_loaders(self._trainer, list(map(Unstarted, internals.train_loaders(self._trainer))))
+        unstarted = [UnstartedLoader(loader) for loader in internals.train_loaders(self._trainer)]
+        return internals.with_train_loaders(self._trainer, unstarted)
 
     def set_up_loaders(self, original: Callable[[], None]) -> None:
         with self._unstarted:
@@ -129,19 +137,20 @@ class Resume:
 
     def before_loaders_start(self) -> None:
         """After an epoch's end, the loaders are started in `start_epoch` and nowhere else."""
-        loaded, self._is_set_up = None if self._is_set_up else self._loaded, True
-        if loaded and loaded.get("loaders_made_in", -1) >= 0:
-            self._unstarted.callback(internals.set_loaders_made_in, self._trainer, loaded["loaders_made_in"])
-        if loaded and loaded["epoch_over"]:
+        loaded = None if self._is_set_up else self._loaded
+        self._is_set_up = True
+        if loaded and loaded.loaders_made_in >= 0:
+            self._unstarted.callback(internals.set_loaders_made_in, self._trainer, loaded.loaders_made_in)
+        if loaded and loaded.epoch_over:
             limit = self._trainer.limit_train_batches
-            for loader, state in zip(self._stateful_loaders(), loaded["loaders"] or (), strict=False):
+            for loader, state in zip(self._stateful_loaders(), loaded.loaders or (), strict=False):
                 restore_after_epoch(loader, state, is_limited=isinstance(limit, int) or limit < 1)
             self._unstarted.enter_context(self._not_starting_loaders())
 
-    def _capture(self, loaders: list[Any]) -> dict[str, Any]:
+    def _capture(self, loaders: Sequence[object]) -> dict[str, Any]:
         return {**_random_state(self._device), "generators": [g.get_state() for g in _generators(loaders)]}
 
-    def _apply(self, state: dict[str, Any], loaders: list[Any]) -> None:
+    def _apply(self, state: dict[str, Any], loaders: Sequence[object]) -> None:
         _set_random_state(state, self._device)
         for generator, saved in zip(_generators(loaders), state["generators"], strict=False):
             generator.set_state(saved.clone())
@@ -149,27 +158,28 @@ class Resume:
     def on_train_start(self) -> None:
         if self._trainer.ckpt_path is not None:
             internals.mark_step_saved(self._trainer)
-        if self._loaded and self._loaded["epoch_over"]:
+        if self._loaded and self._loaded.epoch_over:
             self._restore_random_state()
 
-    def start_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
-        trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
-        if not (self._loaded and self._loaded["epoch_over"] and trainer.current_epoch >= self._loaded["next_epoch"]):
-            return original(fetcher)
+    def start_epoch(self, original: Callable[[Iterable[object]], None], fetcher: Iterable[object]) -> None:
+        trainer = self._trainer
+        if not (self._loaded and self._loaded.epoch_over and trainer.current_epoch >= self._loaded.next_epoch):
+            original(fetcher)
+            return
         # The unbroken run starts its iterator here, which draws a seed. Lightning may not, and if the loader has no
         # length, it keeps the finished epoch's batch count.
         loaders = internals.train_loaders(trainer)
-        loop.batch_progress.reset_on_run()
+        trainer.fit_loop.epoch_loop.batch_progress.reset_on_run()
         # With `max_steps`, it also counts the finished epoch a second time, which would shift every later shuffle.
         progress = self._epochs
-        progress.total.processed, progress.current.processed = progress.total.completed, progress.current.completed
+        progress.total.processed = progress.total.completed
+        progress.current.processed = progress.current.completed
         for loader in loaders:
             internals.set_sampler_epoch(loader, progress.current.processed)
         with self._not_starting_loaders():
             original(fetcher)
         iter(fetcher)
-        self._loaded = {"random": self._capture(loaders), "orders": [], "epoch_over": False, "validation_due": False}
-        return None
+        self._loaded = LoopState(random=self._capture(loaders))
 
     def before_fetch(self) -> None:
         if self._loaded:
@@ -185,8 +195,8 @@ class Resume:
     def _restore_random_state(self) -> None:
         assert self._loaded is not None
         # Lightning skips a validation that was due right after the save. Its loaders would each have drawn a seed.
-        loaders = internals.validation_loaders(self._trainer) if self._loaded["validation_due"] else []
-        self._apply(self._loaded["random"], internals.train_loaders(self._trainer))
+        loaders = internals.validation_loaders(self._trainer) if self._loaded.validation_due else []
+        self._apply(self._loaded.random, internals.train_loaders(self._trainer))
         for loader in loaders:
             if isinstance(loader, DataLoader) and loader.generator is None:
                 torch.empty((), dtype=torch.int64).random_()

@@ -1,4 +1,4 @@
-"""Saving for a Trainer: whether a save may go ahead, and what ``ModelCheckpoint`` does after it."""
+"""A Trainer's saves and loads: whether a save may go ahead, and what ``ModelCheckpoint`` does after it."""
 
 from typing import Any
 
@@ -6,16 +6,16 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from torch import Tensor, nn
 
-from lightning_hsdp.checkpoint.format.layout import SECTION
 from lightning_hsdp.checkpoint.opening import require_lightning_checkpoint
+from lightning_hsdp.checkpoint.participants import Participants
 from lightning_hsdp.checkpoint.plugin import CheckpointPlugin
 from lightning_hsdp.checkpoint.saver import Saver
+from lightning_hsdp.checkpoint.schema import MeshSizes, RankState, Section
 from lightning_hsdp.checkpoint.storage.integrity import FORMAT
 from lightning_hsdp.config.settings import Settings
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.engine.unsharding import FormerModel
 from lightning_hsdp.job import Job
-from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.parallel import parameter_mesh
 from lightning_hsdp.support.messages import listed, rank_zero_warn
 from lightning_hsdp.trainer import internals
@@ -27,13 +27,22 @@ class Saving:
     """A run's saves, links and removals, and the load that starts it."""
 
     def __init__(self, trainer: Trainer, job: Job, resume: Resume, settings: Settings) -> None:
-        self._trainer, self._job, self._resume, self._saver = trainer, job, resume, job.checkpoints.saver
+        self._trainer = trainer
+        self._job = job
+        self._resume = resume
+        self._saver = job.checkpoints.saver
         self._async = settings.async_save
-        self.has_trained = self.has_failed = self.is_over = self._refused = False
+        # The run sets these as it goes.
+        self.has_trained = False
+        self.has_failed = False
+        self.is_over = False
         self.unsharded: FormerModel | None = None
-        # By path, for the saves of the latest step: whether each has only the weights, and those that have older ones.
+        # Whether the latest save was refused.
+        self._refused = False
+        # The step of the latest save, and for each path that was saved in it, whether it has only the weights.
         self._step = -1
         self._saved: dict[str, bool] = {}
+        # The paths whose weights have changed since, in the same step.
         self._outdated: set[str] = set()
         if trainer.state.fn == TrainerFn.FITTING and trainer.checkpoint_callbacks:
             _warn_of_missed_uploads(trainer, settings.state_dict_type == "sharded", settings.async_save)
@@ -44,6 +53,7 @@ class Saving:
         return not self.is_over and self._trainer.state.status == TrainerStatus.RUNNING
 
     def _objection(self, model: ShardedModel | FormerModel | None) -> str | None:
+        """Wait for all ranks at a barrier, and return why they must not save, if there is a reason."""
         if not self._job.barriers.before_save(model is not None and model.is_in_training_batch):
             return "a checkpoint takes every rank, and only some have stopped here"
         if self._trainer.interrupted and not (self.has_trained or self.has_failed):
@@ -51,24 +61,44 @@ class Saving:
             return "the exception came before any training in this run, so earlier checkpoints hold more"
         if model is None:
             return "the model has not been set up"
-        reasons = self._job.topology.world.gather(model.unsafe_to_save_because) if self._trainer.interrupted else []
+        if not self._trainer.interrupted:
+            return None
+        reasons = self._job.topology.world.gather(model.unsafe_to_save_because)
         return next(filter(None, reasons), None)
 
     def save(self, checkpoint: dict[str, Any], path: str, plugin: CheckpointPlugin) -> None:
-        """After a refusal, ``ModelCheckpoint`` goes on as if it had saved, so its links and removals are skipped too."""
+        """Save on all ranks, or warn why not.
+
+        After a refusal, ``ModelCheckpoint`` goes on as if it had saved, so its links and removals are skipped too.
+        """
         model = ShardedModel.of(self._trainer.lightning_module) or self.unsharded
         reason = self._objection(model)
         self._refused = reason is not None
         if reason or model is None:
             rank_zero_warn(f"{path} was not saved: {reason}.")
             return
-        own = self._resume.own_state(checkpoint) if "optimizer_states" in checkpoint else {}
-        checkpoint = {**checkpoint, SECTION: {"models": huggingface.describe(model.module), "own": own}}
-        self._job.checkpoints.save(checkpoint, path, {"": model}, self._trainer.optimizers, self._may_be_async, plugin)
+        self.write(checkpoint, path, model, self._job.checkpoints.all_ranks, plugin)
         if self._step != self._trainer.global_step:
-            self._step, self._saved = self._trainer.global_step, {}
+            self._step = self._trainer.global_step
+            self._saved = {}
         self._saved[path] = "optimizer_states" not in checkpoint
         self._outdated.discard(path)
+
+    def write(
+        self,
+        checkpoint: dict[str, Any],
+        path: str,
+        model: ShardedModel | FormerModel,
+        participants: Participants,
+        plugin: CheckpointPlugin,
+    ) -> None:
+        """Add the Trainer's part of the section, and save. All participants make this call, and no other rank is needed."""
+        loop = self._resume.loop_state(checkpoint) if "optimizer_states" in checkpoint else None
+        section = Section(models=huggingface.describe(model.module), own=RankState(loop=loop))
+        optimizers = self._trainer.optimizers
+        self._job.checkpoints.save(
+            checkpoint, section, path, {"": model}, optimizers, participants, self._may_be_async, plugin
+        )
 
     def outdate_this_steps_saves(self) -> None:
         if self._step == self._trainer.global_step:
@@ -93,37 +123,41 @@ class Saving:
             self._saver.remove(path, self._async and self._may_be_async, plugin)
 
     def load(self, path: str, weights_only: bool | None, plugin: CheckpointPlugin) -> dict[str, Any]:
-        job, fitting = self._job, self._trainer.state.fn == TrainerFn.FITTING
+        """Read the checkpoint on all ranks. Lightning then calls the strategy to load the weights and the optimizers."""
+        job = self._job
+        is_fitting = self._trainer.state.fn == TrainerFn.FITTING
         mesh = parameter_mesh(job.topology, job.options)
-        checkpoint = require_lightning_checkpoint(job.checkpoints.load(path, weights_only, mesh, fitting, plugin), path)
-        section = checkpoint.get(SECTION, {})
-        if "own" in section and "optimizer_states" in checkpoint and "fabric" not in section:
-            self._resume.load(checkpoint, section["own"], section["mesh"])
+        checkpoint = job.checkpoints.load(path, weights_only, mesh, is_fitting, plugin)
+        require_lightning_checkpoint(checkpoint, path)
+        section = Section.of(checkpoint)
+        is_from_a_trainers_run = section.mesh is not None and section.fabric is None
+        if is_fitting and is_from_a_trainers_run and "optimizer_states" in checkpoint:
+            self._resume.load(checkpoint, section, MeshSizes.of(job.topology.mesh))
         return checkpoint
 
 
 def save_without_run(
     checkpoint: dict[str, Any], path: str, module: nn.Module, sharded: bool, is_first: bool, plugin: CheckpointPlugin
 ) -> None:
-    """After ``strategy.connect(module)`` alone, or where other processes ran. Another Trainer may have sharded it."""
+    """Save after only ``strategy.connect(module)``, or where other processes ran. Another Trainer may have sharded it."""
     if empty := [key for key, value in checkpoint["state_dict"].items() if isinstance(value, Tensor) and value.is_meta]:
         raise RuntimeError(
             f"A checkpoint needs values, but these tensors are on the meta device: {listed(empty)}."
             " Save it once a Trainer has run the model."
         )
-    section = {"format": FORMAT, "optimizer_params": [], "models": huggingface.describe(module), "own": {}}
-    checkpoint = {**checkpoint, SECTION: section}
+    checkpoint = dict(checkpoint)
+    Section(format=FORMAT, optimizer_params=[], models=huggingface.describe(module)).store_in(checkpoint)
     if (model := ShardedModel.of(module)) is not None:
         world = model.topology.world
-        saver = Saver(world, world, model.topology.device, model.coordinator.serving)
+        saver = Saver(Participants.all_ranks(model.topology, world), model.topology.device, model.coordinator.serving)
         saver.save(checkpoint, world.first(path), sharded, background=False, plugin=plugin)
     elif is_first:
-        Saver(HostGroup(), HostGroup()).save(checkpoint, path, sharded, background=False, plugin=plugin)
+        Saver().save(checkpoint, path, sharded, background=False, plugin=plugin)
 
 
 def remove_without_run(path: str, is_first: bool, plugin: CheckpointPlugin) -> None:
     if is_first:
-        Saver(HostGroup(), HostGroup()).remove(path, background=False, plugin=plugin)
+        Saver().remove(path, background=False, plugin=plugin)
 
 
 def _warn_of_missed_uploads(trainer: Trainer, sharded: bool, in_background: bool) -> None:

@@ -21,7 +21,10 @@ class Faults:
     """Counts calls, and picks those that fail: one, or all from that one on."""
 
     def __init__(self):
-        self.calls, self._at, self._lasts, self._lock = [], None, False, threading.Lock()
+        self.calls = []
+        self._at = None
+        self._lasts = False
+        self._lock = threading.Lock()
 
     def strikes(self, call):
         with self._lock:
@@ -32,7 +35,9 @@ class Faults:
 
     @contextmanager
     def at(self, call, lasts=False):
-        self.calls, self._at, self._lasts = [], call, lasts
+        self.calls = []
+        self._at = call
+        self._lasts = lasts
         try:
             yield
         finally:
@@ -80,7 +85,8 @@ def mounted_bucket():
 class Hadoop(fsspec.AbstractFileSystem):
     """A file shows as it grows and has no `commit`, a rename replaces nothing, and the URL must name the host."""
 
-    protocol, root_marker = "hadoop", "/"
+    protocol = "hadoop"
+    root_marker = "/"
 
     def __init__(self, host=None, **options):
         super().__init__(**options)
@@ -143,8 +149,10 @@ class Blob(AbstractBufferedFile):
 class Azure(fsspec.AbstractFileSystem):
     """As in adlfs, closing a file publishes it whatever `autocommit` is, and `discard` does nothing."""
 
-    protocol, async_impl = "azure", True
-    blobs, faults = {}, Faults()
+    protocol = "azure"
+    async_impl = True
+    blobs = {}
+    faults = Faults()
 
     def request(self, name):
         if self.faults.strikes(name):
@@ -197,10 +205,12 @@ fsspec.register_implementation("azure", Azure, clobber=True)
 @contextmanager
 def s3_on_loopback():
     """Yields a bucket's URL, and faults that answer a request with 403."""
-    s3fs, moto = pytest.importorskip("s3fs"), pytest.importorskip("moto.moto_server.werkzeug_app")
+    s3fs = pytest.importorskip("s3fs")
+    moto = pytest.importorskip("moto.moto_server.werkzeug_app")
     from werkzeug.serving import make_server
 
-    faults, app = Faults(), moto.DomainDispatcherApplication(moto.create_backend_app)
+    faults = Faults()
+    app = moto.DomainDispatcherApplication(moto.create_backend_app)
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
 
     def front(request, respond):

@@ -47,17 +47,20 @@ class Momentum(torch.optim.Optimizer):
         with torch.enable_grad():
             closure()
         for param in self.param_groups[0]["params"]:
-            state, grad = self.state[param], part(param.grad)
+            state = self.state[param]
+            grad = part(param.grad)
             assert not any(isinstance(value, DTensor) for value in state.values())
             if self.form == "shard":
-                update = state["exp_avg"] = 0.9 * state.get("exp_avg", 0) + grad
+                state["exp_avg"] = 0.9 * state.get("exp_avg", 0) + grad
+                update = state["exp_avg"]
             elif self.form == "whole":
                 state["past"] = 0.9 * state.get("past", 0) + whole(param.grad)
                 update = grad / (1 + state["past"].norm())
             else:  # Flat, with a number for each shard, as quantized state is.
                 state["exp_avg"] = 0.9 * state.get("exp_avg", 0) + grad.reshape(1, 1, -1)
                 state["seen"] = [*state.get("seen", []), grad.square().sum().item()]
-                self.param_groups[0]["most"] = most = max(self.param_groups[0].get("most", 0), *state["seen"])
+                most = max(self.param_groups[0].get("most", 0), *state["seen"])
+                self.param_groups[0]["most"] = most
                 update = state["exp_avg"].view_as(grad) / (1 + sum(state["seen"]) + most * param.ndim)
             part(param).sub_(update, alpha=0.1)
 
@@ -144,7 +147,8 @@ class Queue(IterableDataset):
     """Each epoch takes the next three items, which are then gone."""
 
     def __init__(self, start, eager):
-        self.items, self.eager = itertools.count(start), eager
+        self.items = itertools.count(start)
+        self.eager = eager
 
     def __iter__(self):
         taken = itertools.islice(self.items, 3)
@@ -179,11 +183,13 @@ class Resuming(OwnLoader):
     left = 3
 
     def __iter__(self):
-        left, self.left = self.left, 3
+        left = self.left
+        self.left = 3
         yield from itertools.islice(super().__iter__(), left)
 
     def load_state_dict(self, state):
-        self.position, self.left = state["position"], -state["position"] % 3
+        self.position = state["position"]
+        self.left = -state["position"] % 3
 
 
 class Recording(Net):
@@ -303,7 +309,8 @@ def test_a_logger_that_would_miss_checkpoints_says_so(options):
 
 
 def saved_after_connect(device, kind):
-    model, options = Net(1), {"state_dict_type": kind}
+    model = Net(1)
+    options = {"state_dict_type": kind}
     for name in ("plain.ckpt", "sharded.ckpt"):
         trainer = staying_sharded(device, options=options)
         trainer.strategy.connect(model)

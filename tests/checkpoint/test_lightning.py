@@ -37,9 +37,11 @@ def test_model_checkpoint_keeps_the_files_that_it_keeps_under_ddp(kind, async_sa
     def body():
         def train(make, folder):
             callbacks = [ModelCheckpoint(f"{folder}/{name}", **settings) for name, settings in SETTINGS.items()]
-            callbacks[2]._every_n_epochs, callbacks[2]._every_n_train_steps = 0, 1
+            callbacks[2]._every_n_epochs = 0
+            callbacks[2]._every_n_train_steps = 1
             callbacks[1].__class__ = type("Link", (ModelCheckpoint,), {})
-            trainer, model = make(callbacks=callbacks, max_epochs=4), Scored()
+            trainer = make(callbacks=callbacks, max_epochs=4)
+            model = Scored()
             trainer.fit(model, loader(batches(1)), loader(batches(1)))
             test = trainer.test(model, loader(batches(1)), ckpt_path="best", verbose=False)
             last = trainer.predict(model, loader(batches(1)), ckpt_path="last")
@@ -52,7 +54,8 @@ def test_model_checkpoint_keeps_the_files_that_it_keeps_under_ddp(kind, async_sa
     for name in SETTINGS:
         assert sorted(os.listdir(f"ours/{name}")) == sorted(os.listdir(f"ddp/{name}"))
         for file in os.listdir(f"ddp/{name}"):
-            ours, theirs = read_checkpoint(f"ours/{name}/{file}"), torch.load(f"ddp/{name}/{file}")
+            ours = read_checkpoint(f"ours/{name}/{file}")
+            theirs = torch.load(f"ddp/{name}/{file}")
             assert set(ours) - {"hsdp"} == set(theirs)
             assert ours["global_step"] == theirs["global_step"]
             assert_close(dict(ours["state_dict"]), dict(theirs["state_dict"]))
@@ -77,7 +80,8 @@ class Editing(Net):
 
     def on_load_checkpoint(self, checkpoint):
         state = checkpoint["state_dict"]
-        state["head.weight"], state["head.bias"] = state.pop("renamed") * 3, torch.arange(11.0)
+        state["head.weight"] = state.pop("renamed") * 3
+        state["head.bias"] = torch.arange(11.0)
         self.mine = checkpoint["mine"]
 
 
@@ -107,7 +111,8 @@ def test_hooks_edit_what_is_saved_and_loaded(device, kind):
 
 def test_a_shard_that_would_be_saved_in_part_is_refused(kind):
     def body():
-        trainer, model = hsdp("cpu", 2, {"state_dict_type": kind, **STAY_SHARDED}), Net()
+        trainer = hsdp("cpu", 2, {"state_dict_type": kind, **STAY_SHARDED})
+        model = Net()
         fit(trainer, model, 1)
         own = distribute_tensor(torch.ones(4), model.head.weight.device_mesh, model.head.weight.placements)
         model.on_save_checkpoint = lambda checkpoint: checkpoint.update(x=SimpleNamespace(w=own))
@@ -142,7 +147,9 @@ def test_checkpoints_load_into_the_plain_module(kind):
 def test_a_background_save_holds_its_own_step_and_does_not_stop_training(device, kind):
     class Counting(L.Callback):
         def __init__(self):
-            self.steps, self.seen, self.release = [], {}, threading.Event()
+            self.steps = []
+            self.seen = {}
+            self.release = threading.Event()
 
         def state_dict(self):
             return {"steps": self.steps}
@@ -160,7 +167,8 @@ def test_a_background_save_holds_its_own_step_and_does_not_stop_training(device,
                 self.release.set()
 
     def body():
-        counting, create = Counting(), Location.create
+        counting = Counting()
+        create = Location.create
         Location.create = lambda *args: counting.release.wait(60) and create(*args)
         options = {"state_dict_type": kind, "async_save": True}
         fit(hsdp(device, 2, options, callbacks=[counting], enable_checkpointing=False), Net(width=96))

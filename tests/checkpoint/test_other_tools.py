@@ -28,10 +28,8 @@ class Grouped(Net):
         self.groups = groups
 
     def configure_optimizers(self):
-        late, early = (
-            [*self.head.parameters(), *self.blocks[2].parameters()],
-            [*self.blocks[1].parameters(), *self.blocks[0].parameters(), *self.embed.parameters()],
-        )
+        late = [*self.head.parameters(), *self.blocks[2].parameters()]
+        early = [*self.blocks[1].parameters(), *self.blocks[0].parameters(), *self.embed.parameters()]
         if self.groups == 1:
             return torch.optim.Adam(late + early, 0.01)
         return torch.optim.Adam([{"params": late, "lr": 0.02}, {"params": early}], 0.01)
@@ -105,7 +103,9 @@ def write_fixture(kind):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*/*.ckpt")), ids=lambda path: f"{path.parent.name}-{path.stem}")
+@pytest.mark.parametrize(
+    "path", sorted(FIXTURES.glob("torch-*/*.ckpt")), ids=lambda path: f"{path.parent.name}-{path.stem}"
+)
 def test_checkpoints_of_format_1_resume_whichever_torch_wrote_them(path):
     def make(seed=0):
         return Net(seed, tied=True, scalar=True, optimizer="adamw")

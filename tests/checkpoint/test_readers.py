@@ -27,13 +27,15 @@ from tests.support import Net, assert_equal, fit, hsdp, rank, weights
 
 def test_a_running_save_survives_a_reader_and_another_save_in_its_process(kind, monkeypatch):
     save(1, "run/1.ckpt", kind)
-    writing, may_end, seal = threading.Event(), threading.Event(), integrity.ChecksumWriter.write_footer
+    writing = threading.Event()
+    may_end = threading.Event()
+    write_footer = integrity.ChecksumWriter.write_footer
 
     def slowly(*args, **kwargs):
         if threading.current_thread() is background:
             writing.set()
             assert may_end.wait(60)
-        seal(*args, **kwargs)
+        write_footer(*args, **kwargs)
 
     monkeypatch.setattr(integrity.ChecksumWriter, "write_footer", slowly)
     (background := threading.Thread(target=save, args=(2, "run/2.ckpt", kind))).start()
@@ -104,8 +106,8 @@ def test_nodes_with_different_files_under_one_name_are_told():
     shutil.copy("0.ckpt", "last.ckpt")
 
     def body():
-        held = Location.kept_open
-        Location.kept_open = lambda _, until: held(Location.of(f"{rank()}.ckpt"), until)
+        kept_open = Location.kept_open
+        Location.kept_open = lambda _, until: kept_open(Location.of(f"{rank()}.ckpt"), until)
         with pytest.raises(OSError, match="they find different files at .*last.ckpt"):
             fit(hsdp("cpu"), Net(), ckpt_path="last.ckpt")
 
@@ -189,7 +191,8 @@ def test_s3_takes_one_request_for_a_file_of_many_pieces():
 
 def test_a_save_drops_the_uploads_that_a_killed_job_began_for_its_path(kind):
     with storage("s3") as (root, _):
-        files, bucket = fsspec.filesystem("s3"), root[5:]
+        files = fsspec.filesystem("s3")
+        bucket = root[5:]
         for key in ("last.ckpt", "last.ckpt/__1_abc.distcp", "last.ckpt.bak", "other.ckpt"):
             files.call_s3("create_multipart_upload", Bucket=bucket, Key=key)
         save(1, f"{root}/last.ckpt", kind)

@@ -55,10 +55,8 @@ class Stream(IterableDataset):
 def train(device, options, make_loader, saves, path=None, **arguments):
     callbacks = [ModelCheckpoint("run", "{step}", save_top_k=-1, **saves)] if path is None else []
     arguments = {"max_epochs": 2, "use_distributed_sampler": True, "enable_checkpointing": path is None, **arguments}
-    trainer, model = (
-        staying_sharded(device, None, options, callbacks=callbacks, **arguments),
-        Noisy(0 if path is None else 100),
-    )
+    trainer = staying_sharded(device, None, options, callbacks=callbacks, **arguments)
+    model = Noisy(0 if path is None else 100)
     trainer.fit(model, make_loader(), DataLoader(PAIRS, 6), ckpt_path=path)
     scaler = trainer.precision_plugin.state_dict()
     return weights(model), moments(trainer), trainer.optimizers[0].param_groups[0]["lr"], trainer.global_step, scaler
@@ -73,7 +71,8 @@ def shuffled():
 @pytest.mark.essential
 def test_resuming_mid_epoch_is_bit_equal(device, kind, async_save):
     def body():
-        options, saves = {"state_dict_type": kind, "async_save": async_save}, {"every_n_train_steps": 1}
+        options = {"state_dict_type": kind, "async_save": async_save}
+        saves = {"every_n_train_steps": 1}
         unbroken = train(device, options, shuffled, saves, precision="16-mixed")
         assert_equal(train(device, options, shuffled, saves, "run/step=4.ckpt", precision="16-mixed"), unbroken)
 
@@ -138,13 +137,15 @@ def test_any_mesh_loads_exact_weights_and_moments(device, kind):
         return Net(seed=rank() + 1, tied=True, scalar=True, unused=True, optimizer="adamw")
 
     def save():
-        trainer, model = staying_sharded(device, 2, {"state_dict_type": kind}), make()
+        trainer = staying_sharded(device, 2, {"state_dict_type": kind})
+        model = make()
         fit(trainer, model)
         trainer.save_checkpoint("saved.ckpt")
         return weights(model), moments(trainer)
 
     def load(shard_size):
-        trainer, model = staying_sharded(device, shard_size), make()
+        trainer = staying_sharded(device, shard_size)
+        model = make()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             fit(trainer, model, ckpt_path="saved.ckpt")
@@ -170,7 +171,8 @@ def test_optimizer_state_follows_names_when_the_order_differs(kind):
     def body():
         states = []
         for order, path in ((rank(), None), (7, "saved.ckpt")):
-            trainer, model = staying_sharded("cpu", 2, {"state_dict_type": kind}), Shuffled()
+            trainer = staying_sharded("cpu", 2, {"state_dict_type": kind})
+            model = Shuffled()
             model.order = order
             fit(trainer, model, ckpt_path=path)
             trainer.save_checkpoint("saved.ckpt")

@@ -20,7 +20,6 @@ from lightning_hsdp import read_checkpoint
 from lightning_hsdp.checkpoint.saver import Saver
 from lightning_hsdp.checkpoint.storage import commit, fetching, integrity
 from lightning_hsdp.checkpoint.storage.location import Location
-from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.trainer.last import find_last
 from tests.ranks import launch, run
 from tests.support import Net, assert_equal, batches, fit, loader, rank, staying_sharded, weights
@@ -32,7 +31,7 @@ def state(step):
 
 
 def save(step, path, kind):
-    Saver(HostGroup(), HostGroup()).save(state(step), str(path), kind == "sharded", background=False)
+    Saver().save(state(step), str(path), kind == "sharded", background=False)
 
 
 def last_step(run):
@@ -47,7 +46,8 @@ def last_step(run):
 @contextmanager
 def interrupting(stage, interrupt):
     """Call ``interrupt`` at one of the moments around a file operation. Yields the list of moments passed."""
-    passed, turn = [], threading.RLock()  # Files are removed side by side, but a kill would stop every thread.
+    passed = []
+    turn = threading.RLock()  # Files are removed side by side, but a kill would stop every thread.
 
     def moment():
         passed.append(None)
@@ -78,7 +78,7 @@ def disk_full():
 
 def top_one_with_link(step, folder, kind):
     """What ModelCheckpoint(save_last="link") asks for, in its order."""
-    saver = Saver(HostGroup(), HostGroup())
+    saver = Saver()
     saver.save(state(step), f"{folder}/{step}.ckpt", kind == "sharded", False)
     saver.remove(f"{folder}/{step - 1}.ckpt", False)
     saver.link(f"{folder}/{step}.ckpt", f"{folder}/last.ckpt", False)
@@ -100,9 +100,11 @@ SCENARIOS = {
 @pytest.mark.slow
 def test_dying_at_any_stage_leaves_the_old_or_the_new_checkpoint(kind, scenario):
     """A copy of the folder at each stage is what a kill would leave. The error raised there tests the clean-up."""
-    write, outcomes = SCENARIOS[scenario], set()
+    write = SCENARIOS[scenario]
+    outcomes = set()
     for stage in itertools.count(1):
-        failed, killed = f"failed-{stage}", f"killed-{stage}"
+        failed = f"failed-{stage}"
+        killed = f"killed-{stage}"
         write(1, failed, kind)
 
         def die(failed=failed, killed=killed):
@@ -129,7 +131,8 @@ def test_dying_at_any_stage_leaves_the_old_or_the_new_checkpoint(kind, scenario)
 def test_a_failed_write_on_one_rank_raises_on_all_and_harms_nothing(kind, async_save):
     class FullDisk:
         def __init__(self, file):
-            self.file, self.room = file, 5000
+            self.file = file
+            self.room = 5000
 
         def write(self, data):
             self.room -= len(data)
@@ -229,7 +232,8 @@ def test_bad_checkpoints_fail_on_every_rank_before_any_weight_changes(kind):
     torch.save([1], "list.ckpt")
 
     def body():
-        trainer, model = staying_sharded("cpu", 2, {"state_dict_type": kind}), Net()
+        trainer = staying_sharded("cpu", 2, {"state_dict_type": kind})
+        model = Net()
         trainer.fit(model, loader(batches(1)))
         trainer.save_checkpoint("bad.ckpt")
         file = files_of(Path("bad.ckpt"))[-2 if kind == "sharded" else 0]
@@ -271,9 +275,10 @@ class Trap:
 def test_no_part_of_a_checkpoint_runs_code(kind, place):
     checkpoint = state(1)
     {"meta": checkpoint, "item": checkpoint["state_dict"], "rank": checkpoint["hsdp"]["own"]}[place]["trap"] = Trap()
-    Saver(HostGroup(), HostGroup()).save(checkpoint, "saved.ckpt", True, False) if kind == "sharded" else torch.save(
-        checkpoint, "saved.ckpt"
-    )
+    if kind == "sharded":
+        Saver().save(checkpoint, "saved.ckpt", is_sharded=True, background=False)
+    else:
+        torch.save(checkpoint, "saved.ckpt")
     with pytest.raises(pickle.UnpicklingError, match=r"mkdir.*add_safe_globals.*weights_only=False"):
         read_checkpoint("saved.ckpt")
     assert not Path("sprung").exists()
@@ -291,7 +296,8 @@ def test_the_index_cannot_run_code():
 
 def test_each_shard_is_written_once_and_by_all_replicas_in_turn():
     def body():
-        trainer, model = staying_sharded("cpu", 2, {"state_dict_type": "sharded"}), Net(width=256)
+        trainer = staying_sharded("cpu", 2, {"state_dict_type": "sharded"})
+        model = Net(width=256)
         fit(trainer, model, 1)
         trainer.save_checkpoint("saved.ckpt")
         return sum(param.numel() for param in model.parameters())

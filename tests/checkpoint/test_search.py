@@ -134,8 +134,8 @@ def test_every_rank_hears_of_an_error_in_the_search():
             failing_disk(os.path.abspath("run/last")) as faults,
             pytest.raises(OSError, match="the storage has failed"),
         ):
-            trainer.callbacks.append(LambdaCallback(setup=lambda *_, **__: held.enter_context(faults.at(1))))
-            with ExitStack() as held:
+            trainer.callbacks.append(LambdaCallback(setup=lambda *_, **__: cleanup.enter_context(faults.at(1))))
+            with ExitStack() as cleanup:
                 fit(trainer, Net(), ckpt_path="last")
 
     run(body, 2)

@@ -14,7 +14,6 @@ from lightning_hsdp import read_checkpoint
 from lightning_hsdp.checkpoint.saver import Saver
 from lightning_hsdp.checkpoint.storage import commit, fetching, integrity
 from lightning_hsdp.checkpoint.storage.location import Location
-from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.trainer.last import find_last
 from tests.checkpoint.storages import storage
 from tests.checkpoint.test_safety import SCENARIOS, last_step, save
@@ -25,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(is not whole|could not be cle
 
 def top_one(step, folder, kind):
     save(step, f"{folder}/last-v{step}.ckpt", kind)
-    Saver(HostGroup(), HostGroup()).remove(f"{folder}/last-v{step - 1}.ckpt", False)
+    Saver().remove(f"{folder}/last-v{step - 1}.ckpt", False)
 
 
 WRITES = {**SCENARIOS, "next version": top_one}
@@ -77,12 +76,14 @@ CASES = [
 @pytest.mark.parametrize(("name", "scenario", "kind"), CASES)
 @pytest.mark.usefixtures("without_disk_waits")
 def test_a_save_survives_any_failing_call(name, scenario, kind):
-    write, found = WRITES[scenario], set()
+    write = WRITES[scenario]
+    found = set()
     with storage(name) as (root, faults):
         trainer = L.Trainer(accelerator="cpu", logger=False, callbacks=[ModelCheckpoint(root, save_last=True)])
 
         def attempt(label, outcome):
-            trainer.checkpoint_callback.dirpath = folder = f"{root}/{label}"
+            folder = f"{root}/{label}"
+            trainer.checkpoint_callback.dirpath = folder
             write(1, folder, kind)
             succeeded = outcome(lambda: write(2, folder, kind) or True)
             found.add(step := last_step(trainer))
@@ -130,14 +131,15 @@ def test_removing_leaves_nothing(name, kind):
         warnings.simplefilter("error", UserWarning)
         for step in (1, 2):
             save(step, f"{root}/run/[best].ckpt", kind)
-        Saver(HostGroup(), HostGroup()).remove(f"{root}/run/[best].ckpt", False)
+        Saver().remove(f"{root}/run/[best].ckpt", False)
         folder = Location.of(f"{root}/run")
         assert not commit.names_in(folder) and not (folder / commit.STAGING).names()
 
 
 def test_a_node_waits_for_what_nfs_has_cached_as_missing(monkeypatch):
     save(1, "saved.ckpt", "full")
-    now, stat = [0.0], os.stat
+    now = [0.0]
+    stat = os.stat
     monkeypatch.setattr(fetching.time, "monotonic", lambda: now[0])
     monkeypatch.setattr(fetching.time, "sleep", lambda seconds: now.__setitem__(0, now[0] + seconds))
     monkeypatch.setattr(os, "stat", lambda path, **more: stat(path if now[0] > 60 else f"{path}?", **more))

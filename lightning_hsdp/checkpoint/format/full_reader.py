@@ -1,6 +1,7 @@
 """Reading the full format, and anyone's checkpoint file."""
 
 import io
+import itertools
 import os
 import shutil
 import socket
@@ -17,9 +18,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_hsdp._torch.tensors import tree_leaves
 from lightning_hsdp.checkpoint.format.fabric import from_fabric_state
-from lightning_hsdp.checkpoint.format.full_writer import PACKED
-from lightning_hsdp.checkpoint.format.layout import SECTION, KeyPath, item_key, rewrite
+from lightning_hsdp.checkpoint.format.layout import KeyPath, item_key, rewrite
 from lightning_hsdp.checkpoint.plugin import CheckpointPlugin
+from lightning_hsdp.checkpoint.schema import PackedRanks, Section, format_of
 from lightning_hsdp.checkpoint.storage import integrity
 from lightning_hsdp.checkpoint.storage.integrity import ReportProgress, silently
 from lightning_hsdp.checkpoint.storage.location import Location
@@ -28,19 +29,24 @@ from lightning_hsdp.mesh.placement import ONE_RANKS_PART, box_along, is_split, s
 
 # Zip readers look this far from the end, so the footer lies there too.
 _TAIL = 2**16
-# The file is mapped anew once this many bytes of weights were handed out, which lets go of their pages.
+# The file is mapped anew once this many bytes of weights were handed out, which frees their pages.
 _REMAP_AFTER = 2**28
 
 
 class FullReader:
-    """It is mapped, so a rank reads only the rows that it takes. It is held open, so a later save cannot show through."""
+    """A checkpoint file.
+
+    The file is mapped, so a rank reads only the rows that it takes. It is kept open, so a later save changes nothing.
+    """
 
     file_count = 1
 
     def __init__(
         self, location: Location, copy: Location, weights_only: bool | None, until: ExitStack, plugin: CheckpointPlugin
     ) -> None:
-        self.location, self._weights_only = location, weights_only
+        """``copy`` is the file on a local disk, which for a URL is a download."""
+        self.location = location
+        self._weights_only = weights_only
         self._plugin = plugin
         self._file = replace(copy.kept_open(until), text=str(location))
         self.size = self._file.size()
@@ -61,19 +67,20 @@ class FullReader:
         checkpoint = self._read()
         if not isinstance(checkpoint, dict):
             raise ValueError(f"The file {self.location} is not a Lightning checkpoint: it holds no dict.")
-        integrity.check_format(checkpoint.get(SECTION, {}).get("format", 0), self.location)
+        integrity.check_format(format_of(checkpoint), self.location)
         return from_fabric_state(checkpoint)
 
-    def _read(self) -> Any:
+    def _read(self) -> object:
         if self._plugin.load is not None:
             return self._plugin.load(str(self.location), weights_only=self._weights_only)
         with self._file.open() as stream:
-            os.lseek(stream.fileno(), 0, os.SEEK_SET)  # On macOS, all who open a held file share one position.
+            os.lseek(stream.fileno(), 0, os.SEEK_SET)  # On macOS, all who open /dev/fd/N share one position.
         return integrity.load(self._file.path, self.location, self._weights_only, mmap=self._is_zip)
 
     def weights(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
         if self._state is None or self._handed_out > _REMAP_AFTER:
-            self._state, self._handed_out = self.outline()["state_dict"], 0
+            self._state = self.outline()["state_dict"]
+            self._handed_out = 0
         found = [(name, self._state[name]) for name in names]
         self._handed_out += sum(tensor.numel() * tensor.itemsize for _, tensor in found if isinstance(tensor, Tensor))
         return iter(found)
@@ -81,30 +88,35 @@ class FullReader:
     def load(
         self, mesh: DeviceMesh | None, rank: int | None, optimizers: bool, progress: ReportProgress = silently
     ) -> dict[str, Any]:
-        """Weights stay whole. Other tensors that were sharded, such as a callback's, become shards again."""
+        """Weights stay full tensors. Others that were sharded, such as a callback's, become shards again."""
         checkpoint = self.outline()
         if any(map(is_split, tree_leaves(checkpoint.get("state_dict", checkpoint)))):
             raise ValueError(f"The file {self.location} cannot be loaded. {ONE_RANKS_PART}")
-        section = checkpoint.get(SECTION, {})
-        if packed := section.pop(PACKED, None):
-            section["ranks"] = self._unpack(packed["bytes"], packed["starts"].tolist(), rank)
-        if mesh is None or not section.get("sharded"):
+        section = Section.of(checkpoint)
+        if section.packed_ranks is not None:
+            section.ranks = self._unpack(section.packed_ranks, rank)
+            section.packed_ranks = None
+            section.store_in(checkpoint)
+        splits = section.sharded
+        if mesh is None or not splits:
             return checkpoint
 
-        def reshard(path: KeyPath, value: Any) -> Any:
-            if isinstance(value, Tensor) and (key := item_key(path, section)) in section["sharded"]:
-                dim = section["sharded"][key]
-                # Lightning deep-copies callback state, and a copy of a view takes all of the storage behind it.
-                part = value[box_along(mesh, dim, value.shape)].to("cpu", copy=path[0] != "optimizer_states")
-                return sharded_along(mesh, dim, value.shape, part)
-            return value
+        def reshard(path: KeyPath, value: object) -> object:
+            if not isinstance(value, Tensor) or (key := item_key(path, section)) not in splits:
+                return value
+            # Lightning deep-copies callback state, and a copy of a view takes all of the storage behind it.
+            part = value[box_along(mesh, splits[key], value.shape)].to("cpu", copy=path[0] != "optimizer_states")
+            return sharded_along(mesh, splits[key], value.shape, part)
 
         return rewrite(checkpoint, reshard)
 
-    def _unpack(self, data: Tensor, starts: list[int], only: int | None) -> dict[int, Any]:
-        wanted = [rank for rank in range(len(starts) - 1) if only in (None, rank)]
-        files = ((rank, io.BytesIO(data[starts[rank] : starts[rank + 1]].numpy().data)) for rank in wanted)
-        return {rank: integrity.load(file, self.location, self._weights_only) for rank, file in files}
+    def _unpack(self, packed: PackedRanks, only: int | None) -> dict[int, dict[str, Any]]:
+        states = {}
+        for rank, (start, end) in enumerate(itertools.pairwise(packed.starts.tolist())):
+            if only in (None, rank) and end > start:
+                data = io.BytesIO(packed.bytes[start:end].numpy().data)
+                states[rank] = integrity.load(data, self.location, self._weights_only)
+        return states
 
 
 def _zip_records(file: Location) -> list[integrity.Block]:
@@ -123,7 +135,7 @@ def _zip_records(file: Location) -> list[integrity.Block]:
 
 
 def download(location: Location, ranks: HostGroup, cleanup: ExitStack) -> Location:
-    """One temporary copy for each host. A mapping of it outlives its removal."""
+    """Make one temporary copy for each host. A mapping of it outlives its removal."""
     hosts = ranks.gather(socket.gethostname())
     leader = hosts.index(hosts[ranks.rank])
 

@@ -9,85 +9,95 @@ from torch import Tensor
 
 from lightning_hsdp._torch.tensors import tree_leaves
 from lightning_hsdp.checkpoint.format.fabric import as_fabric_state
-from lightning_hsdp.checkpoint.format.layout import SECTION, Items, own_states, put_together
+from lightning_hsdp.checkpoint.format.layout import RANK_STATE, Items, put_together, rank_states
 from lightning_hsdp.checkpoint.format.relay import relay_to_first
 from lightning_hsdp.checkpoint.format.snapshot import Manifest, Snapshot, TensorEntry, compact, from_bytes, merge, pack
 from lightning_hsdp.checkpoint.plugin import NO_PLUGIN, CheckpointPlugin
+from lightning_hsdp.checkpoint.schema import PackedRanks, Section
 from lightning_hsdp.checkpoint.storage import commit, integrity
 from lightning_hsdp.checkpoint.storage.integrity import FORMAT, ReportProgress, silently
 from lightning_hsdp.checkpoint.storage.location import Location
 from lightning_hsdp.mesh.host import HostGroup
 
-# Under this key, the section holds each rank's own state as a stretch of bytes, so that a rank can read just its own.
-PACKED = "packed_ranks"
-
 
 def save(snapshot: Snapshot, target: Location, ranks: HostGroup, plugin: CheckpointPlugin = NO_PLUGIN) -> None:
+    """All ranks send their parts to the first, which puts the checkpoint together and writes it."""
     own = ranks.together(lambda: _take_own_state(snapshot))
     described = ranks.gather_on_first((snapshot.manifest, len(own)))
-    manifests, lengths = [manifest for manifest, _ in described], [length for _, length in described]
-    items, packed = ranks.together(lambda: (_allocate(manifests), _room_for(lengths)))
+    manifests = [manifest for manifest, _ in described]
+    lengths = {manifest.rank: length for manifest, length in described}
+    items, (packed, ranges) = ranks.together(lambda: (_allocate(manifests), _allocate_rank_states(lengths)))
 
-    def places() -> Iterator[Tensor]:
+    def destinations() -> Iterator[Tensor]:
         """Where each rank's parts go, and then its own state."""
-        for manifest, own_place in zip(manifests, packed["bytes"].split(lengths), strict=True):
+        for manifest in manifests:
             for path, box in manifest.boxes.items():
                 # A hook on rank 0 alone may have dropped the item.
                 yield items[path][box] if path in items else torch.empty(manifest.sizes[path], dtype=torch.uint8)
-            yield own_place
+            yield ranges[manifest.rank]
 
     def finish() -> None:
         checkpoint = put_together(items, from_bytes(snapshot.meta))
-        checkpoint[SECTION][PACKED] = packed
+        section = Section.of(checkpoint)
+        section.packed_ranks = packed
+        section.store_in(checkpoint)
         if plugin.save is None:
             _write(checkpoint, target, silently)
         else:
             _write_with(plugin, checkpoint, target)
 
-    relay_to_first([*snapshot.parts.values(), own], places(), ranks)
+    relay_to_first([*snapshot.parts.values(), own], destinations(), ranks)
     ranks.on_first(finish)
 
 
 def _take_own_state(snapshot: Snapshot) -> Tensor:
-    manifest, items = snapshot.manifest, {}
-    for path in [path for path in manifest.entries if path[0] == "hsdp_ranks"]:
+    """Remove this rank's own state from the snapshot, and return it pickled."""
+    manifest = snapshot.manifest
+    items = {}
+    for path in [path for path in manifest.entries if path[0] == RANK_STATE]:
         entry = manifest.entries.pop(path)
         if isinstance(entry, bytes):
             items[path] = from_bytes(entry)
         else:
             items[path] = compact(snapshot.parts.pop(path))
-            del manifest.boxes[path], manifest.sizes[path]
-    (state,) = own_states(items).values()
-    return pack(state)
+            del manifest.boxes[path]
+            del manifest.sizes[path]
+    return pack(rank_states(items)[manifest.rank])
 
 
-def _room_for(lengths: list[int]) -> dict[str, Tensor]:
-    return {
-        "bytes": torch.empty(sum(lengths), dtype=torch.uint8, device="cpu"),
-        "starts": torch.tensor([0, *itertools.accumulate(lengths)], device="cpu"),
-    }
+def _allocate_rank_states(lengths: dict[int, int]) -> tuple[PackedRanks, tuple[Tensor, ...]]:
+    """Room for states of these lengths, and the view of it that each global rank's state must fill."""
+    of_all = [lengths.get(rank, 0) for rank in range(max(lengths, default=0) + 1)]
+    data = torch.empty(sum(of_all), dtype=torch.uint8, device="cpu")
+    starts = torch.tensor([0, *itertools.accumulate(of_all)], device="cpu")
+    return PackedRanks(data, starts), data.split(of_all)
 
 
 def _allocate(manifests: list[Manifest]) -> Items:
+    """The checkpoint's items, with empty tensors for the ranks' parts to fill."""
     items: Items = {}
     for path, entry in merge(manifests).items():
         if not isinstance(entry, TensorEntry):
             items[path] = from_bytes(entry)
+        elif entry.same_as:
+            items[path] = items[entry.same_as]
         else:
-            items[path] = (
-                items[entry.same_as] if entry.same_as else torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
-            )
+            items[path] = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
     return items
 
 
 def write(checkpoint: dict[str, Any], target: Location, progress: ReportProgress = silently) -> None:
-    """From one process, a checkpoint that it has read."""
-    section = checkpoint.get(SECTION, {})
-    if states := section.get("ranks"):
-        parts = [pack(states[rank]) for rank in range(len(states))]
-        packed = _room_for(list(map(len, parts)))
-        torch.cat(parts, out=packed["bytes"])
-        checkpoint = {**checkpoint, SECTION: {**section, "format": FORMAT, "ranks": {}, PACKED: packed}}
+    """Write a checkpoint that this process has read whole."""
+    section = Section.of(checkpoint)
+    if section.ranks:
+        states = {rank: pack(state) for rank, state in section.ranks.items()}
+        section.packed_ranks, ranges = _allocate_rank_states({rank: len(data) for rank, data in states.items()})
+        for rank, data in states.items():
+            ranges[rank].copy_(data)
+        section.ranks = {}
+        section.format = FORMAT
+        checkpoint = dict(checkpoint)
+        section.store_in(checkpoint)
     commit.drop_unfinished_uploads(target)
     _write(checkpoint, target, progress)
 

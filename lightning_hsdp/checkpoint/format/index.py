@@ -1,7 +1,7 @@
 """The ``.metadata`` file of ``torch.distributed.checkpoint``: where each piece of each item lies.
 
 It is a pickle of torch's classes, which differ between versions and could be any class at all. So it is read into
-inert stand-ins, and no code of any class runs.
+inert objects, and no code of any class runs.
 """
 
 import io
@@ -30,7 +30,7 @@ class Piece(NamedTuple):
 
 @dataclass
 class IndexEntry:
-    """A tensor, or with no dtype any other value."""
+    """An item and its pieces. It is a tensor if it has a dtype, and any other value if not."""
 
     shape: tuple[int, ...] = ()
     dtype: torch.dtype | None = None
@@ -38,10 +38,11 @@ class IndexEntry:
 
 
 def dump(items: dict[KeyPath, IndexEntry]) -> bytes:
-    described: dict[str, Any] = {}
+    described: dict[str, dcp.STORAGE_TYPES] = {}
     stored = {}
     for path, item in items.items():
-        key, chunks = key_of(path), []
+        key = key_of(path)
+        chunks = []
         for number, piece in enumerate(item.pieces):
             offsets = torch.Size(side.start for side in piece.box)
             chunks.append(dcp.ChunkStorageMetadata(offsets, torch.Size(box_shape(piece.box))))
@@ -55,7 +56,9 @@ def dump(items: dict[KeyPath, IndexEntry]) -> bytes:
 
 
 class _InertObject:
-    def __init__(self, *args: Any) -> None:
+    """What the index's objects are unpickled as. It keeps their state, and does nothing with it."""
+
+    def __init__(self, *args: object) -> None:
         pass
 
     def __setstate__(self, state: Any) -> None:
@@ -65,9 +68,10 @@ class _InertObject:
 class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes, file: Location, weights_only: bool | None) -> None:
         super().__init__(io.BytesIO(data))
-        self._file, self._weights_only = file, weights_only
+        self._file = file
+        self._weights_only = weights_only
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
             return getattr(torch, name)
         expected = module.startswith(("torch.distributed.checkpoint.", "pathlib")) or name == "_get_layout"
@@ -100,7 +104,8 @@ def _items(metadata: dict[str, Any]) -> dict[KeyPath, IndexEntry]:
         if not (state := getattr(described, "state", None)):
             items[path] = IndexEntry(pieces=[Piece(*stored[key, ()])])
             continue
-        items[path] = item = IndexEntry(tuple(state["size"]), state["properties"].state[0])
+        item = IndexEntry(tuple(state["size"]), state["properties"].state[0])
+        items[path] = item
         for chunk in (chunk.state for chunk in state["chunks"]):
             box = tuple(
                 slice(start, start + size) for start, size in zip(chunk["offsets"], chunk["sizes"], strict=True)

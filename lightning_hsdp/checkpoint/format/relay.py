@@ -1,7 +1,7 @@
-"""Bringing every rank's tensors to rank 0, without a connection from each rank to it.
+"""Bringing every rank's tensors to the group's rank 0, without a connection from each rank to it.
 
 Rank 6 sends to rank 4, which passes that on to rank 0 after its own tensors and rank 5's. So they arrive in the order
-of the ranks, and no rank talks to more than log2(ranks) others.
+of the ranks, and no rank connects to more than log2(ranks) others.
 """
 
 from collections.abc import Iterator
@@ -16,13 +16,13 @@ from lightning_hsdp.mesh.host import HostGroup
 _END = -1
 
 
-def relay_to_first(mine: list[Tensor], places: Iterator[Tensor], ranks: HostGroup) -> None:
-    """On rank 0, ``places`` yields a host tensor to fill for each tensor of each rank. Elsewhere it is not used."""
+def relay_to_first(mine: list[Tensor], destinations: Iterator[Tensor], ranks: HostGroup) -> None:
+    """On rank 0, ``destinations`` yields a host tensor to fill for each tensor of each rank. Elsewhere it is not used."""
     if ranks.rank == 0:
         for tensor in mine:
-            next(places).copy_(tensor)
+            next(destinations).copy_(tensor)
         for sender, length in _announced(ranks):
-            place = next(places)
+            place = next(destinations)
             buffer = place.contiguous()
             if length:
                 ranks.wait(ranks.receive(as_bytes(buffer), sender))
@@ -47,7 +47,8 @@ def relay_to_first(mine: list[Tensor], places: Iterator[Tensor], ranks: HostGrou
 
 def _announced(ranks: HostGroup) -> Iterator[tuple[int, int]]:
     """The sender and the length of each tensor that this rank must receive next."""
-    distance, length = 1, torch.zeros(1, dtype=torch.int64, device="cpu")
+    distance = 1
+    length = torch.zeros(1, dtype=torch.int64, device="cpu")
     while ranks.rank % (2 * distance) == 0 and (sender := ranks.rank + distance) < ranks.size:
         ranks.wait(ranks.receive(length, sender))
         if length.item() == _END:

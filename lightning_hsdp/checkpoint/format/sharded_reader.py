@@ -14,8 +14,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_hsdp.checkpoint.format import index
 from lightning_hsdp.checkpoint.format.index import Piece
-from lightning_hsdp.checkpoint.format.layout import SECTION, Items, KeyPath, key_of, put_together
+from lightning_hsdp.checkpoint.format.layout import RANK_STATE, Items, KeyPath, key_of, put_together
 from lightning_hsdp.checkpoint.format.sharded_writer import staged_meta
+from lightning_hsdp.checkpoint.schema import SECTION, Section, format_of
 from lightning_hsdp.checkpoint.storage import integrity
 from lightning_hsdp.checkpoint.storage.commit import INDEX, META
 from lightning_hsdp.checkpoint.storage.fetching import ByteRange, fetch
@@ -33,17 +34,19 @@ class FolderHeader(NamedTuple):
 
     index_bytes: bytes
     meta: bytes
-    footer: dict[str, Any] | None
+    footer: integrity.Footer | None
 
     @classmethod
     def read(cls, location: Location, index_bytes: bytes) -> "FolderHeader":
         footer = integrity.read_footer(location / INDEX, index_bytes, len(index_bytes))
         if footer:
             integrity.check_bytes(index_bytes, integrity.blocks(location / INDEX, footer["self"], has_footer=True))
-        for name in (staged_meta(footer["id"]), META) if footer else (META,):
+        names = (staged_meta(footer["id"]), META) if footer else (META,)
+        for name in names:
             with suppress(*ABSENT):
                 meta = (location / name).read_all()
-                integrity.check_bytes(meta, integrity.blocks(location / name, footer["files"][META]) if footer else [])
+                if footer:
+                    integrity.check_bytes(meta, integrity.blocks(location / name, footer["files"][META]))
                 return cls(index_bytes, meta, footer)
         raise integrity.damaged(location / META, "it is missing")
 
@@ -51,17 +54,21 @@ class FolderHeader(NamedTuple):
 class ShardedReader:
     """A sharded checkpoint, ours or one of ``FSDPStrategy`` or ``ModelParallelStrategy``."""
 
-    def __init__(self, location: Location, head: FolderHeader, weights_only: bool | None) -> None:
-        self.location, self.head, self._weights_only = location, head, weights_only
-        self.footer = head.footer
-        self._items = index.parse(head.index_bytes, location / INDEX, weights_only)
+    def __init__(self, location: Location, header: FolderHeader, weights_only: bool | None) -> None:
+        self.location = location
+        self.header = header
+        self._weights_only = weights_only
+        self.footer = header.footer
+        self._items = index.parse(header.index_bytes, location / INDEX, weights_only)
+        # The length that the index implies for each data file.
         self._ends: dict[str, int] = {}
-        for piece in (piece for item in self._items.values() for piece in item.pieces):
-            self._ends[piece.file] = max(self._ends.get(piece.file, 0), piece.offset + piece.length)
+        for item in self._items.values():
+            for piece in item.pieces:
+                self._ends[piece.file] = max(self._ends.get(piece.file, 0), piece.offset + piece.length)
         self._files = {name: location / name for name in (self.footer["files"] if self.footer else self._ends)}
         self._files.pop(META, None)
         self.file_count = len(self._files) + 2
-        self.size = len(head.index_bytes) + len(head.meta) + sum(self._ends.values())
+        self.size = len(header.index_bytes) + len(header.meta) + sum(self._ends.values())
 
     def keep_files_open(self, until: ExitStack) -> None:
         """Keep this save readable after the next one has removed its files, if they are few enough."""
@@ -84,10 +91,11 @@ class ShardedReader:
 
     def outline(self) -> dict[str, Any]:
         """The checkpoint with meta tensors in place of the real ones, and without the ranks' own state."""
-        wanted = {path: item for path, item in self._items.items() if path[0] != "hsdp_ranks"}
+        wanted = {path: item for path, item in self._items.items() if path[0] != RANK_STATE}
         values = self._read({path: None for path, item in wanted.items() if item.dtype is None})
         items = {
-            p: torch.empty(i.shape, dtype=i.dtype, device="meta") if i.dtype else values[p] for p, i in wanted.items()
+            path: torch.empty(item.shape, dtype=item.dtype, device="meta") if item.dtype else values[path]
+            for path, item in wanted.items()
         }
         return put_together(items, self._meta())
 
@@ -96,26 +104,28 @@ class ShardedReader:
         return {path[1]: path for path in self._items if path[0] in ("model", "state_dict")}
 
     def weights(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
-        batch, size = list[str](), 0
+        batch: list[str] = []
+        size = 0
         for position, name in enumerate(names, start=1):
             batch.append(name)
             size += sum(piece.length for piece in self._items[self._weights[name]].pieces)
             if size >= _BATCH or position == len(names):
                 values = self._read(dict.fromkeys(map(self._weights.__getitem__, batch)))
                 yield from ((each, values[self._weights[each]]) for each in batch)
-                batch, size = [], 0
+                batch = []
+                size = 0
 
     def load(
         self, mesh: DeviceMesh | None, rank: int | None, optimizers: bool, progress: ReportProgress = silently
     ) -> dict[str, Any]:
         """With a mesh, tensors that were sharded come as this rank's shards. With a rank, only its own state comes."""
         meta = self._meta()
-        sharded = meta.get(SECTION, {}).get("sharded")
-        if sharded is None:
+        sharded = Section.of(meta).sharded
+        if sharded is None:  # Other strategies shard along the first dimension.
             sharded = {key_of(path): 0 for path, item in self._items.items() if item.shape and len(item.pieces) > 1}
         boxes: dict[KeyPath, Box | None] = {}
         for path, item in self._items.items():
-            of_other_rank = path[0] == "hsdp_ranks" and rank not in (None, int(path[1]))
+            of_other_rank = path[0] == RANK_STATE and rank not in (None, int(path[1]))
             if not of_other_rank and (optimizers or not path[0].startswith("optimizer_")):
                 key = key_of(path)
                 boxes[path] = box_along(mesh, sharded[key], item.shape) if mesh is not None and key in sharded else None
@@ -126,14 +136,14 @@ class ShardedReader:
         return put_together(items, meta)
 
     def _meta(self) -> dict[str, Any]:
-        meta = integrity.load(io.BytesIO(self.head.meta), self.location / META, self._weights_only)
+        meta = integrity.load(io.BytesIO(self.header.meta), self.location / META, self._weights_only)
         if SECTION in meta and not self.footer:
             raise integrity.damaged(self.location / INDEX, "its checksums are missing")
-        integrity.check_format(meta.get(SECTION, {}).get("format", 0), self.location)
+        integrity.check_format(format_of(meta), self.location)
         return meta
 
     def _read(self, boxes: dict[KeyPath, Box | None], progress: ReportProgress = silently) -> Items:
-        """These parts of these items. None stands for the whole."""
+        """Read these boxes of these items. None stands for all of an item."""
         values: Items = dict.fromkeys(boxes)
         uses: dict[ByteRange, list[tuple[KeyPath, Box, Box]]] = {}
         for path, wanted in boxes.items():
@@ -143,11 +153,11 @@ class ShardedReader:
             if [piece.box for piece in pieces] != [box]:
                 values[path] = torch.empty(box_shape(box), dtype=item.dtype, device="cpu")
             for piece in pieces:
-                stretch = ByteRange(self._files[piece.file], piece.offset, piece.length)
-                uses.setdefault(stretch, []).append((path, box, piece.box))
-        for stretch, data in fetch(uses):
-            for path, box, stored in uses[stretch]:
-                value = integrity.load(io.BytesIO(data), stretch.file, self._weights_only)
+                byte_range = ByteRange(self._files[piece.file], piece.offset, piece.length)
+                uses.setdefault(byte_range, []).append((path, box, piece.box))
+        for byte_range, data in fetch(uses):
+            for path, box, stored in uses[byte_range]:
+                value = integrity.load(io.BytesIO(data), byte_range.file, self._weights_only)
                 if stored == box:
                     values[path] = value.detach() if self._items[path].dtype else value
                 else:

@@ -3,7 +3,6 @@
 import io
 import math
 import pickle
-import zlib
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,13 +12,14 @@ from torch.distributed.tensor import DTensor
 
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.tensors import storage_id
-from lightning_hsdp.checkpoint.format.layout import KeyPath, key_of, take_apart
+from lightning_hsdp.checkpoint.format.layout import RANK_STATE, KeyPath, key_of, take_apart
+from lightning_hsdp.checkpoint.participants import Participants
 from lightning_hsdp.mesh.flat import is_packed
-from lightning_hsdp.mesh.placement import Box, box_shape, is_chosen_copy, own_box
+from lightning_hsdp.mesh.placement import Box, box_shape, own_box
 
 
 class TensorEntry(NamedTuple):
-    """A whole tensor. A tied one names the entry that holds its values."""
+    """The description of a full tensor. A tied one names the entry that has its values."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -28,17 +28,20 @@ class TensorEntry(NamedTuple):
 
 @dataclass
 class Manifest:
-    """A rank's share of a checkpoint, without the tensors. Rank 0's describes the checkpoint as a whole."""
+    """A rank's share of a checkpoint, without the tensors. The first participant's describes the whole checkpoint."""
 
+    # The global rank.
+    rank: int
     # A tensor's description, or the bytes of any other value.
     entries: dict[KeyPath, TensorEntry | bytes] = field(default_factory=dict)
+    # Where each part that this rank writes lies in its full tensor, and its size in bytes.
     boxes: dict[KeyPath, Box] = field(default_factory=dict)
     sizes: dict[KeyPath, int] = field(default_factory=dict)
 
 
 @dataclass
 class Snapshot:
-    """One rank's tensors to write, with their description and, on rank 0, the rest of the checkpoint."""
+    """One rank's tensors to write, with their description and, on the first participant, the rest of the checkpoint."""
 
     manifest: Manifest
     parts: dict[KeyPath, Tensor]
@@ -47,71 +50,79 @@ class Snapshot:
     trained: set[KeyPath] = field(default_factory=set)
 
 
-def to_bytes(value: Any) -> bytes:
-    class Guarded(pickle.Pickler):
-        def reducer_override(self, obj: Any) -> Any:
-            if type(obj) is DTensor:  # The model's own shards pickle as whole tensors.
-                raise TypeError(
-                    "A `DTensor` in a checkpoint must lie in dicts, lists, tuples or dataclasses, but one is inside another object, where only this rank's part would be saved."
-                )
-            return NotImplemented
+class _ShardRefusingPickler(pickle.Pickler):
+    def reducer_override(self, obj: object) -> Any:
+        if type(obj) is DTensor:  # The model's own shards are of a subclass, and pickle as full tensors.
+            raise TypeError(
+                "A `DTensor` in a checkpoint must lie in dicts, lists, tuples or dataclasses, but one is inside another object, where only this rank's part would be saved."
+            )
+        return NotImplemented
 
+
+def to_bytes(value: object) -> bytes:
     buffer = io.BytesIO()
-    torch.save(value, buffer, pickle_module=type("pickle", (), {"Pickler": Guarded}))
+    torch.save(value, buffer, pickle_module=type("pickle", (), {"Pickler": _ShardRefusingPickler}))
     return buffer.getvalue()
 
 
-def pack(value: Any) -> Tensor:
+def pack(value: object) -> Tensor:
     return torch.frombuffer(bytearray(to_bytes(value)), dtype=torch.uint8)
 
 
 def from_bytes(data: bytes) -> Any:
-    """Only for what `to_bytes` made in this job."""
+    """This can run any code, so it is only for what `to_bytes` has made in this job."""
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
 
 
 def compact(part: Tensor) -> Tensor:
-    """``torch.save`` writes all of the storage behind a view."""
+    """The part on the host, with a storage of its own. ``torch.save`` writes all of the storage behind a view."""
     part = part.cpu()
     return part if part.untyped_storage().nbytes() == part.nbytes else part.clone()
 
 
-def _writes(tensor: Tensor, path: KeyPath, rank: int, spread: bool) -> bool:
-    """One holder writes each part. With ``spread``, replicas take turns, so that all nodes share the work."""
-    if not isinstance(tensor, DTensor):
-        return rank == 0 or path[0] == "hsdp_ranks"
-    return is_chosen_copy(tensor, zlib.crc32(key_of(path).encode()) if spread else 0)
+def take_snapshot(checkpoint: dict[str, Any], participants: Participants, take_turns: bool) -> Snapshot:
+    """The parts are still the live tensors. Everything else is serialized, since callbacks keep changing theirs.
 
-
-def take_snapshot(checkpoint: dict[str, Any], rank: int, spread: bool) -> Snapshot:
-    """The parts are still the live tensors. Everything else is serialized, since callbacks keep changing theirs."""
-    items, meta = take_apart(checkpoint, rank)
-    snapshot = Snapshot(Manifest(), {}, to_bytes(meta) if rank == 0 else b"")
-    seen: dict[Any, KeyPath] = {}
+    With ``take_turns``, the replicas share the writing of the shards.
+    """
+    items, meta = take_apart(checkpoint, participants.global_rank)
+    manifest = Manifest(participants.global_rank)
+    snapshot = Snapshot(manifest, {}, to_bytes(meta) if participants.is_first else b"")
+    weights_by_memory: dict[object, KeyPath] = {}
     for path, value in items.items():
-        describes = rank == 0 or path[0] == "hsdp_ranks"
+        is_responsible = participants.is_first or path[0] == RANK_STATE
         if not isinstance(value, Tensor) or value.layout != torch.strided or is_packed(value):
-            if describes:
-                snapshot.manifest.entries[path] = to_bytes(value)
+            if is_responsible:
+                manifest.entries[path] = to_bytes(value)
             continue
-        part, first = local(value), path
+
+        part = local(value)
+        tied_to = None
         if path[0] == "model":  # Only weights can be tied.
-            identity = (storage_id(part), part.storage_offset(), part.stride(), part.dtype, value.shape)
-            first = seen.setdefault(identity, path)
-        if describes:
-            snapshot.manifest.entries[path] = TensorEntry(
-                tuple(value.shape), value.dtype, None if first == path else first
-            )
-        if first == path and (part.numel() or not value.numel()) and _writes(value, path, rank, spread):
-            snapshot.manifest.boxes[path], snapshot.parts[path] = own_box(value), part.detach()
+            memory = (storage_id(part), part.storage_offset(), part.stride(), part.dtype, value.shape)
+            tied_to = weights_by_memory.get(memory)
+            weights_by_memory.setdefault(memory, path)
+        if is_responsible:
+            manifest.entries[path] = TensorEntry(tuple(value.shape), value.dtype, tied_to)
+        is_empty_shard = value.numel() > 0 and part.numel() == 0
+        if tied_to is not None or is_empty_shard:
+            continue
+
+        if isinstance(value, DTensor):
+            writes = participants.writes_shard(value, key_of(path), take_turns)
+        else:
+            writes = is_responsible
+        if writes:
+            manifest.boxes[path] = own_box(value)
+            manifest.sizes[path] = part.nbytes
+            snapshot.parts[path] = part.detach()
             if isinstance(value, DTensor) and path[0].startswith(("model", "optimizer_")):
                 snapshot.trained.add(path)
-            snapshot.manifest.sizes[path] = part.nbytes
     return snapshot
 
 
 def merge(manifests: list[Manifest]) -> dict[KeyPath, TensorEntry | bytes]:
-    """All ranks' entries, once it is certain that their parts add up to whole tensors."""
+    """All ranks' entries, once it is certain that their parts add up to full tensors."""
     entries = {path: entry for manifest in manifests for path, entry in manifest.entries.items()}
     covered = dict.fromkeys(entries, 0)
     for manifest in manifests:

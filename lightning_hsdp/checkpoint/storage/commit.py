@@ -1,7 +1,7 @@
-"""Making a checkpoint appear, change and disappear in one step each. Only rank 0 writes, and looking writes nothing.
+"""Making a checkpoint appear, change and disappear in one step each. Only one rank writes, and looking writes nothing.
 
 Anything new is built in a hidden folder beside its place and renamed there. Where that takes two renames, a whole file
-stands in for the checkpoint in between, as its *spare*. A sharded checkpoint that is overwritten, or does not lie on a
+takes the checkpoint's place in between, as its *spare*. A sharded checkpoint that is overwritten, or does not lie on a
 disk, gets files with fresh names beside the old ones, and changes over when its index is replaced. An object store
 needs none of the renames, since a file there appears whole or not at all.
 """
@@ -17,7 +17,8 @@ from lightning_hsdp.checkpoint.storage import remote
 from lightning_hsdp.checkpoint.storage.location import Location
 from lightning_hsdp.checkpoint.storage.locks import locked
 
-INDEX, META = ".metadata", "meta.pt"
+INDEX = ".metadata"
+META = "meta.pt"
 STAGING = ".hsdp-staging"
 _PART = re.compile(r"__\d+_\w+\.distcp|meta(\.\w+)?\.pt|\.metadata(\.\w+)?|\.hsdp-staging")
 # How mounted buckets refuse to rename a folder. Gcsfuse says that too many files are open.
@@ -36,7 +37,10 @@ def _or_spare(target: Location) -> Iterator[Location]:
     yield target
     if not target.is_object_store:
         spare = _staged(target, "old")
-        yield Location.of(os.path.join(target.parent.path, os.readlink(spare.path))) if spare.is_link() else spare
+        if spare.is_link():
+            yield Location.of(os.path.join(target.parent.path, os.readlink(spare.path)))
+        else:
+            yield spare
         yield target  # The spare may have taken its place just now.
 
 
@@ -44,7 +48,7 @@ def index_of(folder: Location) -> Location | None:
     return next((index for index in _or_spare(folder / INDEX) if index.is_file()), None)
 
 
-def _proof(place: Location) -> Location | None:
+def _marker(place: Location) -> Location | None:
     """The file whose presence makes a checkpoint whole: a folder's index, or the checkpoint itself."""
     kind = place.kind()
     index = index_of(place) if kind == "folder" or (kind and place.is_object_store) else None
@@ -53,21 +57,21 @@ def _proof(place: Location) -> Location | None:
 
 def find(target: Location) -> tuple[Location, Location] | None:
     """Where the whole checkpoint of this name lies, and the file that makes it whole. They differ for a folder."""
-    return next(((place, proof) for place in _or_spare(target) if (proof := _proof(place))), None)
+    return next(((place, marker) for place in _or_spare(target) if (marker := _marker(place))), None)
 
 
 def committed_at(target: Location) -> float | None:
-    """None if the checkpoint is not whole."""
+    """The time of the commit, or None if the checkpoint is not whole."""
     return found[1].modified() if (found := find(target)) else None
 
 
 def was_whole(target: Location) -> bool:
-    """For what is not whole now: whether it has been damaged, and is not just the beginning of a save."""
+    """Whether a checkpoint that is not whole has been damaged, and is not just the beginning of a save."""
     return target.is_link() or (target / META).is_file()
 
 
 def names_in(folder: Location) -> set[str]:
-    """Including those that have only a spare."""
+    """The names in a folder, including those that have only a spare."""
     names = set(folder.names())
     staged = (folder / STAGING).names() if STAGING in names else []
     return names - {STAGING} | {entry.removesuffix(".old") for entry in staged if entry.endswith(".old")}
@@ -198,7 +202,7 @@ def _claimed(target: Location, wait: bool) -> Iterator[None]:
 def _tidy(target: Location) -> None:
     spare = _staged(target, "old")
     if spare.exists():
-        if _proof(target):
+        if _marker(target):
             spare.remove()
         else:  # A job died between two renames.
             _erase(target)

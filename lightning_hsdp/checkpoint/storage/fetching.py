@@ -1,4 +1,4 @@
-"""Reading many stretches of many files with few requests, several of which are under way at once."""
+"""Reading many byte ranges of many files with few requests, several of which are under way at once."""
 
 import time
 import warnings
@@ -9,10 +9,13 @@ from typing import NamedTuple
 
 from lightning_hsdp.checkpoint.storage.location import AT_ONCE, Location
 
-# Stretches that lie closer than the gap share a request, up to a length. Requests run ahead by a number of bytes.
-_GAP, _REQUEST, _AHEAD = 2**18, 2**24, 2**26
-# NFS may remember for a minute that a name was missing. The user hears of the wait long before.
-_VISIBLE_WITHIN, _TELL_AFTER = 70.0, 5.0
+# Ranges that lie closer than the gap share a request, up to a length. Requests run ahead by a number of bytes.
+_GAP = 2**18
+_REQUEST = 2**24
+_AHEAD = 2**26
+# NFS may remember for a minute that a name was missing. The user is told of the wait long before. Both are in seconds.
+_VISIBLE_WITHIN = 70.0
+_TELL_AFTER = 5.0
 
 
 class ByteRange(NamedTuple):
@@ -25,24 +28,26 @@ class ByteRange(NamedTuple):
         return self.start + self.length
 
 
-def _requests(stretches: Iterable[ByteRange]) -> Iterator[tuple[ByteRange, list[ByteRange]]]:
-    """Each request, with the stretches inside it."""
-    request, inside = None, list[ByteRange]()
-    for stretch in sorted(stretches, key=lambda each: (each.file.path, each.start)):
-        is_near = request and stretch.file == request.file and stretch.start <= request.end + _GAP
-        if request and is_near and stretch.end - request.start <= _REQUEST:
-            request = request._replace(length=max(request.end, stretch.end) - request.start)
-            inside.append(stretch)
+def _requests(ranges: Iterable[ByteRange]) -> Iterator[tuple[ByteRange, list[ByteRange]]]:
+    """Each request, with the ranges inside it."""
+    request = None
+    inside: list[ByteRange] = []
+    for wanted in sorted(ranges, key=lambda each: (each.file.path, each.start)):
+        is_near = request and wanted.file == request.file and wanted.start <= request.end + _GAP
+        if request and is_near and wanted.end - request.start <= _REQUEST:
+            request = request._replace(length=max(request.end, wanted.end) - request.start)
+            inside.append(wanted)
             continue
         if request:
             yield request, inside
-        request, inside = stretch, [stretch]
+        request = wanted
+        inside = [wanted]
     if request:
         yield request, inside
 
 
-def fetch(stretches: Iterable[ByteRange]) -> Iterator[tuple[ByteRange, bytes]]:
-    """The bytes of each stretch, file by file and from the start of each."""
+def fetch(ranges: Iterable[ByteRange]) -> Iterator[tuple[ByteRange, bytes]]:
+    """The bytes of each range, file by file and from the start of each."""
     running: deque[tuple[ByteRange, list[ByteRange], Future[bytes]]] = deque()
 
     def finish_one() -> Iterator[tuple[ByteRange, bytes]]:
@@ -51,7 +56,7 @@ def fetch(stretches: Iterable[ByteRange]) -> Iterator[tuple[ByteRange, bytes]]:
         return ((each, data[each.start - request.start : each.end - request.start]) for each in inside)
 
     with ThreadPoolExecutor(AT_ONCE, "hsdp-storage") as pool:
-        for request, inside in _requests(stretches):
+        for request, inside in _requests(ranges):
             while running and (len(running) > AT_ONCE or request.length + sum(r[0].length for r in running) > _AHEAD):
                 yield from finish_one()
             running.append((request, inside, pool.submit(request.file.read, request.start, request.length)))
@@ -59,9 +64,10 @@ def fetch(stretches: Iterable[ByteRange]) -> Iterator[tuple[ByteRange, bytes]]:
             yield from finish_one()
 
 
-def becomes_visible(file: Location, rank: int) -> bool:
-    """Wait for a file that rank 0 has seen."""
-    started, told = time.monotonic(), False
+def becomes_visible(file: Location, rank: int, seen_by: int = 0) -> bool:
+    """Wait for a file that another rank has seen."""
+    started = time.monotonic()
+    told = False
     while not file.is_file():
         waited = time.monotonic() - started
         if waited > (_VISIBLE_WITHIN if file.is_local else _TELL_AFTER):
@@ -69,7 +75,7 @@ def becomes_visible(file: Location, rank: int) -> bool:
         if waited > _TELL_AFTER and not told:
             told = True
             warnings.warn(
-                f"Rank {rank} does not see {file}, which rank 0 does. It waits up to {_VISIBLE_WITHIN:.0f} seconds, in case its node has cached the absence.",
+                f"Rank {rank} does not see {file}, which rank {seen_by} does. It waits up to {_VISIBLE_WITHIN:.0f} seconds, in case its node has cached the absence.",
                 stacklevel=1,
             )
         time.sleep(min(0.1 + waited / 10, 2))

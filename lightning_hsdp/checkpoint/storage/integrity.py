@@ -1,6 +1,6 @@
 """The format version, checksums, and the footer that carries both at the end of a file.
 
-Pickle and zip readers ignore bytes after their own data, so a sealed file still opens with torch alone.
+Pickle and zip readers ignore bytes after their own data, so a file with a footer still opens with torch alone.
 """
 
 import errno
@@ -9,7 +9,7 @@ import pickle
 import re
 import zlib
 from collections.abc import Callable
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypedDict
 
 import torch
 
@@ -17,11 +17,32 @@ from lightning_hsdp.checkpoint.storage.fetching import ByteRange, fetch
 from lightning_hsdp.checkpoint.storage.location import ABSENT, Location, side_by_side
 
 FORMAT = 2
-_OPENING, _CLOSING = b"\n<lightning-hsdp>", b"</lightning-hsdp>\n"
+_OPENING = b"\n<lightning-hsdp>"
+_CLOSING = b"</lightning-hsdp>\n"
+# The least bytes that one checksum covers, and the most in one write and in one read.
 _BLOCK = 2**24
-_WRITE, _READ = 2**22, 2**24
+_WRITE = 2**22
+_READ = 2**24
 
-Digest = dict[str, Any]
+
+class Digest(TypedDict):
+    """A file's length, the length of its blocks, and each block's checksum."""
+
+    size: int
+    block: int
+    crc32: list[int]
+
+
+class Footer(TypedDict, total=False):
+    format: int
+    # The digest of the file that it ends.
+    self: Digest
+    # Only an index has these: the save's ID, and the digests of the folder's other files by their names.
+    id: str
+    files: dict[str, Digest]
+
+
+# It is called with each number of bytes that have been read or written.
 ReportProgress = Callable[[int], object]
 
 
@@ -30,11 +51,11 @@ def silently(size: int) -> None:
 
 
 class DamagedCheckpointError(ValueError):
-    pass
+    """A file is missing, cut short or altered."""
 
 
 class UnsafeCheckpointError(pickle.UnpicklingError):
-    pass
+    """A file could run code, and the user has not said to trust it."""
 
 
 def damaged(file: Location, reason: str) -> DamagedCheckpointError:
@@ -53,15 +74,17 @@ class ChecksumWriter:
     """Passes writes on to a file and keeps a CRC-32 of each block, so that ranks can share the checking."""
 
     def __init__(self, file: IO[bytes], expected_size: int = 0, progress: ReportProgress = silently) -> None:
-        self._file, self._progress = file, progress
+        self._file = file
+        self._progress = progress
         # Zip readers search only the last 64 kB for their index, which bounds the footer's length.
         self._block = max(_BLOCK, expected_size // 1024)
         self._sums: list[int] = []
         self._error: Exception | None = None
         self.size = 0
 
-    def write(self, data: Any) -> int:
-        rest = view = memoryview(data).cast("B")
+    def write(self, data: bytes | memoryview) -> int:
+        view = memoryview(data).cast("B")
+        rest = view
         while rest:
             if self.size % self._block == 0:
                 self._sums.append(0)
@@ -72,7 +95,8 @@ class ChecksumWriter:
             except Exception as error:
                 self._error = self._error or error
                 raise
-            self.size, rest = self.size + length, rest[length:]
+            self.size += length
+            rest = rest[length:]
         self._progress(len(view))
         return len(view)
 
@@ -89,17 +113,18 @@ class ChecksumWriter:
     def digest(self) -> Digest:
         return {"size": self.size, "block": self._block, "crc32": list(self._sums)}
 
-    def write_footer(self, **details: Any) -> None:
+    def write_footer(self, **details: object) -> None:
         text = json.dumps({"format": FORMAT, "self": self.digest(), **details}).encode()
         self._file.write(_OPENING + text + b"%08x" % zlib.crc32(text) + _CLOSING)
 
 
-def read_footer(file: Location, tail: bytes, size: int) -> dict[str, Any] | None:
+def read_footer(file: Location, tail: bytes, size: int) -> Footer | None:
     """The footer in the last bytes of a file, or None if another tool wrote it."""
     start = tail.rfind(_OPENING)
     if start < 0 and not tail.endswith(_CLOSING):
         return None
-    text, checksum = tail[start + len(_OPENING) : -len(_CLOSING) - 8], tail[-len(_CLOSING) - 8 : -len(_CLOSING)]
+    text = tail[start + len(_OPENING) : -len(_CLOSING) - 8]
+    checksum = tail[-len(_CLOSING) - 8 : -len(_CLOSING)]
     if start < 0 or not tail.endswith(_CLOSING) or checksum != b"%08x" % zlib.crc32(text):
         raise damaged(file, "its closing record is cut off or altered")
     footer = json.loads(text)
@@ -110,7 +135,7 @@ def read_footer(file: Location, tail: bytes, size: int) -> dict[str, Any] | None
 
 
 class Block(NamedTuple):
-    """A stretch of a file, the checksum that it must have, and the lengths that the file may have."""
+    """A byte range of a file, the checksum that it must have, and the lengths that the file may have."""
 
     file: Location
     start: int
@@ -120,7 +145,7 @@ class Block(NamedTuple):
 
 
 def blocks(file: Location, digest: Digest, has_footer: bool = False) -> list[Block]:
-    """A footer's own reader checks the length of the file that it ends."""
+    """The blocks that a digest describes. `read_footer` checks the length of a file that has a footer."""
     size = digest["size"]
     lengths = range(size, 2**62 if has_footer else size + 1)
     return [
@@ -152,7 +177,7 @@ def _check_sum(block: Block, checksum: int) -> None:
 
 
 def check_bytes(data: bytes, found: list[Block]) -> None:
-    """For a file that has been read whole."""
+    """Check a file that has been read whole."""
     for block in found:
         check_length(block.file, len(data), block.file_lengths)
         _check_sum(block, zlib.crc32(memoryview(data)[block.start : block.start + block.size]))
@@ -166,10 +191,10 @@ def check_blocks(found: list[Block], progress: ReportProgress) -> None:
         for done in range(0, block.size, _READ)
     }
     checksum = 0
-    for stretch, data in fetch(owners):
-        block = owners[stretch]
-        checksum = zlib.crc32(data, 0 if stretch.start == block.start else checksum)
-        if stretch.end == block.start + block.size:
+    for part, data in fetch(owners):
+        block = owners[part]
+        checksum = zlib.crc32(data, 0 if part.start == block.start else checksum)
+        if part.end == block.start + block.size:
             _check_sum(block, checksum)
         progress(len(data))
 
@@ -181,10 +206,10 @@ def refusal(file: Location, name: str) -> UnsafeCheckpointError:
     )
 
 
-def load(source: Any, file: Location, weights_only: bool | None, **kwargs: Any) -> Any:
+def load(source: str | IO[bytes], file: Location, weights_only: bool | None, mmap: bool | None = None) -> Any:
     """``torch.load`` to the host, with errors that name the file."""
     try:
-        return torch.load(source, map_location="cpu", weights_only=weights_only, **kwargs)
+        return torch.load(source, map_location="cpu", weights_only=weights_only, mmap=mmap)
     except (ImportError, AttributeError, MemoryError):
         raise  # The file may be fine, and a class that it needs missing.
     except Exception as error:

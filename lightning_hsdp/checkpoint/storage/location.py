@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import IO, Any, Literal, TypeVar
+from typing import IO, Literal, TypeVar
 
+from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
@@ -28,7 +29,7 @@ R = TypeVar("R")
 
 
 def side_by_side(request: Callable[[T], R], subjects: Iterable[T]) -> list[R]:
-    """Storage takes long to answer, but answers many requests at once."""
+    """Make the requests on several threads. Storage takes long to answer, but answers many at once."""
     with ThreadPoolExecutor(AT_ONCE, "hsdp-storage") as pool:
         return list(pool.map(request, subjects))
 
@@ -37,7 +38,7 @@ def side_by_side(request: Callable[[T], R], subjects: Iterable[T]) -> list[R]:
 class Location:
     path: str
     # None on the local disk, where fsspec would neither sync nor take "[" and "*" in a name literally.
-    fs: Any = None
+    fs: AbstractFileSystem | None = None
     # What the user calls it. A URL may name a host or an account, which `path` leaves out.
     text: str = field(default="", compare=False)
 
@@ -74,22 +75,30 @@ class Location:
         """Whether a file appears whole or not at all, and may have the same name as a folder."""
         return self.fs is not None and remote.is_object_store(self.fs)
 
-    def _fresh(self) -> Any:
-        self.fs.invalidate_cache()  # Other ranks write too.
+    def _fresh(self) -> AbstractFileSystem:
+        """The remote file system without its cached listings, since other ranks write too."""
+        assert self.fs is not None
+        self.fs.invalidate_cache()
         return self.fs
 
     # Looking
 
     def kind(self) -> Literal["file", "folder", "other", None]:
-        """None if nothing is there, or a link to nothing."""
+        """What is at the path. It is None if nothing is there, or a link to nothing."""
         try:
             if self.fs:
                 found = self._fresh().info(self.path)["type"]
-                return "file" if found == "file" else "folder" if found == "directory" else "other"
-            mode = os.stat(self.path).st_mode
+                is_file = found == "file"
+                is_folder = found == "directory"
+            else:
+                mode = os.stat(self.path).st_mode
+                is_file = stat.S_ISREG(mode)
+                is_folder = stat.S_ISDIR(mode)
         except ABSENT:
             return None
-        return "file" if stat.S_ISREG(mode) else "folder" if stat.S_ISDIR(mode) else "other"
+        if is_file:
+            return "file"
+        return "folder" if is_folder else "other"
 
     def is_file(self) -> bool:
         return self.kind() == "file"
@@ -137,14 +146,15 @@ class Location:
             return file.read()
 
     def read(self, start: int, length: int) -> bytes:
-        """With one request, from any thread. The result is shorter if the file is."""
+        """Read with one request, from any thread. The result is shorter if the file is."""
         if self.fs:
             return self.fs.cat_file(self.path, start=start, end=start + length) if length else b""
         chunks = []
         with self.open() as file:
             while length and (chunk := os.pread(file.fileno(), min(length, 2**30), start)):
                 chunks.append(chunk)
-                start, length = start + len(chunk), length - len(chunk)
+                start += len(chunk)
+                length -= len(chunk)
         return b"".join(chunks)
 
     def kept_open(self, until: ExitStack) -> "Location":
@@ -206,7 +216,10 @@ class Location:
     def unlink(self) -> None:
         """Remove a file or a link, if it is there."""
         with suppress(*ABSENT):
-            (self.fs.rm_file if self.fs else os.unlink)(self.path)
+            if self.fs:
+                self.fs.rm_file(self.path)
+            else:
+                os.unlink(self.path)
 
     def remove(self) -> None:
         """Remove whatever is here, with everything in it."""
@@ -221,4 +234,11 @@ class Location:
 
     def remove_inside(self, chosen: Callable[[str], object]) -> None:
         folders = {self / name: is_folder for name, is_folder in self._entries().items() if chosen(name)}
-        side_by_side(lambda entry: entry.remove() if folders[entry] else entry.unlink(), folders)
+
+        def remove(entry: Location) -> None:
+            if folders[entry]:
+                entry.remove()
+            else:
+                entry.unlink()
+
+        side_by_side(remove, folders)

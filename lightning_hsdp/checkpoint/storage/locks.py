@@ -7,39 +7,59 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from lightning_hsdp import runtime
 from lightning_hsdp.checkpoint.storage.location import Location
+from lightning_hsdp.support.patches import Patches
 
-# A POSIX lock belongs to the whole process, and goes when any of its threads closes the file. So threads queue here.
-_taken: set[str] = set()
-_changed = threading.Condition()
+# How file systems without locks refuse one.
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
+
+
+class _ThreadQueue:
+    """A POSIX lock belongs to the whole process, and ends when any thread closes the file. So threads queue here first."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        self._changed = threading.Condition()
+
+    def acquire(self, name: str, wait: bool) -> bool:
+        with self._changed:
+            is_free = self._changed.wait_for(lambda: name not in self._taken, None if wait else 0)
+            if is_free:
+                self._taken.add(name)
+            return is_free
+
+    def release(self, name: str) -> None:
+        with self._changed:
+            self._taken.remove(name)
+            self._changed.notify_all()
+
+
+@runtime.shared
+def _thread_queue(_: Patches) -> _ThreadQueue:
+    return _ThreadQueue()
 
 
 @contextmanager
 def locked(file: Location, wait: bool) -> Iterator[bool]:
     """Yields whether the lock is ours. Where there are no locks, it is if we would have waited for it."""
-    with ExitStack() as held:
+    with Patches() as cleanup:
+        threads = _thread_queue.keep_for(cleanup)
         name = os.path.realpath(file.path)
-        with _changed:
-            if is_free := _changed.wait_for(lambda: name not in _taken, None if wait else 0):
-                _taken.add(name)
-                held.callback(_release, name)
-        yield is_free and _lock(file, wait, held)
+        if threads.acquire(name, wait):
+            cleanup.callback(threads.release, name)
+            yield _lock(file, wait, cleanup)
+        else:
+            yield False
 
 
-def _release(name: str) -> None:
-    with _changed:
-        _taken.remove(name)
-        _changed.notify_all()
-
-
-def _lock(file: Location, wait: bool, held: ExitStack) -> bool:
-    held.callback(_remove_if_empty, file.parent)
+def _lock(file: Location, wait: bool, cleanup: ExitStack) -> bool:
+    cleanup.callback(_remove_if_empty, file.parent)
     while True:
         file.parent.make_dir()
         with suppress(FileNotFoundError):  # Whoever had the lock before has removed the file, or its folder.
             descriptor = os.open(file.path, os.O_CREAT | os.O_RDWR, 0o666)
-            held.callback(os.close, descriptor)
+            cleanup.callback(os.close, descriptor)
             try:
                 fcntl.lockf(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             except OSError as error:
@@ -50,7 +70,7 @@ def _lock(file: Location, wait: bool, held: ExitStack) -> bool:
             else:
                 if not os.path.samestat(os.fstat(descriptor), os.stat(file.path)):
                     continue
-            held.callback(file.unlink)
+            cleanup.callback(file.unlink)
             return True
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, Any
+from typing import IO
 
 from fsspec import AbstractFileSystem
 
@@ -12,18 +12,18 @@ _PARTS = 8000
 _USUAL_PART = 50 * 2**20
 
 
-def is_object_store(fs: Any) -> bool:
-    """S3, GCS and Azure, which show a file only once it is closed. Others, such as HDFS, show it as it grows."""
+def is_object_store(fs: AbstractFileSystem) -> bool:
+    """True for S3, GCS and Azure, which show a file only once it is closed. HDFS and others show it as it grows."""
     return bool(fs.async_impl)
 
 
 def part_size(expected_size: int) -> int | None:
-    """None for the file system's own, or else whole mebibytes."""
+    """The size of an upload's parts in whole mebibytes, or None for the file system's default."""
     return -(-expected_size // (_PARTS * 2**20)) * 2**20 if expected_size > _PARTS * _USUAL_PART else None
 
 
 @contextmanager
-def upload(fs: Any, path: str, expected_size: int) -> Iterator[IO[bytes]]:
+def upload(fs: AbstractFileSystem, path: str, expected_size: int) -> Iterator[IO[bytes]]:
     """Closing the file publishes it, under adlfs also with ``autocommit=False``. So after an error it is never closed."""
     file = fs.open(path, "wb", block_size=part_size(expected_size))
     try:
@@ -36,7 +36,7 @@ def upload(fs: Any, path: str, expected_size: int) -> Iterator[IO[bytes]]:
         raise
 
 
-def drop_unfinished_uploads(fs: Any, path: str) -> None:
+def drop_unfinished_uploads(fs: AbstractFileSystem, path: str) -> None:
     """S3 keeps, and charges for, the parts that a killed job has sent for a file or for those in a folder."""
     if not hasattr(fs, "abort_mpu"):
         return
@@ -52,7 +52,7 @@ def drop_unfinished_uploads(fs: Any, path: str) -> None:
         after = {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
 
 
-def move(fs: Any, source: str, target: str) -> None:
+def move(fs: AbstractFileSystem, source: str, target: str) -> None:
     if is_object_store(fs) or type(fs).mv is AbstractFileSystem.mv:  # That `mv` takes "[" in a name for a pattern.
         fs.cp_file(source, target)
         fs.rm_file(source)

@@ -1,25 +1,9 @@
-"""What a checkpoint says about the transformers and PEFT models in it, as plain data.
-
-Each model's entry has the text of its config files under their names, and:
-
-``tied``, ``skipped``, ``keys``
-    The names that are tied to another, those that are never saved, and all of them.
-``transforms``, ``dtype``
-    What ``save_pretrained`` would undo, and what it would put into the config.
-``adapter``, ``adapters``, ``adapter_seed``
-    The active adapter's name, each adapter's config and key map, and the seed from which they were started.
-``pretrained``
-    The sources that the strategy filled it from, by the name of the submodule.
-``error``
-    Why the rest is incomplete.
-
-The first checkpoints have only the config files, ``tied`` and ``adapter``.
-"""
+"""What a checkpoint says about the transformers and PEFT models in it, as plain data."""
 
 import copy
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypedDict
 
 from torch import nn
 
@@ -28,7 +12,36 @@ from lightning_hsdp.weights import loaded
 from lightning_hsdp.weights.huggingface import adapter_files, adapters, conversions, models
 from lightning_hsdp.weights.slots import Slot, plain_name, slots_of
 
-# Set on a model, to what is slow or impossible to find out at each save.
+# All keys are optional. The first checkpoints have only the config files, "tied" and "adapter".
+ModelDescription = TypedDict(
+    "ModelDescription",
+    {
+        # The text of each config file.
+        "config.json": str,
+        "generation_config.json": str,
+        "adapter_config.json": str,
+        # All keys of its `state_dict`, those that are tied to another, and those that are never saved.
+        "keys": list[str],
+        "tied": list[str],
+        "skipped": list[str],
+        # What `save_pretrained` would undo, and the dtype that it would put into the config.
+        "transforms": list[dict[str, Any]],
+        "dtype": str | None,
+        # The active adapter's name, each adapter's config and key map, and the seed from which they were started.
+        "adapter": str,
+        "adapters": dict[str, dict[str, Any]],
+        "adapter_seed": int | None,
+        # Whether the adapters are inside a transformers model, and not in a `PeftModel` around it.
+        "injected": bool,
+        # The sources that the strategy has filled it from, by the name of the submodule.
+        "pretrained": dict[str, str],
+        # Why the rest is incomplete.
+        "error": str,
+    },
+    total=False,
+)
+
+# A model has this attribute, with what is slow or impossible to find out at each save.
 _NOTES = "_hsdp_notes"
 
 
@@ -38,19 +51,21 @@ def _models(root: nn.Module) -> dict[str, Any]:
 
 
 def note(root: nn.Module) -> None:
-    """Call this before the models are sharded."""
+    """Record what cannot be found out once the models are sharded."""
     for model in _models(root).values():
-        vars(model)[_NOTES] = notes = {}
+        notes: dict[str, object] = {}
+        vars(model)[_NOTES] = notes
         if models.is_model(model):
-            with suppress(Exception):  # `describe` meets it again, and keeps it for whoever exports.
+            with suppress(Exception):  # `describe` gets the same error, and keeps it for whoever exports.
                 notes["transforms"] = conversions.default_transforms(model)
 
 
-def describe(root: nn.Module) -> dict[str, dict[str, Any]]:
+def describe(root: nn.Module) -> dict[str, ModelDescription]:
     """For each model in the tree, by its key prefix, what an export of it needs. No model can make this fail."""
-    entries: dict[str, dict[str, Any]] = {}
+    entries: dict[str, ModelDescription] = {}
     for prefix, model in _models(root).items():
-        entry = entries[prefix] = {}
+        entry: ModelDescription = {}
+        entries[prefix] = entry
         try:
             _describe(model, entry)
         except Exception as error:
@@ -58,12 +73,12 @@ def describe(root: nn.Module) -> dict[str, dict[str, Any]]:
     return entries
 
 
-def _describe(model: Any, entry: dict[str, Any]) -> None:
-    notes, base = vars(model).setdefault(_NOTES, {}), adapters.base_of(model)
+def _describe(model: Any, entry: ModelDescription) -> None:
+    notes = vars(model).setdefault(_NOTES, {})
+    base = adapters.base_of(model)
     filled = models.outermost(model, lambda module: loaded.pretrained_name_of(module) is not None)
-    entry["pretrained"] = {
-        plain_name(f"{name}.")[:-1]: loaded.pretrained_name_of(module) for name, module in filled.items()
-    }
+    sources = {plain_name(f"{name}.")[:-1]: loaded.pretrained_name_of(module) for name, module in filled.items()}
+    entry["pretrained"] = {name: source for name, source in sources.items() if source is not None}
     if models.is_model(base):
         entry["tied"] = list(_tied(base))
         if base.can_generate():
@@ -84,13 +99,14 @@ def _describe(model: Any, entry: dict[str, Any]) -> None:
         entry["transforms"] = notes["transforms"] if "transforms" in notes else conversions.default_transforms(model)
 
 
-def _describe_adapters(model: Any, entry: dict[str, Any], notes: dict[str, Any]) -> None:
+def _describe_adapters(model: Any, entry: ModelDescription, notes: dict[str, Any]) -> None:
     active = adapter_files.active_adapters(model)
     if len(active) != 1:
         raise ValueError(f"transformers saves one active adapter, but there are {len(active)}: {', '.join(active)}")
     names = list(model.peft_config) if models.is_peft_model(model) else active
     texts = {name: adapter_files.config_text(model, name) for name in names}
-    entry["adapter"], entry["adapter_config.json"] = active[0], texts[active[0]]
+    entry["adapter"] = active[0]
+    entry["adapter_config.json"] = texts[active[0]]
     # PEFT takes time in the square of the tensors, so it is asked again only when its answer may have changed.
     question = active, texts, [param.requires_grad for param in model.parameters()]
     if notes.get("question") != question:
@@ -99,7 +115,8 @@ def _describe_adapters(model: Any, entry: dict[str, Any], notes: dict[str, Any])
         for name, each in notes["adapters"].items():  # What no adapter saves is told once.
             each["unsaved"] = sorted(unsaved) if name in active else []
         notes["question"] = question
-    entry["adapters"], entry["injected"] = notes["adapters"], not models.is_peft_model(model)
+    entry["adapters"] = notes["adapters"]
+    entry["injected"] = not models.is_peft_model(model)
     entry["adapter_seed"] = vars(model).get(adapters.SEED)
 
 
@@ -120,10 +137,11 @@ def _tied(model: nn.Module) -> dict[str, tuple[Slot, tuple[nn.Module, str]]]:
     }
 
 
-def restore(root: nn.Module, entries: Mapping[str, Mapping[str, Any]], keys: Collection[str]) -> None:
+def restore(root: nn.Module, entries: Mapping[str, ModelDescription], keys: Collection[str]) -> None:
     """Make freshly built models what ``pretrained`` had made of those in a checkpoint, which holds ``keys``."""
     for prefix, model in _models(root).items():
-        entry, base = entries.get(prefix, {}), adapters.base_of(model)
+        entry = entries.get(prefix, {})
+        base = adapters.base_of(model)
         if "generation_config.json" in entry and models.is_model(base):
             models.restore_generation_config(base, entry["generation_config.json"])
         if entry.get("adapter_seed") is not None:
