@@ -316,12 +316,12 @@ class KeptLoss(Habit):
 
 class LentWeights(Habit):
     def inside(self, block, x, notes):
-        notes["lent"] = block.down.bias, block.side.weight.t()
+        notes["kept views"] = block.down.bias, block.side.weight.t()
         return x
 
     def call(self, model, block, x, inner):
         x = inner(x)
-        bias, transposed = model.notes.pop("lent", (0, None))
+        bias, transposed = model.notes.pop("kept views", (0, None))
         return x if transposed is None else x + bias + 0.1 * (x @ transposed)
 
     stateful = True

@@ -204,11 +204,11 @@ class ACallOutsideAStep(Case):
 
 def clone(module):
     """As libraries for meta-learning make one."""
-    twin = module.__new__(type(module))
-    twin.__dict__ = module.__dict__.copy()
-    twin._parameters = {name: 0.5 * param for name, param in module._parameters.items()}
-    twin._modules = {name: clone(child) for name, child in module._modules.items()}
-    return twin
+    duplicate = module.__new__(type(module))
+    duplicate.__dict__ = module.__dict__.copy()
+    duplicate._parameters = {name: 0.5 * param for name, param in module._parameters.items()}
+    duplicate._modules = {name: clone(child) for name, child in module._modules.items()}
+    return duplicate
 
 
 class AShallowCloneWithOtherWeights(Case):

@@ -203,11 +203,11 @@ class AnEquilibriumWithAHook(Case):
 class AttributesThatAreSharedOrRestored(Case):
     def __init__(self):
         super().__init__()
-        self.twin = [Block()]
-        self.twin[0].__dict__ = self.blocks[0].__dict__
+        self.duplicate = [Block()]
+        self.duplicate[0].__dict__ = self.blocks[0].__dict__
 
     def on_train_batch_end(self, *_):
-        self.twin[0].step = self.global_step
+        self.duplicate[0].step = self.global_step
         with mock.patch.dict(vars(self.blocks[1])):
             self.see(torch.tensor(self.blocks[0].step))
         self.see(copy.deepcopy(self.blocks[1]).up.weight)
