@@ -187,7 +187,7 @@ class ShardRecord:
             self.live_alias = _dead_reference
             alias.number = hash((self.number, self.coordinator.agreements))
             self.coordinator.tensors[alias.number] = alias
-            self._move_views_to(alias)
+            self.move_views_to(alias)
         self.drop_full_copies()
 
     def reattach_aliases(self, assigned: "ShardRecord") -> None:
@@ -196,9 +196,9 @@ class ShardRecord:
             assigned.local_shard.data = self.local_shard.detach()
             assigned.alias_of = self
             self.live_alias = ref(assigned)
-            assigned._move_views_to(self)
+            assigned.move_views_to(self)
 
-    def _move_views_to(self, other: "ShardRecord") -> None:
+    def move_views_to(self, other: "ShardRecord") -> None:
         for key in [key for key in self._full_copies if key is not CopyKind.DATA]:
             other.add_full_copy(key, self._full_copies.pop(key))
 
