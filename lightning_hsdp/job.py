@@ -16,7 +16,7 @@ from torchmetrics import Metric
 
 from lightning_hsdp import runtime
 from lightning_hsdp.checkpoint.manager import Checkpoints
-from lightning_hsdp.checkpoint.plugin import CheckpointPlugin
+from lightning_hsdp.checkpoint.plugin import CheckpointIOLike, CheckpointPlugin
 from lightning_hsdp.config.options import DEFAULT_TIMEOUT
 from lightning_hsdp.config.settings import Settings, ShardingOptions
 from lightning_hsdp.engine.model import ShardedModel
@@ -71,7 +71,7 @@ class StrategyView(Protocol):
     def cluster_environment(self) -> ClusterView | None: ...
 
     @property
-    def checkpoint_io(self) -> object: ...
+    def checkpoint_io(self) -> CheckpointIOLike: ...
 
     @property
     def root_device(self) -> torch.device: ...

@@ -8,8 +8,8 @@ unless the comment says otherwise. None stands for an absent key, and unknown ke
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, TypeVar
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -19,10 +19,12 @@ from lightning_hsdp.mesh.placement import SplitDims
 from lightning_hsdp.mesh.roles import Role
 from lightning_hsdp.weights.huggingface.description import ModelDescription
 
-if TYPE_CHECKING:
-    from _typeshed import DataclassInstance
 
-Record = TypeVar("Record", bound="DataclassInstance")
+class _Dataclass(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
+
+
+Record = TypeVar("Record", bound=_Dataclass)
 # The optimizer's number, a parameter's name or None for the optimizer as a whole, and the key in its state.
 StateAddress = tuple[int, str | None, object]
 
@@ -362,6 +364,6 @@ def _present(values: Mapping[str, object]) -> dict[str, object]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def _as_dict(record: "DataclassInstance | None") -> dict[str, object] | None:
+def _as_dict(record: _Dataclass | None) -> dict[str, object] | None:
     """``dataclasses.asdict`` would copy the tensors."""
     return _present(vars(record)) if record is not None else None
