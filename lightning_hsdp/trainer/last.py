@@ -19,7 +19,8 @@ from lightning_hsdp.trainer import internals
 
 # Requeue checkpoints lie in `default_root_dir`, which other runs may share. Each has a ticket in this folder there,
 # with its name and a random ID. The run keeps a copy of its latest ticket in a file beside its own checkpoints.
-_TICKETS, _REQUEUED = ".hsdp-requeues", ".hsdp-requeued"
+_TICKETS = ".hsdp-requeues"
+_REQUEUED = ".hsdp-requeued"
 
 
 def _folders(trainer: Trainer) -> dict[ModelCheckpoint, Location]:
