@@ -92,8 +92,12 @@ class EMA(Callback, ShardedAverage):
                 part.copy_(self._trained.pop(name))
 
     # Checkpoint callbacks come last, so they save after the trained weights are back.
-    on_validation_start = on_test_start = on_predict_start = _use_average
-    on_validation_end = on_test_end = on_predict_end = _use_trained
+    on_validation_start = _use_average
+    on_test_start = _use_average
+    on_predict_start = _use_average
+    on_validation_end = _use_trained
+    on_test_end = _use_trained
+    on_predict_end = _use_trained
 
     @override
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
