@@ -163,10 +163,6 @@ def suspended(module: nn.Module, names: Iterable[str]) -> Iterator[None]:
         vars(module).update(patched)
 
 
-# Those that are never undone.
-PERMANENT = Patches()
-
-
 @contextmanager
 def temporarily(owner: object, name: str, value: object) -> Iterator[None]:
     before = getattr(owner, name)

@@ -12,7 +12,7 @@ from lightning_hsdp.engine.protocol.requests import is_training_unshard
 _MOST_PLANS = 1000
 
 
-class _Start(NamedTuple):
+class _SequenceStart(NamedTuple):
     first_key: int
     # A digest of the sequence before, which tells apart the forwards of a step that has several.
     after: int
@@ -29,10 +29,10 @@ class GatherPlans:
     def __init__(self) -> None:
         # The keys of the all-gathers that all ranks will run next, without a message.
         self.ahead: deque[int] = deque()
-        self._plans: dict[_Start, _Plan] = {}
+        self._plans: dict[_SequenceStart, _Plan] = {}
         self._last_digest = 0
         # The sequence that is under way, and whether all ranks have wanted the same in it.
-        self._start: _Start | None = None
+        self._start: _SequenceStart | None = None
         self._keys: list[int] = []
         self._is_unanimous = True
 
@@ -50,7 +50,7 @@ class GatherPlans:
         if not is_training_unshard(agreed):
             self._end_sequence()
         elif self._start is None:
-            self._start = _Start(agreed, self._last_digest)
+            self._start = _SequenceStart(agreed, self._last_digest)
             plan = self._plans.get(self._start)
             if plan is not None and plan.has_repeated:
                 self.ahead.extend(plan.keys)
