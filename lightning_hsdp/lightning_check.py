@@ -19,7 +19,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from lightning_hsdp.support.versions import check_library
+from lightning_hsdp import runtime
+from lightning_hsdp.support.messages import rank_zero_warn
 
 # Seconds. Nearly all of the check's time goes into importing torch, which a cluster's file system can make slow.
 _TIMEOUT = 600
@@ -48,7 +49,7 @@ def check_lightning(version: str, tested: Sequence[str], assumptions: str) -> No
     ``assumptions`` is the name of their module. Each rank checks its own installation before it connects, so all ranks
     refuse without waiting for each other.
     """
-    if ".".join(version.split(".")[:2]) in tested:
+    if ".".join(version.split(".")[:2]) in tested or assumptions in runtime.passed_self_checks:
         return
     if failures := _failures_in_subprocess(assumptions):
         lines = "".join(f"\n- {failure}" for failure in failures)
@@ -56,12 +57,13 @@ def check_lightning(version: str, tested: Sequence[str], assumptions: str) -> No
             f"Lightning {version} has failed the self-check, so training with it could be wrong:{lines}"
             f"\nlightning_hsdp is tested with Lightning {', '.join(tested)}. Install one of those."
         )
-    check_library("Lightning", version, tested, {})
+    runtime.passed_self_checks.add(assumptions)
+    rank_zero_warn(
+        f"Lightning {version} is untested, but has passed a short self-check. lightning_hsdp is tested with Lightning {', '.join(tested)}. Compare a short run with DDP before a long one."
+    )
 
 
-@functools.cache
 def _failures_in_subprocess(assumptions: str) -> tuple[str, ...]:
-    """The result is kept, since the installed Lightning does not change while a process runs."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_JOB_VARIABLES)}
     environment["CUDA_VISIBLE_DEVICES"] = ""
     environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))

@@ -1,6 +1,6 @@
 """The owner of all process-wide state. Nothing else in the package keeps a mutable global.
 
-State has one of two lifetimes:
+Apart from two facts about the process itself, at the end of this file, state has one of two lifetimes:
 
 - `shared` state, with the patches that come with it, lasts while any object has a `Lease` on it. A sharded model has
   leases on all that the engine changes in torch, so torch is as it was once the last model is gone.
@@ -106,3 +106,5 @@ class PendingSignals:
 
 # A signal comes to the process, so one that is too late for a run stops the next.
 pending_signals = PendingSignals()
+# The adapters whose assumptions an untested Lightning has kept. The installed one does not change while a process runs.
+passed_self_checks: set[str] = set()

@@ -14,8 +14,8 @@ import torch
 
 from lightning_hsdp._torch.names import FEATURES, NAMES, require
 from lightning_hsdp.callbacks import EMA
+from lightning_hsdp.support.libraries import _names_in, check_names
 from lightning_hsdp.support.patch_table import TABLE
-from lightning_hsdp.support.versions import _names_in, check_library
 from tests.ranks import ROOT, run, run_fresh
 from tests.support import STAY_SHARDED, Net, batches, fit, hsdp, loader
 
@@ -35,7 +35,7 @@ CORE = [
     "weights",
     "parallel",
     "sharding",
-    "engine/visits",
+    "engine/unit_uses",
     "engine/proxy",
     "optim",
     "engine",
@@ -131,10 +131,10 @@ def test_private_names_are_listed_and_used_only_in_their_files():
 @pytest.mark.parametrize("table", TABLES)
 def test_each_private_name_resolves_and_a_missing_one_is_an_error(table):
     names = importlib.import_module(f"lightning_hsdp.{table}").NAMES
-    check_library("it", "1.0.3", ["1.0"], names)
+    check_names("it", "1.0.3", ["1.0"], names)
     for path in names:
         with pytest.raises(ImportError, match=re.escape(f"it 1.0.3 lacks {path}._gone. lightning_hsdp is tested with")):
-            check_library("it", "1.0.3", ["1.0"], {path: "_gone"})
+            check_names("it", "1.0.3", ["1.0"], {path: "_gone"})
 
 
 @pytest.mark.quick
@@ -157,13 +157,6 @@ def test_a_name_that_one_feature_needs_is_missed_only_by_that_feature():
             fit(hsdp("cpu", callbacks=[EMA(0.5)]), Net(), 2)
 
     run_fresh(body, 1)
-
-
-def test_an_untested_version_gets_one_warning():
-    with pytest.warns(UserWarning, match="it 9.1.0 is untested") as warned:
-        for _ in range(3):
-            check_library("it", "9.1.0", ["1.0"], {})
-    assert len(warned) == 1
 
 
 def attributes(tree):

@@ -2,7 +2,7 @@
 
 import torch
 
-from lightning_hsdp.support.versions import check_names
+from lightning_hsdp.support.libraries import check_names
 
 _FSDP = "torch.distributed.fsdp._fully_shard"
 # Those that every run needs. Importing the package checks them.

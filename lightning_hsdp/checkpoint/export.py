@@ -15,7 +15,7 @@ from lightning_hsdp.checkpoint.opening import CheckpointReader
 from lightning_hsdp.checkpoint.schema import Section
 from lightning_hsdp.checkpoint.storage.integrity import ReportProgress
 from lightning_hsdp.checkpoint.storage.swapping import scratch_in, swap_files
-from lightning_hsdp.support.extras import require
+from lightning_hsdp.support.libraries import require
 from lightning_hsdp.support.messages import listed
 from lightning_hsdp.weights.huggingface.saving import ExportFolder, folders_of
 from lightning_hsdp.weights.slots import plain_name

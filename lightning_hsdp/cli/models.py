@@ -14,7 +14,7 @@ from lightning_hsdp.base_strategy import BaseStrategy
 from lightning_hsdp.config.yaml_limits import check_limits
 from lightning_hsdp.planning.inputs import ConfiguredModel
 from lightning_hsdp.strategy import HSDPStrategy
-from lightning_hsdp.support.extras import require
+from lightning_hsdp.support.libraries import require
 
 T = TypeVar("T")
 _MAX_DEPTH = 64

@@ -9,7 +9,10 @@ from lightning_hsdp.support.messages import rank_zero_warn
 
 
 class DDPArguments(TypedDict, total=False):
-    """None is the same as leaving one out. ``Any`` lets LightningCLI pass on a value, so that `check` can explain it."""
+    """None is the same as leaving one out. ``Any`` lets LightningCLI pass on a value, so that `check` can explain it.
+
+    Each type includes None, since jsonargparse before 4.50 would otherwise require the key.
+    """
 
     broadcast_buffers: bool | None
     forward_sync_buffers: bool | None
@@ -21,15 +24,15 @@ class DDPArguments(TypedDict, total=False):
     lazy_bucket_allocation: bool | None
     batched_grad_copy: bool | None
     skip_all_reduce_unused_params: bool | None
-    delay_all_reduce_named_params: Any
-    param_to_hook_all_reduce: Any
+    delay_all_reduce_named_params: Any | None
+    param_to_hook_all_reduce: Any | None
     check_reduction: bool | None
     dim: int | None
-    device_ids: Any
-    output_device: Any
-    ddp_comm_hook: Any
-    ddp_comm_state: Any
-    ddp_comm_wrapper: Any
+    device_ids: Any | None
+    output_device: Any | None
+    ddp_comm_hook: Any | None
+    ddp_comm_state: Any | None
+    ddp_comm_wrapper: Any | None
     model_averaging_period: int | None
 
 

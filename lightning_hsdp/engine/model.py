@@ -257,7 +257,7 @@ class ShardedModel:
     @property
     def is_in_use(self) -> bool:
         """Whether a backward might pass through it."""
-        is_open = self.root.in_forward or self.tracker.reads_in_backward or any(self.schedule.visits)
+        is_open = self.root.in_forward or self.tracker.reads_in_backward or any(self.schedule.uses)
         return is_open and self.phase is not Phase.UNSHARDED and ShardedModel.of(self.module) is self
 
     @property

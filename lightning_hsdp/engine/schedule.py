@@ -25,7 +25,7 @@ from lightning_hsdp.engine.proxy.swapping import make_plain, make_proxies
 from lightning_hsdp.engine.proxy.tracing import refuse_tracing
 from lightning_hsdp.engine.proxy.tracker import ShardTracker
 from lightning_hsdp.engine.proxy.untraced import UntracedEdits, differ_from_shards
-from lightning_hsdp.engine.visits import Visits
+from lightning_hsdp.engine.unit_uses import UnitUses
 from lightning_hsdp.parallel import SameBatchChecks
 from lightning_hsdp.replica_sync.link import Link
 from lightning_hsdp.support.patches import Patches, temporarily
@@ -61,8 +61,8 @@ class GatherSchedule:
         self.tracker = tracker
         self.coordinator = tracker.coordinator
         self.ordering = StreamOrdering(units, link.topology.device, options.forward_prefetch, patches)
-        self.visits = Visits()
-        self.parameters = ModelParameters(units, names, link, tracker, self.visits, patches)
+        self.uses = UnitUses()
+        self.parameters = ModelParameters(units, names, link, tracker, self.uses, patches)
         self.swapper = self.parameters.swapper
         self.autocast: Callable[[], AbstractContextManager[object]] = nullcontext
         self.untraced = UntracedEdits(link.topology.device)
@@ -105,7 +105,7 @@ class GatherSchedule:
             check_data_origins(self.tracker)
             self._same_batch.before_call_outside_step()
             self._outer_call = module, ExitStack()
-            self._outer_call[1].enter_context(self.visiting_root())
+            self._outer_call[1].enter_context(self.using_root())
             self._outer_call[1].enter_context(self.autocast())
         if self.phase is Phase.FORWARD and module in self._unit_modules:
             self._world.count_collective()
@@ -132,7 +132,7 @@ class GatherSchedule:
 
     def start_call(self, unit: Unit) -> None:
         self.swapper.swap_in_gathered(unit)
-        self._calls[unit] = self.visits.start() if self._has_graph() else -1
+        self._calls[unit] = self.uses.start() if self._has_graph() else -1
 
     def _has_graph(self) -> bool:
         if in_backward():  # A recomputation, whose nodes belong to the first call.
@@ -146,9 +146,9 @@ class GatherSchedule:
         self.tracker.write_back()
         self._check_for_untraced_edits(unit)
         if in_transform():  # Its backward comes at once, and we do not see it.
-            self.visits.add_use(unit, max(start, 0))
+            self.uses.add_use(unit, max(start, 0))
         elif start >= 0:
-            self.visits.add_call(unit, start, current_stream(self._device))
+            self.uses.add_call(unit, start, current_stream(self._device))
         unit.stays_gathered |= in_transform() or (self.phase is Phase.FORWARD and bool(self.parameters.edited_in(unit)))
         if unit.stays_gathered:
             make_proxies(self.parameters.of[unit])
@@ -156,23 +156,23 @@ class GatherSchedule:
             self.swapper.end_use(unit)
 
     @contextmanager
-    def visiting_root(self) -> Iterator[None]:
+    def using_root(self) -> Iterator[None]:
         """For a pass that other ranks may not run. What training has left gathered must stay so, as it does on them."""
         was_open = self._root_is_open
         start = next_number()
         was_sharded = not was_open and not any(unit.params and unit.is_gathered for unit in self.units)
         self.enter()
         yield
-        self.note_root_visit(start)
+        self.note_root_use(start)
         if not was_open:
             self._leave()
         if was_sharded:
             self.reshard()
 
     @torch.compiler.disable
-    def note_root_visit(self, start: int) -> None:
+    def note_root_use(self, start: int) -> None:
         if start < next_number() and not in_backward():
-            self.visits.add_use(self.root, start)
+            self.uses.add_use(self.root, start)
 
     @property
     def _is_entered(self) -> bool:
@@ -226,7 +226,7 @@ class GatherSchedule:
             yield
         elif not training:
             as_a_call = temporarily(self.tracker, "open_calls", self.tracker.open_calls + 1)
-            with temporarily(self, "phase", Phase.EVALUATION), as_a_call, self.visiting_root():
+            with temporarily(self, "phase", Phase.EVALUATION), as_a_call, self.using_root():
                 yield
         else:
             start = next_number()
@@ -234,7 +234,7 @@ class GatherSchedule:
             with temporarily(self, "phase", Phase.FORWARD):
                 self.enter()
                 yield
-                self.note_root_visit(start)
+                self.note_root_use(start)
                 self.tracker.write_back()
                 self._check_for_untraced_edits(self.root)
                 self.untraced.after_step()
@@ -272,7 +272,7 @@ class GatherSchedule:
         self._calls.clear()
         self.untraced.reset()
         self.tracker.open_calls = 0
-        self.visits.clear()
+        self.uses.clear()
         for parameter in self.parameters.all:
             parameter.drop_full_copies()
         self.root.forget_pass()

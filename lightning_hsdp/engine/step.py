@@ -75,7 +75,7 @@ def optimizer_step(
         model.reshard()  # A hook may have run a forward, and its gathered weights are now out of date.
         _after_update(model, optimizer)
         model.sync.after_step()
-        model.schedule.visits.next_step()
+        model.schedule.uses.next_step()
         if ends_batch:
             _advance_round(model)
         model.refresh_views()
@@ -162,7 +162,7 @@ def _average_late_parameters(model: ShardedModel) -> bool:
 
 
 def _before_update(model: ShardedModel, optimizer: Optimizer) -> None:
-    if any(visit.is_call for visit in model.schedule.visits):  # A forward has had no backward yet.
+    if any(use.is_call for use in model.schedule.uses):  # A forward has had no backward yet.
         for parameter in filter(None, map(model.schedule.parameters.find, parameters(optimizer))):
             parameter.before_write()
 
@@ -171,7 +171,7 @@ def _after_update(model: ShardedModel, optimizer: Optimizer) -> None:
     """Under DDP, autograd counts the steps of torch's own optimizers, unless they are fused."""
     if type(optimizer) not in ELEMENTWISE or model.options.dtypes.param is not None:
         return
-    has_calls = any(visit.is_call for visit in model.schedule.visits)
+    has_calls = any(use.is_call for use in model.schedule.uses)
     counted = {id(p) for group in optimizer.param_groups if not group.get("fused") for p in group["params"]}
     with without_overrides():
         for parameter in model.schedule.parameters.all if has_calls else model.schedule.parameters.of[model.root]:

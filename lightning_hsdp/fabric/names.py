@@ -3,7 +3,7 @@
 from lightning.fabric import __version__
 
 from lightning_hsdp.lightning_check import check_lightning
-from lightning_hsdp.support.versions import check_names
+from lightning_hsdp.support.libraries import check_names
 
 _FABRIC = "lightning.fabric"
 NAMES = {

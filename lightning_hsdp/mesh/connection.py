@@ -16,6 +16,7 @@ from lightning_hsdp.config.options import DEFAULT_TIMEOUT
 from lightning_hsdp.mesh.groups import connecting_lazily, link, with_host
 from lightning_hsdp.mesh.network import choose_gloo_interface
 from lightning_hsdp.mesh.store import Server
+from lightning_hsdp.support.patches import for_good
 
 # From 2.15, NCCL binds GPU number `LOCAL_RANK % device_count` unless it is given one. Before that, it binds at the first
 # collective, and a `device_id` would make each of the user's new groups wait for all ranks.
@@ -52,6 +53,7 @@ def connect(
     if dist.is_initialized():
         choose_gloo_interface(default_store(), world_size)
         return
+    for_good("environ.MASTER_ADDR")
     os.environ.update(MASTER_ADDR=environment.main_address, MASTER_PORT=str(environment.main_port))
     store, _, _ = next(dist.rendezvous("env://", rank, world_size, timeout=wait))
     store = dist.PrefixStore(_name_attempt(store, rank, world_size, wait), store)
@@ -65,6 +67,7 @@ def connect(
         )
     if "nccl" in wanted:
         # Unlike `atexit`, this also runs in the children that `start_method` makes.
+        for_good("util.Finalize")
         multiprocessing.util.Finalize(None, disconnect, exitpriority=0)
     if wanted != backend:
         link(dist.group.WORLD, timeout)  # type: ignore[arg-type]

@@ -21,6 +21,7 @@ from lightning_hsdp.mesh.host import ALONE, HostGroup
 from lightning_hsdp.runtime import for_this_world
 from lightning_hsdp.support.background import in_background
 from lightning_hsdp.support.messages import name_ranks
+from lightning_hsdp.support.patches import Patches
 
 _LAZY = "TORCH_GLOO_LAZY_INIT"
 
@@ -48,14 +49,13 @@ def with_host(backend: str, device_type: str) -> str:
 def connecting_lazily() -> Iterator[None]:
     """For groups made inside the block, and no others. Torch takes this setting only from the environment."""
     before = os.environ.get(_LAZY)
-    os.environ[_LAZY] = "1"
-    try:
-        yield
-    finally:
+    with Patches() as patches:
         if before is None:
-            del os.environ[_LAZY]
+            patches.undo_with("environ.TORCH_GLOO_LAZY_INIT", os.environ.pop, _LAZY)
         else:
-            os.environ[_LAZY] = before
+            patches.undo_with("environ.TORCH_GLOO_LAZY_INIT", os.environ.update, {_LAZY: before})
+        os.environ[_LAZY] = "1"
+        yield
 
 
 def _has_gloo(group: dist.ProcessGroup) -> bool:
@@ -85,11 +85,10 @@ def _unbound() -> Iterator[torch.device | None]:
     world = dist.group.WORLD
     assert world is not None
     device = world.bound_device_id
-    world.bound_device_id = None
-    try:
+    with Patches() as patches:
+        patches.undo_with("ProcessGroup.bound_device_id", setattr, world, "bound_device_id", device)
+        world.bound_device_id = None
         yield device
-    finally:
-        world.bound_device_id = device
 
 
 def _new_group(rows: Grid, timeout: timedelta | None, backend: str | None) -> dist.ProcessGroup:

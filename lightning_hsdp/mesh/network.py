@@ -13,6 +13,7 @@ import psutil
 import torch.distributed as dist
 
 from lightning_hsdp.mesh.store import without_prefixes
+from lightning_hsdp.support.patches import for_good
 
 _VARIABLE = "GLOO_SOCKET_IFNAME"
 
@@ -32,6 +33,7 @@ def choose_gloo_interface(store: dist.Store, world_size: int) -> None:
         return
     address = address or _own_address_towards(store.get("hsdp/other host").decode())
     if address is not None and (interface := _interfaces().get(address)):
+        for_good("environ.GLOO_SOCKET_IFNAME")
         os.environ[_VARIABLE] = interface
 
 

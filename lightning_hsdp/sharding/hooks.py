@@ -1,7 +1,6 @@
 """Small hooks that make ordinary modules safe inside FSDP2."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -40,15 +39,7 @@ def checkpoint_activations(
 
 @runtime.shared
 def _ignore_rnn_warning(patches: Patches) -> None:
-    before = list(warnings.filters)
-    warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
-    added = warnings.filters[0]
-
-    def remove() -> None:
-        if added not in before:
-            warnings.filters = [each for each in warnings.filters if each != added]
-
-    patches.undo_with("warnings.filters.rnn", remove)
+    patches.ignore_warning("RNN module weights are not part of single contiguous chunk")
 
 
 def keep_weights_apart(module: nn.RNNBase, patches: Patches) -> None:

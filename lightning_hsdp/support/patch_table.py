@@ -9,9 +9,10 @@ TABLE = {
     "_CallbackConnector.on_trainer_init": "It would not say that a callback is for the other Lightning package.",
     "_CheckpointConnector._parse_ckpt_path": "Its search takes an error for an absence, before the ranks can agree.",
     "_CheckpointConnector._hpc_resume_path": "It would pick an unfinished requeue checkpoint.",
+    # For as long as any sharded tensor exists, which an optimizer's state may after its model.
     "config.nontraceable_tensor_subclasses": "The compiler would apply `DTensor`'s rules to a sharded tensor.",
     "_foreach_supported_types": "Torch would not use its foreach kernels on a subclass of `DTensor`.",
-    # From the first set-up on, since shards outlive a run, and a Fabric script has no teardown.
+    # For as long as any model is sharded.
     "DTensor._local_tensor": "Code that reaches for a shard must first wait for the device's copies of it.",
     "ProcessGroup.collectives": "A rank must not enter one while another still needs it for a gather.",
     "_c10d_functional.collectives": "Functional and compiled collectives reach the group without passing through Python.",
@@ -39,11 +40,11 @@ TABLE = {
     "os._exit": "A Fabric rank that ends this way after its work must not be taken for dead.",
     "threading._register_atexit": "Fabric has no hook for a script's end, where a rank must serve its peers and finish saves.",
     "optimizer.register_optimizer_step_pre_hook": "A step that goes round Fabric's wrapper would use unreduced gradients.",
-    # For as long as a model is sharded.
+    # For as long as one model is sharded. All but a few are on its own modules.
+    "FSDPState.__class__": "FSDP2's state, groups and parameters get our subclasses, and are dropped with the shards.",
     "Module.register_parameter": "A sharded parameter must not be replaced, and torch's hook cannot be removed safely.",
     "Module.register_buffer": "A buffer must not be a split activation, and torch's hook cannot be removed safely.",
     "compiler.allow_in_graph": "The compiler must learn a split activation's class before it looks into these functions.",
-    "warnings.filters.rnn": "cuDNN would warn in each call that an RNN's gathered weights are not contiguous.",
     "flex_attention.py_impl": "It is no ordinary operator, and needs a rule for split activations.",
     "Module.register_hook": "The root is unsharded for any call, `load_state_dict` takes any layout, and a norm casts its input.",
     "Module.forward": "For recomputation, split layers and half copies, wrappers would change classes and names.",
@@ -80,7 +81,7 @@ TABLE = {
     "_PredictionLoop.on_run_end": "Ranks with fewer batches must serve gathers before the hooks run.",
     "_FitLoop.setup_data": "It would start a resumed stream too early.",
     "_FitLoop._load_combined_loader_states": "It is the last moment before `setup_data` starts the loaders.",
-    "_FitLoop.on_advance_end": "Ranks meet before an epoch's hooks, and stop for a signal after its saves.",
+    "_FitLoop.on_advance_end": "A barrier comes before an epoch's hooks, and ranks stop for a signal after its saves.",
     "_TrainingEpochLoop.on_run_start": "The first epoch after a resume must start its loaders exactly once.",
     "_TrainingEpochLoop.on_advance_end": "Ranks stop for a signal after a batch's validation and saves.",
     "_TrainingEpochLoop._broadcast_sigterm_tensor": "It stalls the host before each batch, where random state is restored.",
@@ -100,10 +101,16 @@ TABLE = {
     "_SignalConnector.teardown": "The watchdog must outlast the rest of the teardown, which may be stuck on a GPU.",
     # From a failure that closed the connections until the process ends.
     "atexit.exit_timer": "At exit, NCCL would wait for kernels that the other ranks will never match.",
+    # From the first connection on, as under DDP, since the default process group stays.
+    "environ.MASTER_ADDR": "Torch reads it, and `MASTER_PORT`, to find the job's store.",
+    "environ.GLOO_SOCKET_IFNAME": "Across nodes, gloo would listen on loopback. A value of the user's is kept.",
+    "util.Finalize": "A rank must destroy its NCCL groups before it exits, or its peers abort.",
     # For one block of code.
+    "environ.TORCH_GLOO_LAZY_INIT": "Gloo would connect all pairs of one of our groups, and has no argument for that.",
+    "ProcessGroup.bound_device_id": "While the default group has one, each new group is a collective of all ranks.",
     "saving._load_state": "Under our `init_module(empty_init=True)`, it would load a checkpoint into meta tensors.",
     "_fully_shard.cls_to_fsdp_cls": "`fully_shard` would give the user's module another class.",
-    "warnings.filters": "Torch would warn of a load into meta tensors, which we fill right afterwards.",
+    "warnings.filters": "Torch would warn of a load into meta tensors that we fill, and of a sharded RNN's weights while it runs.",
     "Module._forward_hooks": "Inside `unsharded()`, FSDP2's hooks and ours must not run.",
     "Module._is_fsdp_managed_module": "During a run, and inside `unsharded()`, `generate` need not keep the ranks in step.",
     "Optimizer._init_group": "On DTensors in place of local shards, AdamW adds 9 to 15% to a step of `benchmarks.host`.",

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -94,6 +95,14 @@ class Patches(ExitStack):
 
         self.replace(owner, target, patch)
 
+    def ignore_warning(self, pattern: str) -> None:
+        """Unlike ``catch_warnings``, undoing this keeps the filters that other code has added since."""
+        before = list(warnings.filters)
+        warnings.filterwarnings("ignore", pattern)
+        added = warnings.filters[0]
+        if added not in before:
+            self.undo_with("warnings.filters", _remove_filter, added)
+
     def before(self, owner: object, target: str, callback: Callable[[], object]) -> None:
         def wrapper(original: Callable[..., object], *args: object, **kwargs: object) -> object:
             callback()
@@ -108,6 +117,15 @@ class Patches(ExitStack):
             return result
 
         self.wrap(owner, target, wrapper)
+
+
+def for_good(target: str) -> None:
+    """Marks a change that must outlast the package's use, such as the address that later process groups need."""
+    assert target in TABLE, f"{target} needs a row in the table of patches."
+
+
+def _remove_filter(added: object) -> None:
+    warnings.filters = [each for each in warnings.filters if each != added]
 
 
 def _restore(owner: object, name: str, patch: object, before: object) -> None:

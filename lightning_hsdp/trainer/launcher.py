@@ -1,9 +1,7 @@
 """Running the ranks as child processes, for any ``start_method`` but "popen", and getting the weights back."""
 
 import os
-import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -64,10 +62,7 @@ def _take_weights(trainer: Trainer, path: str, models: dict[str, Any]) -> None:
     if not weights.keys() <= module.state_dict().keys():
         _call_configure_model(trainer)
     with Patches() as patches:
-        filters = ExitStack()
-        filters.enter_context(warnings.catch_warnings())
-        patches.undo_with("warnings.filters", filters.close)
-        warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
+        patches.ignore_warning(".*copying from a non-meta parameter")
         lacking = module.load_state_dict(weights, strict=False).unexpected_keys
     fill_module(module, weights, models, strategy.initialization.recording, path)
     internals.set_device(module, torch.device("cpu"))

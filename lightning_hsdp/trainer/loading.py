@@ -1,7 +1,6 @@
 """Making a plain LightningModule from a checkpoint."""
 
 import os
-import warnings
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +11,7 @@ from lightning_hsdp.checkpoint.opening import open_checkpoint, require_lightning
 from lightning_hsdp.checkpoint.schema import Section
 from lightning_hsdp.mesh.host import HostGroup
 from lightning_hsdp.support.messages import RIGHT_IMPORTS
+from lightning_hsdp.support.patches import Patches
 from lightning_hsdp.trainer import internals
 from lightning_hsdp.weights.init.initialization import RecordingWithLoads, building_on_host
 
@@ -36,8 +36,8 @@ def load_from_checkpoint(
         verify(reader, HostGroup())
         checkpoint = require_lightning_checkpoint(reader.load(None, 0, optimizers=False), reader.location)
     recording = RecordingWithLoads()
-    with warnings.catch_warnings(), building_on_host(), recording.running():
-        warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
+    with Patches() as patches, building_on_host(), recording.running():
+        patches.ignore_warning(".*copying from a non-meta parameter")
         module: Any = internals.instantiate_from_checkpoint(cls, checkpoint, strict=strict, **hyperparameters)
     with building_on_host():
         fill_module(module, checkpoint["state_dict"], Section.of(checkpoint).models or {}, recording, path)

@@ -5,7 +5,7 @@ from lightning.pytorch import __name__ as pl
 from lightning.pytorch import __version__
 
 from lightning_hsdp.lightning_check import check_lightning
-from lightning_hsdp.support.versions import check_names
+from lightning_hsdp.support.libraries import check_names
 
 _CONNECTORS = f"{pl}.trainer.connectors"
 NAMES = {

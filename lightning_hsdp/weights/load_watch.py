@@ -5,10 +5,8 @@ this watch. It sees every module in the process, and keeps its notes outside the
 """
 
 import copy
-import warnings
 import weakref
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Literal, TypeVar
 
@@ -66,10 +64,9 @@ class LoadWatch:
         *args: Any,
         **kwargs: Any,
     ) -> T:
-        with ExitStack() as stack:
+        with Patches() as patches:
             if any(map(is_recorded, root.parameters())):  # The recording keeps the values.
-                stack.enter_context(warnings.catch_warnings())
-                warnings.filterwarnings("ignore", "for .*: copying from a non-meta parameter")
+                patches.ignore_warning("for .*: copying from a non-meta parameter")
             result = original(root, state_dict, *args, **kwargs)
         for prefix, module in root.named_modules(remove_duplicate=False):
             for name, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):

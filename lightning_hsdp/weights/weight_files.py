@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_hsdp.mesh.flat import as_bytes
 from lightning_hsdp.mesh.host import HostGroup
-from lightning_hsdp.support.extras import require
+from lightning_hsdp.support.libraries import require
 from lightning_hsdp.support.messages import listed, rank_zero_warn
 
 SINGLE = "model.safetensors"

@@ -20,7 +20,7 @@ from lightning_hsdp._torch.fsdp2.group import HSDPParamGroup, UnitHooks
 from lightning_hsdp._torch.fsdp2.modules import FSDPMethods, state_of
 from lightning_hsdp._torch.fsdp2.parameter import HSDPParam, parameters_of
 from lightning_hsdp._torch.fsdp2.state import HSDPState
-from lightning_hsdp.support.patches import Patches, temporarily
+from lightning_hsdp.support.patches import Patches, for_good, temporarily
 from lightning_hsdp.support.stopwatch import Stopwatch
 
 
@@ -41,6 +41,7 @@ class Unit:
         self._times_all_reduce = False
 
         state = state_of(module)
+        for_good("FSDPState.__class__")
         state.__class__ = HSDPState
         self._state: HSDPState = state
         self.methods = FSDPMethods(state)

@@ -112,11 +112,11 @@ class Gradients:
     def expecting_unused(self) -> AbstractContextManager[None]:
         return temporarily(self, "_warned", True)
 
-    def are_all_filled_by(self, leaves: set[int], visited: set[Unit]) -> bool:
+    def are_all_filled_by(self, leaves: set[int], used: set[Unit]) -> bool:
         """Whether a backward that ends in ``leaves`` leaves just the trainable parameters with a gradient."""
         with without_overrides():
             pairs = [
-                (parameter.shard, parameter.gathered if unit in visited else None)
+                (parameter.shard, parameter.gathered if unit in used else None)
                 for unit, parameters in self._schedule.parameters.of.items()
                 for parameter in parameters
             ]

@@ -13,7 +13,7 @@ from lightning_hsdp.engine.protocol.backward import (
     ranks_that_skipped,
 )
 from lightning_hsdp.engine.proxy.parameters import ParameterRecord
-from lightning_hsdp.engine.visits import UnitEvent, Visit
+from lightning_hsdp.engine.unit_uses import UnitEvent, UnitUse
 from lightning_hsdp.support.messages import listed, name_ranks, rank_zero_warn
 
 if TYPE_CHECKING:
@@ -40,12 +40,12 @@ def plan_backward(
     models: Sequence["ShardedModel"],
     call: BackwardCall,
     events: list[UnitEvent],
-    visits: list[Visit],
+    uses: list[UnitUse],
     shards_in_graph: list[ParameterRecord],
 ) -> BackwardPlan:
     """On all ranks, in lock step. It also unshards the pinned units, and merges the edits that forwards have made."""
     averaging = [model for model in models if not model.gradients.deferred]
-    mine = _needs(models, averaging, call, events, visits, shards_in_graph)
+    mine = _needs(models, averaging, call, events, uses, shards_in_graph)
     models[0].topology.world.count_collective()
     agreed = agree_on_backward(models[0].barriers, mine, averages=bool(averaging))
 
@@ -82,7 +82,7 @@ def _needs(
     averaging: Sequence["ShardedModel"],
     call: BackwardCall,
     events: list[UnitEvent],
-    visits: list[Visit],
+    uses: list[UnitUse],
     shards_in_graph: list[ParameterRecord],
 ) -> BackwardNeeds:
     entered = {event.unit for event in events}
@@ -100,7 +100,7 @@ def _needs(
         if not model.gradients.keeps_whole_gradients:
             passed_by = [unit for unit in model.units[1:] if unit not in entered]
             unreduced += [unit for unit in passed_by if any(param.has_gathered_grad() for param in unit.params)]
-    pinned = {visit.unit for visit in visits if not visit.is_call}
+    pinned = {use.unit for use in uses if not use.is_call}
     pinned |= {each.unit for each in (*shards_in_graph, *edited)}
     may_read = models[0].tracker.reads_in_backward or any(model.same_batch.has_backward_hooks for model in models)
     return BackwardNeeds(
@@ -121,14 +121,14 @@ def _forecast(
     models: Sequence["ShardedModel"], call: BackwardCall, events: list[UnitEvent], pinned: set[Unit]
 ) -> GradientForecast:
     graph = survey(call.roots, events[0].number if events else next_number())
-    visited = {*pinned, *(event.unit for event in events), *(model.root for model in models)}
+    used = {*pinned, *(event.unit for event in events), *(model.root for model in models)}
     shows_everything = not (graph.is_opaque or call.inputs or any(model.expects_unused for model in models))
     in_roots = [each for model in models for each in model.schedule.parameters.of[model.root]]
     early = [each for each in in_roots if id(each.gathered) in graph.early] if events and not call.inputs else []
     return GradientForecast(
         early=tuple(each.number for each in early),
         fills_all_gradients=shows_everything
-        and all(model.gradients.are_all_filled_by(graph.leaves, visited) for model in models),
+        and all(model.gradients.are_all_filled_by(graph.leaves, used) for model in models),
         unsent=tuple(each.number for model in models for each in model.gradients.unsent()),
         buffers=tuple(model.buffers.offer() for model in models),
     )
@@ -159,7 +159,7 @@ def _numbered(model: "ShardedModel", numbers: set[int]) -> list[ParameterRecord]
 def _refuse_skipped_units(
     models: Sequence["ShardedModel"], units: dict[int, Unit], mine: BackwardNeeds, agreed: BackwardAgreement
 ) -> None:
-    called = {number for model in models for number in model.schedule.visits.units_called_in_this_step()}
+    called = {number for model in models for number in model.schedule.uses.units_called_in_this_step()}
     called |= {*mine.pinned, *(number for number, _ in mine.order)}
     for number, ranks in ranks_that_skipped(agreed, called).items():
         unit = units[number]

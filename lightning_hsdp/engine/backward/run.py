@@ -27,7 +27,7 @@ from lightning_hsdp.engine.backward.leaves import (
 )
 from lightning_hsdp.engine.backward.planning import BackwardPlan, plan_backward
 from lightning_hsdp.engine.backward.streams import joining_forward_streams
-from lightning_hsdp.engine.visits import Visit, events_of, search
+from lightning_hsdp.engine.unit_uses import UnitUse, events_of, search
 from lightning_hsdp.support.messages import listed
 from lightning_hsdp.support.patches import temporarily
 
@@ -41,37 +41,37 @@ def run_backward(call: BackwardCall, trained: Sequence["ShardedModel"], others: 
 
     They are the ones that the strategy runs this backward for. The ``others`` take part if the graph reaches them.
     """
-    models, visits, leaves = _search_graph(call, trained, others)
+    models, uses, leaves = _search_graph(call, trained, others)
     if not models:
         return call.run()
     if not call.retain_graph:
         for model in models:
-            model.schedule.visits.remove(visits)
+            model.schedule.uses.remove(uses)
     with without_profiler_labels():
         if not trained:
-            if not (call.fills_grads and _fills_parameters(call, models, visits, leaves)):
-                return _differentiate(call, models, visits)
+            if not (call.fills_grads and _fills_parameters(call, models, uses, leaves)):
+                return _differentiate(call, models, uses)
             models[0].barriers.before_training_call("a backward that the strategy has not started")
-        _train(call, models, visits, leaves)
+        _train(call, models, uses, leaves)
     return ()
 
 
-def _train(call: BackwardCall, models: Sequence["ShardedModel"], visits: list[Visit], leaves: list[Tensor]) -> None:
+def _train(call: BackwardCall, models: Sequence["ShardedModel"], uses: list[UnitUse], leaves: list[Tensor]) -> None:
     coordinator = models[0].coordinator
     owners = {unit: model for model in models for unit in model.units}
-    events = events_of([visit for visit in visits if visit.is_call])
+    events = events_of([use for use in uses if use.is_call])
     if call.create_graph and events:
         raise RuntimeError(
             f"`backward(create_graph=True)` cannot pass through the unit `{events[0].unit.name}`, since sharded gradients keep no graph."
             " Use `torch.autograd.grad(..., create_graph=True)`."
         )
     shards = parameters_among(leaf for leaf in leaves if isinstance(leaf, DTensor))
-    shards += parameters_among(visit.shard_in_graph for visit in visits if visit.shard_in_graph is not None)
+    shards += parameters_among(use.shard_in_graph for use in uses if use.shard_in_graph is not None)
 
     for model in models:
         model.schedule.enter()
     coordinator.serve_until_all_arrive()
-    plan = plan_backward(models, call, events, visits, [each for each in shards if each.unit in owners])
+    plan = plan_backward(models, call, events, uses, [each for each in shards if each.unit in owners])
 
     with ExitStack() as running:
         reduced = {*plan.reduced_last, *(event.unit for event in plan.events)}
@@ -81,7 +81,7 @@ def _train(call: BackwardCall, models: Sequence["ShardedModel"], visits: list[Vi
         call.inputs = tuple(leaf for given in call.inputs for leaf in both_leaves(given))
         for parameter in plan.shards_in_graph:
             running.enter_context(moving_gradient_to_copy(call, parameter))
-        call.add_actions(joining_forward_streams(_training_actions(models, plan), visits, models[0].topology.device))
+        call.add_actions(joining_forward_streams(_training_actions(models, plan), uses, models[0].topology.device))
         with coordinator.running_backward(plan.may_gather_in_backward), dispatching_shards(plan.may_gather_in_backward):
             call.run_in_order()
             if plan.may_gather_in_backward:
@@ -122,14 +122,14 @@ def reduce_what_is_left(model: "ShardedModel") -> None:
         run_backward(BackwardCall.from_loss(nothing), [model], others=[])
 
 
-def _differentiate(call: BackwardCall, models: Sequence["ShardedModel"], visits: list[Visit]) -> GradTuple:
+def _differentiate(call: BackwardCall, models: Sequence["ShardedModel"], uses: list[UnitUse]) -> GradTuple:
     """A backward that leaves the parameters' ``grad`` alone, as for a gradient penalty. One rank may run it alone."""
     start = next_number()
     sharded = {unit for model in models for unit in model.units[1:] if not unit.is_gathered}
-    pinned = {visit.unit for visit in visits if not visit.is_call}
+    pinned = {use.unit for use in uses if not use.is_call}
     actions: Actions = []
     depth = Counter[Unit]()
-    for event in events_of([visit for visit in visits if visit.is_call and visit.unit not in pinned]):
+    for event in events_of([use for use in uses if use.is_call and use.unit not in pinned]):
         depth[event.unit] += 1 if event.enters else -1
         if event.enters:
             actions.append((event.number, event.unit.gather))
@@ -137,34 +137,34 @@ def _differentiate(call: BackwardCall, models: Sequence["ShardedModel"], visits:
             actions.append((event.number, event.unit.reshard))
 
     def run(widened: BackwardCall) -> GradTuple:
-        widened.add_actions(joining_forward_streams(actions, visits, models[0].topology.device))
+        widened.add_actions(joining_forward_streams(actions, uses, models[0].topology.device))
         return widened.run_in_order()
 
     with ExitStack() as running:
         for model in models:
-            running.enter_context(model.schedule.visiting_root())
+            running.enter_context(model.schedule.using_root())
             for unit in model.units:
                 if unit in pinned:
                     unit.gather()
         running.enter_context(dispatching_shards(models[0].tracker.reads_in_backward))
         grads = through_both_leaves(call, run)
-        visited = {visit.unit for visit in visits}
+        used = {use.unit for use in uses}
         for model in models:
             for unit in model.units:
                 if unit in sharded:
                     unit.reshard()
-                if call.create_graph and unit in visited:  # The new graph reads its weights too.
-                    model.schedule.visits.add_use(unit, start)
+                if call.create_graph and unit in used:  # The new graph reads its weights too.
+                    model.schedule.uses.add_use(unit, start)
     return grads
 
 
 @torch.compiler.disable
 def run_nested_backward(call: BackwardCall, models: Sequence["ShardedModel"]) -> GradTuple:
     """As from an adjoint solver, which calls a module again, or from a hook that differentiates a graph on the side."""
-    if visits := [visit for model in models for visit in model.schedule.visits if not visit.unit.is_gathered]:
-        reached, _ = search(call.roots, visits, everything=False)
-        for visit in reached:
-            visit.unit.gather()
+    if uses := [use for model in models for use in model.schedule.uses if not use.unit.is_gathered]:
+        reached, _ = search(call.roots, uses, everything=False)
+        for use in reached:
+            use.unit.gather()
     return through_both_leaves(call, BackwardCall.run) if parameters_among(call.inputs) else call.run()
 
 
@@ -172,44 +172,44 @@ def run_nested_backward(call: BackwardCall, models: Sequence["ShardedModel"]) ->
 
 
 def reached_by(loss: Tensor, models: Sequence["ShardedModel"]) -> list["ShardedModel"]:
-    visits, leaves = search([loss], [visit for model in models for visit in model.schedule.visits], everything=True)
-    return _reached(models, visits, leaves)
+    uses, leaves = search([loss], [use for model in models for use in model.schedule.uses], everything=True)
+    return _reached(models, uses, leaves)
 
 
 def _search_graph(
     call: BackwardCall, trained: Sequence["ShardedModel"], others: Sequence["ShardedModel"]
-) -> tuple[list["ShardedModel"], list[Visit], list[Tensor]]:
-    """The models that take part, their visits that the graph reaches, and its leaves if those matter."""
+) -> tuple[list["ShardedModel"], list[UnitUse], list[Tensor]]:
+    """The models that take part, their uses that the graph reaches, and its leaves if those matter."""
     others = [model for model in others if model not in trained and model.is_in_use]
     if not (trained or others):
         return [], [], []
-    visits = [visit for model in (*trained, *others) for visit in model.schedule.visits]
+    uses = [use for model in (*trained, *others) for use in model.schedule.uses]
     if not others:  # A trained model's root is unsharded in any case.
         roots = {model.root for model in trained}
-        visits = [visit for visit in visits if visit.unit not in roots or visit.shard_in_graph is not None]
+        uses = [use for use in uses if use.unit not in roots or use.shard_in_graph is not None]
     with_shards_in_graphs = [model for model in trained if any_is_referenced_by_torch(model.schedule.parameters.shards)]
     needs_leaves = not trained or bool(with_shards_in_graphs) or trained[0].tracker.reads_in_backward
-    visits, leaves = search(call.roots, visits, everything=needs_leaves)
+    uses, leaves = search(call.roots, uses, everything=needs_leaves)
     if with_shards_in_graphs:
         _refuse_hooks_on_nodes(with_shards_in_graphs, leaves)
-    return [*trained, *_reached(others, visits, leaves)], visits, leaves
+    return [*trained, *_reached(others, uses, leaves)], uses, leaves
 
 
-def _reached(models: Sequence["ShardedModel"], visits: Sequence[Visit], leaves: Sequence[Leaf]) -> list["ShardedModel"]:
+def _reached(models: Sequence["ShardedModel"], uses: Sequence[UnitUse], leaves: Sequence[Leaf]) -> list["ShardedModel"]:
     if not models:
         return []
-    units = {visit.unit for visit in visits} | {parameter.unit for parameter in parameters_among(leaves)}
+    units = {use.unit for use in uses} | {parameter.unit for parameter in parameters_among(leaves)}
     ids = set(map(id, leaves))
     return [model for model in models if not (units.isdisjoint(model.units) and ids.isdisjoint(model.names))]
 
 
 def _fills_parameters(
-    call: BackwardCall, models: Sequence["ShardedModel"], visits: list[Visit], leaves: list[Tensor]
+    call: BackwardCall, models: Sequence["ShardedModel"], uses: list[UnitUse], leaves: list[Tensor]
 ) -> bool:
     if call.inputs:
         return bool(_reached(models, [], call.inputs))
     # Under reentrant checkpointing, the graph does not show the parameters.
-    hidden = [visit.unit for visit in visits if visit.is_call or visit.shard_in_graph is not None]
+    hidden = [use.unit for use in uses if use.is_call or use.shard_in_graph is not None]
     return bool(_reached(models, [], leaves)) or any(p.shard.requires_grad for unit in hidden for p in unit.params)
 
 

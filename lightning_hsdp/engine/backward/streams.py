@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import torch
 
 from lightning_hsdp._torch.autograd import Actions
-from lightning_hsdp.engine.visits import Visit
+from lightning_hsdp.engine.unit_uses import UnitUse
 
 
 def current_stream(device: torch.device) -> torch.Stream | None:
@@ -28,7 +28,7 @@ def joined(device: torch.device, streams: Iterable[torch.Stream | None]) -> Iter
         stream.wait_stream(current)  # type: ignore[arg-type]
 
 
-def joining_forward_streams(actions: Actions, visits: list[Visit], device: torch.device) -> Actions:
+def joining_forward_streams(actions: Actions, uses: list[UnitUse], device: torch.device) -> Actions:
     """If all units were called on the current stream, which is usual, this changes nothing."""
-    others = {visit.stream for visit in visits} - {None, current_stream(device)}
+    others = {use.stream for use in uses} - {None, current_stream(device)}
     return [(number, joined(device, others)(action)) for number, action in actions] if others else actions

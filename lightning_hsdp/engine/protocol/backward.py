@@ -111,7 +111,7 @@ def _union(groups: Iterable[tuple[int, ...]]) -> set[int]:
 
 
 def _used_differently(orders: set[Order]) -> set[int]:
-    """First the units that the ranks visit a different number of times, and then those at which the orders part."""
+    """First the units that the ranks use a different number of times, and then those at which the orders part."""
     if len(orders) == 1:
         return set()
     counts = [Counter(unit for unit, _ in order) for order in orders]

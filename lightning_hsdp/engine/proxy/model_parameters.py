@@ -21,7 +21,7 @@ from lightning_hsdp.engine.protocol import agreements
 from lightning_hsdp.engine.proxy.parameters import ParameterRecord
 from lightning_hsdp.engine.proxy.swapping import ParameterSwapper
 from lightning_hsdp.engine.proxy.tracker import ShardTracker
-from lightning_hsdp.engine.visits import Visits
+from lightning_hsdp.engine.unit_uses import UnitUses
 from lightning_hsdp.mesh.flat import checksum
 from lightning_hsdp.mesh.placement import own_box, whole
 from lightning_hsdp.replica_sync.link import Link
@@ -38,7 +38,7 @@ class ModelParameters:
         names: dict[int, str],
         link: Link,
         tracker: ShardTracker,
-        visits: Visits,
+        uses: UnitUses,
         patches: Patches,
     ) -> None:
         self._link = link
@@ -53,7 +53,7 @@ class ModelParameters:
                     names[id(each.shard)],
                     tracker,
                     self._aliases,
-                    visits,
+                    uses,
                     self._note_copy,
                     self._note_data_read,
                 )

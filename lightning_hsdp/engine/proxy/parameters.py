@@ -25,7 +25,7 @@ from lightning_hsdp.engine.proxy.records import ShardRecord, record_of
 from lightning_hsdp.engine.proxy.sharded import adopt, check_assignment
 from lightning_hsdp.engine.proxy.tracker import ShardTracker
 from lightning_hsdp.engine.proxy.writable_copy import CopyKind
-from lightning_hsdp.engine.visits import Visits
+from lightning_hsdp.engine.unit_uses import UnitUses
 from lightning_hsdp.mesh.placement import box_in_slice, box_shape, slice_box
 from lightning_hsdp.parallel import join_slices
 from lightning_hsdp.sharding.undo import whole_class
@@ -47,7 +47,7 @@ class ParameterRecord(ShardRecord):
         name: str,
         tracker: ShardTracker,
         aliases: AliasWatch,
-        visits: Visits,
+        uses: UnitUses,
         on_copy: Callable[["ParameterRecord"], None],
         on_data_read: Callable[["ParameterRecord"], None],
     ) -> None:
@@ -58,7 +58,7 @@ class ParameterRecord(ShardRecord):
         self.unit = unit
         self.name = name
         self._aliases = aliases
-        self._visits = visits
+        self._uses = uses
         self._on_copy = on_copy
         self._on_data_read = on_data_read
         self._gradient_label = f"the gradient of `{name}`"
@@ -172,7 +172,7 @@ class ParameterRecord(ShardRecord):
     def enter_graph(self, tensor: Tensor) -> None:
         super().enter_graph(tensor)
         if tensor.requires_grad and in_custom_function() and not in_backward():
-            self._visits.add_use(self.unit, self._visits.start(), self.public)
+            self._uses.add_use(self.unit, self._uses.start(), self.public)
 
     def full_gradient(self, grad: Tensor) -> Tensor:
         """All ranks of the tensor group call this. ``grad`` may be the gathered copy's, which is only a slice."""

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_hsdp._torch.modules import plain_class
-from lightning_hsdp.support.extras import require
+from lightning_hsdp.support.libraries import require
 from lightning_hsdp.support.messages import listed
 from lightning_hsdp.weights.huggingface.adapters import base_of, belongs_to_adapter, hollow_copy
 from lightning_hsdp.weights.huggingface.conversions import Conversion, Tensors

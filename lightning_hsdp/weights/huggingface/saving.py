@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lightning_hsdp.support.extras import require
+from lightning_hsdp.support.libraries import require
 from lightning_hsdp.support.messages import listed
 from lightning_hsdp.weights.huggingface import adapter_files, conversions
 from lightning_hsdp.weights.huggingface.conversions import Conversion, Tensors

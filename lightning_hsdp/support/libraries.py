@@ -1,15 +1,14 @@
-"""Checking at start-up that a library has the private names that we use."""
+"""Checking that a library is installed, and has the private names that we use."""
 
 import functools
+import importlib
 import inspect
 import pkgutil
 from collections.abc import Sequence
-
-from lightning_hsdp.support.messages import rank_zero_warn
+from typing import Any
 
 # For each module or class, by its import path: its names. One that ends in "?" is there only in some versions.
 Names = dict[str, str]
-_warn_once = functools.cache(rank_zero_warn)
 
 
 def check_names(library: str, version: str, tested: Sequence[str], names: Names, feature: str = "") -> None:
@@ -19,13 +18,6 @@ def check_names(library: str, version: str, tested: Sequence[str], names: Names,
         raise ImportError(
             f"{library} {version} lacks {', '.join(missing)}.{needs} lightning_hsdp is tested with {library} {', '.join(tested)}. Install one of those."
         )
-
-
-def check_library(library: str, version: str, tested: Sequence[str], names: Names) -> None:
-    check_names(library, version, tested, names)
-    if ".".join(version.split(".")[:2]) not in tested:
-        advice = f"lightning_hsdp is tested with {library} {', '.join(tested)}."
-        _warn_once(f"{library} {version} is untested. {advice} Compare a short run with DDP before a long one.")
 
 
 @functools.cache
@@ -38,3 +30,14 @@ def _names_in(path: str) -> set[str]:
     members = [member for cls in getattr(owner, "__mro__", ()) for member in vars(cls).values()]
     functions = filter(inspect.isfunction, map(inspect.unwrap, filter(inspect.isfunction, members)))
     return {*dir(owner), *(name for function in functions for name in function.__code__.co_names)}
+
+
+def require(module: str, purpose: str) -> Any:
+    """Import an optional package."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise ImportError(
+            f"{purpose} needs the `{package}` package. Install it with `pip install {package}`."
+        ) from error

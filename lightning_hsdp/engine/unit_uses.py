@@ -22,7 +22,7 @@ _LIFETIME = 16
 
 
 @dataclass(eq=False, slots=True)
-class Visit:
+class UnitUse:
     """The nodes from ``start`` up to, but without, ``end`` may read the unit's weights."""
 
     unit: Unit
@@ -45,19 +45,19 @@ class UnitEvent(NamedTuple):
     enters: bool
 
 
-class Visits:
+class UnitUses:
     """One model's uses of its units that a backward may still come to."""
 
     def __init__(self) -> None:
-        self._visits: list[Visit] = []
+        self._uses: list[UnitUse] = []
         self._step = 0
         self._thread = 0
         # Inside a custom function: the last number that we skipped there, and the function's own.
         self._skipped = -1
         self._function = -1
 
-    def __iter__(self) -> Iterator[Visit]:
-        return iter(self._visits if self._thread == threading.get_ident() else ())
+    def __iter__(self) -> Iterator[UnitUse]:
+        return iter(self._uses if self._thread == threading.get_ident() else ())
 
     def start(self) -> int:
         """The first number of a use that begins now. A custom function runs backward as one node, made before."""
@@ -71,41 +71,41 @@ class Visits:
         if start < next_number():
             end = skip_number()
             self._skipped = end if in_custom_function() else -1
-            self._add(Visit(unit, start, end, self._step, stream=stream))
+            self._add(UnitUse(unit, start, end, self._step, stream=stream))
 
     def add_use(self, unit: Unit, start: int, shard_in_graph: Tensor | None = None) -> None:
-        self._add(Visit(unit, start, next_number(), self._step, False, shard_in_graph))
+        self._add(UnitUse(unit, start, next_number(), self._step, False, shard_in_graph))
 
-    def _add(self, visit: Visit) -> None:
+    def _add(self, use: UnitUse) -> None:
         self._thread = threading.get_ident()
-        self._visits.append(visit)
+        self._uses.append(use)
 
-    def remove(self, used: Iterable[Visit]) -> None:
+    def remove(self, used: Iterable[UnitUse]) -> None:
         gone = set(used)
-        self._visits = [visit for visit in self._visits if visit not in gone]
+        self._uses = [use for use in self._uses if use not in gone]
 
     def units_called_in_this_step(self) -> set[int]:
-        return {visit.unit.number for visit in self._visits if visit.step == self._step}
+        return {use.unit.number for use in self._uses if use.step == self._step}
 
     def next_step(self) -> None:
         self._step += 1
-        self._visits = [visit for visit in self._visits if self._step - visit.step <= _LIFETIME]
+        self._uses = [use for use in self._uses if self._step - use.step <= _LIFETIME]
 
     def clear(self) -> None:
-        self._visits = []
+        self._uses = []
 
 
-def search(roots: Sequence[Leaf], visits: list[Visit], everything: bool) -> tuple[list[Visit], list[Tensor]]:
-    """The visits that a backward from ``roots`` comes to, and the leaves that it ends in.
+def search(roots: Sequence[Leaf], uses: list[UnitUse], everything: bool) -> tuple[list[UnitUse], list[Tensor]]:
+    """The uses that a backward from ``roots`` comes to, and the leaves that it ends in.
 
-    Unless it is to search ``everything``, it stops once it has found all the visits, a few nodes into each.
+    Unless it is to search ``everything``, it stops once it has found all the uses, a few nodes into each.
     """
-    borders = sorted({number for visit in visits for number in (visit.start, visit.end)})
-    between: dict[int, list[Visit]] = {}
-    for visit in visits:
-        for place in range(bisect.bisect(borders, visit.start), bisect.bisect(borders, visit.end)):
-            between.setdefault(place, []).append(visit)
-    missing = set(visits)
+    borders = sorted({number for use in uses for number in (use.start, use.end)})
+    between: dict[int, list[UnitUse]] = {}
+    for use in uses:
+        for place in range(bisect.bisect(borders, use.start), bisect.bisect(borders, use.end)):
+            between.setdefault(place, []).append(use)
+    missing = set(uses)
     leaves = []
     for number, leaf in walk(roots):
         if not (missing or everything):
@@ -113,10 +113,10 @@ def search(roots: Sequence[Leaf], visits: list[Visit], everything: bool) -> tupl
         missing.difference_update(between.pop(bisect.bisect(borders, number), ()))
         if leaf is not None:
             leaves.append(leaf)
-    return [visit for visit in visits if visit not in missing], leaves
+    return [use for use in uses if use not in missing], leaves
 
 
-def events_of(calls: Sequence[Visit]) -> list[UnitEvent]:
+def events_of(calls: Sequence[UnitUse]) -> list[UnitEvent]:
     """In the order of backward. Where they have one number, a unit is left before the next is entered."""
     timed = [(-call.end, 1, 0, UnitEvent(call.end, call.unit, True)) for call in calls]
     timed += [(1 - call.start, 0, call.end, UnitEvent(call.start - 1, call.unit, False)) for call in calls]
