@@ -168,9 +168,8 @@ class Job:
                 if convert is not None:
                     convert(module)
                 model = ShardedModel(module, self.link, self.tracker, options, initialization)
-        if (
-            options.dtypes.param is not None
-        ):  # A call outside a step would otherwise give float32 inputs to half weights.
+        if options.dtypes.param is not None:
+            # A call outside a step would otherwise give float32 inputs to half weights.
             model.schedule.autocast = self.precision.forward_context
         model.hide_from_transformers()
         model.barriers = self.barriers

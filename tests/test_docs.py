@@ -142,3 +142,14 @@ def test_every_option_is_documented():
     assert [
         name for name in inspect.signature(HSDPStrategy).parameters if f"`{name}`" not in text and name not in plumbing
     ] == []
+
+
+def test_the_architecture_page_names_only_code_that_exists():
+    package = ROOT / "lightning_hsdp"
+    text = (ROOT / "docs/architecture.md").read_text()
+    words = set(re.findall(r"\w+", " ".join(f"{path.stem} {path.read_text()}" for path in package.rglob("*.py"))))
+    for path in re.findall(r"`([\w/]+(?:\.py|/))`", text):
+        assert (ROOT / path).exists() or any(package.rglob(path)), path
+    spans = re.findall(r"`([\w.]+)`", text) + re.findall(r"^```mermaid\n(.*?)^```", text, re.M | re.S)
+    names = set(re.findall(r"\b(?:\w+_\w+|[A-Z]+[a-z]+[A-Z]\w+)\b", " ".join(spans))) - {"sequenceDiagram"}
+    assert len(names) > 50 and names <= words
