@@ -133,7 +133,7 @@ class Job:
         precision.attach(self.link, self.coordinator, settings.mixed_precision, self.patches)
         self.options: ShardingOptions = replace(settings.sharding, dtypes=precision.dtypes)
         self.tracker.start_run()
-        self._coordinators.start_run(self.topology, self.barriers.before_collective_of_all)
+        self._run = self._coordinators.start_run(self.topology, self.barriers.before_collective_of_all)
         # Whether another rank with the same batches comes first, and writes the predictions for both.
         self.repeats_another_rank = self.topology.same_batch.rank > 0
         if self.topology.splits_layers:
@@ -158,6 +158,7 @@ class Job:
         convert: Callable[[nn.Module], object] | None = None,
     ) -> ShardedModel:
         """Reuse the module's shards if they fit. If not, ``convert`` may first change the plain module."""
+        self.coordinator.serve_until_all_arrive()  # `on_load_checkpoint` may have run since the last barrier.
         with self.coordinator.spmd_region(), torch.inference_mode(False), late_writes_paused():
             check_untested_torch(self.topology, options.dtypes)
             model = ShardedModel.of(module)
@@ -186,7 +187,7 @@ class Job:
 
     def end_run(self, is_in_order: bool) -> None:
         """From here on, the other ranks may have left. ``is_in_order`` is whether all ranks get here."""
-        self._coordinators.end_run(self.coordinator, is_in_order)
+        self._coordinators.end_run(self._run, is_in_order)
         self.tracker.end_run()
 
     def _stop_threads(self) -> None:

@@ -1,4 +1,4 @@
-"""The owner of all process-wide state. Nothing else in the package keeps a mutable global.
+"""The owner of all process-wide state. Elsewhere, a global is a constant or the cache of a pure function.
 
 Apart from two facts about the process itself, at the end of this file, state has one of two lifetimes:
 

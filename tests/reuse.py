@@ -38,9 +38,9 @@ def _end_fabric_jobs():
             strategy.job.patches.close()
         hooks.launches.clear()
     coordinators = Coordinators.current()
-    for coordinator in list(coordinators._running):
-        coordinators.end_run(coordinator, is_in_order=False)
-        coordinator.full_copies.end_run()
+    for run in list(coordinators.runs):
+        coordinators.end_run(run, is_in_order=False)
+        run.coordinator.tracker.end_run()
 
 
 def _can_still_talk():

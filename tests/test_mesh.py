@@ -124,12 +124,12 @@ def test_plain_torch_code_gets_the_same_mesh():
 @pytest.mark.parametrize("through", ["create_device_mesh", "Fabric"])
 def test_rank_0_may_leave_with_the_store_once_it_has_its_mesh(through):
     def body():
-        def link_late(*arguments, link=groups.link):
+        def link_late(*arguments, link=groups.connect_neighbors):
             time.sleep(0.3)
             link(*arguments)
 
         if os.environ["RANK"] == "3":
-            groups.link = link_late
+            groups.connect_neighbors = link_late
         if through == "create_device_mesh":
             return create_device_mesh(2, device_type="cpu").mesh.tolist()
         return fabric_for("cpu", 2).strategy.device_mesh.mesh.tolist()

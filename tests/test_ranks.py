@@ -146,7 +146,7 @@ def test_a_neighbor_that_never_connects_is_reported_after_the_timeout():
             group = dist.new_group(timeout=TIMEOUT)
         if rank() == 1:
             with pytest.raises(dist.DistNetworkError, match="Rank 1 could not exchange a first message with rank 0"):
-                groups.link(group, timedelta(seconds=0.5))
+                groups.connect_neighbors(group, timedelta(seconds=0.5))
         dist.barrier()
 
     run_fresh(body, 2, deadline=50)

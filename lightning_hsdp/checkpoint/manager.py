@@ -140,7 +140,7 @@ class Checkpoints:
             if self._link.local_sgd and participants.members[0] not in self._topology.replica.members:
                 section.own.replica = per_rank.replica_state(checkpoint, self._precision.scaler)
             per_rank.add_buffers(checkpoint, section.own, models, participants.ranks)
-            if any(model.is_accumulating for model in models.values()):
+            if any(model.has_unaveraged_gradients for model in models.values()):
                 rank_zero_warn(
                     "This checkpoint is saved between two optimizer steps, so a run resumed from it lacks the gradients accumulated so far."
                     " Make `val_check_interval` a multiple of `accumulate_grad_batches`."

@@ -56,7 +56,7 @@ class Buffers:
         # Those whose buffers have changed without a trace since they were last shared.
         self._untraced: set[nn.Module] = set()
         self._values = BufferValues(link.topology.device)
-        if link.peers.size > 1:
+        if link.averaging_ranks.size > 1:
             for module in holders:
                 self._values.keep(module, _of(module))
         # By the index of their module, the buffers that all ranks have offered to share before the next step.
@@ -98,7 +98,7 @@ class Buffers:
     @property
     def have_changed(self) -> bool:
         """In a way that the offer does not cover."""
-        if self._link.peers.size == 1 or not self.is_due:
+        if self._link.averaging_ranks.size == 1 or not self.is_due:
             return False
         offered = self._offered if self._has_stepped and self._offered else {}
         changed = [index for index, has_changed in enumerate(self._changed_in_any_way()) if has_changed]
@@ -106,7 +106,7 @@ class Buffers:
 
     def offer(self) -> int:
         """Before a step's last backward: a digest of what has changed, which goes along with the ranks' message."""
-        changed = self._changed() if self._link.peers.size > 1 else []
+        changed = self._changed() if self._link.averaging_ranks.size > 1 else []
         self._offered = {}
         for index, ((module, _), has_changed) in enumerate(zip(self._watches, changed, strict=False)):
             if has_changed or module in self._changing:
@@ -141,7 +141,7 @@ class Buffers:
         self.is_due = False
 
     def before_training_step(self, have_changed_anywhere: bool) -> None:
-        """After a barrier. It takes no message of its own, if all ranks have made the same offer."""
+        """After a barrier. The ranks need not ask each other which to broadcast, if all have made the same offer."""
         if not self.is_due:
             return
         self.is_due = False
@@ -151,13 +151,13 @@ class Buffers:
             chosen = [self._watches[index] for index in self._offered or ()]
             self._forget_step()
             if chosen:
-                self._send(chosen, [module for module, _ in chosen], self._link.peer_group)
+                self._send(chosen, [module for module, _ in chosen], self._link.averaging_group)
 
     def share(self, everything: bool = False) -> None:
         """Those of a module stay apart while their shapes differ between the ranks, as a cache's may."""
         changing = self._changing if self._has_stepped else ()
         self._forget_step()
-        if not self._watches or (peers := self._link.peers).size == 1:
+        if not self._watches or (peers := self._link.averaging_ranks).size == 1:
             return
         self._coordinator.serve_until_all_arrive()
         mine = zip(self._watches, self._changed_in_any_way(), strict=True)
@@ -165,7 +165,7 @@ class Buffers:
             peers, [everything or has_changed or module in changing for (module, _), has_changed in mine]
         )
         if chosen := [pair for pair, anywhere in zip(self._watches, changed, strict=True) if anywhere]:
-            self._broadcast(chosen, peers, self._link.peer_group)
+            self._broadcast(chosen, peers, self._link.averaging_group)
 
     def share_across_replicas(self) -> None:
         """For replicas that take local steps, and so keep their buffers to themselves until the end."""

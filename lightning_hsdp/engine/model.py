@@ -51,7 +51,7 @@ from lightning_hsdp.weights.slots import MODEL, plain_name, slots_of
 class ShardedModel:
     """Shards a module in place, and ties together the parts that run it. `step.py` has the order in which they do."""
 
-    # Those of the job that runs it, which sets them.
+    # The barriers of the job that runs this model. `Job.shard` sets them for each run.
     barriers: Barriers
 
     def __init__(
@@ -70,6 +70,7 @@ class ShardedModel:
         self.options = options
         self.has_warned_of_pinning = False
         self.is_stepping = False
+        self._has_optimizer = False
         # While user code is to start the strategy's backward: the thread on which it will.
         self.awaits_backward_on: int | None = None
         # While the weights are not fit to resume from, the reason. No checkpoint is saved on an exception then.
@@ -204,7 +205,7 @@ class ShardedModel:
         return temporarily(self.gradients, "deferred", enabled)
 
     @property
-    def is_accumulating(self) -> bool:
+    def has_unaveraged_gradients(self) -> bool:
         return self.gradients.in_window
 
     def reshard(self) -> None:
@@ -229,6 +230,7 @@ class ShardedModel:
         params.zero_grad(set_to_none)
 
     def add_optimizer(self, optimizer: Optimizer, patches: Patches) -> None:
+        self._has_optimizer = True
         warn_of_half_weights(optimizer, self.names, self.options.dtypes)
         with suppress(AttributeError):  # A wrapper around another optimizer may have no hooks.
             patches.undo_with(
@@ -266,7 +268,8 @@ class ShardedModel:
 
     @property
     def is_warming_up(self) -> bool:
-        return self.sync.is_warming_up
+        """A model that no optimizer steps, such as a teacher, would never finish."""
+        return self._has_optimizer and self.sync.is_warming_up
 
     def finish_device_checks(self) -> None:
         self.schedule.untraced.finish()
@@ -284,7 +287,7 @@ class ShardedModel:
 
     @property
     def has_unshared_buffers(self) -> bool:
-        return not self.is_accumulating and self.buffers.have_changed
+        return not self.has_unaveraged_gradients and self.buffers.have_changed
 
     @property
     def keeps_own_buffers(self) -> bool:

@@ -43,7 +43,7 @@ def gradient_norm(optimizer: Optimizer, topology: Topology, order: float) -> Nor
         return total
 
     total = add(torch.zeros((), dtype=torch.float64, device=topology.device), shards.values())
-    topology.world.count_collective()
+    topology.world.mark_progress()
     if topology.replica.size > 1:
         total = total.nan_to_num(math.inf, math.inf) if is_max else total  # A backend's maximum may drop a NaN.
         dist.all_reduce(total, dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM, topology.replica.group)

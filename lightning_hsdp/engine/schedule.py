@@ -108,7 +108,7 @@ class GatherSchedule:
             self._outer_call[1].enter_context(self.using_root())
             self._outer_call[1].enter_context(self.autocast())
         if self.phase is Phase.FORWARD and module in self._unit_modules:
-            self._world.count_collective()
+            self._world.mark_progress()
         if not self._is_entered:  # Hiding `enter` from the compiler takes longer than this.
             self.enter()
         make_plain(own)

@@ -38,7 +38,7 @@ def optimizer_step(
     clip_may_edit: bool = False,
     ends_batch: bool = True,
 ) -> object:
-    """Forward, backward, reduce, clip and update. ``update`` takes the first four as the optimizer's closure."""
+    """Forward, backward, reduce, clip and update. ``update`` gets a closure for the optimizer, which does all but the last."""
     optimizer = runner.optimizer
     tracker = runner.tracker
     coordinator = tracker.coordinator
@@ -181,6 +181,8 @@ def _after_update(model: ShardedModel, optimizer: Optimizer) -> None:
 
 
 def _advance_round(model: ShardedModel) -> None:
+    if model.sync.is_due:  # A hook may have run, and a round changes the shards and waits for other replicas.
+        model.coordinator.serve_until_all_arrive()
     with model.gradients.peer_wait.running(), model.gradients.replica_wait.running():
         model.sync.advance()
 

@@ -116,7 +116,7 @@ class FormerModel:
     sync: ReplicaSync
     keeps_own_buffers: bool
     phase = Phase.IDLE
-    is_accumulating = False
+    has_unaveraged_gradients = False
     is_in_training_batch = False
     unsafe_to_save_because = None
 

@@ -58,8 +58,8 @@ class ShardedModuleWrapper(nn.Module):
         if training and self.model.phase in (Phase.IDLE, Phase.UPDATE):
             barriers = self._job.barriers
             name = f"a training forward of model {self.number}"
-            barriers.before_training_call(name, _SAME_CALLS, starts_step=not self.model.is_accumulating)
-            if barriers.buffers_differ and not self.model.is_accumulating:
+            barriers.before_training_call(name, _SAME_CALLS, starts_step=not self.model.has_unaveraged_gradients)
+            if barriers.buffers_differ and not self.model.has_unaveraged_gradients:
                 self.model.buffers.share()
         # In generation, the later arguments may hold keys and values for this rank's heads alone.
         running.enter_context(step.forward(self.model, training, inputs if training else inputs[:1]))

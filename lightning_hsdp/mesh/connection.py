@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from lightning_hsdp._torch.distributed import default_store
 from lightning_hsdp.config.options import DEFAULT_TIMEOUT
-from lightning_hsdp.mesh.groups import connecting_lazily, link, with_host
+from lightning_hsdp.mesh.groups import connect_neighbors, connecting_lazily, with_host
 from lightning_hsdp.mesh.network import choose_gloo_interface
 from lightning_hsdp.mesh.store import Server
 from lightning_hsdp.support.patches import for_good
@@ -70,7 +70,7 @@ def connect(
         for_good("util.Finalize")
         multiprocessing.util.Finalize(None, disconnect, exitpriority=0)
     if wanted != backend:
-        link(dist.group.WORLD, timeout)  # type: ignore[arg-type]
+        connect_neighbors(dist.group.WORLD, timeout)  # type: ignore[arg-type]
 
 
 def disconnect() -> None:

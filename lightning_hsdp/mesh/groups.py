@@ -62,7 +62,7 @@ def _has_gloo(group: dist.ProcessGroup) -> bool:
     return "cpu:gloo" in dist.get_backend_config(group)
 
 
-def link(group: dist.ProcessGroup, timeout: timedelta | None) -> None:
+def connect_neighbors(group: dist.ProcessGroup, timeout: timedelta | None) -> None:
     """Connect a lazy group's neighbors now, so that a network fault shows in set-up and a death shows at once."""
     if not _has_gloo(group):
         return
@@ -104,7 +104,7 @@ def _host_side(purpose: str, rows: Grid, timeout: timedelta | None, backend: str
     key = (purpose, str(rows))
     if key not in known:
         group = _new_group(rows, timeout, backend)
-        link(group, timeout)
+        connect_neighbors(group, timeout)
         known[key] = HostGroup(group)
         known[key].timeout = timeout
     known[key].set_timeout(timeout)

@@ -54,7 +54,7 @@ class HostGroup:
         self._quickest = in_pairs if self.size.bit_count() == 1 else self._around
         # Seconds spent in `maximum`, which is where ranks wait for each other.
         self.waited = 0.0
-        # On the group of all ranks: how many collectives training has begun on the device since they last met.
+        # On the group of all ranks: the collectives, requests and calls of units since the last barrier.
         self.collectives = 0
 
     def set_timeout(self, timeout: timedelta | None) -> None:
@@ -63,7 +63,7 @@ class HostGroup:
             self.group.set_timeout(timeout)
             self.timeout = timeout
 
-    def count_collective(self) -> None:
+    def mark_progress(self) -> None:
         """Ranks that fail or stall compare their counts, to see whether they are at the same point."""
         self.collectives += 1
 

@@ -1,4 +1,4 @@
-"""Which part of a whole tensor a rank holds. This is the only code that reads a placement.
+"""Which part of a whole tensor a rank holds. Other code passes placements on or compares them, and asks here.
 
 A mesh's *inner* axes are those of a replica: the last one, or the tensor axis and then the shard axis. A *peer* is a rank
 of the replica, and with two inner axes, peers 0 and 1 are the first tensor group.

@@ -1,4 +1,4 @@
-"""Groups of ranks by what they have in common. Code outside this folder asks for a role, and not for an axis.
+"""Groups of ranks by what they have in common. The engine and the adapters ask for a role, and not for an axis.
 
 Take a mesh of 2 x 2 x 2 (replicate x shard x tensor). Rank 5 holds a replica with ranks 4, 6 and 7, shares its batch
 with rank 4, averages gradients with ranks 1, 3 and 7, and holds the same shard as rank 1.

@@ -21,7 +21,8 @@ A step
 `OptimizerRunner.run` makes these calls on the layout:
 
 1. `stepping` opens around all that follows.
-2. `step` wraps the optimizer's own ``step``, which calls the closure.
+2. The optimizer's own ``step`` runs, and calls the closure. The runner has patched it to go through the layout's `step`,
+   unless it is a plain optimizer on shards.
 3. `evaluate` runs the closure, in which the parameters are as they are between steps.
 4. `updating` opens when the closure returns. It closes before the next closure, or before the user's hooks.
 5. `returned` converts the step's result.

@@ -51,7 +51,7 @@ def _all_to_all(sent: list[list[Tensor]], filled: list[list[Tensor]], topology: 
     _copy(views_like(outgoing, sources), sources)
     outgoing = outgoing.to(device)
     received = incoming if incoming.device == device else torch.empty_like(incoming, device=device)
-    topology.world.count_collective()
+    topology.world.mark_progress()
     dist.all_to_all_single(
         as_bytes(received), as_bytes(outgoing), _sizes(filled), _sizes(sent), group=topology.replica.group
     )

@@ -171,7 +171,7 @@ class OptimizerRunner:
         """``update`` calls the optimizer's ``step``. It gets a function to call first, or to pass as the closure."""
         if self._known and not self._known.covers(self.optimizer):
             self._known = None
-            self._choose_layout(self.link.peers)  # A replica that trains alone chooses anew alone.
+            self._choose_layout(self.link.averaging_ranks)  # A replica that trains alone chooses anew alone.
         layout = self.layout
         calls = itertools.count()
         with temporarily(self, "_is_stepping", True), layout.stepping(), ExitStack() as updating:

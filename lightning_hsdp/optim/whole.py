@@ -68,7 +68,7 @@ class WholeLayout(OptimizerLayout):
     def updating(self) -> Iterator[None]:
         shards = trained_shards(self.optimizer)
         with self.coordinator.spmd_region():
-            self.topology.world.count_collective()
+            self.topology.world.mark_progress()
             self.place_state()
             with self.redirected(shards, {id(param): self._gathered(param) for param in shards}):
                 yield
@@ -132,7 +132,7 @@ def mean_loss(loss: Any, layout: OptimizerLayout) -> Any:
     link = layout.link
     layout.coordinator.serve_until_all_arrive()
     mean = torch.as_tensor(loss, dtype=getattr(loss, "dtype", torch.float64)).detach().clone()
-    link.average_over_peers([mean])
+    link.average_over_ranks([mean])
     if link.is_warm_up_step:
         link.average_over_replicas([mean])
     return mean if isinstance(loss, Tensor) else mean.item()

@@ -43,7 +43,7 @@ def fsdp_mesh(topology: Topology, options: ShardingOptions) -> DeviceMesh:
 
 
 def _fsdp_averages_replicas(topology: Topology, options: ShardingOptions) -> bool:
-    """With one replica, torch would average over a group of one. With ``replica_sync``, `Link` does the averaging."""
+    """With one replica, torch would average over a group of one. With ``replica_sync``, that mode does the averaging."""
     return topology.replicas > 1 and options.replica_sync is None
 
 

@@ -14,7 +14,8 @@ how the values are encoded on their way. The `replica_sync` argument chooses bot
 | `exact` | Uncompressed means of weights and gradients, for the modes in which replicas train independently |
 | `executors` | The thread or stream on which an exchange runs beside training |
 
-To add a wire format, subclass `EncodedWire` in `wire.py` and put an instance into `WIRES`. Its name is then valid for
+To add a wire format, subclass `EncodedWire` in `wire.py` with a `name`, `bytes_per_value` and, for error feedback,
+`carries`, and add an instance to `_FORMATS`. An inf or NaN must survive it, or a loss scaler would miss an overflow. Its name is then valid for
 `replica_sync=` and `DiLoCo(wire=)`, `lightning-hsdp plan` counts its bytes, and checkpoints hold its residuals. Add the
 name to the docstrings of those two arguments and to the help in `lightning_hsdp_cli.py`. For `plan` to recommend it,
 give it a limit in `planning/link.py`.

@@ -28,8 +28,8 @@ class Link:
         # Whether, besides, they exchange nothing at all in a step, so that one may be steps ahead of another.
         self.async_rounds = isinstance(self.mode, DiLoCo) and self.mode.delay > 0
         # The ranks that average each step's gradients, on the host and on the device.
-        self.peers = topology.replica.host if self.local_sgd else topology.world
-        self.peer_group = topology.replica.group if self.local_sgd else None
+        self.averaging_ranks = topology.replica.host if self.local_sgd else topology.world
+        self.averaging_group = topology.replica.group if self.local_sgd else None
         # Whether this step averages the gradients of replicas that otherwise train independently.
         self.is_warm_up_step = False
         # Whether an optimizer runs its closure again in one step. A line search does so as often as its replica needs.
@@ -49,11 +49,11 @@ class Link:
 
     def share_overflow(self, flag: Tensor) -> None:
         """Sets the loss scaler's flag on all ranks that step together if any of them has set it."""
-        dist.all_reduce(flag, dist.ReduceOp.MAX, self.peer_group if self.async_rounds else None)
+        dist.all_reduce(flag, dist.ReduceOp.MAX, self.averaging_group if self.async_rounds else None)
 
-    def average_over_peers(self, tensors: list[Tensor]) -> None:
+    def average_over_ranks(self, tensors: list[Tensor]) -> None:
         """Averages the gradients of parameters that every rank has in full."""
-        mean_over(self.peer_group, tensors, self.topology.device)
+        mean_over(self.averaging_group, tensors, self.topology.device)
 
     def average_over_replicas(self, tensors: list[Tensor]) -> None:
         mean_over(self.topology.same_shard.group, tensors, self.topology.device)
@@ -80,11 +80,11 @@ class Link:
         return lowest.ne(highest).tolist()
 
     def merge_edits(self, edited: Tensor, stored: Tensor) -> Tensor:
-        """Each element as the lowest of the `peers` that has changed it has it, and otherwise as it is ``stored``."""
-        rank = self.peers.rank
-        no_editor = self.peers.size
+        """Each element as the lowest of the `averaging_ranks` that has changed it has it, and otherwise as it is ``stored``."""
+        rank = self.averaging_ranks.rank
+        no_editor = self.averaging_ranks.size
         editor = torch.where(edited != stored.to(edited.dtype), rank, no_editor).int()
-        dist.all_reduce(editor, dist.ReduceOp.MIN, self.peer_group)
+        dist.all_reduce(editor, dist.ReduceOp.MIN, self.averaging_group)
         edits = torch.where(editor == rank, edited.to(stored.dtype), 0)
-        dist.all_reduce(edits, group=self.peer_group)
+        dist.all_reduce(edits, group=self.averaging_group)
         return torch.where(editor < no_editor, edits, stored)

@@ -21,6 +21,7 @@ class Overlapped(ReplicaSync):
     def __init__(self, link: Link, params: Mapping[str, Tensor], wire: Wire) -> None:
         super().__init__(link, params)
         topology = link.topology
+        self._wire = wire
         self._scale: Tensor | None = None
         self._averager = Averager(wire, topology.same_shard.group, topology.device, non_blocking=True)
         self._copied = {name for name, p in params.items() if is_copied(p) and wire.feeds_error_back}
@@ -56,7 +57,7 @@ class Overlapped(ReplicaSync):
         return {"residuals": self._averager.residuals}
 
     def load_state(self, shared: dict[str, Any], own: dict[str, Any] | None) -> str | None:
-        self._averager.load(own["residuals"] if own else {}, self._params)
+        self._averager.load(own["residuals"] if own and self._wire.feeds_error_back else {}, self._params)
         if own is None:
             return "Error-feedback residuals, if the encoding has any, were reset to zero."
         return None

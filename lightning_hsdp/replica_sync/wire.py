@@ -141,7 +141,9 @@ class Int4(EncodedWire):
         return values.mul_(payload[:, length:].view(torch.bfloat16).float().unsqueeze(-1)).flatten(1)
 
 
-WIRES = {wire.name: wire for wire in (Wire(), BFloat16(), Int8(), Int4())}
+_FORMATS = Wire(), BFloat16(), Int8(), Int4()
+WIRES = {wire.name: wire for wire in _FORMATS}
+assert len(WIRES) == len(_FORMATS), "Each wire format needs a name of its own."
 
 
 def wire_name(argument: str, value: object, also: str = "") -> str:

@@ -43,7 +43,7 @@ class TrainerJob(Job):
         if trainer.lightning_module.automatic_optimization:
             starts_step = index % trainer.accumulate_grad_batches == 0
         else:
-            starts_step = not model.is_accumulating
+            starts_step = not model.has_unaveraged_gradients
         name = f"training batch {index + 1}{', its last' if last else ''}"
         if starts_step and not last and trainer.num_training_batches < index + trainer.accumulate_grad_batches:
             # Before a window that ends early, replicas must agree on that.

@@ -148,6 +148,7 @@ def save_without_run(
     checkpoint = dict(checkpoint)
     Section(format=FORMAT, optimizer_params=[], models=huggingface.describe(module)).store_in(checkpoint)
     if (model := ShardedModel.of(module)) is not None:
+        model.coordinator.serve_until_all_arrive()
         world = model.topology.world
         saver = Saver(Participants.all_ranks(model.topology, world), model.topology.device, model.coordinator.serving)
         saver.save(checkpoint, world.first(path), sharded, background=False, plugin=plugin)

@@ -6,6 +6,7 @@ import os
 import pickle
 import sys
 import threading
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -19,12 +20,13 @@ from lightning.pytorch.trainer.connectors.callback_connector import _CallbackCon
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
-from lightning_hsdp import HSDPStrategy, read_checkpoint
+from lightning_hsdp import DiLoCo, HSDPStrategy, read_checkpoint
 from lightning_hsdp.callbacks import EMA, Monitor
+from lightning_hsdp.engine.protocol.barriers import Barriers
 from tests.adapters.test_fabric import Plain, sgd, steps
 from tests.adapters.ways import fabric_for, loss_of
 from tests.ranks import run, run_fresh
-from tests.support import QUIET, Net, alone, assert_close, assert_equal, batches, weights
+from tests.support import QUIET, Net, alone, assert_close, assert_equal, batches, fit, hsdp, rank, weights
 
 
 def patched_in_lightning():
@@ -152,3 +154,55 @@ def test_a_teardown_leaves_another_fabric_running_and_one_in_an_exception_keeps_
         return weights(model)
 
     assert_close(run(body, 2)[0], alone("cpu", Plain(), 2))
+
+
+def test_a_fabric_run_goes_on_after_a_trainer_has_run_on_the_same_ranks():
+    def body():
+        fabric = fabric_for("cpu", 2)
+        module = Plain()
+        model, optimizer = fabric.setup(module, sgd(module))
+        fit(hsdp("cpu", 2), Net(), 1)
+        steps(fabric, model, optimizer, 1)
+        with pytest.raises(RuntimeError, match="Every rank must make the same changes"), torch.no_grad():
+            module.head.weight.mul_(rank() + 2)
+
+    run_fresh(body, 2)
+
+
+def test_a_model_without_an_optimizer_does_not_prolong_the_warm_up_of_delayed_rounds():
+    def body():
+        fabric = fabric_for("cpu", 1, {"replica_sync": DiLoCo(100, delay=2, warmup=1)})
+        module = Plain()
+        teacher = fabric.setup(Plain().requires_grad_(False))
+        model, optimizer = fabric.setup(module, sgd(module))
+        steps(fabric, model, optimizer, 2)
+        with mock.patch.object(Barriers, "wait_for_all", side_effect=AssertionError("The replicas wait.")):
+            for batch in batches(2):
+                fabric.backward(loss_of(fabric, model, batch))
+                optimizer.step()
+        del teacher
+
+    run(body, 2)
+
+
+def test_one_rank_may_read_a_weight_in_the_hooks_of_a_resume(tmp_path):
+    class Reading(Net):
+        def on_fit_start(self):
+            if self.is_reading:
+                self.norms.append(self.head.weight.detach().full_tensor().norm())
+
+        def on_load_checkpoint(self, checkpoint):
+            self.on_fit_start()
+
+    def body():
+        model = Reading(optimizer="adamw")
+        model.is_reading = False
+        model.norms = []
+        options = {"unshard_after_run": False, "timeout": 30}
+        expected = fit(trainer := hsdp("cpu", 2, options), model, 1)["head.weight"].norm()
+        trainer.save_checkpoint(tmp_path / "saved.ckpt")
+        model.is_reading = rank() == 0
+        fit(hsdp("cpu", 2, options, max_epochs=2), model, 1, ckpt_path=tmp_path / "saved.ckpt")
+        assert_close(model.norms, [expected] * 2 * model.is_reading)
+
+    run(body, 2)

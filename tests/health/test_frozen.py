@@ -71,7 +71,7 @@ def test_frozen_in_a_step():
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(connection, "_name_attempt"), (groups, "link"), (full_writer, "save")],
+    [(connection, "_name_attempt"), (groups, "connect_neighbors"), (full_writer, "save")],
     ids=["before the default group", "while linking", "in a save"],
 )
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import torch
 from lightning_hsdp import DiLoCo
 from tests.optimizers.test_libraries import installed
 from tests.ranks import run
-from tests.support import Net, assert_close, assert_equal, fit, hsdp
+from tests.support import Net, assert_close, assert_equal, fit, hsdp, rank
 
 
 class Manual(Net):
@@ -99,3 +99,30 @@ def test_a_wrappers_step_counts_once(device, delay):
         assert_close([*map(result, (Looking, LookingDirectly, Sharp))], [result(Plain)] * 3)
 
     run(body)
+
+
+@pytest.mark.parametrize("readers", [(0,), (0, 3)])
+def test_a_weight_that_some_ranks_read_after_a_step_is_not_changed_by_the_round_meanwhile(readers):
+    class Reading(Net):
+        def training_step(self, batch, index):
+            self.manual_backward(self.loss(batch))
+            self.optimizers(use_pl_optimizer=False).step()
+            self.zero_grad()
+            if rank() in self.readers:
+                self.seen.append(self.blocks[0].state_dict().popitem()[1].full_tensor().clone())
+
+    def seen_by(readers):
+        model = Reading()
+        model.automatic_optimization = False
+        model.readers = readers
+        model.seen = []
+        fit(hsdp("cpu", 2, {"replica_sync": DiLoCo(1), "timeout": 30}), model, 3)
+        return model.seen
+
+    def body():
+        return seen_by(readers), seen_by(range(4))
+
+    results = run(body)
+    for reader in readers:
+        assert len(results[reader][0]) == 3
+        assert_equal(*results[reader])

@@ -82,6 +82,11 @@ class Unit:
         return self._state._mp_policy.reduce_dtype or self._state._mp_policy.param_dtype
 
     @property
+    def shard_size(self) -> int:
+        """The ranks over which it is reduce-scattered."""
+        return self._shard_axis.shard_mesh_size
+
+    @property
     def averages(self) -> bool:
         """Whether its reduction is the plain mean, which the user can change through ``FSDPModule``'s setters."""
         return self._group.gradient_divide_factor is None and not self._group.force_sum_reduction_for_comms

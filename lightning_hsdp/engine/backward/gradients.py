@@ -151,7 +151,10 @@ class Gradients:
         self._may_gather_in_backward = plan.may_gather_in_backward
         self.has_late_gradients = False
         with self._schedule.backward():
-            with self._forgetting_on_error(), self.early.expecting(plan.early if self._link.peers.size > 1 else []):
+            with (
+                self._forgetting_on_error(),
+                self.early.expecting(plan.early if self._link.averaging_ranks.size > 1 else []),
+            ):
                 yield
             self._schedule.swapper.swap_in_all_shards()
             self.in_window = True
@@ -218,7 +221,7 @@ class Gradients:
             return
 
         self.in_window = True
-        self._topology.world.count_collective()
+        self._topology.world.mark_progress()
         if not all(used):
             params = [param for param, use, trains in zip(params, used, trainable, strict=True) if use or trains]
             used = [use for use, trains in zip(used, trainable, strict=True) if use or trains]
@@ -248,7 +251,7 @@ class Gradients:
         )
         if carried or not all_used or mixed or unit.has_mixed_dtypes:
             for param in params:
-                self._fill(param, unit.reduce_dtype or param.shard.dtype, param in carried)
+                self._fill(unit, param, param in carried)
 
         if so_far is None:
             route = nullcontext() if all_reduces else unit.within_replica()
@@ -281,17 +284,18 @@ class Gradients:
         elif param.grad is None:
             self._only_zeros.add(id(param))
 
-    def _fill(self, param: HSDPParam, dtype: torch.dtype, carry: bool) -> None:
+    def _fill(self, unit: Unit, param: HSDPParam, carry: bool) -> None:
+        """Give it a gathered gradient in the unit's dtype. With ``carry``, that includes the shard's gradient so far."""
+        dtype = unit.reduce_dtype or param.shard.dtype
         shard = param.shard
         grad = param.take_gathered_grad()
         device = self._topology.device
-        shard_size = self._topology.replica.size // self._topology.same_batch.size
         grad = torch.zeros(box_shape(slice_box(shard)), dtype=dtype, device=device) if grad is None else grad.to(dtype)
         if carry:
             # The reduce-scatter will divide by the shard size. Freeing the old sum is safe on a GPU: its memory goes
             # back to a stream of FSDP2's that waits for this one before it next writes.
             assert shard.grad is not None
-            grad[box_in_slice(shard)].add_(local(shard.grad).to(grad.device, non_blocking=True), alpha=shard_size)
+            grad[box_in_slice(shard)].add_(local(shard.grad).to(grad.device, non_blocking=True), alpha=unit.shard_size)
             shard.grad = None
         param.put_gathered_grad(grad)
 
@@ -316,14 +320,16 @@ class Gradients:
             whole = self._drop_unused(bool(late))
         grads = list(map(_plain_gradient, whole))
         self._same_batch.average_unsplit_gradients([*self._copied, *whole])
-        self._link.average_over_peers(grads)
+        self._link.average_over_ranks(grads)
         self._sync.after_backward()
         self._end_window()
 
     def _drop_unused(self, has_late_gradients: bool) -> list[Tensor]:
         """Ask all ranks which parameters have got a gradient. Returns those of them that are whole on every rank."""
         real = [own_grad(param) is not None and id(param) not in self._only_zeros for param in self._params]
-        real_anywhere, self.has_late_gradients = agreements.used_parameters(self._link.peers, real, has_late_gradients)
+        real_anywhere, self.has_late_gradients = agreements.used_parameters(
+            self._link.averaging_ranks, real, has_late_gradients
+        )
         needed = {id(param) for param, is_real in zip(self._params, real_anywhere, strict=True) if is_real}
         unused = [param for param in self._params if id(param) not in needed and param.grad is not None]
         for param in unused:

@@ -46,7 +46,7 @@ def plan_backward(
     """On all ranks, in lock step. It also unshards the pinned units, and merges the edits that forwards have made."""
     averaging = [model for model in models if not model.gradients.deferred]
     mine = _needs(models, averaging, call, events, uses, shards_in_graph)
-    models[0].topology.world.count_collective()
+    models[0].topology.world.mark_progress()
     agreed = agree_on_backward(models[0].barriers, mine, averages=bool(averaging))
 
     units = {unit.number: unit for model in models for unit in model.units[1:]}

@@ -83,7 +83,7 @@ def _train(call: BackwardCall, models: Sequence["ShardedModel"], uses: list[Unit
             running.enter_context(moving_gradient_to_copy(call, parameter))
         call.add_actions(joining_forward_streams(_training_actions(models, plan), uses, models[0].topology.device))
         with coordinator.running_backward(plan.may_gather_in_backward), dispatching_shards(plan.may_gather_in_backward):
-            call.run_in_order()
+            call.run_in_order()  # At its end, FSDP2's final callback reduces the roots and the pinned units.
             if plan.may_gather_in_backward:
                 coordinator.serve_until_all_arrive()
 

@@ -12,26 +12,26 @@ T = TypeVar("T")
 # Gradients and buffers
 
 
-def used_parameters(peers: HostGroup, is_used: list[bool], has_late_gradients: bool) -> tuple[list[bool], bool]:
+def used_parameters(ranks: HostGroup, is_used: list[bool], has_late_gradients: bool) -> tuple[list[bool], bool]:
     """Which parameters have a gradient on any rank, and whether any rank got one after its unit was reduced."""
-    has_late_gradients, *is_used = peers.anywhere([has_late_gradients, *is_used])
+    has_late_gradients, *is_used = ranks.anywhere([has_late_gradients, *is_used])
     return is_used, has_late_gradients
 
 
-def changed_buffers(peers: HostGroup, has_changed: list[bool]) -> list[bool]:
+def changed_buffers(ranks: HostGroup, has_changed: list[bool]) -> list[bool]:
     """For each module, whether any rank has changed its buffers."""
-    return peers.anywhere(has_changed)
+    return ranks.anywhere(has_changed)
 
 
-def same_buffer_shapes(peers: HostGroup, digests: list[int]) -> list[bool]:
-    return [each.is_equal for each in peers.bounds(digests)]
+def same_buffer_shapes(ranks: HostGroup, digests: list[int]) -> list[bool]:
+    return [each.is_equal for each in ranks.bounds(digests)]
 
 
 # Edits of weights
 
 
-def same_forward_edit(peers: HostGroup, checksum: int) -> bool:
-    return peers.all_equal(checksum)
+def same_forward_edit(ranks: HostGroup, checksum: int) -> bool:
+    return ranks.all_equal(checksum)
 
 
 def edited_on_any_rank(world: HostGroup, flags: list[bool]) -> list[bool]:

@@ -15,6 +15,7 @@ from typing import NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 from lightning_hsdp.engine.protocol import labels
+from lightning_hsdp.engine.protocol.agreements import on_every_rank
 from lightning_hsdp.engine.protocol.gathers import GatherCoordinator
 from lightning_hsdp.engine.protocol.heartbeat import Heartbeat
 from lightning_hsdp.engine.protocol.labels import Label, mismatch_error
@@ -102,14 +103,14 @@ class _News(NamedTuple):
 
 
 class Barriers:
-    """One rank's side of them, for one job."""
+    """One rank's side of a job's barriers."""
 
     def __init__(
         self,
         coordinator: GatherCoordinator,
         world: HostGroup,
         replica: HostGroup,
-        mode: SyncMode,
+        sync_mode: SyncMode,
         heartbeat: Heartbeat | None,
         health: Health,
         progress: Progress,
@@ -118,14 +119,14 @@ class Barriers:
         self._coordinator = coordinator
         self._world = world
         self._replica = replica
-        self._mode = mode
+        self._sync_mode = sync_mode
         self._heartbeat = heartbeat
         self._health = health
         self._progress = progress
         self._signals = signals
         # The job's models, by the order of their set-up.
-        self._models: WeakValueDictionary[int, Model] = WeakValueDictionary()
-        self._models_added = 0
+        self._sync_models: WeakValueDictionary[int, Model] = WeakValueDictionary()
+        self._sync_models_added = 0
         # Whether, at the last barrier, any rank had changed a buffer since they were last broadcast.
         self.buffers_differ = False
         # The signals that all ranks knew of at the last barrier.
@@ -143,9 +144,9 @@ class Barriers:
         self._has_warned = False
 
     def add_model(self, model: Model) -> None:
-        if model not in self._models.values():
-            self._models[self._models_added] = model
-            self._models_added += 1
+        if model not in self._sync_models.values():
+            self._sync_models[self._sync_models_added] = model
+            self._sync_models_added += 1
 
     def wait_for_all(self, name: str, advice: str = labels.SAME_BATCHES) -> bool:
         """Returns False, without waiting, if this rank is handling an exception that has left the others out of reach."""
@@ -154,10 +155,10 @@ class Barriers:
             return False
         self._count_world_barrier()
         self._coordinator.serve_until_all_arrive()
-        models = {} if is_interrupted else dict(self._models)
+        models = {} if is_interrupted else dict(self._sync_models)
         if name in (labels.SAVING, labels.EVALUATED, labels.ENDING):
-            for model in models.values():
-                model.finish_device_checks()
+            for each in models.values():
+                each.finish_device_checks()
         edited = max((key for key, model in models.items() if model.has_unshared_edits), default=-1)
         label = Label(name, advice)
         with ExitStack() as waiting:
@@ -172,8 +173,13 @@ class Barriers:
         self.buffers_differ = bool(news.buffers_differ)
         if news.save_has_failed:
             self._health.raise_failed_save()
-        if news.edited_model in self._models:
-            self._models[news.edited_model].share_edits()
+        if news.edited_model >= 0:
+            # The garbage collector may have freed a dropped model on some ranks only.
+            model = self._sync_models.get(news.edited_model)
+            if on_every_rank(self._world, model is not None) and model is not None:
+                model.share_edits()
+            else:
+                self._sync_models.pop(news.edited_model, None)
             return self.wait_for_all(name, advice)  # Another model may have edits too.
         return True
 
@@ -182,7 +188,9 @@ class Barriers:
         label = Label(name, advice)
         self._call = label
         self._signals_at_call = self._signals.bits
-        if self._mode.local_sgd and self._mode.repeats_closure:  # Each replica's line search takes its own course.
+        if (
+            self._sync_mode.local_sgd and self._sync_mode.repeats_closure
+        ):  # Each replica's line search takes its own course.
             self._coordinator.serve_until_all_arrive()
             self._replica_barrier(label)
         elif self._heartbeat is not None and not self._health.is_interrupted:
@@ -204,7 +212,7 @@ class Barriers:
         """
         is_first = not self._has_run_backward
         self._has_run_backward = True
-        if self._mode.local_sgd:
+        if self._sync_mode.local_sgd:
             if averages:
                 self._compare_replica_barriers()
             return self._replica, self._replica.all_equal(digest)
@@ -263,11 +271,11 @@ class Barriers:
 
     def _before_asynchronous_call(self, heartbeat: Heartbeat, label: Label) -> None:
         self._warn_of_waiting(heartbeat.calls)
-        is_due = heartbeat.begin_call(label) or any(model.is_warming_up for model in self._models.values())
+        is_due = heartbeat.begin_call(label) or any(model.is_warming_up for model in self._sync_models.values())
         self._count_world_barrier()
         self._coordinator.serve_until_all_arrive()
         has_news = self._signals.bits > self.agreed_signals or self._health.save_has_failed
-        buffers_differ = _buffers_differ(self._models.values())
+        buffers_differ = _buffers_differ(self._sync_models.values())
         is_due, has_news, self.buffers_differ = self._replica_barrier(label, is_due, has_news, buffers_differ)
         if is_due:
             self.wait_for_all(label.name, label.advice)
@@ -295,7 +303,9 @@ class Barriers:
         self._world.collectives = 0
         passed = self._replica_barriers_on_arrival
         if passed:
-            label = label._replace(way=f"after {self._call.name}, {passed} forwards and backwards since all ranks met")
+            label = label._replace(
+                way=f"after {self._call.name}, {passed} forwards and backwards since the last barrier of all ranks"
+            )
         with self._health.waiting_at(Waiting(self._progress.world_barriers, passed, label.name, label.advice)):
             digests, *fields = self._exchange(self._world, label, [digest, *mine])
         news = _News(*(field.highest for field in fields))

@@ -1,7 +1,8 @@
 """Learning the sequences of all-gathers that repeat, so that the ranks of a replica can follow them without a message.
 
 A sequence is the training all-gathers between two other requests, which usually is one forward. Once the same one has
-come twice in a row, with all ranks wanting the same, its first request announces the rest.
+twice followed the same other, with all ranks wanting the same, its first request announces the rest. So usual training
+follows a plan from its fourth forward on.
 """
 
 from collections import deque

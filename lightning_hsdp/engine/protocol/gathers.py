@@ -88,7 +88,10 @@ class _Reply(NamedTuple):
 
 
 class GatherCoordinator:
-    """One rank's side of that. It serves all of the replica's models, since a rank may wait in one while another runs."""
+    """The host-side protocol by which a replica's ranks agree on the next all-gather.
+
+    It serves all of the replica's models, since a rank may wait in one while another runs.
+    """
 
     def __init__(self, replica: HostGroup) -> None:
         self._replica = replica
@@ -109,21 +112,21 @@ class GatherCoordinator:
         self.tensors: WeakValueDictionary[int, GatherableTensor] = WeakValueDictionary()
         # Tensors that this rank has dropped, and that a rank which is behind may still ask for.
         self.dropped: dict[int, GatherableTensor] = {}
-        # Their edits are written back before each request, so that all ranks write in the order of the user's code.
-        self.full_copies: FullCopies | None = None
+        # The edits of its full copies are written back before each request, so that all ranks write in the order of the user's code.
+        self.tracker: FullCopies | None = None
         self.any_rank_has_full_copies = False
         # Whether a backward is running, whose all-gathers the ranks have agreed on, and whether they serve in it even so.
         self.in_backward = False
         self.serves_in_backward = False
         # How often all ranks have wanted the same. Tensors that they make together are numbered by it.
-        self.agreements = 0
-        # Those of this run, for all of its models.
+        self.unanimous_replies = 0
+        # The optimizer steps of this run, over all of its models.
         self.optimizer_steps = 0
         # While an unknown optimizer runs on shards, each read is a request, although that is an SPMD region.
         self.compares_reads = False
         # A digest of what such optimizers have done with sharded tensors, which every message compares.
         self.work_digest = 0
-        # One of their edits through views, which may round differently, and so counts only once they run a collective.
+        # A digest of their edits through views, which may round differently, and so counts only once they run a collective.
         self.edits_digest = 0
 
     # Runs and regions
@@ -253,7 +256,7 @@ class GatherCoordinator:
     def serve_until_all_arrive(self, label: int = 0) -> bool:
         """Join the others' all-gathers until all ranks have made this call. Returns whether all gave the same label."""
         self._write_back()
-        self._world.count_collective()
+        self._world.mark_progress()
         reply = self._wait_for_turn(Request.arrive(), label=label)
         if self._has_diverged:  # A plan relies on every rank having the same units unsharded.
             for unit in self.units.values():
@@ -276,8 +279,8 @@ class GatherCoordinator:
     # The exchange
 
     def _write_back(self) -> None:
-        if self.full_copies is not None:
-            self.full_copies.write_back()
+        if self.tracker is not None:
+            self.tracker.write_back()
 
     def _join_planned(self, until: int | None = None) -> None:
         """The other ranks follow the plan without a message, so this one joins the all-gathers that it does not need."""
@@ -294,7 +297,7 @@ class GatherCoordinator:
         while True:
             reply = self._exchange(mine, flag, label)
             if reply.key.is_equal:
-                self.agreements += 1
+                self.unanimous_replies += 1
                 self.dropped.clear()
                 return reply
             if self._serve(reply.key.highest, mine):
@@ -336,7 +339,7 @@ class GatherCoordinator:
 
     def _exchange(self, mine: Request, flag: bool, label: int) -> _Reply:
         """The one message behind every request."""
-        has_full_copies = self.full_copies is not None and self.full_copies.has_full_copies
+        has_full_copies = self.tracker is not None and self.tracker.has_full_copies
         values = [mine.key, self._has_left_plan, has_full_copies, self.work_digest, flag, label]
         if self._replica.size == 1:
             return _Reply(*(Bounds(value, value) for value in values))

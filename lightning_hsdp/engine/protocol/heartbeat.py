@@ -27,7 +27,7 @@ class _Status(NamedTuple):
 
 
 class Heartbeat:
-    """One rank's side of that. Without `start`, as on any but a replica's first rank, it only counts."""
+    """One rank's side of the heartbeat. Without `start`, as on any but a replica's first rank, it only counts."""
 
     def __init__(self, leaders: HostGroup, replica_ranks: list[int]) -> None:
         self._leaders = leaders

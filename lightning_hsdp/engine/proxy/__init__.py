@@ -40,10 +40,11 @@ An edit through a view goes into a `WritableFullCopy`, and we get no call when i
 `ShardTracker.write_back` wherever user code may have run since the last call, before you read or write a local shard, use a
 gathered copy, or send a host message.** It costs one test while there are no views. The callers are of three kinds:
 
-- `GatherCoordinator` calls it before every message, which covers all code that makes a request first.
+- `GatherCoordinator` calls it before every request, which covers all code that makes a request first.
 - The schedule calls it at the boundaries of a module's call and of a step, since a gathered copy is read with no message.
 - A method here that may reach a shard with no message calls it itself. For a single tensor, use `ShardRecord.flush_edits`,
-  which also writes back the edits of a gathered copy.
+  which also writes back the edits of a gathered copy. So do an in-place operator on a `FullTensor`, which keeps edits in
+  their order, and `optim/facade.py`.
 
 Any other write to a shard has this order: `before_write`, `request_write`, `before_use`, the write, `after_write`.
 

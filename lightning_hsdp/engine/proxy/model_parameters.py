@@ -165,7 +165,7 @@ class ModelParameters:
                 )
             copy = parameter.gathered_values()
             shard = parameter.shard
-            if agreements.same_forward_edit(self._link.peers, int(checksum(copy))):
+            if agreements.same_forward_edit(self._link.averaging_ranks, int(checksum(copy))):
                 parameter.before_use()
                 continue
             parameter.mark_unedited()

@@ -300,7 +300,9 @@ class _OperatorCall:
             return local_shard
         tensor = from_local_and_spec(local_shard, local_and_spec(like)[1])
         coordinator = self._coordinator
-        number = hash((self._key, coordinator.agreements, index)) if coordinator.mode is Mode.RUNNING else UNNAMED
+        number = (
+            hash((self._key, coordinator.unanimous_replies, index)) if coordinator.mode is Mode.RUNNING else UNNAMED
+        )
         label = self._label if self._label.startswith("a tensor") else f"a tensor made from {self._label}"
         record = ShardRecord(self._tracker, number, tensor, label)
         record.may_differ_across_replicas = self._may_differ_across_replicas()

@@ -185,7 +185,7 @@ class ShardRecord:
             alias.alias_of = None
             alias.detached_by = self.number
             self.live_alias = _dead_reference
-            alias.number = hash((self.number, self.coordinator.agreements))
+            alias.number = hash((self.number, self.coordinator.unanimous_replies))
             self.coordinator.tensors[alias.number] = alias
             self.move_views_to(alias)
         self.drop_full_copies()

@@ -22,7 +22,7 @@ class ShardTracker:
 
     def __init__(self, coordinator: GatherCoordinator) -> None:
         self.coordinator = coordinator
-        coordinator.full_copies = self
+        coordinator.tracker = self
         # An ordered set of the full copies that user code has views of.
         self.full_copies: dict[WritableFullCopy, None] = {}
         self._is_writing_back = False
