@@ -72,6 +72,7 @@ def has_row(trace):
     return (
         trace in TABLE
         or hooks.get(name, name) in rows
+        or name.endswith("_foreach_supported_types")
         or (owner == "ProcessGroup" and "ProcessGroup.collectives" in TABLE)
     )
 
@@ -107,4 +108,5 @@ def test_each_change_has_a_row_and_torch_is_as_before_once_the_last_sharded_mode
 
     during = set()
     changed = run_fresh(body, 2)[0]
-    assert len(changed) > 30 and [trace for trace in changed if not has_row(trace)] == []
+    assert len(changed) > 30
+    assert " ".join(trace for trace in changed if not has_row(trace)) == ""

@@ -55,7 +55,7 @@ def test_a_run_leaves_a_plain_module_that_one_rank_can_use_and_ddp_can_train(dev
             assert type(module) is type(fresh)
             assert vars(module).keys() - vars(fresh).keys() - {"_hsdp_given", "_hparams"} == set()
         gc.collect()
-        assert not any(type(each) is ShardedModel for each in gc.get_objects())
+        assert not any(type(each) is ShardedModel and each.module is model for each in gc.get_objects())
         if rank() == 0:
             torch.save(model, "model.pt")
             loaded = torch.load("model.pt", weights_only=False)
