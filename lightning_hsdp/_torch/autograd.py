@@ -16,6 +16,7 @@ from torch.autograd.graph import GradientEdge
 from torch.overrides import has_torch_function_unary
 
 from lightning_hsdp._torch.tensors import any_is_referenced_by_torch
+from lightning_hsdp.support.libraries import is_original
 from lightning_hsdp.support.patches import Patches
 
 # What to call when a backward has come down to a number.
@@ -161,9 +162,18 @@ class BackwardCall:
 
     @staticmethod
     def is_plain_loss(loss: Tensor) -> bool:
-        """Whether ``loss.backward()`` would do nothing but `from_loss`, with no subclass, mode or transform involved."""
-        is_number = type(loss) is Tensor and loss.numel() == 1 and loss.is_floating_point()
-        return is_number and not (has_torch_function_unary(loss) or in_transform() or in_backward())
+        """Whether ``loss.backward()`` would do just what `from_loss` does, with no subclass, mode or wrapper on its way."""
+        if not (type(loss) is Tensor and loss.numel() == 1 and loss.is_floating_point()):
+            return False
+        if has_torch_function_unary(loss) or in_transform() or in_backward():
+            return False
+        routed = getattr(torch.autograd._engine_run_backward, "__wrapped__", None)
+        return (
+            is_original(loss.backward, "torch._tensor")
+            and is_original(torch.autograd.backward, "torch.autograd")
+            and is_original(torch.autograd._engine_run_backward, Patches.__module__)
+            and routed is torch.autograd.graph._engine_run_backward
+        )
 
     @classmethod
     def from_loss(cls, loss: Tensor) -> "BackwardCall":

@@ -5,7 +5,8 @@ beside a plain copy, and compares what happens. It takes a fraction of a second.
 """
 
 import copy
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
@@ -13,7 +14,9 @@ from torch import Tensor, nn
 
 from lightning_hsdp import runtime
 from lightning_hsdp._torch import names
-from lightning_hsdp._torch.fsdp2.signatures import changed_signatures
+from lightning_hsdp._torch.fsdp2.group import HSDPParamGroup
+from lightning_hsdp._torch.fsdp2.parameter import HSDPParam
+from lightning_hsdp._torch.fsdp2.state import HSDPState
 from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp.config.options import Dtypes
 from lightning_hsdp.config.settings import ShardingOptions
@@ -68,7 +71,7 @@ def check_untested_torch(topology: Topology, dtypes: Dtypes) -> None:
 
 
 def run_self_check(topology: Topology, dtypes: Dtypes) -> None:
-    if changed := changed_signatures():
+    if changed := _changed_signatures():
         raise BrokenAssumptionError(f"FSDP2 has changed the arguments of {', '.join(changed)}.")
     states = random_states(topology.device)
     try:
@@ -78,6 +81,24 @@ def run_self_check(topology: Topology, dtypes: Dtypes) -> None:
                 _compare_training(topology, dtypes)
     finally:
         set_random_states(states, topology.device)
+
+
+def _changed_signatures() -> list[str]:
+    """The methods whose arguments are no longer those of the override. One that takes ``**kwargs`` passes any on."""
+    changed = []
+    for cls in (HSDPState, HSDPParamGroup, HSDPParam):
+        (base,) = cls.__bases__
+        for name, ours in vars(cls).items():
+            theirs = getattr(base, name, None)
+            if inspect.isfunction(ours) and inspect.isfunction(theirs) and not _takes_same_arguments(ours, theirs):
+                changed.append(f"`{base.__name__}.{name}`")
+    return changed
+
+
+def _takes_same_arguments(ours: Callable[..., object], theirs: Callable[..., object]) -> bool:
+    own = inspect.signature(ours).parameters
+    takes_any = any(argument.kind is argument.VAR_KEYWORD for argument in own.values())
+    return takes_any or list(own) == list(inspect.signature(theirs).parameters)
 
 
 class _Probe(nn.Module):

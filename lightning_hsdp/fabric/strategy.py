@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 import torch
 from lightning.fabric.accelerators import Accelerator
 from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment, Precision
-from lightning.fabric.strategies import STRATEGY_REGISTRY, DDPStrategy, ParallelStrategy
+from lightning.fabric.strategies import STRATEGY_REGISTRY, DDPStrategy, ParallelStrategy, Strategy
 from lightning.fabric.utilities.seed import pl_worker_init_function
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup, ReduceOp
@@ -40,6 +40,7 @@ from lightning_hsdp.job import Job
 from lightning_hsdp.optim.runner import OptimizerRunner
 from lightning_hsdp.optim.state import parameters
 from lightning_hsdp.replica_sync.diloco import DiLoCo
+from lightning_hsdp.support.libraries import is_original
 from lightning_hsdp.support.messages import listed, rank_zero_info, rank_zero_warn
 from lightning_hsdp.support.patches import Patches, temporarily
 from lightning_hsdp.weights.init.initialization import Initialization
@@ -221,7 +222,9 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
             each.trains_in_eval = not each.module.training
         models = list(dict.fromkeys(each.model for each in modules))
         run = super().backward
-        has_hooks = bool(args or kwargs) or type(self.precision) is not HSDPPrecision
+        hooks = self.precision.pre_backward, self.precision.backward, self.precision.post_backward
+        is_plain = is_original(run, Strategy.__module__) and all(is_original(h, Precision.__module__) for h in hooks)
+        has_hooks = bool(args or kwargs) or not is_plain
         loss = self.precision.scale(tensor)
         step.backward(models, self.precision, loss, lambda loss: run(loss, module, *args, **kwargs), has_hooks)
 

@@ -41,3 +41,9 @@ def require(module: str, purpose: str) -> Any:
         raise ImportError(
             f"{purpose} needs the `{package}` package. Install it with `pip install {package}`."
         ) from error
+
+
+def is_original(function: object, module: str) -> bool:
+    """Whether a function or method is the one that ``module`` defines. A wrapper can copy its name, but not its globals."""
+    function = getattr(function, "__func__", function)
+    return inspect.isfunction(function) and function.__globals__.get("__name__") == module

@@ -113,8 +113,8 @@ TABLE = {
     "warnings.filters": "Torch would warn of a load into meta tensors that we fill, and of a sharded RNN's weights while it runs.",
     "Module._forward_hooks": "Inside `unsharded()`, FSDP2's hooks and ours must not run.",
     "Module._is_fsdp_managed_module": "During a run, and inside `unsharded()`, `generate` need not keep the ranks in step.",
-    "Optimizer._init_group": "On DTensors in place of local shards, AdamW adds 9 to 15% to a step of `benchmarks.host`.",
-    "torch.optim.sgd.sgd": "SGD makes its state there. On DTensors it adds 3 to 8% with `foreach`, and 20% without.",
+    "Optimizer._init_group": "Torch's optimizers are faster on local shards than on DTensors. See `benchmarks.patches`.",
+    "torch.optim.sgd.sgd": "The same holds for SGD, which makes its state in this function.",
     **dict.fromkeys(
         (
             "Optimizer._optimizer_step_pre_hooks",
@@ -127,10 +127,10 @@ TABLE = {
     "Optimizer.register_step_pre_hook": "An overflow flag must reach the host, and sharded state must not update an unsharded model.",
     "Optimizer.register_step_post_hook": "The layout's update must end before the user's hooks read the weights.",
     "distributed.get_rank": "An optimizer that gives each rank other work needs whole tensors on each.",
-    "aten._fused_optimizers": "DTensor has no rule for fused SGD or Adagrad, and its rule for Adam adds 4% to a step.",
+    "aten._fused_optimizers": "DTensor has no rule for fused SGD or Adagrad.",
     "aten._random_operators": "In an optimizer, DTensor's rule would give every shard the same numbers on a CPU.",
     "aten._slicing_operators": "In an optimizer, a slice of a DTensor is a copy, whose edits would be lost.",
-    "_fsdp_param_group.record_function": "FSDP2 pays for profiler labels even when no profiler runs.",
+    "_fsdp_param_group.record_function": "FSDP2 pays for profiler labels even when no profiler runs. See `benchmarks.patches`.",
     "logging.disable": "In `plan`, fake tensors log a traceback for each error that they also raise.",
     "sys.path": "`plan` must find the user's modules in the working directory, as `python -m` would.",
     "functional.scaled_dot_product_attention": "`plan` must count attention as a GPU's kernels keep it.",

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.core.hooks import ModelHooks
 from lightning.pytorch.plugins import DoublePrecision, FSDPPrecision, HalfPrecision, MixedPrecision, Precision
 from torch import Tensor, nn
 from torch.amp import GradScaler
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_hsdp.base_strategy import BasePrecision, PrecisionPlugin
+from lightning_hsdp.support.libraries import is_original
 from lightning_hsdp.trainer import internals
 
 
@@ -44,20 +46,20 @@ class HSDPPrecision(BasePrecision, Precision):
 
     def has_backward_hook(self, model: LightningModule) -> bool:
         """Whether code of the user's may run in place of the plain backward."""
-        is_overridden = getattr(model.backward, "__func__", None) is not LightningModule.backward
-        return is_overridden or type(self) is not HSDPPrecision
+        return not (
+            is_original(self.backward, Precision.__module__) and is_original(model.backward, LightningModule.__module__)
+        )
 
     def has_hooks_before_clipping(self, model: LightningModule) -> bool:
         """Whether code of the user's may read or change gradients between backward and clipping."""
         callbacks = internals.callbacks(model.trainer)
-        hooks = [
-            (model.clip_gradients, LightningModule.clip_gradients),
-            (model.configure_gradient_clipping, LightningModule.configure_gradient_clipping),
-            (model.on_before_optimizer_step, LightningModule.on_before_optimizer_step),
-            *((each.on_before_optimizer_step, Callback.on_before_optimizer_step) for each in callbacks),
-        ]
-        overridden = any(getattr(hook, "__func__", None) is not default for hook, default in hooks)
-        return overridden or type(self) is not HSDPPrecision
+        hooks = model.clip_gradients, model.configure_gradient_clipping
+        are_original = (
+            all(is_original(hook, LightningModule.__module__) for hook in hooks)
+            and is_original(model.on_before_optimizer_step, ModelHooks.__module__)
+            and all(is_original(each.on_before_optimizer_step, Callback.__module__) for each in callbacks)
+        )
+        return not are_original or type(self) is not HSDPPrecision
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

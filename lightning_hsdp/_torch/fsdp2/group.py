@@ -10,7 +10,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from typing_extensions import override
 
 from lightning_hsdp._torch.autograd import in_transform
-from lightning_hsdp._torch.fsdp2.compiler import hidden_once
+from lightning_hsdp._torch.compiler import hidden_once
 
 _post_backward = hidden_once(FSDPParamGroup.post_backward)
 

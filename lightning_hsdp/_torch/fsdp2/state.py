@@ -8,7 +8,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from typing_extensions import override
 
-from lightning_hsdp._torch.fsdp2.compiler import hidden_once
+from lightning_hsdp._torch.compiler import hidden_once
 from lightning_hsdp._torch.tensors import own_grad, set_own_grad
 
 

@@ -14,8 +14,8 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.distributed.fsdp._fully_shard._fsdp_api import ReduceScatter
 from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, TrainingState
 
+from lightning_hsdp._torch.compiler import hidden_once
 from lightning_hsdp._torch.dtensor import local
-from lightning_hsdp._torch.fsdp2.compiler import hidden_once
 from lightning_hsdp._torch.fsdp2.group import HSDPParamGroup, UnitHooks
 from lightning_hsdp._torch.fsdp2.modules import FSDPMethods, state_of
 from lightning_hsdp._torch.fsdp2.parameter import HSDPParam, parameters_of
