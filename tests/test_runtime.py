@@ -61,20 +61,18 @@ def test_importing_the_package_only_registers_the_strategy():
     assert f"Traces: {sorted(REGISTRATION)} True True" in output
 
 
+# Other names under which torch has imported a table that we add to.
+ALIASES = {
+    "_optim_foreach_supported_types": "_foreach_supported_types",
+    "_util_foreach_supported_types": "_foreach_supported_types",
+    "existing_custom_ops": "_local_scalar_dense",
+}
+
+
 def has_row(trace):
-    """A table of hooks or handlers has a row under the name by which code adds to it."""
     owner, _, name = trace.partition(".")
-    rows = {row.rpartition(".")[2] for row in TABLE}
-    hooks = {
-        "_global_buffer_registration_hooks": "register_buffer",
-        "_global_parameter_registration_hooks": "register_parameter",
-    }
-    return (
-        trace in TABLE
-        or hooks.get(name, name) in rows
-        or name.endswith("_foreach_supported_types")
-        or (owner == "ProcessGroup" and "ProcessGroup.collectives" in TABLE)
-    )
+    name = "collectives" if owner == "ProcessGroup" else ALIASES.get(name, name)
+    return name in {row.rpartition(".")[2] for row in TABLE}
 
 
 @pytest.mark.quick
