@@ -17,7 +17,7 @@ NAMES = {
     "torch._dynamo.variables:TensorVariable": "method_attr_data method_attr_grad? class_type",
     "torch._guards": "TracingContext",
     "torch._ops:OpOverload": "_schema",
-    "torch._C": "_are_functorch_transforms_active _set_throw_on_mutable_data_ptr _current_autograd_node _disabled_torch_function_impl _dispatch_has_kernel_for_dispatch_key _current_graph_task_id _DisableAutocast _DisableFuncTorch _dispatch_get_all_op_names _dispatch_tls_is_dispatch_key_excluded _has_storage _is_fwd_grad_enabled _storage_id _storage_Use_Count _swap_tensor_impl DisableTorchFunctionSubclass TensorBase",
+    "torch._C": "_are_functorch_transforms_active _set_throw_on_mutable_data_ptr _current_autograd_node _disabled_torch_function_impl _dispatch_has_kernel_for_dispatch_key _current_graph_task_id _DisableAutocast _DisableFuncTorch _dispatch_get_all_op_names _dispatch_tls_is_dispatch_key_excluded _has_storage _is_fwd_grad_enabled _storage_id _storage_Use_Count _swap_tensor_impl DisableTorchFunction DisableTorchFunctionSubclass TensorBase",
     "torch._C._functions": "AccumulateGrad",
     "torch.autograd.profiler": "_is_profiler_enabled",
     "torch.autograd.profiler:profile": "_start_trace",

@@ -35,6 +35,8 @@ storage_address: Callable[[Tensor], int] = torch._C._storage_id  # type: ignore[
 without_autocast = torch._C._DisableAutocast
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_overrides = torch._C.DisableTorchFunctionSubclass
+# A mode, such as that of `torch.set_default_device`, would send `own_data` of a parameter back to our patch on `data`.
+without_overrides_or_modes = torch._C.DisableTorchFunction
 
 # What the properties do for a plain tensor, whatever a subclass or `watch_data` has put in their place.
 _base: Any = vars(torch._C.TensorBase)

@@ -25,6 +25,7 @@ _HINTS = {
     ),
     ("Creating a Parameter from an instance of type ShardedTensor",): (
         "With HSDPStrategy, make a parameter from a sharded one's `.data`."
+        " Apply `weight_norm` and other parametrizations that replace a weight before the run."
     ),
     ("must have the same dtype",): (
         "With HSDPStrategy, mixed precision gathers weights in half, also for code that turns autocast off."

@@ -448,3 +448,13 @@ def test_what_cannot_work_is_a_prompt_error_on_every_rank(case):
             fit(hsdp("cpu", 2, {"optimizer_layout": "shards"}), build(), 8)
 
     run(body, 2)
+
+
+def test_a_default_device_does_not_keep_units_unsharded():
+    def body():
+        expected = fit(hsdp("cpu"), Net(), 2)
+        with warnings.catch_warnings(), torch.device("cpu"):
+            warnings.filterwarnings("error", "These units are used outside")
+            assert_close(fit(hsdp("cpu"), Net(), 2), expected)
+
+    run(body, 2)

@@ -12,7 +12,7 @@ from typing_extensions import override
 from lightning_hsdp._torch.dtensor import local_and_spec
 from lightning_hsdp._torch.fsdp2.modules import state_of
 from lightning_hsdp._torch.identity import swap_contents
-from lightning_hsdp._torch.tensors import own_data, own_grad, set_own_data, set_own_grad, without_overrides
+from lightning_hsdp._torch.tensors import own_data, own_grad, set_own_data, set_own_grad, without_overrides_or_modes
 
 
 class HSDPParam(FSDPParam):
@@ -145,7 +145,7 @@ class HSDPParam(FSDPParam):
         """With the values that it has now."""
         gathered = self._unsharded_param
         outputs = self._outputs
-        with torch.inference_mode(False), without_overrides():
+        with torch.inference_mode(False), without_overrides_or_modes():
             own = own_data(outputs[0]).as_strided(self._orig_size, self._contiguous_orig_stride)
             set_own_data(gathered, own.copy_(own_data(gathered)))
 
@@ -153,7 +153,7 @@ class HSDPParam(FSDPParam):
         """Give the gathered copy other memory, without values, for FSDP2 to free."""
         gathered = self._unsharded_param
         outputs = self._outputs
-        with torch.inference_mode(False), without_overrides():
+        with torch.inference_mode(False), without_overrides_or_modes():
             outputs[0] = torch.empty_like(outputs[0])
             set_own_data(gathered, outputs[0].as_strided(gathered.shape, gathered.stride()))
 

@@ -15,7 +15,14 @@ from lightning_hsdp._torch.autograd import in_backward, in_custom_function
 from lightning_hsdp._torch.dtensor import Slotless, local, local_and_spec, set_local_shard
 from lightning_hsdp._torch.fsdp2.parameter import HSDPParam
 from lightning_hsdp._torch.fsdp2.unit import Unit
-from lightning_hsdp._torch.tensors import own_data, own_version, storage_users, versions, without_overrides
+from lightning_hsdp._torch.tensors import (
+    own_data,
+    own_version,
+    storage_users,
+    versions,
+    without_overrides,
+    without_overrides_or_modes,
+)
 from lightning_hsdp.engine.protocol.gathers import Mode
 from lightning_hsdp.engine.proxy.full_tensor import as_full_tensor
 from lightning_hsdp.engine.proxy.gathered import proxy_class_for
@@ -302,7 +309,7 @@ class ParameterRecord(ShardRecord):
 
     def gathered_values(self) -> Tensor:
         """A plain tensor over the gathered copy's memory, whose edits are not counted."""
-        with without_overrides():
+        with without_overrides_or_modes():
             return own_data(self.gathered)
 
     def before_use(self) -> None:
