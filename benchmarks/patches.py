@@ -6,17 +6,14 @@ A run without the patch takes turns with one that has it.
 """
 
 import argparse
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
 import torch
-from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
-from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from benchmarks import fake_mesh, host, measure
 from benchmarks.turns import WARM_UP, Run
-from lightning_hsdp._torch.fsdp2 import group, state, unit
 from lightning_hsdp.support.patches import Patches
 
 # A patch that saves less should go.
@@ -38,19 +35,8 @@ def without(row):
     return mock.patch.object(Patches, "replace", unless_skipped)
 
 
-@contextmanager
-def with_fsdp2s_decorator():
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(unit, "hidden_once", lambda function: function))
-        stack.enter_context(mock.patch.object(state.HSDPState, "_pre_backward", FSDPState._pre_backward))
-        stack.enter_context(mock.patch.object(group.HSDPParamGroup, "pre_backward", FSDPParamGroup.pre_backward))
-        stack.enter_context(mock.patch.object(group, "_post_backward", FSDPParamGroup.post_backward))
-        yield
-
-
 CASES = {
     "FSDP2's profiler labels are skipped": (host.Llama, partial(without, "_fsdp_param_group.record_function")),
-    "FSDP2's hooks are hidden from the compiler once": (host.Llama, with_fsdp2s_decorator),
     "AdamW gets local shards": (host.Llama, partial(without, "Optimizer._init_group")),
     "SGD gets local shards": (WithSGD, partial(without, "torch.optim.sgd.sgd")),
 }

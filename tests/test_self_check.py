@@ -73,7 +73,7 @@ def ignoring_the_sum_so_far():
         self._partial_reduce_output = None
         return original(self)
 
-    return mock.patch("lightning_hsdp._torch.fsdp2.group._post_backward", post_backward)
+    return mock.patch.object(Group, "post_backward", post_backward)
 
 
 def gathering_stale_weights():

@@ -170,7 +170,7 @@ def test_every_attribute_of_fsdp2s_objects_that_we_read_or_write_is_listed():
     overrides = {m.name for m in members if "override" in map(ast.unparse, getattr(m, "decorator_list", ()))}
     own = {member.name for member in members if isinstance(member, ast.FunctionDef)} - overrides
     own |= {member.target.id for member in members if isinstance(member, ast.AnnAssign)}
-    own |= {m.targets[0].id for m in members if isinstance(m, ast.Assign) and "hidden_once" not in ast.unparse(m)}
+    own |= {m.targets[0].id for m in members if isinstance(m, ast.Assign)}
     theirs = re.compile(r"(self\._(group|state)|group|state|inner|param|info|super\(\)|\w+\._(state|comm)_ctx)$")
     used = set(overrides)
     for tree in trees:

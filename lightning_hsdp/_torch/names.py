@@ -49,7 +49,7 @@ NAMES = {
     "torch.distributed.tensor:DTensor": "_local_tensor _spec _op_dispatcher",
     "torch.distributed.tensor._dispatch:OpDispatcher": "_custom_op_handlers",
     "torch.distributed.tensor._dtensor_spec": "DTensorSpec TensorMeta",
-    f"{_FSDP}._fsdp_common": "FSDPMeshInfo TrainingState _dynamo_disable?",
+    f"{_FSDP}._fsdp_common": "FSDPMeshInfo TrainingState",
     f"{_FSDP}._fsdp_param:FSDPParam": "unsharded_param unsharded_accumulated_grad? _unsharded_param _unsharded_inner_tensors init_unsharded_param _orig_size _contiguous_orig_stride _sharding_spec _module_info _setattr_on_modules all_gather_outputs sharded_param padded_sharded_param_size grad_offload_event init_dtype_attrs param_dtype reset_sharded_param",
     f"{_FSDP}._fsdp_param:ParamModuleInfo": "module param_name shared_modules shared_param_names",
     f"{_FSDP}._fsdp_param_group:FSDPCommContext": "post_forward_order all_gather_copy_in_stream",

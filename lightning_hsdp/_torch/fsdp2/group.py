@@ -10,9 +10,6 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from typing_extensions import override
 
 from lightning_hsdp._torch.autograd import in_transform
-from lightning_hsdp._torch.compiler import hidden_once
-
-_post_backward = hidden_once(FSDPParamGroup.post_backward)
 
 
 class UnitHooks:
@@ -55,8 +52,6 @@ class HSDPParamGroup(FSDPParamGroup):
     stays_unsharded = False
     # Whether a gradient stays in float32 although its weight is gathered in half.
     keeps_gradient_dtypes = False
-
-    pre_backward = hidden_once(FSDPParamGroup.pre_backward)
 
     @override
     def unshard(self, async_op: bool = False) -> None:
@@ -119,7 +114,7 @@ class HSDPParamGroup(FSDPParamGroup):
 
     def reduce_scatter(self) -> None:
         """FSDP2's own reduction. It reshards too, and with a replicate axis all-reduces the result."""
-        _post_backward(self)
+        super().post_backward()
 
     def add_to_prefetch_order(self) -> None:
         super()._record_post_forward()

@@ -8,7 +8,6 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from typing_extensions import override
 
-from lightning_hsdp._torch.compiler import hidden_once
 from lightning_hsdp._torch.tensors import own_grad, set_own_grad
 
 
@@ -17,8 +16,6 @@ class HSDPState(FSDPState):
 
     # Entered while the root waits for the last reductions. `Monitor` times that.
     waiting_for_peers: Callable[[], AbstractContextManager[None]] = nullcontext
-
-    _pre_backward = hidden_once(FSDPState._pre_backward)
 
     @override
     def _register_pre_backward_hook(self, output: object) -> object:

@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from types import MethodType
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.distributed.fsdp._fully_shard._fsdp_api import ReduceScatter
 from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, TrainingState
 
-from lightning_hsdp._torch.compiler import hidden_once
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp._torch.fsdp2.group import HSDPParamGroup, UnitHooks
 from lightning_hsdp._torch.fsdp2.modules import FSDPMethods, state_of
@@ -50,10 +48,6 @@ class Unit:
             state._fsdp_param_group.__class__ = HSDPParamGroup
             self._group = state._fsdp_param_group
             self._mesh_info = self._group.mesh_info
-        for hooks in (module._forward_pre_hooks, module._forward_hooks):
-            for key, hook in list(hooks.items()):
-                if isinstance(hook, MethodType) and hook.__self__ is state:
-                    hooks[key] = MethodType(hidden_once(hook.__func__), state)
 
     def attach(self, hooks: UnitHooks) -> None:
         self._state.waiting_for_peers = hooks.waiting_for_peers
