@@ -33,7 +33,7 @@ from lightning_hsdp.health.hints import add_hint
 from lightning_hsdp.health.supervisor import Supervisor
 from lightning_hsdp.mesh.axes import mesh_shape
 from lightning_hsdp.mesh.building import build_topology
-from lightning_hsdp.mesh.connection import connect, store_server
+from lightning_hsdp.mesh.connection import ClusterEnvironment, connect, store_server
 from lightning_hsdp.mesh.host import Channel
 from lightning_hsdp.optim.runner import OptimizerRunner
 from lightning_hsdp.parallel import SameBatchInputs, watch_splits_by_hand
@@ -47,20 +47,6 @@ from lightning_hsdp.weights.init.pretrained import warn_if_other_source
 from lightning_hsdp.weights.replaced import successor
 
 
-class ClusterView(Protocol):
-    """A ``ClusterEnvironment`` of any Lightning package."""
-
-    @property
-    def main_address(self) -> str: ...
-
-    @property
-    def main_port(self) -> int: ...
-
-    def global_rank(self) -> int: ...
-
-    def world_size(self) -> int: ...
-
-
 class StrategyView(Protocol):
     """What a job reads from its strategy, which is one of Lightning's parallel ones."""
 
@@ -68,7 +54,7 @@ class StrategyView(Protocol):
     def settings(self) -> Settings: ...
 
     @property
-    def cluster_environment(self) -> ClusterView | None: ...
+    def cluster_environment(self) -> ClusterEnvironment | None: ...
 
     @property
     def checkpoint_io(self) -> CheckpointIOLike: ...

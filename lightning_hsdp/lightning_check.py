@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_hsdp import runtime
+from lightning_hsdp.support.libraries import is_among
 from lightning_hsdp.support.messages import rank_zero_warn
 
 # Seconds. Nearly all of the check's time goes into importing torch, which a cluster's file system can make slow.
@@ -49,7 +50,7 @@ def check_lightning(version: str, tested: Sequence[str], assumptions: str) -> No
     ``assumptions`` is the name of their module. Each rank checks its own installation before it connects, so all ranks
     refuse without waiting for each other.
     """
-    if ".".join(version.split(".")[:2]) in tested or assumptions in runtime.passed_self_checks:
+    if is_among(version, tested) or assumptions in runtime.passed_self_checks:
         return
     if failures := _failures_in_subprocess(assumptions):
         lines = "".join(f"\n- {failure}" for failure in failures)

@@ -2,7 +2,7 @@
 
 import torch
 
-from lightning_hsdp.support.libraries import check_names
+from lightning_hsdp.support.libraries import check_names, is_among
 
 _FSDP = "torch.distributed.fsdp._fully_shard"
 # Those that every run needs. Importing the package checks them.
@@ -78,7 +78,7 @@ TESTED = ("2.11", "2.13", "2.16")
 
 def is_tested() -> bool:
     """On any other version, `engine/self_check.py` runs at set-up."""
-    return ".".join(torch.__version__.split(".")[:2]) in TESTED
+    return is_among(torch.__version__, TESTED)
 
 
 def require(feature: str) -> None:

@@ -14,6 +14,7 @@ from lightning_hsdp._torch.fsdp2.modules import (
 )
 from lightning_hsdp._torch.fsdp2.unit import units_in
 from lightning_hsdp._torch.modules import move_metrics
+from lightning_hsdp._torch.optim import add_step_pre_hook
 from lightning_hsdp.config.settings import ShardingOptions
 from lightning_hsdp.engine.backward.gradients import Gradients
 from lightning_hsdp.engine.backward.router import backward_router
@@ -239,7 +240,7 @@ class ShardedModel:
             patches.undo_with(
                 "Optimizer.register_hook", optimizer.register_load_state_dict_pre_hook(swap_in_shards).remove
             )
-            patches.undo_with("Optimizer.register_hook", optimizer.register_step_pre_hook(swap_in_shards).remove)
+            add_step_pre_hook(optimizer, swap_in_shards, patches)
         if self.options.accumulate_unsharded:
             patches.before(optimizer, "Optimizer.zero_grad", lambda: self.gradients.discard(parameters(optimizer)))
 

@@ -47,3 +47,8 @@ def is_original(function: object, module: str) -> bool:
     """Whether a function or method is the one that ``module`` defines. A wrapper can copy its name, but not its globals."""
     function = getattr(function, "__func__", function)
     return inspect.isfunction(function) and function.__globals__.get("__name__") == module
+
+
+def is_among(version: str, tested: Sequence[str]) -> bool:
+    """``tested`` has major and minor numbers, such as "2.13"."""
+    return ".".join(version.split(".")[:2]) in tested

@@ -61,7 +61,7 @@ TABLE = {
     # From set-up to teardown.
     "GradScaler.__class__": "The scaler, which may be the user's, becomes a subclass that checks shards.",
     "Module.zero_grad": "Inside a step, it would clear the gathered copies' gradients.",
-    "Optimizer.register_hook": "An optimizer must get the shards, and its loaded state must be sharded.",
+    "Optimizer.register_hook": "`load_state_dict` must find the shards, and the loaded state must be sharded.",
     "Optimizer.zero_grad": "`accumulate_unsharded` keeps sums where it does not look.",
     "Optimizer.step": "It runs in the optimizer's layout, also when a wrapper or the user's code calls it.",
     "LightningModule.toggle_optimizer": "The gathered copies must be frozen with their shards.",
@@ -124,7 +124,7 @@ TABLE = {
         ),
         "Hooks run once for a step, and not for each bucket or for a trial step on meta tensors.",
     ),
-    "Optimizer.register_step_pre_hook": "An overflow flag must reach the host, and sharded state must not update an unsharded model.",
+    "Optimizer.register_step_pre_hook": "A step must get the shards, an overflow flag must reach the host, and sharded state must not update an unsharded model.",
     "Optimizer.register_step_post_hook": "The layout's update must end before the user's hooks read the weights.",
     "distributed.get_rank": "An optimizer that gives each rank other work needs whole tensors on each.",
     "aten._fused_optimizers": "DTensor has no rule for fused SGD or Adagrad.",
