@@ -1,6 +1,6 @@
 """How a layer computes when its weights are split over the tensor axis.
 
-Its module goes on swapped_in the shard, which acts as the whole tensor. Only the code here sees a rank's slice.
+Its module keeps the shard, which acts as the full tensor. Only the code here sees a rank's slice.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence

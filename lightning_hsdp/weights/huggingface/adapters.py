@@ -58,7 +58,7 @@ def layers_to_split(name: str, layer: Any, split_side: str | None) -> dict[str, 
         return {}
     if "ParamWrapper" in ancestors(layer, "peft"):
         raise ValueError(
-            f"`{name}` cannot be split, since LoRA's `target_parameters` computes its weight. NamedUse `target_modules`."
+            f"`{name}` cannot be split, since LoRA's `target_parameters` computes its weight. Use `target_modules`."
         )
     inner = [base, *getattr(layer, "modules_to_save", {}).values()]
     if split_side and "BaseTunerLayer" in ancestors(layer, "peft") and not hasattr(base, "num_embeddings"):

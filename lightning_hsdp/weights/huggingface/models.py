@@ -133,7 +133,7 @@ def restore_generation_config(model: Any, text: str) -> None:
 
 
 def _adopt(model: Any, settings: Any) -> None:
-    """NamedUse these generation settings, with the user's on top, as if the user had made theirs after loading."""
+    """Use these generation settings, with the user's on top, as if the user had made theirs after loading."""
     current = model.generation_config
     if not getattr(current, "_from_model_config", False) or type(current).__name__ != "GenerationConfig":
         return
