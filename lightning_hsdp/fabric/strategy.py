@@ -125,6 +125,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         self._modules: WeakValueDictionary[int, ShardedModuleWrapper] = WeakValueDictionary()
         self._optimizers: WeakKeyDictionary[ShardedModel, WeakSet[Optimizer]] = WeakKeyDictionary()
         self._count = 0
+        self.initialization.await_model(True)  # A script may set up another model until `teardown`.
         self._launch = process.start(self)
 
     def _refuse_after_teardown(self) -> None:
@@ -389,6 +390,7 @@ class HSDPStrategy(BaseStrategy, DDPStrategy):
         if self._launch is not None and sys.exc_info()[1] is None:
             process.end(self._launch, self.job)
             self._launch = None
+            self.initialization.await_model(False)
             for wrapper in self._modules.values():
                 wrapper.end_training()
         super().teardown()

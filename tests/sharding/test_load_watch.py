@@ -141,6 +141,8 @@ def test_the_watch_lasts_as_long_as_a_strategy_needs_it():
     def body():
         before = torchs_functions()
         trainer = hsdp("cpu", 1)
+        assert torchs_functions() != before
+        after_set_up(trainer, Net())
         with trainer.init_module():
             Net()
         assert torchs_functions() == before
@@ -164,6 +166,36 @@ def test_the_watch_lasts_as_long_as_a_strategy_needs_it():
         assert torchs_functions() == before
 
     run_fresh(body, 1)
+
+
+def empty_net(cls=Net):
+    with torch.device("meta"):
+        return cls()
+
+
+def test_a_load_into_a_meta_model_is_refused_once_a_strategy_exists():
+    class LoadsInHook(Net):
+        def setup(self, stage):
+            loaded(self)
+
+    def body():
+        older = empty_net()
+        trainers = [hsdp("cpu", 2) for _ in range(3)]
+        for trainer, model in zip(trainers, (loaded(older), loaded(empty_net()), empty_net(LoadsInHook)), strict=True):
+            with pytest.raises(ValueError, match="keep no values"):
+                after_set_up(trainer, model)
+
+    run_fresh(body, 2)
+
+
+def test_fabric_refuses_a_load_into_any_of_its_meta_models():
+    def body():
+        fabric = fabric_for("cpu", 2)
+        fabric.setup(nn.Sequential(Net()))
+        with pytest.raises(ValueError, match="keep no values"):
+            fabric.setup(nn.Sequential(loaded(empty_net())))
+
+    run_fresh(body, 2)
 
 
 def test_a_registration_hook_may_end_while_the_hooks_run():

@@ -32,6 +32,8 @@ class Initialization:
     recording: Recording = field(default_factory=Recording)
     # Names that a checkpoint is about to set, which need no values from us.
     restored: set[str] = field(default_factory=set)
+    # A script may load weights at any time before its model is set up.
+    _awaits_model: bool = True
     _is_building: bool = False
     # The watch is on only while this strategy needs it. A pickle or a copy of the strategy takes a lease of its own.
     _load_watch: runtime.Lease[LoadWatch] | None = None
@@ -41,8 +43,12 @@ class Initialization:
 
     def _update_watch(self) -> None:
         """``pretrained`` must spare loaded weights, and a load into a meta model must not be lost in silence."""
-        is_needed = self.pretrained or self._is_building or not self.recording.is_empty
+        is_needed = self._awaits_model or self.pretrained or self._is_building or not self.recording.is_empty
         self._load_watch = watch_loads.lease() if is_needed else None
+
+    def await_model(self, is_awaited: bool) -> None:
+        self._awaits_model = is_awaited
+        self._update_watch()
 
     @contextmanager
     def building(self) -> Iterator[None]:
@@ -66,7 +72,7 @@ class Initialization:
         """Forget what was noted for the model that has just been set up."""
         self.recording = Recording()
         self.restored = set()
-        self._update_watch()
+        self.await_model(False)
 
 
 class RecordingWithLoads(Recording):
