@@ -15,7 +15,7 @@ import torch
 from lightning_hsdp._torch.names import FEATURES, NAMES, require
 from lightning_hsdp.callbacks import EMA
 from lightning_hsdp.support.libraries import _names_in, check_names
-from lightning_hsdp.support.patch_table import TABLE
+from lightning_hsdp.support.patch_table import MARKS, TABLE
 from tests.ranks import ROOT, run, run_fresh
 from tests.support import STAY_SHARDED, Net, batches, fit, hsdp, loader
 
@@ -248,7 +248,7 @@ def test_a_line_has_one_statement():
             )
 
 
-def test_every_row_of_the_patch_table_is_used():
+def test_every_row_of_the_patch_table_is_used_and_every_mark_has_a_row():
     texts = {
         n.value
         for file, tree in TREES.items()
@@ -257,6 +257,7 @@ def test_every_row_of_the_patch_table_is_used():
         if isinstance(n, ast.Constant)
     }
     assert TABLE.keys() <= texts
+    assert {text for text in texts if isinstance(text, str) and text.startswith("_hsdp_")} == MARKS.keys()
 
 
 @pytest.mark.parametrize("fails", [False, True])

@@ -54,8 +54,8 @@ TABLE = {
     "Module.__prepare_scriptable__": "TorchScript would keep the shards as the weights of its copy.",
     "PreTrainedModel.save_pretrained": "It would write one rank's shards.",
     "RNNBase.flatten_parameters": "It would move gathered weights to where later gathers do not reach them.",
-    # While a strategy has `pretrained`, or builds a model. The two `register_` rows above then note new tensors too.
-    "Module.load_state_dict": "It leaves no trace of which weights the user has loaded, and `pretrained` must spare them.",
+    # While a strategy waits for its model, builds one, or has `pretrained`. The `register_` rows above then note new tensors.
+    "Module.load_state_dict": "It leaves no trace, but `pretrained` must spare what it loaded, and a meta tensor loses that.",
     "copy._reconstruct": "A copy of a module must inherit the notes on which of its weights were loaded.",
     "Module.__getstate__": "Those notes must reach a spawned rank, and no other pickle.",
     # From set-up to teardown.
@@ -138,4 +138,31 @@ TABLE = {
         ("init._no_grad_trunc_normal_", "init.orthogonal_", "init.dirac_", "init.sparse_"),
         "It skips meta tensors, so a recording of the constructor would miss it.",
     ),
+}
+
+# Each attribute that we add to the user's objects, with what it holds. They change no behavior of the object itself.
+MARKS = {
+    # On modules, and they stay for later runs. They hold only Python's own types, so a pickle does not need our code.
+    "_hsdp_given": "Which tensors hold the user's weights, which `pretrained` must spare.",
+    "_hsdp_source": "The files that `pretrained` has filled the model from.",
+    "_hsdp_notes": "What a checkpoint says about a transformers model, where that is slow or impossible to find out again.",
+    "_hsdp_adapter_seed": "The seed from which PEFT has initialized the adapters, which a resume must use too.",
+    "_hsdp_unit": "That the user has made the module a unit, with `wrap` or `fully_shard`.",
+    # On modules, for as long as they are sharded.
+    "_hsdp_model": "The root's `ShardedModel`.",
+    "_hsdp_unpatched": "What each patch of the module has replaced.",
+    "_hsdp_tied": "A child with the tied parameters, which exists only during `fully_shard`.",
+    # On parameters and their gradients, for as long as they are sharded. `sharding/undo.py` restores their classes too.
+    "_hsdp_part": "The local shard.",
+    "_hsdp_spec": "The `DTensorSpec`.",
+    "_hsdp_values": "The `ShardRecord`.",
+    "_hsdp_hooks": "The user's gradient hooks.",
+    "_hsdp_class": "The user's subclass of `nn.Parameter`.",
+    "_hsdp_facade": "The `Facade` that makes the tensor look plain to an optimizer.",
+    "_hsdp_left_over": "That no unit manages the shard any more.",
+    # On a tensor that another has replaced, for as long as it exists.
+    "_hsdp_replaced": "The parameter's name.",
+    "_hsdp_successor": "The tensor that gets all its uses.",
+    # On an optimizer, for as long as it exists. A copy or a pickle has None there.
+    "_hsdp_runner": "Its `OptimizerRunner`.",
 }
