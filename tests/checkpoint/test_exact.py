@@ -326,6 +326,19 @@ def test_a_connected_model_is_saved_without_a_run(device, kind):
     run(lambda: saved_after_connect(device, kind), 2)
 
 
+def test_one_rank_may_read_a_weight_right_before_a_save_without_a_run():
+    def body():
+        expected = fit(staying_sharded("cpu", options={"timeout": 30}), model := Net(), 1)
+        trainer = staying_sharded("cpu")
+        trainer.strategy.connect(model)
+        if rank() == 0:
+            assert_equal(model.head.weight.detach().full_tensor(), expected["head.weight"])
+        trainer.save_checkpoint("saved.ckpt")
+        assert_equal(dict(read_checkpoint("saved.ckpt")["state_dict"]), expected)
+
+    run(body, 2)
+
+
 def failed_before_set_up(device):
     fit(trainer := staying_sharded(device), Net(1))
     trainer.save_checkpoint("run/on_exception.ckpt")

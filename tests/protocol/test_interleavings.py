@@ -3,6 +3,7 @@
 import os
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -95,6 +96,32 @@ def test_a_collective_without_serving_first_is_caught():
 
     with pytest.raises(Deadlock):
         play(Script(0), Impatient)
+
+
+@pytest.mark.parametrize("freed_on", [None, 0, 1])
+def test_the_edits_of_a_model_are_shared_only_if_no_rank_has_freed_it(freed_on):
+    class Edited:
+        has_unshared_buffers = False
+
+        def __init__(self, owner):
+            self.owner = owner
+            self.has_unshared_edits = True
+
+        def share_edits(self):
+            self.owner.collective(self.owner.world, "edits")
+            self.has_unshared_edits = False
+
+    def wait(owner):
+        owner.barriers.add_model(model := Edited(owner))
+        if owner.rank == freed_on:
+            del model
+        owner.barriers.wait_for_all("a hook")
+        return owner.log
+
+    for script in seeded(Script(0, replicas=2, replica_size=1), 10):
+        simulation = Simulation(script.seed)
+        logs = simulation.run({rank: partial(wait, Rank(simulation, script, rank)) for rank in (0, 1)})
+        assert list(logs.values()) == [{(0, 1): ["edits"]} if freed_on is None else {}] * 2
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 5, 8])

@@ -211,3 +211,17 @@ def test_resuming_is_bit_equal_and_another_mesh_says_what_it_reset(device, kind,
     # As under DDP, each rank ends with statistics of its own.
     assert_equal(*({key: value for key, value in results[r][1].items() if "running" not in key} for r in (3, 0)))
     assert "reset" in results[0][2][0]
+
+
+def test_residuals_do_not_outlast_a_run_whose_wire_has_no_use_for_them():
+    def body():
+        fit(first := hsdp("cpu", 1, {"replica_sync": "int8"}), Net(), 2)
+        first.save_checkpoint("int8.ckpt")
+        fit(second := hsdp("cpu", 1, {"replica_sync": "bf16"}, max_epochs=2), Net(), 2, ckpt_path="int8.ckpt")
+        second.save_checkpoint("bf16.ckpt")
+
+    def residuals(path):
+        return read_checkpoint(path)["hsdp"]["ranks"][0]["replica_sync"]["residuals"]
+
+    run(body, 2)
+    assert residuals("int8.ckpt") and not residuals("bf16.ckpt")
