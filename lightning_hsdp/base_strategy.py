@@ -80,7 +80,7 @@ class BasePrecision(ShardedPrecision):
 class BaseStrategy:
     """Comes before Lightning's class among the bases of each ``HSDPStrategy``.
 
-    Each ``type: ignore`` is for a call of that class through ``super()``.
+    Each ``type: ignore`` is for a call of one of that class's methods.
     """
 
     settings: Settings
@@ -196,7 +196,7 @@ class BaseStrategy:
 
     def _connect(self) -> None:
         """The end of ``setup_environment``, once this process knows its device and rank."""
-        self._process_group_backend: str | None = super()._get_process_group_backend()  # type: ignore[misc]
+        self._process_group_backend: str | None = self._get_process_group_backend()  # type: ignore[attr-defined]
         self._start_job()
         self.topology.touch_groups()
 

@@ -57,8 +57,8 @@ NAMES = {
     f"{_FSDP}._fully_shard": "cls_to_fsdp_cls",
     f"{_FSDP}._fsdp_state": "_get_module_fsdp_state",
     f"{_FSDP}._fsdp_param_group": "record_function",
-    f"{_FSDP}._fsdp_param_group:FSDPParamGroup": "all_reduce_grads device force_sum_reduction_for_comms fsdp_params gradient_divide_factor is_unsharded mesh_info reshard_after_backward unshard wait_for_unshard post_forward reshard _to_unsharded _register_post_backward_hook pre_backward post_backward finalize_backward use_training_state _record_post_forward _to_sharded _training_state _all_gather_result _all_reduce_hook _is_hsdp _reduce_scatter_comm _post_reduce_event _init_mp_dtypes _partial_reduce_output _partial_reduce_output_layout? _set_unsharded_grad_dtypes?",
-    f"{_FSDP}._fsdp_state:FSDPState": "_training_state _lazy_init _fsdp_param_group _mp_policy _is_root _comm_ctx _state_ctx _device_handle _pre_forward _post_forward _pre_backward _register_pre_backward_hook _root_post_backward_final_callback _pre_forward_hook_handle _post_forward_hook_handle",
+    f"{_FSDP}._fsdp_param_group:FSDPParamGroup": "all_reduce_grads device force_sum_reduction_for_comms fsdp_params gradient_divide_factor is_unsharded mesh_info reshard_after_backward unshard wait_for_unshard post_forward reshard _to_unsharded _register_post_backward_hook post_backward finalize_backward use_training_state _record_post_forward _to_sharded _training_state _all_gather_result _all_reduce_hook _is_hsdp _reduce_scatter_comm _post_reduce_event _init_mp_dtypes _partial_reduce_output _partial_reduce_output_layout? _set_unsharded_grad_dtypes?",
+    f"{_FSDP}._fsdp_state:FSDPState": "_training_state _lazy_init _fsdp_param_group _mp_policy _comm_ctx _state_ctx _device_handle _pre_forward _post_forward _pre_backward _register_pre_backward_hook _root_post_backward_final_callback _pre_forward_hook_handle _post_forward_hook_handle",
     "torchmetrics:Metric": "_defaults _device",
 }
 # Those that only one feature needs, and which that feature checks.

@@ -106,7 +106,7 @@ def own_box(tensor: Tensor) -> Box:
 
 
 def peers_boxes(tensor: DTensor) -> list[Box]:
-    """The part of each rank in this rank's shard group."""
+    """The part of each rank in this rank's replica."""
     return _peers_boxes(local_and_spec(tensor)[1])
 
 

@@ -73,7 +73,7 @@ class Topology:
 
     @property
     def gathers_on_host(self) -> bool:
-        """Whether the shard group takes host tensors. One that the user made may not."""
+        """Whether the replica's group takes host tensors. One that the user made may not."""
         return "cpu:" in dist.get_backend_config(self.replica.group)
 
     def touch_groups(self) -> None:

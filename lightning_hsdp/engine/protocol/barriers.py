@@ -125,8 +125,8 @@ class Barriers:
         self._progress = progress
         self._signals = signals
         # The job's models, by the order of their set-up.
-        self._sync_models: WeakValueDictionary[int, Model] = WeakValueDictionary()
-        self._sync_models_added = 0
+        self._models: WeakValueDictionary[int, Model] = WeakValueDictionary()
+        self._models_added = 0
         # Whether, at the last barrier, any rank had changed a buffer since they were last broadcast.
         self.buffers_differ = False
         # The signals that all ranks knew of at the last barrier.
@@ -144,9 +144,9 @@ class Barriers:
         self._has_warned = False
 
     def add_model(self, model: Model) -> None:
-        if model not in self._sync_models.values():
-            self._sync_models[self._sync_models_added] = model
-            self._sync_models_added += 1
+        if model not in self._models.values():
+            self._models[self._models_added] = model
+            self._models_added += 1
 
     def wait_for_all(self, name: str, advice: str = labels.SAME_BATCHES) -> bool:
         """Returns False, without waiting, if this rank is handling an exception that has left the others out of reach."""
@@ -155,7 +155,7 @@ class Barriers:
             return False
         self._count_world_barrier()
         self._coordinator.serve_until_all_arrive()
-        models = {} if is_interrupted else dict(self._sync_models)
+        models = {} if is_interrupted else dict(self._models)
         if name in (labels.SAVING, labels.EVALUATED, labels.ENDING):
             for each in models.values():
                 each.finish_device_checks()
@@ -175,11 +175,11 @@ class Barriers:
             self._health.raise_failed_save()
         if news.edited_model >= 0:
             # The garbage collector may have freed a dropped model on some ranks only.
-            model = self._sync_models.get(news.edited_model)
+            model = self._models.get(news.edited_model)
             if on_every_rank(self._world, model is not None) and model is not None:
                 model.share_edits()
             else:
-                self._sync_models.pop(news.edited_model, None)
+                self._models.pop(news.edited_model, None)
             return self.wait_for_all(name, advice)  # Another model may have edits too.
         return True
 
@@ -188,9 +188,8 @@ class Barriers:
         label = Label(name, advice)
         self._call = label
         self._signals_at_call = self._signals.bits
-        if (
-            self._sync_mode.local_sgd and self._sync_mode.repeats_closure
-        ):  # Each replica's line search takes its own course.
+        if self._sync_mode.local_sgd and self._sync_mode.repeats_closure:
+            # Each replica's line search takes its own course.
             self._coordinator.serve_until_all_arrive()
             self._replica_barrier(label)
         elif self._heartbeat is not None and not self._health.is_interrupted:
@@ -271,11 +270,11 @@ class Barriers:
 
     def _before_asynchronous_call(self, heartbeat: Heartbeat, label: Label) -> None:
         self._warn_of_waiting(heartbeat.calls)
-        is_due = heartbeat.begin_call(label) or any(model.is_warming_up for model in self._sync_models.values())
+        is_due = heartbeat.begin_call(label) or any(model.is_warming_up for model in self._models.values())
         self._count_world_barrier()
         self._coordinator.serve_until_all_arrive()
         has_news = self._signals.bits > self.agreed_signals or self._health.save_has_failed
-        buffers_differ = _buffers_differ(self._sync_models.values())
+        buffers_differ = _buffers_differ(self._models.values())
         is_due, has_news, self.buffers_differ = self._replica_barrier(label, is_due, has_news, buffers_differ)
         if is_due:
             self.wait_for_all(label.name, label.advice)

@@ -42,9 +42,9 @@ gathered copy, or send a host message.** It costs one test while there are no vi
 
 - `GatherCoordinator` calls it before every request, which covers all code that makes a request first.
 - The schedule calls it at the boundaries of a module's call and of a step, since a gathered copy is read with no message.
-- A method here that may reach a shard with no message calls it itself. For a single tensor, use `ShardRecord.flush_edits`,
-  which also writes back the edits of a gathered copy. So do an in-place operator on a `FullTensor`, which keeps edits in
-  their order, and `optim/facade.py`.
+- A method here that may reach a shard with no message calls it itself. So do an in-place operator on a `FullTensor`, which
+  keeps edits in their order, and `optim/facade.py`. For a single tensor, use `ShardRecord.flush_edits`, which also writes
+  back the edits of a gathered copy.
 
 Any other write to a shard has this order: `before_write`, `request_write`, `before_use`, the write, `after_write`.
 
