@@ -14,6 +14,7 @@ from torch.utils import _foreach_utils
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_hsdp import runtime
+from lightning_hsdp._torch.names import require
 from lightning_hsdp._torch.tensors import OpOverload, tree_map_only
 from lightning_hsdp.support.patches import Patches
 
@@ -94,6 +95,22 @@ def by_dtensors_rules(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[
 
 def set_local_shard(tensor: DTensor, local_shard: Tensor) -> None:
     tensor._local_tensor = local_shard
+
+
+def stage_as_dtensors(cls: type[DTensor], patches: Patches) -> None:
+    """Have ``dcp.async_save`` copy tensors of this class as it copies torch's own, which takes only the local shard."""
+    try:
+        require("`dcp.async_save`")
+    except ImportError:  # A run does not need it.
+        return
+    from torch.distributed.checkpoint._state_dict_stager import StateDictStager
+
+    def copy(original: Callable[..., object], stager: object, value: object, *args: Any, **kwargs: Any) -> object:
+        if isinstance(value, cls):
+            value = from_local_and_spec(local(value), value._spec)
+        return original(stager, value, *args, **kwargs)
+
+    patches.wrap(StateDictStager, "StateDictStager.deepcopy_with_tensor_offload", copy)
 
 
 class SubclassTables:

@@ -72,6 +72,9 @@ FEATURES = {
     "A tensor axis, or an optimizer on owners,": {"torch._C._nn": "unflatten_dense_tensors"},
     "A wrap policy object": {"torch.distributed.fsdp.wrap:CustomPolicy": "_run_policy"},
     "Saving a sharded checkpoint": {"torch.distributed.checkpoint.filesystem": "_StorageInfo"},
+    "`dcp.async_save`": {
+        "torch.distributed.checkpoint._state_dict_stager:StateDictStager": "deepcopy_with_tensor_offload"
+    },
 }
 TESTED = ("2.11", "2.13", "2.16")
 

@@ -28,7 +28,7 @@ from lightning_hsdp.engine.protocol.user_collectives import Coordinators, interc
 from lightning_hsdp.engine.proxy.assignments import data_access
 from lightning_hsdp.engine.proxy.gradient_access import gradients_of_shards
 from lightning_hsdp.engine.proxy.records import record_of
-from lightning_hsdp.engine.proxy.sharded import ShardedTensor, refused_partial_items
+from lightning_hsdp.engine.proxy.sharded import ShardedTensor, refused_partial_items, staged_shards
 from lightning_hsdp.engine.proxy.tracker import ShardTracker
 from lightning_hsdp.engine.schedule import GatherSchedule, Phase
 from lightning_hsdp.engine.unit_hooks import EngineHooks
@@ -118,6 +118,7 @@ class ShardedModel:
         gradients_of_shards.keep_for(self._patches)
         intercepted_collectives.keep_for(self._patches)
         refused_partial_items.keep_for(self._patches)
+        staged_shards.keep_for(self._patches)
 
     def _build_engine(self, plan: UnitPlan) -> None:
         self.expects_unused = hooks.keep_layer_drop(self.module) or self.options.find_unused_parameters

@@ -30,6 +30,7 @@ TABLE = {
         ("jit.trace", "jit.trace_module", "export.export"),
         "It collects a module's parameters before any hook could gather them.",
     ),
+    "StateDictStager.deepcopy_with_tensor_offload": "`dcp.async_save` would copy the engine along with each shard.",
     "profile._start_trace": "A parameter that it records as a gathered copy could not turn back into a shard.",
     "gc.callbacks": "A collection would hide a new view of a gathered weight among all the old objects.",
     # From `fabric.launch()` until each strategy that was launched has been torn down.

@@ -5,17 +5,34 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from lightning.fabric.utilities.load import _load_distributed_checkpoint
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities.consolidate_checkpoint import _format_checkpoint
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import fully_shard
 
 from benchmarks.stock import StockFSDP
 from lightning_hsdp import read_checkpoint
 from tests.ranks import run
-from tests.support import Block, Net, alone, assert_close, assert_equal, ddp, fit, hsdp, placement, trainer_for
+from tests.support import (
+    Block,
+    Net,
+    Traffic,
+    alone,
+    assert_close,
+    assert_equal,
+    ddp,
+    fit,
+    hsdp,
+    moments,
+    placement,
+    trainer_for,
+    weights,
+)
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -93,6 +110,40 @@ def test_torch_and_lightning_read_our_folders():
     assert_equal(dict(state["model"]), trained)
     assert_equal(consolidated["state_dict"], trained)
     assert consolidated["global_step"] == 4
+
+
+@pytest.mark.quick
+def test_torchs_own_saves_write_the_state_that_they_were_given_during_a_run(device):
+    def writers(name):
+        return {"storage_writer": dcp.FileSystemWriter(name)} if name == "by_writer" else {"checkpoint_id": name}
+
+    class Saving(Net):
+        def on_train_batch_end(self, outputs, batch, index):
+            if index == 0:
+                self.head.weight.data[0].zero_()
+                self.expected = weights(self), moments(self.trainer)
+                state = dict(zip(("model", "optimizer"), get_state_dict(self, self.trainer.optimizers), strict=True))
+                groups = {name: dist.new_group(backend="gloo") for name in names}
+                with Traffic() as self.traffic:
+                    self.saves = [dcp.async_save(state, **writers(n), process_group=groups[n]) for n in names[1:]]
+                dcp.save(state, **writers(names[0]), process_group=groups[names[0]])
+
+    def body():
+        fit(hsdp(device, 2), model := Saving(optimizer="adamw"), 3)
+        for save in model.saves:
+            save.result()
+        assert not any("gather" in name for name in model.traffic.counts())
+        return model.expected
+
+    names = "blocking", "by_default", "by_writer"
+    expected_weights, expected_moments = run(body, 2)[0]
+    for name in names:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            dcp_to_torch_save(name, "joined.pt")
+        saved = torch.load("joined.pt")
+        assert_equal(saved["model"], expected_weights)
+        assert_equal(saved["optimizer"]["state"]["embed.weight"]["exp_avg"], expected_moments["0.exp_avg"])
 
 
 def write_fixture(kind):

@@ -18,6 +18,7 @@ from lightning_hsdp._torch.dtensor import (
     from_local_and_spec,
     local,
     local_and_spec,
+    stage_as_dtensors,
 )
 from lightning_hsdp._torch.tensors import (
     OpOverload,
@@ -308,3 +309,8 @@ def _refuse_partial_item(tensor: DTensor) -> None:
 @runtime.shared
 def refused_partial_items(patches: Patches) -> None:
     check_before_item(_refuse_partial_item, patches)
+
+
+@runtime.shared
+def staged_shards(patches: Patches) -> None:
+    stage_as_dtensors(ShardedTensor, patches)
