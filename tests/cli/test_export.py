@@ -83,6 +83,9 @@ MODELS = {
     "vera": lambda: adapted(peft.VeraConfig(r=2)),
     "prompt": lambda: adapted(peft.PromptTuningConfig(**PROMPT)),
     "encoded prompt": lambda: adapted(peft.PromptEncoderConfig(**PROMPT, encoder_hidden_size=8)),
+    "context prompt": lambda: adapted(
+        peft.CPTConfig(task_type="CAUSAL_LM", cpt_token_ids=[1, 2], cpt_tokens_type_mask=[4, 4])
+    ),
     "resized": resized,
     "injected": injected,
     "two adapters": two_adapters,

@@ -158,7 +158,9 @@ class _NoWords(nn.Embedding):
 def _encode_prompt(adapter: str, config_text: str, tensors: Tensors) -> Tensors:
     """PEFT saves what a prompt encoder computes, and not the encoder."""
     peft = require("peft", "Exporting a learned prompt")
-    config = peft.PeftConfig.from_peft_type(**json.loads(config_text))
+    settings = json.loads(config_text)
+    config = peft.PeftConfig.from_peft_type(**settings)
+    config.token_dim = settings["token_dim"]  # CPT's config drops it.
     config.inference_mode = False
     config.prompt_tuning_init = "RANDOM"
     cls = peft.PEFT_TYPE_TO_TUNER_MAPPING[config.peft_type]
