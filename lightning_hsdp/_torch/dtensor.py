@@ -97,7 +97,7 @@ def set_local_shard(tensor: DTensor, local_shard: Tensor) -> None:
     tensor._local_tensor = local_shard
 
 
-def stage_as_dtensors(cls: type[DTensor], patches: Patches) -> None:
+def stage_as_dtensors(cls: type[DTensor], copy_class: type[DTensor], patches: Patches) -> None:
     """Have ``dcp.async_save`` copy tensors of this class as it copies torch's own, which takes only the local shard."""
     try:
         require("`dcp.async_save`")
@@ -106,9 +106,11 @@ def stage_as_dtensors(cls: type[DTensor], patches: Patches) -> None:
     from torch.distributed.checkpoint._state_dict_stager import StateDictStager
 
     def copy(original: Callable[..., object], stager: object, value: object, *args: Any, **kwargs: Any) -> object:
-        if isinstance(value, cls):
-            value = from_local_and_spec(local(value), value._spec)
-        return original(stager, value, *args, **kwargs)
+        if not isinstance(value, cls):
+            return original(stager, value, *args, **kwargs)
+        result = original(stager, from_local_and_spec(local(value), value._spec), *args, **kwargs)
+        result.__class__ = copy_class
+        return result
 
     patches.wrap(StateDictStager, "StateDictStager.deepcopy_with_tensor_offload", copy)
 

@@ -12,7 +12,6 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities.consolidate_checkpoint import _format_checkpoint
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import fully_shard
 
 from benchmarks.stock import StockFSDP
@@ -113,37 +112,52 @@ def test_torch_and_lightning_read_our_folders():
 
 
 @pytest.mark.quick
-def test_torchs_own_saves_write_the_state_that_they_were_given_during_a_run(device):
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.Adafactor])
+def test_torchs_own_saves_write_the_state_that_they_were_given_during_a_run(device, optimizer):
     def writers(name):
         return {"storage_writer": dcp.FileSystemWriter(name)} if name == "by_writer" else {"checkpoint_id": name}
 
     class Saving(Net):
+        def configure_optimizers(self):
+            return optimizer(self.parameters())
+
+        def full_state(self):
+            return weights(self), moments(self.trainer)
+
+        def state(self):
+            return {"model": self.state_dict(), "optimizer": self.trainer.optimizers[0].state_dict()["state"]}
+
         def on_train_batch_end(self, outputs, batch, index):
             if index == 0:
                 self.head.weight.data[0].zero_()
-                self.expected = weights(self), moments(self.trainer)
-                state = dict(zip(("model", "optimizer"), get_state_dict(self, self.trainer.optimizers), strict=True))
+                self.expected = self.full_state()
                 groups = {name: dist.new_group(backend="gloo") for name in names}
                 with Traffic() as self.traffic:
-                    self.saves = [dcp.async_save(state, **writers(n), process_group=groups[n]) for n in names[1:]]
-                dcp.save(state, **writers(names[0]), process_group=groups[names[0]])
+                    self.saves = [
+                        dcp.async_save(self.state(), **writers(n), process_group=groups[n]) for n in names[1:]
+                    ]
+                dcp.save(self.state(), **writers(names[0]), process_group=groups[names[0]])
+
+        def on_train_end(self):
+            for save in self.saves:
+                save.result()
+            dcp.load(self.state(), checkpoint_id="by_default", process_group=dist.new_group(backend="gloo"))
+            assert_equal(self.full_state(), self.expected)
 
     def body():
-        fit(hsdp(device, 2), model := Saving(optimizer="adamw"), 3)
-        for save in model.saves:
-            save.result()
-        assert not any("gather" in name for name in model.traffic.counts())
+        fit(hsdp(device, 2), model := Saving(), 3)
+        assert "allgather" not in model.traffic.counts()
         return model.expected
 
     names = "blocking", "by_default", "by_writer"
-    expected_weights, expected_moments = run(body, 2)[0]
+    expected = run(body, 2)[0]
     for name in names:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             dcp_to_torch_save(name, "joined.pt")
         saved = torch.load("joined.pt")
-        assert_equal(saved["model"], expected_weights)
-        assert_equal(saved["optimizer"]["state"]["embed.weight"]["exp_avg"], expected_moments["0.exp_avg"])
+        state = {f"{i}.{key}": value for i, each in saved["optimizer"].items() for key, value in each.items()}
+        assert_equal((saved["model"], state), expected)
 
 
 def write_fixture(kind):

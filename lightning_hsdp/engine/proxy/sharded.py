@@ -36,6 +36,7 @@ from lightning_hsdp.engine.proxy.full_tensor import call_after_proxies
 from lightning_hsdp.engine.proxy.gradient_hooks import GradientHook
 from lightning_hsdp.engine.proxy.origins import note_origin
 from lightning_hsdp.engine.proxy.records import ShardRecord, record_of, required_record
+from lightning_hsdp.engine.proxy.torch_checkpoints import SavedShard
 from lightning_hsdp.mesh.placement import awaits_sum, conform, is_split, whole, with_part
 from lightning_hsdp.parallel import unsplit
 from lightning_hsdp.sharding.undo import plain_parameter
@@ -60,6 +61,9 @@ class ShardedTensor(DTensor):
 
     if SubclassDispatch.IS_NEEDED:
         __torch_function__ = staticmethod(call_after_proxies)
+
+    __create_write_items__ = SavedShard.__create_write_items__
+    __create_chunk_list__ = SavedShard.__create_chunk_list__
 
     @property
     def _record(self) -> ShardRecord:
@@ -313,4 +317,4 @@ def refused_partial_items(patches: Patches) -> None:
 
 @runtime.shared
 def staged_shards(patches: Patches) -> None:
-    stage_as_dtensors(ShardedTensor, patches)
+    stage_as_dtensors(ShardedTensor, SavedShard, patches)
