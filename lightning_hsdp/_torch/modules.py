@@ -108,3 +108,8 @@ def with_module_versions(state: Mapping[str, Any], versions: Mapping[str, Any]) 
     result: Any = OrderedDict(state)
     result._metadata = OrderedDict(versions)
     return result
+
+
+def has_own_loader(module: nn.Module) -> bool:
+    """Whether its class overrides how ``load_state_dict`` fills its tensors."""
+    return type(module)._load_from_state_dict is not nn.Module._load_from_state_dict

@@ -31,7 +31,7 @@ NAMES = {
     "torch.nn.modules.module": "_has_any_global_hook",
     "torch._subclasses.fake_tensor": "is_fake",
     "torch.distributed._functional_collectives": "all_gather_inplace all_reduce_inplace",
-    "torch.nn:Module": "_apply _backward_pre_hooks _backward_hooks _modules _parameters _buffers _non_persistent_buffers_set _forward_pre_hooks _forward_hooks _forward_pre_hooks_with_kwargs _forward_hooks_with_kwargs _load_state_dict_post_hooks _metadata",
+    "torch.nn:Module": "_apply _backward_pre_hooks _backward_hooks _modules _parameters _buffers _non_persistent_buffers_set _forward_pre_hooks _forward_hooks _forward_pre_hooks_with_kwargs _forward_hooks_with_kwargs _load_from_state_dict _load_state_dict_post_hooks _metadata",
     "torch.nn.modules.batchnorm": "_NormBase",
     "torch.library:Library": "_destroy",
     "torch.ops._c10d_functional": "all_reduce?",

@@ -56,9 +56,12 @@ TABLE = {
     "PreTrainedModel.save_pretrained": "It would write one rank's shards.",
     "RNNBase.flatten_parameters": "It would move gathered weights to where later gathers do not reach them.",
     # While a strategy waits for its model, builds one, or has `pretrained`. The `register_` rows above then note new tensors.
-    "Module.load_state_dict": "It leaves no trace, but `pretrained` must spare what it loaded, and a meta tensor loses that.",
+    **dict.fromkeys(
+        ("Module.load_state_dict", "Module._load_from_state_dict"),
+        "It leaves no trace, but `pretrained` must spare what it has loaded, and a meta tensor loses that.",
+    ),
     "copy._reconstruct": "A copy of a module must inherit the notes on which of its weights were loaded.",
-    "Module.__getstate__": "Those notes must reach a spawned rank, and no other pickle.",
+    "Module.__getstate__": "Those notes must reach a spawned rank, and a copy of a model that has lost a load.",
     # From set-up to teardown.
     "GradScaler.__class__": "The scaler, which may be the user's, becomes a subclass that checks shards.",
     "Module.zero_grad": "Inside a step, it would clear the gathered copies' gradients.",

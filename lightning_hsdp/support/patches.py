@@ -86,12 +86,13 @@ class Patches(ExitStack):
             self.replace(owner, target, partial(wrapper, original))
             return
         # Another library may have wrapped the patch in turn, or kept it. Once undone, it only passes calls on.
-        current = [partial(wrapper, original)]
-        self.callback(current.__setitem__, 0, original)
+        # The compiler can follow this closure into a plain function, but not into a `partial`.
+        current = [wrapper]
+        self.callback(current.__setitem__, 0, _pass_on)
 
         @functools.wraps(original)
         def patch(*args: object, **kwargs: object) -> object:
-            return current[0](*args, **kwargs)
+            return current[0](original, *args, **kwargs)
 
         self.replace(owner, target, patch)
 
@@ -122,6 +123,10 @@ class Patches(ExitStack):
 def for_good(target: str) -> None:
     """Marks a change that must outlast the package's use, such as the address that later process groups need."""
     assert target in TABLE, f"{target} needs a row in the table of patches."
+
+
+def _pass_on(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    return original(*args, **kwargs)
 
 
 def _remove_filter(added: object) -> None:

@@ -12,12 +12,14 @@ from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from lightning_hsdp import runtime
-from lightning_hsdp._torch.modules import own_buffers, own_parameters
+from lightning_hsdp._torch.modules import has_own_loader, own_buffers, own_parameters
 from lightning_hsdp.support.patches import Patches
 from lightning_hsdp.weights.init.late_writes import is_recorded
 from lightning_hsdp.weights.registration import on_new_buffer, on_new_parameter
+from lightning_hsdp.weights.slots import walk
 
 T = TypeVar("T")
 
@@ -55,6 +57,24 @@ class LoadWatch:
             self.note(module, {name: "created"})
         return tensor
 
+    def load_module(
+        self,
+        original: Callable[..., T],
+        module: nn.Module,
+        /,
+        state_dict: Mapping[str, object],
+        prefix: str,
+        *args: Any,
+        **kwargs: Any,
+    ) -> T:
+        """Around the load of one module's own tensors. After it, wrappers and hooks have given the keys their last names."""
+        with Patches() as patches:
+            if any(map(is_recorded, own_parameters(module).values())):  # The recording keeps the values.
+                patches.ignore_warning("for .*: copying from a non-meta parameter")
+            result = original(module, state_dict, prefix, *args, **kwargs)
+        self._note_load(module, state_dict, prefix)
+        return result
+
     def load_state_dict(
         self,
         original: Callable[..., T],
@@ -64,16 +84,17 @@ class LoadWatch:
         *args: Any,
         **kwargs: Any,
     ) -> T:
-        with Patches() as patches:
-            if any(map(is_recorded, root.parameters())):  # The recording keeps the values.
-                patches.ignore_warning("for .*: copying from a non-meta parameter")
-            result = original(root, state_dict, *args, **kwargs)
-        for prefix, module in root.named_modules(remove_duplicate=False):
-            for name, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
-                key = f"{prefix}.{name}" if prefix else name
-                if tensor is not None and key in state_dict and not getattr(state_dict[key], "is_meta", True):
-                    self.note(module, {name: _load_into(tensor)})
+        """A class with a loader of its own may not call torch's, and so miss `load_module`."""
+        result = original(root, state_dict, *args, **kwargs)
+        for prefix, path in walk(root):
+            if has_own_loader(path[-1]):
+                self._note_load(path[-1], state_dict, prefix)
         return result
+
+    def _note_load(self, module: nn.Module, state_dict: Mapping[str, object], prefix: str) -> None:
+        for name, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
+            if tensor is not None and _fills(state_dict.get(prefix + name), tensor):
+                self.note(module, {name: _load_into(tensor)})
 
     def make_copy(self, original: Callable[..., T], source: object, /, *args: Any, **kwargs: Any) -> T:
         """A copy of a module has the history of its source. Many models build their layers with ``deepcopy``."""
@@ -83,10 +104,11 @@ class LoadWatch:
         return result
 
     def get_state(self, original: Callable[[nn.Module], dict[str, object]], module: nn.Module) -> dict[str, object]:
-        """A spawned rank gets its model in a pickle, which is the only way for the notes to reach it."""
+        """A pickle takes the notes along only to a spawned rank, or if a load was lost, which set-up must still refuse."""
         state = original(module)
-        if id(module) in self._events and get_spawning_popen() is not None:
-            state[_EVENTS] = {**vars(module).get(_EVENTS, {}), **self.events_of(module)}
+        events = self.events_of(module)
+        if events and (get_spawning_popen() is not None or "lost" in events.values()):
+            state[_EVENTS] = {**vars(module).get(_EVENTS, {}), **events}
         return state
 
 
@@ -95,6 +117,7 @@ def watch_loads(patches: Patches) -> LoadWatch:
     watch = LoadWatch()
     on_new_parameter(watch.on_registration, patches)
     on_new_buffer(watch.on_registration, patches)
+    patches.wrap(nn.Module, "Module._load_from_state_dict", watch.load_module)
     patches.wrap(nn.Module, "Module.load_state_dict", watch.load_state_dict)
     patches.wrap(nn.Module, "Module.__getstate__", watch.get_state)
     patches.wrap(copy, "copy._reconstruct", watch.make_copy)
@@ -114,6 +137,13 @@ def mark_loaded(module: nn.Module, name: str, tensor: Tensor) -> None:
     vars(module).setdefault(_EVENTS, {}).update(events)
     if (watch := watch_loads.current) is not None:
         watch.note(module, events)
+
+
+def _fills(value: object, tensor: Tensor) -> bool:
+    """Torch skips a value of another shape, and a script may catch the error that follows."""
+    if not isinstance(value, Tensor) or value.is_meta or is_lazy(value) or is_lazy(tensor):
+        return False
+    return value.shape == tensor.shape or (tensor.ndim, value.ndim) == (0, 1)
 
 
 def _load_into(tensor: Tensor) -> TensorEvent:

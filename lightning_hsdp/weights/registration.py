@@ -36,26 +36,29 @@ class _HookList:
 
 @runtime.shared
 def _parameter_hooks(patches: Patches) -> _HookList:
-    hooks = _HookList()
-
-    def register(original: Callable[..., None], self: nn.Module, name: str, param: Tensor | None) -> None:
-        original(self, name, hooks.run(self, name, param))
-
-    patches.wrap(nn.Module, "Module.register_parameter", register)
-    return hooks
+    patches.wrap(nn.Module, "Module.register_parameter", _register_parameter)
+    return _HookList()
 
 
 @runtime.shared
 def _buffer_hooks(patches: Patches) -> _HookList:
-    hooks = _HookList()
+    patches.wrap(nn.Module, "Module.register_buffer", _register_buffer)
+    return _HookList()
 
-    def register(
-        original: Callable[..., None], self: nn.Module, name: str, tensor: Tensor | None, persistent: bool = True
-    ) -> None:
-        original(self, name, hooks.run(self, name, tensor), persistent)
 
-    patches.wrap(nn.Module, "Module.register_buffer", register)
-    return hooks
+# These find their hooks through a global. In a closure, they would stop the compiler at code that builds a module.
+
+
+def _register_parameter(original: Callable[..., None], self: nn.Module, name: str, param: Tensor | None) -> None:
+    hooks = _parameter_hooks.current
+    original(self, name, param if hooks is None else hooks.run(self, name, param))
+
+
+def _register_buffer(
+    original: Callable[..., None], self: nn.Module, name: str, tensor: Tensor | None, persistent: bool = True
+) -> None:
+    hooks = _buffer_hooks.current
+    original(self, name, tensor if hooks is None else hooks.run(self, name, tensor), persistent)
 
 
 def on_new_parameter(hook: RegistrationHook, patches: Patches) -> None:

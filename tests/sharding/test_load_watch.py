@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch.cli import LightningCLI
 from safetensors.torch import save_file
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from lightning_hsdp import HSDPStrategy, load_from_checkpoint
 from lightning_hsdp.support.patches import Patches
@@ -186,6 +187,96 @@ def test_a_load_into_a_meta_model_is_refused_once_a_strategy_exists():
                 after_set_up(trainer, model)
 
     run_fresh(body, 2)
+
+
+def through_a_wrapper(model):
+    model.blocks[1] = checkpoint_wrapper(model.blocks[1])
+    return loaded(model)
+
+
+def with_renamed_keys(model):
+    def rename(module, state, *_):
+        for key in list(state):
+            state[key.removeprefix("old.")] = state.pop(key)
+
+    with model.register_load_state_dict_pre_hook(rename):
+        model.load_state_dict(Net(seed=MINE).state_dict(prefix="old."))
+    return model
+
+
+def despite_an_error(model):
+    with pytest.raises(RuntimeError, match="Unexpected key"):
+        model.load_state_dict({**Net(seed=MINE).state_dict(), "extra": torch.ones(1)})
+    return model
+
+
+class OwnLoader(nn.Linear):
+    def _load_from_state_dict(self, state, prefix, *_):
+        for name, param in self.named_parameters():
+            param.detach().copy_(state[prefix + name])
+
+
+def by_its_own_loader(model):
+    model.head.__class__ = OwnLoader
+    return loaded(model)
+
+
+@pytest.mark.parametrize("load", [through_a_wrapper, with_renamed_keys, despite_an_error, by_its_own_loader])
+def test_a_load_is_seen_however_its_keys_reach_the_tensors(files, load):
+    def body():
+        trainer = hsdp("cpu", 1, FILES)
+        found = after_set_up(trainer, load(Net(seed=RANDOM)))
+        with pytest.raises(ValueError, match="keep no values"):
+            after_set_up(hsdp("cpu", 1), load(empty_net()))
+        return [found]
+
+    assert_seeds(run(body, 1)[0], [MINE])
+
+
+def test_a_tensor_that_a_failed_load_has_skipped_is_still_filled(files):
+    def body():
+        trainer = hsdp("cpu", 1, FILES)
+        model = Net(seed=RANDOM)
+        with pytest.raises(RuntimeError, match="size mismatch"):
+            model.load_state_dict({"head.bias": torch.ones(2)}, strict=False)
+        return [after_set_up(trainer, model)]
+
+    assert_seeds(run(body, 1)[0], [STORED])
+
+
+def test_a_pickle_remembers_a_lost_load():
+    def body():
+        trainer = hsdp("cpu", 1)
+        with pytest.raises(ValueError, match="keep no values"):
+            after_set_up(trainer, pickle.loads(pickle.dumps(loaded(empty_net()))))
+
+    run(body, 1)
+
+
+def test_the_watch_calls_no_method_of_a_module_that_is_loaded():
+    def body():
+        strategy = HSDPStrategy()
+        layer = nn.Linear(2, 2)
+        layer.parameters = layer.named_modules = None
+        layer.load_state_dict({"weight": torch.eye(2), "bias": torch.ones(2)})
+        del strategy
+        return layer(torch.ones(2)).tolist()
+
+    assert run(body, 1)[0] == [2, 2]
+
+
+@pytest.mark.quick
+def test_compiled_code_may_build_a_module_under_the_watch():
+    def loss(x):
+        return nn.BCEWithLogitsLoss()(nn.LayerNorm(3, elementwise_affine=False)(x), x.sigmoid())
+
+    def body():
+        strategy = HSDPStrategy()
+        found = torch.compile(loss, backend="eager", fullgraph=True)(torch.arange(3.0))
+        del strategy
+        return found
+
+    assert_close(run(body, 1)[0], loss(torch.arange(3.0)))
 
 
 def test_fabric_refuses_a_load_into_any_of_its_meta_models():

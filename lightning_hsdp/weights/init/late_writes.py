@@ -74,7 +74,7 @@ def late_writes_paused(then_record: Recording | None = None) -> Iterator[None]:
                 _keep_recording(tensor, then_record)
 
 
-def is_recorded(tensor: Tensor) -> bool:
+def is_recorded(tensor: Tensor | None) -> bool:
     return isinstance(tensor, _RecordedTensor)
 
 
