@@ -59,8 +59,12 @@ def without_revision(source: str) -> str:
 
 def _download(source: str, name: str, revision: str | None, patterns: list[str]) -> Path:
     hub = require("huggingface_hub", "Loading `pretrained` by name")
+    # Left to itself, version 1 of the library asks the hub for a commit's files even in offline mode.
+    is_offline = hub.constants.HF_HUB_OFFLINE
     try:
-        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+        return Path(
+            hub.snapshot_download(name, revision=revision, allow_patterns=patterns, local_files_only=is_offline)
+        )
     except Exception as error:
         at = f" at revision {revision}" if revision else ""
         raise FileNotFoundError(
