@@ -98,19 +98,17 @@ def set_local_shard(tensor: DTensor, local_shard: Tensor) -> None:
 
 
 def stage_as_dtensors(cls: type[DTensor], copy_class: type[DTensor], patches: Patches) -> None:
-    """Have ``dcp.async_save`` copy tensors of this class as it copies torch's own, which takes only the local shard."""
+    """Have ``dcp.async_save`` copy only the local shard of a tensor of ``cls``, into a tensor of ``copy_class``."""
     try:
         require("`dcp.async_save`")
     except ImportError:  # A run does not need it.
         return
     from torch.distributed.checkpoint._state_dict_stager import StateDictStager
 
-    def copy(original: Callable[..., object], stager: object, value: object, *args: Any, **kwargs: Any) -> object:
+    def copy(original: Callable[..., Tensor], stager: object, value: object, *args: Any, **kwargs: Any) -> object:
         if not isinstance(value, cls):
             return original(stager, value, *args, **kwargs)
-        result = original(stager, from_local_and_spec(local(value), value._spec), *args, **kwargs)
-        result.__class__ = copy_class
-        return result
+        return from_local_and_spec(original(stager, local(value), *args, **kwargs), value._spec, copy_class)
 
     patches.wrap(StateDictStager, "StateDictStager.deepcopy_with_tensor_offload", copy)
 

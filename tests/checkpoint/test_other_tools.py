@@ -114,6 +114,10 @@ def test_torch_and_lightning_read_our_folders():
 @pytest.mark.quick
 @pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.Adafactor])
 def test_torchs_own_saves_write_the_state_that_they_were_given_during_a_run(device, optimizer):
+    def new_group():
+        """The newest torch wants a backend for the rank's device, and gloo has none for the simulator."""
+        return dist.new_group(backend="cpu:gloo,sim:simccl" if device == "sim" else "gloo")
+
     def writers(name):
         return {"storage_writer": dcp.FileSystemWriter(name)} if name == "by_writer" else {"checkpoint_id": name}
 
@@ -131,7 +135,7 @@ def test_torchs_own_saves_write_the_state_that_they_were_given_during_a_run(devi
             if index == 0:
                 self.head.weight.data[0].zero_()
                 self.expected = self.full_state()
-                groups = {name: dist.new_group(backend="gloo") for name in names}
+                groups = {name: new_group() for name in names}
                 with Traffic() as self.traffic:
                     self.saves = [
                         dcp.async_save(self.state(), **writers(n), process_group=groups[n]) for n in names[1:]
@@ -141,7 +145,7 @@ def test_torchs_own_saves_write_the_state_that_they_were_given_during_a_run(devi
         def on_train_end(self):
             for save in self.saves:
                 save.result()
-            dcp.load(self.state(), checkpoint_id="by_default", process_group=dist.new_group(backend="gloo"))
+            dcp.load(self.state(), checkpoint_id="by_default", process_group=new_group())
             assert_equal(self.full_state(), self.expected)
 
     def body():
@@ -150,7 +154,7 @@ def test_torchs_own_saves_write_the_state_that_they_were_given_during_a_run(devi
         return model.expected
 
     names = "blocking", "by_default", "by_writer"
-    expected = run(body, 2)[0]
+    expected = run(body)[0]
     for name in names:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -4,12 +4,11 @@ from typing import Any
 
 from torch.distributed.tensor import DTensor
 
-from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.mesh.placement import OnOwner
 
 
 class SavedShard(DTensor):
-    """Torch takes `OnOwner` for a replica, and would store another rank's empty tensor in place of the owner's."""
+    """Torch takes `OnOwner` for a replica, and would store another rank's placeholder instead of the owner's tensor."""
 
     __slots__ = ()
 
@@ -21,4 +20,5 @@ class SavedShard(DTensor):
 
 
 def _is_on_another_rank(tensor: DTensor) -> bool:
-    return any(isinstance(each, OnOwner) for each in tensor.placements) and local(tensor).shape != tensor.shape
+    axes = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=True)
+    return any(isinstance(placement, OnOwner) and placement.owner != index for placement, index in axes)
