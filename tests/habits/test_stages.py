@@ -3,6 +3,7 @@
 import lightning as L
 import pytest
 import torch
+from lightning_utilities.core.imports import RequirementCache
 from torch import nn
 
 from tests.ranks import run
@@ -60,10 +61,10 @@ def test_the_second_stage_gives_ddps_weights_or_names_the_option():
         for change in (resized, with_adapters_and_a_new_head, in_another_module, as_a_teacher):
             expected = two_stages(ddp, change)
             assert_close(two_stages(hsdp, change), expected)
-            if change is with_adapters_and_a_new_head:
-                assert_close(two_stages(staying_sharded, change), expected)
-            else:
+            if change is not with_adapters_and_a_new_head:
                 with pytest.raises(ValueError, match="`unshard_after_run=True`"):
                     two_stages(staying_sharded, change)
+            elif RequirementCache("peft>=0.22"):  # Earlier ones size an adapter for the local shard.
+                assert_close(two_stages(staying_sharded, change), expected)
 
     run(body, 2)
