@@ -146,7 +146,7 @@ TABLE = {
 
 # Each attribute that we add to the user's objects, with what it holds. They change no behavior of the object itself.
 MARKS = {
-    # On modules, and they stay for later runs. They hold only Python's own types, so a pickle does not need our code.
+    # On modules, and they stay for later runs. They hold plain data and tensors, so a pickle does not need our code.
     "_hsdp_given": "Which tensors hold the user's weights, which `pretrained` must spare.",
     "_hsdp_source": "The files that `pretrained` has filled the model from.",
     "_hsdp_notes": "What a checkpoint says about a transformers model, where that is slow or impossible to find out again.",
