@@ -3,6 +3,7 @@
 import logging
 import os
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import lightning as L
@@ -17,6 +18,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_hsdp import HSDPStrategy
+from lightning_hsdp._torch.autograd import next_number, skip_number
 from lightning_hsdp.mesh.placement import whole
 from tests.devices import accelerator_class, backend
 
@@ -202,6 +204,18 @@ def logged():
         yield lines
     finally:
         rank_zero.log.removeHandler(handler)
+
+
+def count_up_to(number):
+    """Bring this thread's count of autograd's nodes there, as earlier work would."""
+    while next_number() < number:
+        skip_number()
+
+
+def beside(function, *args, first_number=0):
+    """Call it on a new thread, whose first node in autograd gets that number."""
+    with ThreadPoolExecutor(1, initializer=count_up_to, initargs=[first_number]) as pool:
+        return pool.submit(function, *args).result()
 
 
 class Traffic(TorchDispatchMode):

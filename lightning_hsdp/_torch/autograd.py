@@ -5,7 +5,8 @@ Each thread numbers the nodes that it makes. On one thread, a backward runs them
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -83,53 +84,53 @@ def _references_to_accumulator(leaf: Tensor) -> int:
     return sys.getrefcount(alias.grad_fn.next_functions[0][0])
 
 
-def walk(roots: Sequence[Leaf]) -> Iterator[tuple[int, Tensor | None]]:
-    """Depth first: each node's number, and the leaf tensor if the node fills its ``grad``."""
-    waiting: list[Any] = list(map(_node_of, roots))
-    seen: set[Any] = {None}
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            following = node.next_functions
-            yield node._sequence_nr(), None if following else getattr(node, "variable", None)
-            waiting += [edge[0] for edge in reversed(following)]
+class Graph(NamedTuple):
+    """What a backward will run and fill, as far as its graph shows."""
 
-
-class Survey(NamedTuple):
-    """What a backward will fill, as far as its graph shows. Leaves are given by their identities."""
-
-    leaves: set[int]
-    # Those whose gradients are complete when backward has come down to a given number.
-    early: set[int]
+    # Those of its nodes, from the lowest.
+    numbers: list[int]
+    leaves: list[Tensor]
+    # For each leaf's identity, the lowest number of a node that adds to its gradient.
+    filled_by: dict[int, int]
+    # Pairs of numbers, where a node has to wait for one with a lower number.
+    inversions: list[tuple[int, int]]
     # Whether it has a node in Python, which may drop a gradient, or run a backward of its own.
     is_opaque: bool
 
+    def has_node_in(self, start: int, end: int) -> bool:
+        return bisect_left(self.numbers, start) < bisect_left(self.numbers, end)
 
-def survey(roots: Sequence[Leaf], number: int) -> Survey:
+
+def survey(roots: Sequence[Leaf]) -> Graph:
     """It visits every node, and so does as little as it can for each."""
-    above = {_node_of(root) for root in roots} - {None}
-    below = set()
-    early = set()
-    waiting = list(above)
+    waiting = list({_node_of(root) for root in roots} - {None})
+    numbers: dict[Any, int] = {None: -1, **{node: node._sequence_nr() for node in waiting}}
+    filling = {node: numbers[node] for node in waiting if type(node) is _AccumulateGrad}
+    inversions = []
     for node in waiting:
-        if type(node) is _AccumulateGrad:
-            early.add(id(node.variable))
-        elif node._sequence_nr() <= number:
-            below.add(node)
-        else:
-            following = {edge[0] for edge in node.next_functions} - above - {None}
-            above |= following
-            waiting += following
-    waiting = list(below)
-    below.add(None)
-    for node in waiting:
+        own = numbers[node]
         for following, _ in node.next_functions:
-            if following not in below:
-                below.add(following)
+            number = numbers.get(following)
+            if number is None:
+                number = following._sequence_nr()
+                numbers[following] = number
                 waiting.append(following)
-    late = {id(node.variable) for node in waiting if type(node) is _AccumulateGrad}
-    functions = [cls._forward_cls for cls in {*map(type, above), *map(type, waiting)} if hasattr(cls, "_forward_cls")]
-    return Survey(early | late, early - late, not all(each.__module__.startswith(_TRANSPARENT) for each in functions))
+            if number <= own:
+                continue
+            if type(following) is not _AccumulateGrad:  # Those all have the highest number there is.
+                inversions.append((own, number))
+            elif own < filling.get(following, number):
+                filling[following] = own
+    del numbers[None]
+    leaves = [node.variable for node in filling]
+    functions = [cls._forward_cls for cls in set(map(type, waiting)) if hasattr(cls, "_forward_cls")]
+    return Graph(
+        numbers=sorted(numbers.values()),
+        leaves=leaves,
+        filled_by=dict(zip(map(id, leaves), filling.values(), strict=True)),
+        inversions=inversions,
+        is_opaque=not all(each.__module__.startswith(_TRANSPARENT) for each in functions),
+    )
 
 
 def _node_of(root: Leaf) -> Any:
@@ -190,13 +191,17 @@ class BackwardCall:
         )
 
     def run(self) -> GradTuple:
+        """A new graph is made on this thread. On a device's, its nodes would get numbers that this one has used too."""
+        return self.run_in_order() if self.create_graph else self._run()
+
+    def _run(self) -> GradTuple:
         arguments = self.roots, self.gradients, self.retain_graph, self.create_graph, self.inputs, self.allow_unused
         return self.start(*arguments, accumulate_grad=self.fills_grads)
 
     def run_in_order(self) -> GradTuple:
         """With a thread for each device, nodes would overtake each other."""
         with torch.autograd.set_multithreading_enabled(False):
-            return self.run()
+            return self._run()
 
     def add_actions(self, actions: Actions) -> None:
         """Run each action in turn, when backward has come down to its number. Any ``inputs`` get one more."""

@@ -5,8 +5,8 @@ unit's weights just while it runs nodes of that range, however their results hav
 list that was passed in, or as a loss that the unit keeps on itself.
 """
 
-import bisect
 import threading
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_hsdp._torch.autograd import Leaf, in_custom_function, next_number, skip_number, walk
+from lightning_hsdp._torch.autograd import Graph, in_custom_function, next_number, skip_number
 from lightning_hsdp._torch.fsdp2.unit import Unit
 
 # Optimizer steps for which a graph that no backward has used may still get one.
@@ -95,25 +95,19 @@ class UnitUses:
         self._uses = []
 
 
-def search(roots: Sequence[Leaf], uses: list[UnitUse], everything: bool) -> tuple[list[UnitUse], list[Tensor]]:
-    """The uses that a backward from ``roots`` comes to, and the leaves that it ends in.
+def reached_in(graph: Graph, uses: Iterable[UnitUse]) -> list[UnitUse]:
+    return [use for use in uses if graph.has_node_in(use.start, use.end)]
 
-    Unless it is to search ``everything``, it stops once it has found all the uses, a few nodes into each.
+
+def is_in_order(graph: Graph, uses: Sequence[UnitUse]) -> bool:
+    """Whether backward comes to the calls in the order of their numbers, as it does if one thread has made the graph.
+
+    One thread makes inversions too, for a view whose base has been edited, but never across the start or end of a call.
     """
-    borders = sorted({number for use in uses for number in (use.start, use.end)})
-    between: dict[int, list[UnitUse]] = {}
-    for use in uses:
-        for place in range(bisect.bisect(borders, use.start), bisect.bisect(borders, use.end)):
-            between.setdefault(place, []).append(use)
-    missing = set(uses)
-    leaves = []
-    for number, leaf in walk(roots):
-        if not (missing or everything):
-            break
-        missing.difference_update(between.pop(bisect.bisect(borders, number), ()))
-        if leaf is not None:
-            leaves.append(leaf)
-    return [use for use in uses if use not in missing], leaves
+    if not graph.inversions:
+        return True
+    borders = sorted(number for use in uses if use.is_call for number in (use.start, use.end))
+    return all(bisect(borders, lower) == bisect(borders, higher) for lower, higher in graph.inversions)
 
 
 def events_of(calls: Sequence[UnitUse]) -> list[UnitEvent]:

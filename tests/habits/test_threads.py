@@ -1,17 +1,22 @@
 """Threads, workers and groups of the user's own never leave a rank waiting for a gather."""
 
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
+from lightning_hsdp._torch.autograd import next_number
+from tests.adapters.ways import fabric_for
 from tests.health.patience import impatient
 from tests.ranks import launch, run, run_fresh
-from tests.support import WIDTH, Net, alone, assert_close, batches, fit, hsdp, rank
+from tests.support import WIDTH, Block, Net, Traffic, alone, assert_close, batches, beside, count_up_to, fit, hsdp, rank
 
 
 def test_another_thread_is_refused_and_the_run_goes_on(device):
@@ -35,6 +40,98 @@ def test_another_thread_is_refused_and_the_run_goes_on(device):
             self.try_beside()
 
     assert_close(run(lambda: fit(hsdp(device), Beside()), 2)[0], alone(device, Net()))
+
+
+PINNED = "share a graph with another thread's work"
+
+
+class WithATermFromAThread(Net):
+    def loss(self, batch):
+        logits = self(batch[0])
+        loss = F.cross_entropy(logits, batch[1])
+        return loss + (beside if rank() == 0 else lambda term: term())(lambda: logits.square().mean())
+
+
+class WithAThreadBetweenUnits(Net):
+    def features(self, x):
+        x = self.blocks[0](self.embed(x))
+        x = self.blocks[1](beside(torch.tanh, x))
+        return self.blocks[2](beside(torch.tanh, x, first_number=next_number() + 100))
+
+
+class WithAPenaltyThroughAThread(WithAThreadBetweenUnits):
+    def loss(self, batch):
+        x = self.embed(batch[0])
+        (slope,) = torch.autograd.grad(beside(torch.tanh, self.blocks[0](x)).sum(), x, create_graph=True)
+        return super().loss(batch) + slope.square().mean()
+
+
+class WithThreadsInsideUnits(Net):
+    class Threaded(Block):
+        def forward(self, x):
+            return beside(super().forward, x)
+
+    def __init__(self):
+        super().__init__()
+        self.blocks[1] = self.Threaded()
+
+
+def test_other_threads_may_add_to_the_graph(device):
+    models = WithATermFromAThread, WithAThreadBetweenUnits, WithAPenaltyThroughAThread, WithThreadsInsideUnits
+
+    def body():
+        trained = []
+        for model in models:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                trainer = hsdp(device, 2, {"auto_wrap_policy": Block}, accumulate_grad_batches=2)
+                trained.append(fit(trainer, model()))
+            assert rank() or any(PINNED in str(each.message) for each in caught)
+        return trained
+
+    for model, trained in zip(models, run(body)[0], strict=True):
+        assert_close({model.__name__: trained}, {model.__name__: alone(device, model(), accumulate_grad_batches=2)})
+
+
+def test_what_one_thread_makes_out_of_order_pins_nothing(device):
+    """The node of a view whose base was edited is made after its user's. ``torch.func`` makes nodes in a backward."""
+
+    class Unusual(Net):
+        def features(self, x):
+            x = self.embed(x)
+            for block in self.blocks:
+                x = block(x)
+                view = x[:, :]
+                x[:, 0] += 1
+                x = torch.func.grad(lambda x: x.sin().sum())(view * 2)
+            return x
+
+    def body():
+        warnings.filterwarnings("error", f".*{PINNED}")
+        return fit(hsdp(device, 2, {"auto_wrap_policy": Block}), Unusual())
+
+    assert_close(run(body, 2)[0], alone(device, Unusual()))
+
+
+def test_a_plain_models_penalty_leaves_a_sharded_model_alone(accelerator):
+    """A device's thread numbers its nodes by itself, so they could be taken for those of a forward that still waits."""
+
+    def body():
+        fabric = fabric_for(accelerator, 2, {"auto_wrap_policy": Block})
+        model, plain = fabric.setup_module(Net()), nn.Linear(3, 3, device=fabric.device)
+        x = torch.ones(3, device=fabric.device, requires_grad=True)
+        start = next_number()
+        waiting = model(fabric.to_device(batches(1)[0][0]))
+        with x.register_hook(lambda _: count_up_to(start)):
+            x.sum().backward()
+        with Traffic() as traffic:
+            (slope,) = torch.autograd.grad(plain(x).tanh().square().sum(), x, create_graph=True)
+            slope.square().sum().backward()
+        assert traffic.log == []
+        assert all(param.grad is None for param in model.parameters())
+        fabric.backward(waiting.sum())
+
+    run_fresh(body, 2)
 
 
 def test_a_loaders_worker_is_refused_unless_the_module_is_ignored():

@@ -8,7 +8,7 @@ Every unit that a backward enters reduces all its trainable parameters, with zer
 use, so ranks never disagree on a collective's size. A gradient that no rank contributed to is dropped afterwards.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
@@ -112,7 +112,7 @@ class Gradients:
     def expecting_unused(self) -> AbstractContextManager[None]:
         return temporarily(self, "_warned", True)
 
-    def are_all_filled_by(self, leaves: set[int], used: set[Unit]) -> bool:
+    def are_all_filled_by(self, leaves: Container[int], used: set[Unit]) -> bool:
         """Whether a backward that ends in ``leaves`` leaves just the trainable parameters with a gradient."""
         with without_overrides():
             pairs = [

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from lightning_hsdp._torch.autograd import BackwardCall, next_number, survey
+from lightning_hsdp._torch.autograd import BackwardCall, Graph
 from lightning_hsdp._torch.fsdp2.unit import Unit
 from lightning_hsdp.engine.protocol.backward import (
     BackwardAgreement,
@@ -39,13 +39,14 @@ class BackwardPlan(NamedTuple):
 def plan_backward(
     models: Sequence["ShardedModel"],
     call: BackwardCall,
+    graph: Graph,
     events: list[UnitEvent],
     uses: list[UnitUse],
     shards_in_graph: list[ParameterRecord],
 ) -> BackwardPlan:
     """On all ranks, in lock step. It also unshards the pinned units, and merges the edits that forwards have made."""
     averaging = [model for model in models if not model.gradients.deferred]
-    mine = _needs(models, averaging, call, events, uses, shards_in_graph)
+    mine = _needs(models, averaging, call, graph, events, uses, shards_in_graph)
     models[0].topology.world.mark_progress()
     agreed = agree_on_backward(models[0].barriers, mine, averages=bool(averaging))
 
@@ -81,6 +82,7 @@ def _needs(
     models: Sequence["ShardedModel"],
     averaging: Sequence["ShardedModel"],
     call: BackwardCall,
+    graph: Graph,
     events: list[UnitEvent],
     uses: list[UnitUse],
     shards_in_graph: list[ParameterRecord],
@@ -113,22 +115,23 @@ def _needs(
         hooked=tuple(each.number for each in hooked if each.hooks.need_full_gradient),
         data_read=tuple(sorted(each.number for each in data_read)),
         may_gather_in_backward=bool(hooked or data_read or shards_in_graph) or may_read,
-        forecast=_forecast(averaging, call, events, pinned) if averaging else GradientForecast(),
+        forecast=_forecast(averaging, call, graph, events, pinned) if averaging else GradientForecast(),
     )
 
 
 def _forecast(
-    models: Sequence["ShardedModel"], call: BackwardCall, events: list[UnitEvent], pinned: set[Unit]
+    models: Sequence["ShardedModel"], call: BackwardCall, graph: Graph, events: list[UnitEvent], pinned: set[Unit]
 ) -> GradientForecast:
-    graph = survey(call.roots, events[0].number if events else next_number())
     used = {*pinned, *(event.unit for event in events), *(model.root for model in models)}
     shows_everything = not (graph.is_opaque or call.inputs or any(model.expects_unused for model in models))
     in_roots = [each for model in models for each in model.schedule.parameters.of[model.root]]
-    early = [each for each in in_roots if id(each.gathered) in graph.early] if events and not call.inputs else []
+    early = []
+    if events and not call.inputs:
+        early = [each for each in in_roots if graph.filled_by.get(id(each.gathered), -1) > events[0].number]
     return GradientForecast(
         early=tuple(each.number for each in early),
         fills_all_gradients=shows_everything
-        and all(model.gradients.are_all_filled_by(graph.leaves, used) for model in models),
+        and all(model.gradients.are_all_filled_by(graph.filled_by, used) for model in models),
         unsent=tuple(each.number for model in models for each in model.gradients.unsent()),
         buffers=tuple(model.buffers.offer() for model in models),
     )
@@ -175,6 +178,6 @@ def _warn_of_pinned_units(model: "ShardedModel", pinned: list[Unit]) -> None:
         model.has_warned_of_pinning = True
         size = sum(param.shard.numel() for unit in pinned for param in unit.params)
         rank_zero_warn(
-            f"These units are used outside their `forward`, are edited in it, or are used differently by the ranks: {listed([unit.name for unit in pinned], 4)}."
+            f"These units are used outside their `forward`, are edited in it, are used differently by the ranks, or share a graph with another thread's work: {listed([unit.name for unit in pinned], 4)}."
             f" Each rank holds such units and their gradients whole until backward ends, now {size:,} parameters."
         )

@@ -2,7 +2,7 @@
 
 Ranks first agree on the order in which it enters and leaves units. A unit that they use differently, or whose weights
 are used outside its forward, has no place in that order. It is *pinned*, like the root: unsharded before the backward
-starts, and reduced when that ends.
+starts, and reduced when that ends. If another thread has added to the graph, there may be no order, and all are pinned.
 """
 
 from collections import Counter
@@ -15,7 +15,16 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lightning_hsdp._torch.autograd import Actions, BackwardCall, GradTuple, Leaf, has_kept_accumulator, next_number
+from lightning_hsdp._torch.autograd import (
+    Actions,
+    BackwardCall,
+    GradTuple,
+    Graph,
+    Leaf,
+    has_kept_accumulator,
+    next_number,
+    survey,
+)
 from lightning_hsdp._torch.fsdp2.unit import Unit, without_profiler_labels
 from lightning_hsdp._torch.tensors import any_is_referenced_by_torch
 from lightning_hsdp.engine.backward.leaves import (
@@ -27,7 +36,7 @@ from lightning_hsdp.engine.backward.leaves import (
 )
 from lightning_hsdp.engine.backward.planning import BackwardPlan, plan_backward
 from lightning_hsdp.engine.backward.streams import joining_forward_streams
-from lightning_hsdp.engine.unit_uses import UnitUse, events_of, search
+from lightning_hsdp.engine.unit_uses import UnitUse, events_of, is_in_order, reached_in
 from lightning_hsdp.support.messages import listed
 from lightning_hsdp.support.patches import temporarily
 
@@ -41,7 +50,11 @@ def run_backward(call: BackwardCall, trained: Sequence["ShardedModel"], others: 
 
     They are the ones that the strategy runs this backward for. The ``others`` take part if the graph reaches them.
     """
-    models, uses, leaves = _search_graph(call, trained, others)
+    others = [model for model in others if model not in trained and model.is_in_use]
+    if not (trained or others):
+        return call.run()
+    graph = survey(call.roots)
+    models, uses = _search_graph(graph, trained, others)
     if not models:
         return call.run()
     if not call.retain_graph:
@@ -49,14 +62,14 @@ def run_backward(call: BackwardCall, trained: Sequence["ShardedModel"], others: 
             model.schedule.uses.remove(uses)
     with without_profiler_labels():
         if not trained:
-            if not (call.fills_grads and _fills_parameters(call, models, uses, leaves)):
+            if not (call.fills_grads and _fills_parameters(call, models, uses, graph.leaves)):
                 return _differentiate(call, models, uses)
             models[0].barriers.before_training_call("a backward that the strategy has not started")
-        _train(call, models, uses, leaves)
+        _train(call, graph, models, uses)
     return ()
 
 
-def _train(call: BackwardCall, models: Sequence["ShardedModel"], uses: list[UnitUse], leaves: list[Tensor]) -> None:
+def _train(call: BackwardCall, graph: Graph, models: Sequence["ShardedModel"], uses: list[UnitUse]) -> None:
     coordinator = models[0].coordinator
     owners = {unit: model for model in models for unit in model.units}
     events = events_of([use for use in uses if use.is_call])
@@ -65,13 +78,13 @@ def _train(call: BackwardCall, models: Sequence["ShardedModel"], uses: list[Unit
             f"`backward(create_graph=True)` cannot pass through the unit `{events[0].unit.name}`, since sharded gradients keep no graph."
             " Use `torch.autograd.grad(..., create_graph=True)`."
         )
-    shards = parameters_among(leaf for leaf in leaves if isinstance(leaf, DTensor))
+    shards = parameters_among(leaf for leaf in graph.leaves if isinstance(leaf, DTensor))
     shards += parameters_among(use.shard_in_graph for use in uses if use.shard_in_graph is not None)
 
     for model in models:
         model.schedule.enter()
     coordinator.serve_until_all_arrive()
-    plan = plan_backward(models, call, events, uses, [each for each in shards if each.unit in owners])
+    plan = plan_backward(models, call, graph, events, uses, [each for each in shards if each.unit in owners])
 
     with ExitStack() as running:
         reduced = {*plan.reduced_last, *(event.unit for event in plan.events)}
@@ -162,8 +175,7 @@ def _differentiate(call: BackwardCall, models: Sequence["ShardedModel"], uses: l
 def run_nested_backward(call: BackwardCall, models: Sequence["ShardedModel"]) -> GradTuple:
     """As from an adjoint solver, which calls a module again, or from a hook that differentiates a graph on the side."""
     if uses := [use for model in models for use in model.schedule.uses if not use.unit.is_gathered]:
-        reached, _ = search(call.roots, uses, everything=False)
-        for use in reached:
+        for use in reached_in(survey(call.roots), uses):
             use.unit.gather()
     return through_both_leaves(call, BackwardCall.run) if parameters_among(call.inputs) else call.run()
 
@@ -172,27 +184,27 @@ def run_nested_backward(call: BackwardCall, models: Sequence["ShardedModel"]) ->
 
 
 def reached_by(loss: Tensor, models: Sequence["ShardedModel"]) -> list["ShardedModel"]:
-    uses, leaves = search([loss], [use for model in models for use in model.schedule.uses], everything=True)
-    return _reached(models, uses, leaves)
+    graph = survey([loss])
+    uses = reached_in(graph, (use for model in models for use in model.schedule.uses))
+    return _reached(models, uses, graph.leaves)
 
 
 def _search_graph(
-    call: BackwardCall, trained: Sequence["ShardedModel"], others: Sequence["ShardedModel"]
-) -> tuple[list["ShardedModel"], list[UnitUse], list[Tensor]]:
-    """The models that take part, their uses that the graph reaches, and its leaves if those matter."""
-    others = [model for model in others if model not in trained and model.is_in_use]
-    if not (trained or others):
-        return [], [], []
-    uses = [use for model in (*trained, *others) for use in model.schedule.uses]
+    graph: Graph, trained: Sequence["ShardedModel"], others: Sequence["ShardedModel"]
+) -> tuple[list["ShardedModel"], list[UnitUse]]:
+    """The models that take part, and their uses that the graph reaches."""
+    uses = reached_in(graph, (use for model in (*trained, *others) for use in model.schedule.uses))
     if not others:  # A trained model's root is unsharded in any case.
         roots = {model.root for model in trained}
         uses = [use for use in uses if use.unit not in roots or use.shard_in_graph is not None]
     with_shards_in_graphs = [model for model in trained if any_is_referenced_by_torch(model.schedule.parameters.shards)]
-    needs_leaves = not trained or bool(with_shards_in_graphs) or trained[0].tracker.reads_in_backward
-    uses, leaves = search(call.roots, uses, everything=needs_leaves)
     if with_shards_in_graphs:
-        _refuse_hooks_on_nodes(with_shards_in_graphs, leaves)
-    return [*trained, *_reached(others, uses, leaves)], uses, leaves
+        _refuse_hooks_on_nodes(with_shards_in_graphs, graph.leaves)
+    models = [*trained, *_reached(others, uses, graph.leaves)]
+    if not is_in_order(graph, uses):
+        units = [unit for model in models for unit in model.units[1:]]
+        uses += [UnitUse(unit, start=0, end=next_number(), step=0, is_call=False) for unit in units]
+    return models, uses
 
 
 def _reached(models: Sequence["ShardedModel"], uses: Sequence[UnitUse], leaves: Sequence[Leaf]) -> list["ShardedModel"]:
