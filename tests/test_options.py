@@ -17,8 +17,8 @@ from lightning_hsdp import DiLoCo, HSDPStrategy, fabric
 from lightning_hsdp._torch.dtensor import local
 from lightning_hsdp.cli.models import instantiate
 from lightning_hsdp.config.options import Dtypes
-from tests.ranks import run
-from tests.support import STAY_SHARDED, Block, Net, fit, hsdp, logged, rank, traffic_of_steps
+from tests.ranks import run, run_fresh
+from tests.support import STAY_SHARDED, Block, Net, fit, hsdp, logged, placement, rank, traffic_of_steps, trainer_for
 
 
 def settings(strategy):
@@ -105,6 +105,18 @@ def test_a_subclass_passes_arguments_on_by_position_by_name_and_from_yaml(cls):
     parser.add_class_arguments(Own, "strategy")
     parsed = parser.parse_string("strategy: {label: a, shard_size: 2, broadcast_buffers: false}").strategy
     assert parsed.shard_size == 2 and parsed.broadcast_buffers is False and own in parsed
+
+
+def test_a_subclass_may_choose_the_backend_as_under_lightnings_strategies():
+    class Choosing(HSDPStrategy):
+        def _get_process_group_backend(self):
+            return "cpu:gloo"
+
+    def body():
+        fit(trainer_for(Choosing(2, **placement("cpu"))), Net(), 1)
+        return torch.distributed.get_backend()
+
+    assert run_fresh(body, 2) == ["cpu:gloo"] * 2
 
 
 def test_the_docstring_describes_every_argument():
