@@ -43,6 +43,13 @@ def test_a_graph_from_one_thread_is_in_order_and_shows_its_calls_and_leaves():
     assert with_inversions > 50
 
 
+def test_a_node_without_a_derivative_is_no_inversion_and_hides_no_leaf():
+    leaf = torch.ones(2, requires_grad=True)
+    graph = survey([torch.floor_divide(leaf, 0.25).sum()])
+    assert graph.inversions == []
+    assert set(graph.filled_by) == {id(leaf)}
+
+
 def test_calls_run_in_reverse_whenever_a_graph_with_threads_is_said_to_be_in_order():
     def check(seed):
         loss, _, calls, ran = random_graph(random.Random(seed), share_of_threads=0.15)

@@ -30,6 +30,8 @@ GradTuple = tuple[Tensor | None, ...]
 next_number: Callable[[], int] = torch.autograd._get_sequence_nr
 _EMPTY = torch.zeros(0, device="cpu", requires_grad=True)
 _AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+# The number of the nodes that fill a leaf's `grad`, and of those that only raise for want of a derivative.
+_AT_ONCE = 2**64 - 1
 # Where the custom functions come from that only compute gradients: the compiler, DTensor and this package.
 _TRANSPARENT = ("torch._functorch.", "torch.distributed.", "lightning_hsdp.")
 
@@ -87,12 +89,13 @@ def _references_to_accumulator(leaf: Tensor) -> int:
 class Graph(NamedTuple):
     """What a backward will run and fill, as far as its graph shows."""
 
-    # Those of its nodes, from the lowest.
+    nodes: list[Any]
+    # Theirs, from the lowest.
     numbers: list[int]
     leaves: list[Tensor]
-    # For each leaf's identity, the lowest number of a node that adds to its gradient.
-    filled_by: dict[int, int]
-    # Pairs of numbers, where a node has to wait for one with a lower number.
+    # For each leaf's identity, the numbers of the nodes that add to its gradient.
+    filled_by: dict[int, list[int]]
+    # Pairs of numbers, where the node with the second has to wait for that with the first, which is lower.
     inversions: list[tuple[int, int]]
     # Whether it has a node in Python, which may drop a gradient, or run a backward of its own.
     is_opaque: bool
@@ -100,31 +103,41 @@ class Graph(NamedTuple):
     def has_node_in(self, start: int, end: int) -> bool:
         return bisect_left(self.numbers, start) < bisect_left(self.numbers, end)
 
+    def keep_alive(self, key: int, token: object) -> None:
+        """Each node holds the token until it is freed, or gets another under that key.
+
+        Those that fill leaves do not, since later graphs share them.
+        """
+        for node in self.nodes:
+            if type(node) is not _AccumulateGrad:
+                node.metadata[__name__, key] = token
+
 
 def survey(roots: Sequence[Leaf]) -> Graph:
     """It visits every node, and so does as little as it can for each."""
-    waiting = list({_node_of(root) for root in roots} - {None})
-    numbers: dict[Any, int] = {None: -1, **{node: node._sequence_nr() for node in waiting}}
-    filling = {node: numbers[node] for node in waiting if type(node) is _AccumulateGrad}
+    nodes = list({_node_of(root) for root in roots} - {None})
+    numbers: dict[Any, int] = {None: -1, **{node: node._sequence_nr() for node in nodes}}
+    filling: dict[Any, list[int]] = {node: [] for node in nodes if type(node) is _AccumulateGrad}
     inversions = []
-    for node in waiting:
+    for node in nodes:
         own = numbers[node]
         for following, _ in node.next_functions:
             number = numbers.get(following)
             if number is None:
                 number = following._sequence_nr()
                 numbers[following] = number
-                waiting.append(following)
-            if number <= own:
+                nodes.append(following)
+            if number < own:
                 continue
-            if type(following) is not _AccumulateGrad:  # Those all have the highest number there is.
+            if type(following) is _AccumulateGrad:
+                filling.setdefault(following, []).append(own)
+            elif own < number < _AT_ONCE:
                 inversions.append((own, number))
-            elif own < filling.get(following, number):
-                filling[following] = own
     del numbers[None]
     leaves = [node.variable for node in filling]
-    functions = [cls._forward_cls for cls in set(map(type, waiting)) if hasattr(cls, "_forward_cls")]
+    functions = [cls._forward_cls for cls in set(map(type, nodes)) if hasattr(cls, "_forward_cls")]
     return Graph(
+        nodes=nodes,
         numbers=sorted(numbers.values()),
         leaves=leaves,
         filled_by=dict(zip(map(id, leaves), filling.values(), strict=True)),

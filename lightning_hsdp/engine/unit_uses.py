@@ -5,11 +5,13 @@ unit's weights just while it runs nodes of that range, however their results hav
 list that was passed in, or as a loss that the unit keeps on itself.
 """
 
+import itertools
 import threading
 from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -45,11 +47,17 @@ class UnitEvent(NamedTuple):
     enters: bool
 
 
+class _Token:
+    """Lives as long as the graph whose nodes hold it."""
+
+
 class UnitUses:
     """One model's uses of its units that a backward may still come to."""
 
     def __init__(self) -> None:
         self._uses: list[UnitUse] = []
+        # Those in graphs that a backward has run only in part.
+        self._in_graphs: WeakKeyDictionary[_Token, list[UnitUse]] = WeakKeyDictionary()
         self._step = 0
         self._thread = 0
         # Inside a custom function: the last number that we skipped there, and the function's own.
@@ -57,7 +65,10 @@ class UnitUses:
         self._function = -1
 
     def __iter__(self) -> Iterator[UnitUse]:
-        return iter(self._uses if self._thread == threading.get_ident() else ())
+        if self._thread != threading.get_ident():
+            return iter(())
+        in_graphs = {use: None for uses in self._in_graphs.values() for use in uses}
+        return itertools.chain(self._uses, in_graphs)
 
     def start(self) -> int:
         """The first number of a use that begins now. A custom function runs backward as one node, made before."""
@@ -84,6 +95,15 @@ class UnitUses:
         gone = set(used)
         self._uses = [use for use in self._uses if use not in gone]
 
+    def keep_while_alive(self, used: Iterable[UnitUse], graph: Graph) -> None:
+        """For a backward that stops at its ``inputs``, and leaves the rest of the graph to a later one."""
+        own = set(self)
+        kept = [use for use in used if use in own]
+        self.remove(kept)
+        token = _Token()
+        self._in_graphs[token] = kept
+        graph.keep_alive(id(self), token)
+
     def units_called_in_this_step(self) -> set[int]:
         return {use.unit.number for use in self._uses if use.step == self._step}
 
@@ -93,6 +113,7 @@ class UnitUses:
 
     def clear(self) -> None:
         self._uses = []
+        self._in_graphs.clear()
 
 
 def reached_in(graph: Graph, uses: Iterable[UnitUse]) -> list[UnitUse]:

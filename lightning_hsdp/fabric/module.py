@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_hsdp._torch.autograd import next_number
 from lightning_hsdp.engine import step
-from lightning_hsdp.engine.backward.run import reached_by
+from lightning_hsdp.engine.backward.search import reached_by
 from lightning_hsdp.engine.model import ShardedModel
 from lightning_hsdp.engine.schedule import Phase
 from lightning_hsdp.job import Job

@@ -16,7 +16,22 @@ from lightning_hsdp._torch.autograd import next_number
 from tests.adapters.ways import fabric_for
 from tests.health.patience import impatient
 from tests.ranks import launch, run, run_fresh
-from tests.support import WIDTH, Block, Net, Traffic, alone, assert_close, batches, beside, count_up_to, fit, hsdp, rank
+from tests.support import (
+    VOCAB,
+    WIDTH,
+    Block,
+    Net,
+    Traffic,
+    alone,
+    assert_close,
+    batches,
+    beside,
+    count_up_to,
+    fit,
+    hsdp,
+    rank,
+    weights,
+)
 
 
 def test_another_thread_is_refused_and_the_run_goes_on(device):
@@ -66,14 +81,21 @@ class WithAPenaltyThroughAThread(WithAThreadBetweenUnits):
         return super().loss(batch) + slope.square().mean()
 
 
-class WithThreadsInsideUnits(Net):
-    class Threaded(Block):
-        def forward(self, x):
-            return beside(super().forward, x)
+class OnAThread(Block):
+    def forward(self, x):
+        return beside(super().forward, x)
 
+
+class WithAWeightFromAThread(Block):
+    def forward(self, x):
+        return x + F.linear(self.up(self.norm(x)), beside(F.normalize, self.down.weight), self.down.bias)
+
+
+class WithThreadsInsideUnits(Net):
     def __init__(self):
         super().__init__()
-        self.blocks[1] = self.Threaded()
+        self.blocks[0] = OnAThread()
+        self.blocks[2] = WithAWeightFromAThread()
 
 
 def test_other_threads_may_add_to_the_graph(device):
@@ -91,6 +113,31 @@ def test_other_threads_may_add_to_the_graph(device):
 
     for model, trained in zip(models, run(body)[0], strict=True):
         assert_close({model.__name__: trained}, {model.__name__: alone(device, model(), accumulate_grad_batches=2)})
+
+
+@pytest.mark.parametrize("shards_critic", [False, True])
+def test_a_threads_nodes_are_not_taken_for_a_forward_that_still_waits(device, shards_critic):
+    def train(ddp):
+        fabric = fabric_for(device, 2, {"auto_wrap_policy": Block}, ddp=ddp)
+        generator, critic = Net(), nn.Sequential(nn.Linear(VOCAB, WIDTH), Block()).to(fabric.device)
+        first, second = (torch.optim.SGD(model.parameters(), 0.1) for model in (generator, critic))
+        generate, first = fabric.setup(generator, first)
+        judge, second = fabric.setup(critic, second) if shards_critic else (critic, second)
+        for x, _ in fabric.to_device(batches(2)):
+            start = next_number()
+            fake = generate(x)
+            middle = (start + next_number()) // 2
+            score = judge(fake.detach())
+            loss = (beside(torch.mean, score, first_number=middle) if rank() == 1 else score.mean()).square()
+            second.zero_grad()
+            fabric.backward(loss) if shards_critic else loss.backward()
+            second.step()
+            first.zero_grad()
+            fabric.backward(judge(fake).square().mean())
+            first.step()
+        return weights(generator), weights(critic)
+
+    run(lambda: assert_close(train(ddp=False), train(ddp=True)), 2, deadline=60)
 
 
 def test_what_one_thread_makes_out_of_order_pins_nothing(device):

@@ -127,7 +127,8 @@ def _forecast(
     in_roots = [each for model in models for each in model.schedule.parameters.of[model.root]]
     early = []
     if events and not call.inputs:
-        early = [each for each in in_roots if graph.filled_by.get(id(each.gathered), -1) > events[0].number]
+        last_numbers = {each: min(graph.filled_by.get(id(each.gathered), ()), default=-1) for each in in_roots}
+        early = [each for each, number in last_numbers.items() if number > events[0].number]
     return GradientForecast(
         early=tuple(each.number for each in early),
         fills_all_gradients=shows_everything

@@ -2,7 +2,7 @@
 
 Ranks first agree on the order in which it enters and leaves units. A unit that they use differently, or whose weights
 are used outside its forward, has no place in that order. It is *pinned*, like the root: unsharded before the backward
-starts, and reduced when that ends. If another thread has added to the graph, there may be no order, and all are pinned.
+starts, and reduced when that ends.
 """
 
 from collections import Counter
@@ -12,21 +12,10 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lightning_hsdp._torch.autograd import (
-    Actions,
-    BackwardCall,
-    GradTuple,
-    Graph,
-    Leaf,
-    has_kept_accumulator,
-    next_number,
-    survey,
-)
+from lightning_hsdp._torch.autograd import Actions, BackwardCall, GradTuple, Graph, next_number, survey
 from lightning_hsdp._torch.fsdp2.unit import Unit, without_profiler_labels
-from lightning_hsdp._torch.tensors import any_is_referenced_by_torch
 from lightning_hsdp.engine.backward.leaves import (
     both_leaves,
     dispatching_shards,
@@ -35,9 +24,9 @@ from lightning_hsdp.engine.backward.leaves import (
     through_both_leaves,
 )
 from lightning_hsdp.engine.backward.planning import BackwardPlan, plan_backward
+from lightning_hsdp.engine.backward.search import fills_parameters, search
 from lightning_hsdp.engine.backward.streams import joining_forward_streams
-from lightning_hsdp.engine.unit_uses import UnitUse, events_of, is_in_order, reached_in
-from lightning_hsdp.support.messages import listed
+from lightning_hsdp.engine.unit_uses import UnitUse, events_of, reached_in
 from lightning_hsdp.support.patches import temporarily
 
 if TYPE_CHECKING:
@@ -54,15 +43,18 @@ def run_backward(call: BackwardCall, trained: Sequence["ShardedModel"], others: 
     if not (trained or others):
         return call.run()
     graph = survey(call.roots)
-    models, uses = _search_graph(graph, trained, others)
+    models, uses = search(graph, trained, others)
     if not models:
         return call.run()
     if not call.retain_graph:
         for model in models:
-            model.schedule.uses.remove(uses)
+            if call.inputs:
+                model.schedule.uses.keep_while_alive(uses, graph)
+            else:
+                model.schedule.uses.remove(uses)
     with without_profiler_labels():
         if not trained:
-            if not (call.fills_grads and _fills_parameters(call, models, uses, graph.leaves)):
+            if not (call.fills_grads and fills_parameters(call, models, uses, graph.leaves)):
                 return _differentiate(call, models, uses)
             models[0].barriers.before_training_call("a backward that the strategy has not started")
         _train(call, graph, models, uses)
@@ -178,58 +170,3 @@ def run_nested_backward(call: BackwardCall, models: Sequence["ShardedModel"]) ->
         for use in reached_in(survey(call.roots), uses):
             use.unit.gather()
     return through_both_leaves(call, BackwardCall.run) if parameters_among(call.inputs) else call.run()
-
-
-# Searching the graph
-
-
-def reached_by(loss: Tensor, models: Sequence["ShardedModel"]) -> list["ShardedModel"]:
-    graph = survey([loss])
-    uses = reached_in(graph, (use for model in models for use in model.schedule.uses))
-    return _reached(models, uses, graph.leaves)
-
-
-def _search_graph(
-    graph: Graph, trained: Sequence["ShardedModel"], others: Sequence["ShardedModel"]
-) -> tuple[list["ShardedModel"], list[UnitUse]]:
-    """The models that take part, and their uses that the graph reaches."""
-    uses = reached_in(graph, (use for model in (*trained, *others) for use in model.schedule.uses))
-    if not others:  # A trained model's root is unsharded in any case.
-        roots = {model.root for model in trained}
-        uses = [use for use in uses if use.unit not in roots or use.shard_in_graph is not None]
-    with_shards_in_graphs = [model for model in trained if any_is_referenced_by_torch(model.schedule.parameters.shards)]
-    if with_shards_in_graphs:
-        _refuse_hooks_on_nodes(with_shards_in_graphs, graph.leaves)
-    models = [*trained, *_reached(others, uses, graph.leaves)]
-    if not is_in_order(graph, uses):
-        units = [unit for model in models for unit in model.units[1:]]
-        uses += [UnitUse(unit, start=0, end=next_number(), step=0, is_call=False) for unit in units]
-    return models, uses
-
-
-def _reached(models: Sequence["ShardedModel"], uses: Sequence[UnitUse], leaves: Sequence[Leaf]) -> list["ShardedModel"]:
-    if not models:
-        return []
-    units = {use.unit for use in uses} | {parameter.unit for parameter in parameters_among(leaves)}
-    ids = set(map(id, leaves))
-    return [model for model in models if not (units.isdisjoint(model.units) and ids.isdisjoint(model.names))]
-
-
-def _fills_parameters(
-    call: BackwardCall, models: Sequence["ShardedModel"], uses: list[UnitUse], leaves: list[Tensor]
-) -> bool:
-    if call.inputs:
-        return bool(_reached(models, [], call.inputs))
-    # Under reentrant checkpointing, the graph does not show the parameters.
-    hidden = [use.unit for use in uses if use.is_call or use.shard_in_graph is not None]
-    return bool(_reached(models, [], leaves)) or any(p.shard.requires_grad for unit in hidden for p in unit.params)
-
-
-def _refuse_hooks_on_nodes(models: Sequence["ShardedModel"], leaves: list[Tensor]) -> None:
-    reached = set(map(id, leaves))
-    parameters = [p for model in models for p in model.schedule.parameters.all if id(p.shard) not in reached]
-    if hooked := [parameter.label for parameter in parameters if has_kept_accumulator(parameter.shard)]:
-        raise RuntimeError(
-            f"A hook on a parameter's node in autograd, such as `register_multi_grad_hook` makes, would never run for {listed(hooked, 3)}, since the gradient reaches a gathered copy."
-            " Use `register_post_accumulate_grad_hook`, or register it before the run, which keeps the parameter whole."
-        )
